@@ -1,0 +1,85 @@
+# The only description of the C build; the wheel's build calls it too. `make help` lists targets.
+
+VERSION := $(shell sed -n 's/^\#define VECENV_VERSION "\(.*\)"/\1/p' include/vecenv/vecenv.h)
+SONAME := libvecenv.so.0
+
+PREFIX ?= /usr/local
+BUILD ?= build/release
+PYTHON ?= python3
+VENV ?= .venv
+PACKAGE_LIB ?= python/vecenv/_lib
+CFLAGS ?= -O3 -g
+
+# Messages are cut to fit on purpose.
+WARNINGS := -Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Wvla $(WERROR) \
+	$(if $(findstring clang,$(shell $(CC) --version)),,-Wno-format-truncation)
+# No fused multiply-add, so that a native env gives the same numbers on every machine.
+LANGUAGE := -std=c11 -D_GNU_SOURCE -I. -Iinclude -ffp-contract=off
+COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) -fPIC -fno-semantic-interposition -pthread -MMD -MP \
+	$(SANITIZE) $(CPPFLAGS) $(CFLAGS)
+LINK = $(CC) -pthread $(SANITIZE) $(CFLAGS) $(LDFLAGS)
+# Parts of libc, which were separate libraries before glibc 2.34.
+LIBC := -Wl,--as-needed -ldl -lrt
+PYTHON_INCLUDE = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')
+
+PROGRAM_SOURCES := $(wildcard runtime/native*.c envs/*.c) runtime/worker_main.c
+LIBRARY_SOURCES := $(filter-out $(PROGRAM_SOURCES),$(wildcard ipc/*.c runtime/*.c))
+BRIDGE_SOURCES := $(wildcard python/bridge/*.c)
+objects = $(patsubst %.c,$(BUILD)/%.o,$(1))
+LIBRARY_OBJECTS := $(call objects,$(LIBRARY_SOURCES))
+PROGRAM_OBJECTS := $(call objects,$(PROGRAM_SOURCES))
+
+.PHONY: all c package install uninstall clean help
+all: c package ## build the C library, vecenv-worker and the Python package's libraries
+c: $(BUILD)/$(SONAME) $(BUILD)/libvecenv.so $(BUILD)/vecenv-worker ## the same, with no Python
+package: $(addprefix $(PACKAGE_LIB)/,$(SONAME) libvecenv-bridge.so vecenv-worker)
+
+$(BUILD)/%.o: %.c Makefile
+	@mkdir -p $(@D)
+	$(COMPILE) -c $< -o $@
+
+$(BUILD)/python/%.o: python/%.c Makefile
+	@test -e $(PYTHON_INCLUDE)/Python.h || scripts/system-packages python3-dev
+	@mkdir -p $(@D)
+	$(COMPILE) -fvisibility=hidden -isystem $(PYTHON_INCLUDE) -c $< -o $@
+
+$(BUILD)/$(SONAME): $(LIBRARY_OBJECTS) runtime/libvecenv.map
+	$(LINK) -shared -Wl,-soname,$(SONAME),--version-script=runtime/libvecenv.map \
+		$(LIBRARY_OBJECTS) $(LIBC) -o $@
+
+$(BUILD)/libvecenv.so: $(BUILD)/$(SONAME)
+	ln -sf $(SONAME) $@
+
+$(BUILD)/vecenv-worker: $(PROGRAM_OBJECTS) $(LIBRARY_OBJECTS)
+	$(LINK) -rdynamic $^ $(LIBC) -lm -o $@
+
+# An RPATH, not a RUNPATH: the package must find its own library before one in LD_LIBRARY_PATH.
+$(BUILD)/libvecenv-bridge.so: $(call objects,$(BRIDGE_SOURCES)) $(BUILD)/$(SONAME)
+	$(LINK) -shared -Wl,--disable-new-dtags,-rpath,'$$ORIGIN' $^ -o $@
+
+$(PACKAGE_LIB)/%: $(BUILD)/%
+	install -D $< $@
+
+PUBLIC_HEADERS := $(addprefix include/vecenv/,vecenv.h value.h plugin.h)
+
+install: c ## install headers, library, vecenv-worker and vecenv.pc under PREFIX
+	install -D -m 644 -t $(DESTDIR)$(PREFIX)/include/vecenv $(PUBLIC_HEADERS)
+	install -D -t $(DESTDIR)$(PREFIX)/lib $(BUILD)/$(SONAME)
+	ln -sf $(SONAME) $(DESTDIR)$(PREFIX)/lib/libvecenv.so
+	install -D -t $(DESTDIR)$(PREFIX)/bin $(BUILD)/vecenv-worker
+	install -d $(DESTDIR)$(PREFIX)/lib/pkgconfig
+	sed 's|@PREFIX@|$(abspath $(PREFIX))|; s|@VERSION@|$(VERSION)|' runtime/vecenv.pc.in \
+		> $(DESTDIR)$(PREFIX)/lib/pkgconfig/vecenv.pc
+
+uninstall: ## remove what install installed
+	rm -f $(addprefix $(DESTDIR)$(PREFIX)/,$(PUBLIC_HEADERS) bin/vecenv-worker lib/$(SONAME) \
+		lib/libvecenv.so lib/pkgconfig/vecenv.pc)
+
+clean: ## remove all that was built, but not the virtual environment
+	rm -rf build python/vecenv/_lib
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(filter-out %.d,$(MAKEFILE_LIST)) | expand -t 18
+
+-include tests/tests.mk
+-include $(wildcard $(BUILD)/*/*.d $(BUILD)/*/*/*.d)

@@ -1,0 +1,133 @@
+/* For language bindings: run another language's envs under the supervisor and the worker loop.
+ *
+ * A binding is built together with the library. This header is not installed, and unlike the
+ * others it may change in any release.
+ */
+#ifndef VECENV_EMBED_H
+#define VECENV_EMBED_H
+
+#include <sys/types.h>
+#include <vecenv/vecenv.h>
+
+/* The learner */
+
+/* The two descriptors that a supervisor is started with. */
+typedef struct vecenv_tether {
+    int socket;
+    int segment;
+} vecenv_tether;
+
+/* Where a supervisor started by vecenv_launch_program finds them. */
+#define VECENV_PROGRAM_TETHER ((vecenv_tether){.socket = 3, .segment = 4})
+
+/* vecenv_open is these steps: create, one launch, and vecenv_wait. With config->env NULL, the
+ * options are whatever the binding wants to send to its supervisor, and a step may give each env
+ * an encoded action in `arguments`, or columns of any dtype and shape. */
+vecenv_status vecenv_create(const vecenv_config *config, vecenv_pool **pool);
+vecenv_status vecenv_launch_program(vecenv_pool *pool, char *const *argv, char *const *envp);
+vecenv_status vecenv_launch_native(vecenv_pool *pool, const char *program, char *const *envp);
+
+/* Returns twice. In the child `tether` is filled in, and the pool must not be used again; in the
+ * learner its descriptors are -1. */
+vecenv_status vecenv_launch_fork(vecenv_pool *pool, pid_t (*fork_process)(void),
+                                 vecenv_tether *tether);
+
+/* What num_workers = 0 stands for. */
+uint32_t vecenv_usable_cores(void);
+
+/* The caller was interrupted: a reset may discard the request that is under way, and if none is,
+ * the last batch counts as never delivered. */
+void vecenv_abandon(vecenv_pool *pool);
+
+/* The supervisor */
+
+typedef struct vecenv_supervisor_hooks {
+    void *self;
+    pid_t (*fork_process)(void);
+    /* Optional. Runs once, before any worker. The arguments last as long as the process. */
+    bool (*prepare)(void *self, const char *env, vecenv_bytes options);
+    /* Optional. Polled while only the first worker exists; the others start once it is true. */
+    bool (*may_start_rest)(void *self);
+} vecenv_supervisor_hooks;
+
+/* All that a new worker needs. It holds no pointer, so it can be carried across exec. */
+typedef struct vecenv_seat {
+    int segment;
+    int stacks;
+    uint32_t worker;
+    uint32_t num_workers;
+    uint32_t first_env;
+    uint32_t env_count;
+    uint32_t restarts;
+    double beat_period;
+} vecenv_seat;
+
+/* Supervises until the pool is shut down or the learner dies, and then returns false. Like fork,
+ * it also returns in each new worker: with true, and `seat` filled in. */
+bool vecenv_supervise(vecenv_tether tether, const vecenv_supervisor_hooks *hooks,
+                      vecenv_seat *seat);
+
+/* The worker. `env` counts from 0 within it. */
+
+typedef struct vecenv_worker vecenv_worker;
+
+/* What a driver can say about an env. */
+typedef enum vecenv_part {
+    VECENV_PART_OBJECTS,
+    VECENV_PART_INFO,
+    VECENV_PART_FINAL_OBSERVATION,
+    VECENV_PART_FINAL_INFO,
+    VECENV_PART_VALUE,
+    VECENV_PART_ERROR,
+    VECENV_PART_COUNT,
+} vecenv_part;
+
+typedef struct vecenv_work {
+    const uint8_t *active;
+    const vecenv_bytes *arguments; /* each env's seed or action; NULL with action columns */
+    vecenv_bytes options;
+    const vecenv_value *actions;
+    size_t action_count;
+    bool keep_final; /* an env that finishes reports the two final parts in place of its info */
+    void *const *observations;
+    double *rewards;
+    uint8_t *terminated;
+    uint8_t *truncated;
+} vecenv_work;
+
+typedef struct vecenv_driver {
+    void *self;
+    /* Builds the envs. Env 0 must give its description as its value; the others may. */
+    void (*open)(void *self);
+    /* Gives the pool's description, which is that of its first env. */
+    void (*configure)(void *self, vecenv_bytes description, const vecenv_leaf *observation_leaves,
+                      size_t leaf_count);
+    void (*reset)(void *self, const vecenv_work *work);
+    void (*step)(void *self, const vecenv_work *work);
+    void (*call)(void *self, uint32_t env, const char *name, vecenv_bytes arguments);
+    void (*set_attr)(void *self, uint32_t env, const char *name, vecenv_bytes value);
+    void (*close)(void *self);
+} vecenv_driver;
+
+/* Maps the worker's part of the segment and starts its heartbeat. NULL on failure. */
+vecenv_worker *vecenv_worker_attach(const vecenv_seat *seat);
+
+/* Serves the learner until the pool closes, and returns the exit code for the process. */
+int vecenv_worker_run(vecenv_worker *worker, const vecenv_driver *driver);
+
+/* Names the env that the driver is about to work on, and restarts the deadline. */
+void vecenv_worker_enter(vecenv_worker *worker, uint32_t env);
+
+/* Begin a part, write one value to the buffer, and end it. A part that is not ended is dropped. */
+vecenv_buffer *vecenv_worker_begin(vecenv_worker *worker, uint32_t env, vecenv_part part);
+void vecenv_worker_end(vecenv_worker *worker);
+
+/* Ends the process over an exception that counts as a crash, once its stack has been written. */
+_Noreturn void vecenv_worker_crash(vecenv_worker *worker);
+
+/* What is written to this descriptor becomes the `stack` of the worker's fault. The supervisor
+ * sends the signal before it kills a late worker; the driver may answer by writing its stack. */
+int vecenv_worker_stack_file(const vecenv_worker *worker);
+int vecenv_stack_signal(void);
+
+#endif

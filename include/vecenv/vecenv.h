@@ -1,0 +1,238 @@
+/* libvecenv: steps many environments in worker processes, and survives their death.
+ *
+ * The library prints nothing, never exits its caller and installs no signal handler in it. Use a
+ * pool from one thread at a time, and only in the process that opened it.
+ *
+ * Structs only ever grow at their end. Those that you fill begin with their own size; those that
+ * the library fills are handed to you by pointer.
+ */
+#ifndef VECENV_H
+#define VECENV_H
+
+#include <vecenv/value.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define VECENV_VERSION "0.1.0"
+#define VECENV_MAX_ENVS (1U << 24)
+#define VECENV_MAX_WORKERS (1U << 14)
+#define VECENV_FOREVER (-1.0)
+#define VECENV_NO_SEED (-1)
+
+typedef struct vecenv_pool vecenv_pool;
+
+typedef enum vecenv_status {
+    VECENV_OK = 0,
+    VECENV_PENDING = 1,        /* the wait ran out; the request is still under way */
+    VECENV_E_INVALID = 2,      /* a bad argument; nothing was sent */
+    VECENV_E_BUSY = 3,         /* another request is under way */
+    VECENV_E_NO_REQUEST = 4,   /* there is nothing to wait for */
+    VECENV_E_RESET_NEEDED = 5, /* the last results were never delivered; reset first */
+    VECENV_E_ENV = 6,          /* env code reported an error; its worker lives on */
+    VECENV_E_CLOSED = 7,
+    VECENV_E_NO_MEMORY = 8,
+    VECENV_E_SYSTEM = 9,
+    VECENV_E_MEMORY_BUDGET = 10,   /* the batch does not fit in shared memory */
+    VECENV_E_SUPERVISOR_LOST = 11, /* the pool can only be closed */
+    VECENV_E_RESTART_LIMIT = 12,   /* the pool can only be closed */
+    VECENV_E_WORKER_CRASH = 32,    /* a fatal signal of its own, or an exit */
+    VECENV_E_WORKER_KILLED = 33,   /* killed from outside */
+    VECENV_E_WORKER_OOM = 34,      /* reserved: an OOM kill is reported as KILLED */
+    VECENV_E_WORKER_TIMEOUT = 35,  /* alive, but past a deadline */
+    VECENV_E_WORKER_FROZEN = 36,   /* no heartbeat */
+} vecenv_status;
+
+/* Opening and closing */
+
+typedef enum vecenv_autoreset {
+    VECENV_AUTORESET_NEXT_STEP = 0, /* the step after an episode's last one is a reset */
+    VECENV_AUTORESET_SAME_STEP = 1, /* the last step resets too; see final_observations */
+    VECENV_AUTORESET_DISABLED = 2,  /* a finished env goes on being stepped until it is reset */
+} vecenv_autoreset;
+
+typedef enum vecenv_on_fault {
+    VECENV_FAULT_RESTART = 0, /* the request succeeds; lost episodes are truncated */
+    VECENV_FAULT_RAISE = 1,   /* the request fails with the fault's status; reset to go on */
+} vecenv_on_fault;
+
+typedef struct vecenv_config {
+    size_t size;
+    const char *env;      /* "native/CartPole-v1", or the path of a plug-in */
+    vecenv_bytes options; /* an encoded map for the env, or nothing */
+    uint32_t num_envs;
+    uint32_t num_workers; /* 0: one for each usable core; never more than num_envs */
+    vecenv_autoreset autoreset;
+    vecenv_on_fault on_fault;
+    uint32_t max_restarts;    /* per worker, in a row with no finished episode or 100 steps */
+    uint32_t max_concurrency; /* workers that may step or reset at once; 0: all */
+    double start_timeout;     /* all four in seconds; 0: none */
+    double reset_timeout;
+    double step_timeout;
+    double heartbeat_timeout;
+    const char *worker_program; /* NULL: the vecenv-worker that came with this library */
+} vecenv_config;
+
+static inline vecenv_config vecenv_default_config(void)
+{
+#ifdef __cplusplus
+    vecenv_config config = {};
+#else
+    vecenv_config config = {0};
+#endif
+    config.size = sizeof config;
+    config.num_envs = 1;
+    config.max_restarts = 5;
+    config.heartbeat_timeout = 60;
+    return config;
+}
+
+/* Starts the workers and waits until their envs are built. After a failure nothing is left
+ * running, but *pool still holds the message and must be given to vecenv_close. */
+vecenv_status vecenv_open(const vecenv_config *config, vecenv_pool **pool);
+
+/* Closes the envs, ends every process of the pool, and frees it. Accepts NULL. */
+void vecenv_close(vecenv_pool *pool);
+
+/* Why the last call failed. Valid until the next call on the pool. */
+const char *vecenv_error_message(const vecenv_pool *pool);
+
+const char *vecenv_version(void);
+
+/* What a pool holds */
+
+/* One fixed-size part of an observation or action. A batch has one column for each. */
+typedef struct vecenv_leaf {
+    const char *name; /* "" for a plain space, else a path such as "arm.0" */
+    size_t row_size;  /* bytes for one env */
+    vecenv_dtype dtype;
+    uint32_t ndim;
+    uint32_t shape[VECENV_MAX_DIMS];
+} vecenv_leaf;
+
+uint32_t vecenv_num_envs(const vecenv_pool *pool);
+uint32_t vecenv_num_workers(const vecenv_pool *pool);
+
+/* NULL past the last leaf. */
+const vecenv_leaf *vecenv_observation_leaf(const vecenv_pool *pool, size_t index);
+const vecenv_leaf *vecenv_action_leaf(const vecenv_pool *pool, size_t index);
+
+/* An encoded map whose "observation_space" and "action_space" give one env's spaces in full. */
+vecenv_bytes vecenv_description(const vecenv_pool *pool);
+
+/* Fills in the pid of each env's worker, waiting for any replacement that is about to start.
+ * A worker that is gone for good has pid 0, which must not be passed to kill(). */
+void vecenv_worker_pids(vecenv_pool *pool, int32_t *pid_of_env);
+
+/* Faults */
+
+typedef enum vecenv_phase {
+    VECENV_PHASE_START = 0,
+    VECENV_PHASE_IDLE = 1,
+    VECENV_PHASE_RESET = 2,
+    VECENV_PHASE_STEP = 3,
+    VECENV_PHASE_CALL = 4,
+    VECENV_PHASE_CLOSE = 5,
+} vecenv_phase;
+
+typedef struct vecenv_fault {
+    uint64_t id; /* counts from 1 */
+    vecenv_status status;
+    vecenv_phase phase;
+    uint32_t worker;
+    uint32_t first_env; /* the worker held env_count envs, from this one on */
+    uint32_t env_count;
+    int32_t pid;
+    int32_t signal;     /* 0 if it exited */
+    int32_t exit_code;  /* -1 if a signal ended it */
+    uint64_t rss_bytes; /* its peak resident memory */
+    bool restarted;
+    const char *message;
+    const char *stack; /* "" if there is none */
+} vecenv_fault;
+
+/* Takes in the supervisor's latest reports, and returns the id of the newest fault, or 0. */
+uint64_t vecenv_fault_count(vecenv_pool *pool);
+
+/* NULL once newer faults have pushed it out: a pool keeps 64, and 8 more for each worker.
+ * Valid until the next call that is given the pool without const. */
+const vecenv_fault *vecenv_get_fault(const vecenv_pool *pool, uint64_t id);
+
+const char *vecenv_phase_name(vecenv_phase phase);
+
+/* Requests */
+
+typedef enum vecenv_op {
+    VECENV_OP_NONE = 0,
+    VECENV_OP_RESET = 1,
+    VECENV_OP_STEP = 2,
+    VECENV_OP_CALL = 3,     /* reads an attribute, or calls a method */
+    VECENV_OP_SET_ATTR = 4, /* the value is given to every later replacement too */
+    VECENV_OP_SHUTDOWN = 5, /* what vecenv_close does, without blocking or freeing */
+} vecenv_op;
+
+/* The library copies what it needs before vecenv_submit returns. */
+typedef struct vecenv_request {
+    size_t size;
+    vecenv_op op;
+    const uint8_t *mask; /* reset, call, set_attr: the envs to include; NULL for all */
+    const char *name;    /* call, set_attr */
+    /* One encoded value for all envs, or one for each. Reset: the seed. Call: a list of the
+     * positional arguments and a map of the named ones, in a list. Set_attr: the value. */
+    const vecenv_bytes *arguments;
+    size_t argument_count;
+    vecenv_bytes options; /* reset: an encoded map */
+    /* Step: one array for each action leaf, with the envs along its first axis. */
+    const vecenv_value *actions;
+    size_t action_count;
+    /* Shutdown: seconds for a busy env to finish, and for each env to close. 0 gives them 3 and
+     * 60; a negative grace kills the workers at once. */
+    double grace;
+} vecenv_request;
+
+/* Valid until the next request. Every array has one entry for each env. An array of vecenv_bytes
+ * is NULL when no env has such a value. */
+typedef struct vecenv_result {
+    /* Reset and step. Envs that a reset left out keep their observations. */
+    const void *const *observations; /* one column for each observation leaf */
+    const double *rewards;
+    const uint8_t *terminated;
+    const uint8_t *truncated;
+    const vecenv_bytes *objects; /* a list of the observation's parts that have no fixed size */
+    const vecenv_bytes *infos;
+    const vecenv_bytes *final_observations; /* same-step autoreset */
+    const vecenv_bytes *final_infos;
+    const uint64_t *fault_ids; /* the fault that touched each env, or 0; NULL if none did */
+    /* Call */
+    const vecenv_bytes *values;
+    /* With VECENV_E_ENV: maps of "type" and "message", and perhaps "traceback" */
+    const vecenv_bytes *errors;
+    /* With VECENV_E_WORKER_* and VECENV_E_RESTART_LIMIT: the fault behind the failure */
+    uint64_t failed_by;
+} vecenv_result;
+
+/* Sends a request and returns at once. One request is under way at a time, with two exceptions:
+ * a shutdown overrides any request, and a reset discards one whose wait has run out. */
+vecenv_status vecenv_submit(vecenv_pool *pool, const vecenv_request *request);
+
+/* Waits for the request for at most `timeout` seconds, or VECENV_FOREVER. Signals do not end it. */
+vecenv_status vecenv_wait(vecenv_pool *pool, double timeout);
+
+/* The request that is under way. */
+vecenv_op vecenv_pending(const vecenv_pool *pool);
+
+/* The outcome of the last request. The pointer itself is the same for the life of the pool. */
+const vecenv_result *vecenv_get_result(const vecenv_pool *pool);
+
+/* Resets every env and waits. Env i gets seed + i, unless seed is VECENV_NO_SEED. */
+vecenv_status vecenv_reset(vecenv_pool *pool, int64_t seed);
+
+/* Steps every env and waits. `actions` is the column of the pool's only action leaf. */
+vecenv_status vecenv_step(vecenv_pool *pool, const void *actions);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

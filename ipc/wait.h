@@ -1,0 +1,49 @@
+/* Waiting across processes: a short adaptive spin, and then a futex. */
+#ifndef IPC_WAIT_H
+#define IPC_WAIT_H
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+/* A shared word that sleepers wait on. To sleep without missing a ring: take a ticket, tell the
+ * peer that you are about to sleep, bell_fence, look for work once more, then bell_wait. */
+typedef _Atomic uint32_t bell;
+
+#define BELL_EVERYONE UINT32_MAX
+
+static inline uint32_t bell_ticket(bell *self)
+{
+    return atomic_load_explicit(self, memory_order_acquire);
+}
+
+/* Pairs with the peer's: either the sleeper sees the work, or the ringer sees the sleeper. */
+static inline void bell_fence(void)
+{
+    atomic_thread_fence(memory_order_seq_cst);
+}
+
+/* Sleeps until a ring for one of `groups`, a signal, or the clock_now() time `until` (0: never). */
+void bell_wait(bell *self, uint32_t ticket, uint32_t groups, double until);
+
+/* One system call wakes every sleeper of the given groups. */
+void bell_ring(bell *self, uint32_t groups);
+
+typedef struct spinner {
+    bool crowded;  /* more processes than cores: give the core away instead of holding it */
+    double budget; /* seconds to spin in this wait */
+    double began;  /* 0 between waits */
+} spinner;
+
+spinner spinner_for(uint32_t processes);
+
+/* Spins once. False when it is time to sleep. */
+bool spinner_spin(spinner *self);
+
+/* Ends a wait. Its length decides how long the next one spins. */
+void spinner_done(spinner *self);
+
+/* The cores that this process may run on. */
+uint32_t usable_cores(void);
+
+#endif

@@ -1,0 +1,94 @@
+/* The C half of the Python package. ctypes.PyDLL loads it, so it is entered with the GIL held.
+ * It keeps to the limited API of Python 3.9 and is not linked to libpython, so one build serves
+ * every version. */
+#ifndef BRIDGE_H
+#define BRIDGE_H
+
+#define Py_LIMITED_API 0x03090000
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <vecenv/embed.h>
+
+#define EXPORT __attribute__((visibility("default")))
+
+/* In the limited API only from 3.10 and 3.11, but present and unchanged in 3.9. */
+typedef struct buffer_view {
+    void *data;
+    PyObject *owner;
+    Py_ssize_t size;
+    Py_ssize_t item_size;
+    int is_readonly;
+    int ndim;
+    char *format;
+    Py_ssize_t *shape;
+    Py_ssize_t *strides;
+    Py_ssize_t *suboffsets;
+    void *internal;
+} buffer_view;
+enum { VIEW_BYTES = 0, VIEW_DESCRIBED = 0x1c };
+int PyObject_GetBuffer(PyObject *object, buffer_view *view, int flags);
+void PyBuffer_Release(buffer_view *view);
+int PyBuffer_IsContiguous(const buffer_view *view, char order);
+const char *PyUnicode_AsUTF8AndSize(PyObject *text, Py_ssize_t *size);
+
+enum { DTYPE_COUNT = VECENV_FLOAT64 + 1, DEEPEST_VALUE = 100 };
+
+/* What the package lends the bridge, once. */
+typedef struct lent_objects {
+    PyObject *ndarray;
+    PyObject *empty;
+    PyObject *zeros;
+    PyObject *object_dtype;
+    PyObject *dtypes[DTYPE_COUNT];
+    PyObject *scalar_types[DTYPE_COUNT];
+    PyObject *loads;
+    PyObject *merge_mixed;
+} lent_objects;
+extern lent_objects lent;
+
+/* Not Py_RETURN_NONE: built with 3.12's headers, that loses a reference on older versions. */
+static inline PyObject *new_reference(PyObject *object)
+{
+    Py_IncRef(object);
+    return object;
+}
+
+static inline void release(PyObject *object)
+{
+    Py_DecRef(object);
+}
+
+/* arrays.c */
+
+/* Opens a view of an array or a NumPy scalar that has one of our dtypes. Sets no exception. */
+bool view_numbers(PyObject *object, buffer_view *view, vecenv_dtype *dtype);
+
+/* Describes a view as an array token. False if it has too many axes or elements. */
+bool view_as_value(const buffer_view *view, vecenv_dtype dtype, vecenv_value *value);
+
+/* `rows` is an extra first axis, or negative for none. Calls numpy.empty or numpy.zeros. */
+PyObject *array_shape(Py_ssize_t rows, uint32_t ndim, const uint32_t *shape);
+PyObject *array_new(PyObject *constructor, PyObject *shape, vecenv_dtype dtype, void **data);
+
+/* codec.c. Whatever C cannot read is pickled by `dumps`. */
+
+bool encode(PyObject *object, PyObject *dumps, vecenv_buffer *out);
+
+/* Like encode, but a value that must be pickled does not take the rest of the dict with it. */
+bool encode_info(PyObject *info, PyObject *dumps, vecenv_buffer *out);
+PyObject *decode(vecenv_bytes encoded);
+PyObject *decode_array(const vecenv_value *value);
+
+/* Returns a list with None for each env that has no value. */
+PyObject *decode_each(const vecenv_bytes *values, size_t count);
+
+/* infos.c */
+
+/* Batches the envs' infos into Gymnasium's dict of columns and masks. */
+PyObject *merge_infos(const vecenv_result *result, uint32_t num_envs);
+
+/* processes.c */
+
+pid_t fork_python(void);
+
+#endif

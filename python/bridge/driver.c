@@ -1,0 +1,397 @@
+/* Drives Python envs from the worker loop. The usual step runs no Python but the env's own; for
+ * everything unusual it asks the host, a vecenv._host.EnvHost. */
+#include <signal.h>
+
+#include "bridge.h"
+
+typedef struct python_driver {
+    vecenv_worker *worker;
+    uint32_t env_count;
+    PyObject *host;
+    PyThreadState *thread; /* while the loop waits, an env's own threads may have the GIL */
+
+    const vecenv_leaf *leaves;
+    size_t leaf_count;
+    /* From host.configure. `split` and `join` are None for a space that is one leaf. */
+    PyObject *plan;
+    PyObject *envs;
+    PyObject *split;
+    PyObject *join;
+    PyObject *dumps;
+    PyObject *step_name;
+} python_driver;
+
+static python_driver *take_gil(void *argument)
+{
+    python_driver *self = argument;
+    PyEval_RestoreThread(self->thread);
+    return self;
+}
+
+static void give_gil(python_driver *self)
+{
+    self->thread = PyEval_SaveThread();
+}
+
+typedef bool encode_function(PyObject *object, PyObject *dumps, vecenv_buffer *out);
+
+static bool report(python_driver *self, uint32_t env, vecenv_part part, PyObject *value)
+{
+    bool is_info = part == VECENV_PART_INFO || part == VECENV_PART_FINAL_INFO;
+    encode_function *write = is_info ? encode_info : encode;
+    if (!value || !write(value, self->dumps, vecenv_worker_begin(self->worker, env, part))) {
+        return false;
+    }
+    vecenv_worker_end(self->worker);
+    return true;
+}
+
+/* The host ends the process instead if the exception is an exit, or is to count as a crash. */
+static void report_exception(python_driver *self, uint32_t env)
+{
+    PyObject *type;
+    PyObject *error;
+    PyObject *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (traceback) {
+        PyException_SetTraceback(error, traceback);
+    }
+    PyObject *description = PyObject_CallMethod(self->host, "describe_error", "(O)", error);
+    if (description == Py_None) {
+        vecenv_worker_crash(self->worker);
+    }
+    if (!report(self, env, VECENV_PART_ERROR, description)) {
+        PyErr_Print();
+        abort();
+    }
+    release(description);
+    release(type);
+    release(error);
+    release(traceback);
+}
+
+/* Reports a new reference as an env's value, or else the exception. */
+static bool answer(python_driver *self, uint32_t env, PyObject *value)
+{
+    bool is_reported = report(self, env, VECENV_PART_VALUE, value);
+    if (!is_reported) {
+        report_exception(self, env);
+    }
+    release(value);
+    return is_reported;
+}
+
+/* Observations */
+
+static bool has_shape(const buffer_view *view, const vecenv_leaf *leaf)
+{
+    bool same = view->ndim == (int)leaf->ndim;
+    for (int axis = 0; same && axis < view->ndim; axis++) {
+        same = view->shape[axis] == leaf->shape[axis];
+    }
+    return same;
+}
+
+/* False, with no exception, if the value needs checking or casting. */
+static bool copy_leaf(PyObject *value, const vecenv_leaf *leaf, void *row)
+{
+    if (PyLong_CheckExact(value) && leaf->dtype == VECENV_INT64 && leaf->ndim == 0) {
+        int overflow;
+        *(int64_t *)row = PyLong_AsLongLongAndOverflow(value, &overflow);
+        return !overflow;
+    }
+    buffer_view view;
+    vecenv_dtype dtype;
+    if (!view_numbers(value, &view, &dtype)) {
+        return false;
+    }
+    bool fits = has_shape(&view, leaf) && PyBuffer_IsContiguous(&view, 'C');
+    if (fits && dtype == leaf->dtype) {
+        memcpy(row, view.data, leaf->row_size);
+    } else if (fits && dtype == VECENV_FLOAT64 && leaf->dtype == VECENV_FLOAT32) {
+        for (size_t i = 0; i < leaf->row_size / sizeof(float); i++) {
+            ((float *)row)[i] = (float)((const double *)view.data)[i];
+        }
+    } else {
+        fits = false;
+    }
+    PyBuffer_Release(&view);
+    return fits;
+}
+
+static bool write_leaf(python_driver *self, const vecenv_work *work, uint32_t env, size_t index,
+                       PyObject *value)
+{
+    const vecenv_leaf *leaf = &self->leaves[index];
+    void *row = (char *)work->observations[index] + env * leaf->row_size;
+    if (copy_leaf(value, leaf, row)) {
+        return true;
+    }
+    PyObject *array = PyObject_CallMethod(self->host, "coerce", "InO", env, index, value);
+    bool is_written = array && copy_leaf(array, leaf, row);
+    if (array && !is_written) {
+        PyErr_SetString(PyExc_TypeError, "an observation could not be made into a plain array");
+    }
+    release(array);
+    return is_written;
+}
+
+static bool write_observation(python_driver *self, const vecenv_work *work, uint32_t env,
+                              PyObject *observation)
+{
+    if (self->split == Py_None) {
+        return write_leaf(self, work, env, 0, observation);
+    }
+    PyObject *parts = PyObject_CallFunction(self->split, "IO", env, observation);
+    PyObject *leaves;
+    PyObject *objects;
+    bool is_good = parts && PyArg_UnpackTuple(parts, "split", 2, 2, &leaves, &objects);
+    for (size_t i = 0; is_good && i < self->leaf_count; i++) {
+        is_good = write_leaf(self, work, env, i, PyList_GetItem(leaves, (Py_ssize_t)i));
+    }
+    if (is_good && PyList_Size(objects) > 0) {
+        /* One by one, so that C can pick out each object even if another had to be pickled. */
+        vecenv_buffer *out = vecenv_worker_begin(self->worker, env, VECENV_PART_OBJECTS);
+        vecenv_write(out,
+                     &(vecenv_value){.type = VECENV_LIST, .size = (size_t)PyList_Size(objects)});
+        for (Py_ssize_t i = 0; is_good && i < PyList_Size(objects); i++) {
+            is_good = encode(PyList_GetItem(objects, i), self->dumps, out);
+        }
+        if (is_good) {
+            vecenv_worker_end(self->worker);
+        }
+    }
+    release(parts);
+    return is_good;
+}
+
+static bool write_info(python_driver *self, uint32_t env, PyObject *info)
+{
+    return (PyDict_CheckExact(info) && PyDict_Size(info) == 0) ||
+           report(self, env, VECENV_PART_INFO, info);
+}
+
+/* Takes over the reference to an env's result, and returns it as a tuple of `size`. */
+static PyObject *unpack(python_driver *self, PyObject *result, Py_ssize_t size)
+{
+    if (!result || (PyTuple_CheckExact(result) && PyTuple_Size(result) == size)) {
+        return result;
+    }
+    return PyObject_CallMethod(self->host, "unpack", "Nn", result, size);
+}
+
+/* Reset and step */
+
+static bool reset_env(python_driver *self, const vecenv_work *work, uint32_t env)
+{
+    /* An autoreset has no options at all, as opposed to options of None. */
+    PyObject *result =
+        work->options.size == 0 && work->arguments[env].size == 0
+            ? PyObject_CallMethod(PyList_GetItem(self->envs, env), "reset", NULL)
+            : PyObject_CallMethod(self->host, "reset", "INN", env, decode(work->arguments[env]),
+                                  decode(work->options));
+    result = unpack(self, result, 2);
+    bool is_good = result && write_observation(self, work, env, PyTuple_GetItem(result, 0)) &&
+                   write_info(self, env, PyTuple_GetItem(result, 1));
+    release(result);
+    return is_good;
+}
+
+static void reset(void *argument, const vecenv_work *work)
+{
+    python_driver *self = take_gil(argument);
+    for (uint32_t env = 0; env < self->env_count; env++) {
+        if (work->active[env]) {
+            vecenv_worker_enter(self->worker, env);
+            if (!reset_env(self, work, env)) {
+                report_exception(self, env);
+            }
+        }
+    }
+    give_gil(self);
+}
+
+static bool read_reward(python_driver *self, PyObject *reward, double *out)
+{
+    bool is_plain = PyFloat_Check(reward) || PyLong_Check(reward) ||
+                    (PyObject *)Py_TYPE(reward) == lent.scalar_types[VECENV_FLOAT32];
+    PyObject *number = is_plain ? new_reference(reward)
+                                : PyObject_CallMethod(self->host, "coerce_reward", "(O)", reward);
+    *out = number ? PyFloat_AsDouble(number) : 0;
+    release(number);
+    return !PyErr_Occurred();
+}
+
+static bool read_flag(PyObject *flag, uint8_t *out)
+{
+    int truth = PyObject_IsTrue(flag);
+    *out = truth > 0;
+    return truth >= 0;
+}
+
+static bool write_outcome(python_driver *self, const vecenv_work *work, uint32_t env,
+                          PyObject *result)
+{
+    PyObject *observation = PyTuple_GetItem(result, 0);
+    PyObject *info = PyTuple_GetItem(result, 4);
+    if (!read_reward(self, PyTuple_GetItem(result, 1), &work->rewards[env]) ||
+        !read_flag(PyTuple_GetItem(result, 2), &work->terminated[env]) ||
+        !read_flag(PyTuple_GetItem(result, 3), &work->truncated[env])) {
+        return false;
+    }
+    if (work->keep_final && (work->terminated[env] || work->truncated[env])) {
+        return report(self, env, VECENV_PART_FINAL_OBSERVATION, observation) &&
+               report(self, env, VECENV_PART_FINAL_INFO, info);
+    }
+    return write_observation(self, work, env, observation) && write_info(self, env, info);
+}
+
+/* Something to index by env: an array, or a list of nested actions. The arrays are new each step,
+ * so an env may keep its action. */
+static PyObject *action_rows(const python_driver *self, const vecenv_work *work)
+{
+    if (self->join == Py_None && work->action_count == 1) {
+        return decode_array(&work->actions[0]);
+    }
+    PyObject *columns = PyList_New((Py_ssize_t)work->action_count);
+    for (size_t i = 0; columns && i < work->action_count; i++) {
+        PyObject *column = decode_array(&work->actions[i]);
+        if (!column) {
+            release(columns);
+            return NULL;
+        }
+        PyList_SetItem(columns, (Py_ssize_t)i, column);
+    }
+    return PyObject_CallFunction(self->join, "(N)", columns);
+}
+
+static bool step_env(python_driver *self, const vecenv_work *work, uint32_t env, PyObject *rows)
+{
+    PyObject *action = rows ? PySequence_GetItem(rows, env) : decode(work->arguments[env]);
+    PyObject *result = action ? PyObject_CallMethodObjArgs(PyList_GetItem(self->envs, env),
+                                                           self->step_name, action, NULL)
+                              : NULL;
+    result = unpack(self, result, 5);
+    bool is_good = result && write_outcome(self, work, env, result);
+    release(action);
+    release(result);
+    return is_good;
+}
+
+static void step(void *argument, const vecenv_work *work)
+{
+    python_driver *self = take_gil(argument);
+    PyObject *rows = work->arguments ? NULL : action_rows(self, work);
+    if (!rows && !work->arguments) {
+        report_exception(self, 0);
+    }
+    for (uint32_t env = 0; (rows || work->arguments) && env < self->env_count; env++) {
+        if (work->active[env]) {
+            vecenv_worker_enter(self->worker, env);
+            if (!step_env(self, work, env, rows)) {
+                report_exception(self, env);
+            }
+        }
+    }
+    release(rows);
+    give_gil(self);
+}
+
+/* The rest is the host's work. */
+
+static void open_envs(void *argument)
+{
+    python_driver *self = take_gil(argument);
+    bool is_good = true;
+    for (uint32_t env = 0; is_good && env < self->env_count; env++) {
+        vecenv_worker_enter(self->worker, env);
+        is_good = answer(self, env, PyObject_CallMethod(self->host, "build", "I", env));
+    }
+    give_gil(self);
+}
+
+static void configure(void *argument, vecenv_bytes description, const vecenv_leaf *leaves,
+                      size_t leaf_count)
+{
+    python_driver *self = take_gil(argument);
+    self->leaves = leaves;
+    self->leaf_count = leaf_count;
+    self->plan = PyObject_CallMethod(self->host, "configure", "(N)", decode(description));
+    if (!self->plan ||
+        !PyArg_UnpackTuple(self->plan, "plan", 3, 3, &self->envs, &self->split, &self->join)) {
+        report_exception(self, 0);
+    }
+    give_gil(self);
+}
+
+static void call(void *argument, uint32_t env, const char *name, vecenv_bytes arguments)
+{
+    python_driver *self = take_gil(argument);
+    answer(self, env, PyObject_CallMethod(self->host, "call", "IsN", env, name, decode(arguments)));
+    give_gil(self);
+}
+
+static void set_attr(void *argument, uint32_t env, const char *name, vecenv_bytes value)
+{
+    python_driver *self = take_gil(argument);
+    answer(self, env, PyObject_CallMethod(self->host, "set_attr", "IsN", env, name, decode(value)));
+    give_gil(self);
+}
+
+static void close_envs(void *argument)
+{
+    python_driver *self = take_gil(argument);
+    for (uint32_t env = 0; env < self->env_count; env++) {
+        vecenv_worker_enter(self->worker, env);
+        PyObject *result = PyObject_CallMethod(self->host, "close", "I", env);
+        if (!result) {
+            PyErr_Print();
+        }
+        release(result);
+    }
+    give_gil(self);
+}
+
+static python_driver this_worker;
+
+/* Native code that calls exit() leaves a Python stack too. */
+static void write_stack_at_exit(void)
+{
+    raise(vecenv_stack_signal());
+}
+
+/* Starts the heartbeat, and returns the descriptor and the signal for stacks. */
+EXPORT PyObject *bridge_attach(PyObject *fields)
+{
+    vecenv_seat seat;
+    if (!PyArg_ParseTuple(fields, "iiIIIIId", &seat.segment, &seat.stacks, &seat.worker,
+                          &seat.num_workers, &seat.first_env, &seat.env_count, &seat.restarts,
+                          &seat.beat_period)) {
+        return NULL;
+    }
+    this_worker =
+        (python_driver){.worker = vecenv_worker_attach(&seat), .env_count = seat.env_count};
+    if (!this_worker.worker) {
+        return PyErr_Format(PyExc_OSError, "worker %u could not map its channel or start a thread",
+                            seat.worker);
+    }
+    atexit(write_stack_at_exit);
+    return Py_BuildValue("ii", vecenv_worker_stack_file(this_worker.worker), vecenv_stack_signal());
+}
+
+EXPORT PyObject *bridge_work(PyObject *host, PyObject *dumps)
+{
+    python_driver *self = &this_worker;
+    self->host = host;
+    self->dumps = dumps;
+    self->step_name = PyUnicode_InternFromString("step");
+    if (!self->step_name) {
+        return NULL;
+    }
+    vecenv_driver driver = {self, open_envs, configure, reset, step, call, set_attr, close_envs};
+    give_gil(self);
+    int code = vecenv_worker_run(self->worker, &driver);
+    take_gil(self);
+    return PyLong_FromLong(code);
+}

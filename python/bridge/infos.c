@@ -1,0 +1,274 @@
+/* Batches infos as Gymnasium does: a column and a mask for each key, in order of first appearance.
+ * A key whose values are all numbers of one kind never becomes a Python object per env. */
+#include "bridge.h"
+
+typedef struct cell {
+    uint32_t env;
+    vecenv_bytes value;
+} cell;
+
+typedef struct column {
+    vecenv_bytes key;
+    cell *cells;
+    size_t count;
+    size_t capacity;
+} column;
+
+typedef struct table {
+    column *columns;
+    size_t count;
+    size_t capacity;
+    size_t likely; /* envs tend to give the same keys in the same order */
+    uint32_t num_envs;
+    int depth;
+} table;
+
+/* The two keys as encoded strings. */
+static const vecenv_bytes final_obs_key = {(const uint8_t *)"\251final_obs", 10};
+static const vecenv_bytes final_info_key = {(const uint8_t *)"\252final_info", 11};
+
+static bool same_bytes(vecenv_bytes a, vecenv_bytes b)
+{
+    return a.size == b.size && memcmp(a.data, b.data, a.size) == 0;
+}
+
+/* Returns the items with room for one more, or NULL. */
+static void *make_room(void *items, size_t count, size_t *capacity, size_t item_size)
+{
+    if (count < *capacity) {
+        return items;
+    }
+    void *larger = realloc(items, (2 * count + 16) * item_size);
+    if (larger) {
+        *capacity = 2 * count + 16;
+    } else {
+        PyErr_NoMemory();
+    }
+    return larger;
+}
+
+static column *find_column(table *self, vecenv_bytes key)
+{
+    for (size_t tried = 0; tried < self->count; tried++) {
+        self->likely = self->likely < self->count ? self->likely : 0;
+        column *candidate = &self->columns[self->likely++];
+        if (same_bytes(candidate->key, key)) {
+            return candidate;
+        }
+    }
+    column *columns = make_room(self->columns, self->count, &self->capacity, sizeof *columns);
+    if (!columns) {
+        return NULL;
+    }
+    self->columns = columns;
+    columns[self->count] = (column){.key = key};
+    return &columns[self->count++];
+}
+
+static bool add_cell(table *self, vecenv_bytes key, uint32_t env, vecenv_bytes value)
+{
+    column *own = find_column(self, key);
+    cell *cells = own ? make_room(own->cells, own->count, &own->capacity, sizeof *cells) : NULL;
+    if (cells) {
+        own->cells = cells;
+        cells[own->count++] = (cell){env, value};
+    }
+    return cells != NULL;
+}
+
+static bool add_map(table *self, uint32_t env, vecenv_bytes map)
+{
+    vecenv_value header;
+    vecenv_bytes key;
+    vecenv_bytes value;
+    bool is_good = true;
+    if (vecenv_read(&map, &header) && header.type == VECENV_MAP) {
+        while (is_good && vecenv_take(&map, &key) && vecenv_take(&map, &value)) {
+            is_good = add_cell(self, key, env, value);
+        }
+    }
+    return is_good;
+}
+
+static vecenv_value token_of(const cell *own)
+{
+    vecenv_bytes in = own->value;
+    vecenv_value token = {0};
+    vecenv_read(&in, &token);
+    return token;
+}
+
+/* Restates a number as an array token. False for what Gymnasium keeps in an object array, which
+ * includes a lone numpy.bool_. */
+static bool as_numbers(vecenv_value *token, int64_t *storage)
+{
+    switch (token->type) {
+    case VECENV_BOOLEAN:
+        *(uint8_t *)storage = token->integer != 0;
+        token->dtype = VECENV_BOOL;
+        break;
+    case VECENV_INTEGER:
+        *storage = token->integer;
+        token->dtype = VECENV_INT64;
+        break;
+    case VECENV_REAL:
+        memcpy(storage, &token->real, sizeof token->real);
+        token->dtype = VECENV_FLOAT64;
+        break;
+    default:
+        return token->type == VECENV_ARRAY ||
+               (token->type == VECENV_SCALAR && token->dtype != VECENV_BOOL);
+    }
+    token->data = storage;
+    token->size = token->dtype == VECENV_BOOL ? 1 : sizeof *storage;
+    token->ndim = 0;
+    return true;
+}
+
+static PyObject *build_mixed(const table *self, const column *own)
+{
+    PyObject *cells = PyList_New((Py_ssize_t)own->count);
+    for (size_t i = 0; cells && i < own->count; i++) {
+        PyObject *pair = Py_BuildValue("IN", own->cells[i].env, decode(own->cells[i].value));
+        if (!pair) {
+            release(cells);
+            return NULL;
+        }
+        PyList_SetItem(cells, (Py_ssize_t)i, pair);
+    }
+    return cells ? PyObject_CallFunction(lent.merge_mixed, "NI", cells, self->num_envs) : NULL;
+}
+
+static PyObject *build_numbers(const table *self, const column *own, const vecenv_value *first)
+{
+    void *data;
+    PyObject *shape = array_shape(self->num_envs, first->ndim, first->shape);
+    PyObject *array = array_new(lent.zeros, shape, first->dtype, &data);
+    release(shape);
+    for (size_t i = 0; array && i < own->count; i++) {
+        int64_t storage;
+        vecenv_value token = token_of(&own->cells[i]);
+        if (!as_numbers(&token, &storage) || token.dtype != first->dtype ||
+            token.ndim != first->ndim ||
+            memcmp(token.shape, first->shape, token.ndim * sizeof token.shape[0]) != 0) {
+            release(array);
+            return build_mixed(self, own);
+        }
+        memcpy((char *)data + own->cells[i].env * token.size, token.data, token.size);
+    }
+    return array;
+}
+
+static PyObject *build_objects(const table *self, const column *own)
+{
+    PyObject *array = PyObject_CallFunction(lent.empty, "IO", self->num_envs, lent.object_dtype);
+    for (size_t i = 0; array && i < own->count; i++) {
+        PyObject *item = decode(own->cells[i].value);
+        PyObject *index = item ? PyLong_FromLong(own->cells[i].env) : NULL;
+        if (!index || PyObject_SetItem(array, index, item) != 0) {
+            release(array);
+            array = NULL;
+        }
+        release(item);
+        release(index);
+    }
+    return array;
+}
+
+static PyObject *build_dict(table *self, bool is_filled);
+
+static PyObject *build_nested(const table *self, const column *own)
+{
+    for (size_t i = 0; i < own->count; i++) {
+        if (token_of(&own->cells[i]).type != VECENV_MAP || self->depth >= DEEPEST_VALUE) {
+            return build_objects(self, own);
+        }
+    }
+    table inner = {.num_envs = self->num_envs, .depth = self->depth + 1};
+    bool is_filled = true;
+    for (size_t i = 0; is_filled && i < own->count; i++) {
+        is_filled = add_map(&inner, own->cells[i].env, own->cells[i].value);
+    }
+    return build_dict(&inner, is_filled);
+}
+
+static PyObject *build_column(const table *self, const column *own)
+{
+    int64_t storage;
+    vecenv_value first = token_of(&own->cells[0]);
+    if (same_bytes(own->key, final_obs_key)) {
+        return build_objects(self, own);
+    }
+    if (first.type == VECENV_MAP) {
+        return build_nested(self, own);
+    }
+    if (first.type == VECENV_OPAQUE) {
+        return build_mixed(self, own);
+    }
+    return as_numbers(&first, &storage) ? build_numbers(self, own, &first)
+                                        : build_objects(self, own);
+}
+
+static PyObject *build_mask(const table *self, const column *own)
+{
+    void *data;
+    PyObject *shape = PyLong_FromLong(self->num_envs);
+    PyObject *mask = array_new(lent.zeros, shape, VECENV_BOOL, &data);
+    release(shape);
+    for (size_t i = 0; mask && i < own->count; i++) {
+        ((uint8_t *)data)[own->cells[i].env] = 1;
+    }
+    return mask;
+}
+
+static bool set_new(PyObject *dict, PyObject *key, PyObject *value)
+{
+    bool is_set = value && PyDict_SetItem(dict, key, value) == 0;
+    release(value);
+    return is_set;
+}
+
+static bool put_column(PyObject *dict, const table *self, const column *own)
+{
+    PyObject *key = decode(own->key);
+    PyObject *text = key ? PyObject_Format(key, NULL) : NULL;
+    PyObject *mask_key = text ? PyUnicode_FromFormat("_%U", text) : NULL;
+    bool is_put = mask_key && set_new(dict, key, build_column(self, own)) &&
+                  set_new(dict, mask_key, build_mask(self, own));
+    release(key);
+    release(text);
+    release(mask_key);
+    return is_put;
+}
+
+/* Frees the table. */
+static PyObject *build_dict(table *self, bool is_filled)
+{
+    PyObject *dict = is_filled ? PyDict_New() : NULL;
+    for (size_t i = 0; i < self->count; i++) {
+        if (dict && !put_column(dict, self, &self->columns[i])) {
+            release(dict);
+            dict = NULL;
+        }
+        free(self->columns[i].cells);
+    }
+    free(self->columns);
+    return dict;
+}
+
+PyObject *merge_infos(const vecenv_result *result, uint32_t num_envs)
+{
+    table self = {.num_envs = num_envs};
+    const vecenv_bytes *finals = result->final_observations ? result->final_infos : NULL;
+    bool is_filled = true;
+    for (uint32_t env = 0; (finals || result->infos) && is_filled && env < num_envs; env++) {
+        if (finals && finals[env].size > 0) {
+            is_filled = add_cell(&self, final_info_key, env, finals[env]) &&
+                        add_cell(&self, final_obs_key, env, result->final_observations[env]);
+        }
+        if (is_filled && result->infos && result->infos[env].size > 0) {
+            is_filled = add_map(&self, env, result->infos[env]);
+        }
+    }
+    return build_dict(&self, is_filled);
+}

@@ -1,0 +1,37 @@
+"""A fast drop-in for Gymnasium's AsyncVectorEnv, whose workers may die without ending the run."""
+
+from vecenv import _bridge
+from vecenv._errors import (
+    MemoryBudgetError,
+    RestartLimitError,
+    VecEnvError,
+    WorkerCrashError,
+    WorkerError,
+    WorkerFrozenError,
+    WorkerKilledError,
+    WorkerOOMError,
+    WorkerTimeoutError,
+)
+from vecenv._make import make_vec
+from vecenv._vector_env import AsyncVectorEnv
+
+__version__: str = _bridge.VERSION
+
+__all__ = [
+    "AsyncVectorEnv",
+    "MemoryBudgetError",
+    "RestartLimitError",
+    "VecEnvError",
+    "WorkerCrashError",
+    "WorkerError",
+    "WorkerFrozenError",
+    "WorkerKilledError",
+    "WorkerOOMError",
+    "WorkerTimeoutError",
+    "make_vec",
+]
+
+# So that tracebacks and stored pickles use the public names, which will not move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+del _name

@@ -1,0 +1,104 @@
+"""Checks the constructor's and reset's arguments."""
+
+from __future__ import annotations
+
+import enum
+import numbers
+import operator
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from vecenv import _bridge
+
+# Gymnasium 1.0 has no autoreset modes.
+AutoresetMode: Any = getattr(gymnasium.vector, "AutoresetMode", None) or enum.Enum(
+    "AutoresetMode", {"NEXT_STEP": "NextStep", "SAME_STEP": "SameStep", "DISABLED": "Disabled"}
+)
+
+# Indexed by vecenv_autoreset.
+AUTORESET_MODES = (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED)
+
+_LARGEST_COUNT = 2**31 - 1
+
+
+def count(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, (int, np.integer)) or value < least:
+        raise ValueError(f"`{name}` must be an integer of at least {least}, not {value!r}.")
+    return min(operator.index(value), _LARGEST_COUNT)
+
+
+def seconds(name: str, value: Any) -> float:
+    """None becomes C's 0."""
+    if value is None:
+        return 0.0
+    if not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise ValueError(f"`{name}` must be a positive number of seconds or None, not {value!r}.")
+    return float(value)
+
+
+def worker_count(num_workers: Any, num_envs: int) -> int:
+    if num_workers is None:
+        return num_envs
+    if isinstance(num_workers, str) and num_workers == "auto":
+        return min(int(_bridge.usable_cores()), num_envs)
+    if isinstance(num_workers, (int, np.integer)) and num_workers >= 1:
+        return min(int(num_workers), num_envs)
+    raise ValueError(
+        f'`num_workers` must be None, "auto" or a positive integer, not {num_workers!r}.'
+    )
+
+
+def raises_on_fault(on_fault: Any) -> bool:
+    if on_fault not in ("restart", "raise"):
+        raise ValueError(f'`on_fault` must be "restart" or "raise", not {on_fault!r}.')
+    return bool(on_fault == "raise")
+
+
+def exception_types(restart_on: Any) -> tuple[type[BaseException], ...]:
+    kinds = tuple(restart_on) if isinstance(restart_on, (tuple, list, set)) else (restart_on,)
+    for kind in kinds:
+        if not (isinstance(kind, type) and issubclass(kind, BaseException)):
+            raise TypeError(f"`restart_on` must hold exception types, not {kind!r}.")
+    return kinds
+
+
+def check_observation_mode(mode: Any) -> None:
+    if isinstance(mode, tuple) and len(mode) == 2:
+        if not all(isinstance(space, gymnasium.Space) for space in mode):
+            raise TypeError(f"Both parts of `observation_mode` must be spaces, not {mode!r}.")
+    elif mode not in ("same", "different"):
+        raise ValueError(
+            '`observation_mode` must be "same", "different", or the batched space and the single '
+            f"space in a tuple, not {mode!r}."
+        )
+
+
+def one_for_each(name: str, values: Any, num_envs: int) -> list[Any]:
+    if len(values) != num_envs:
+        raise ValueError(f"Got {len(values)} {name} for {num_envs} envs.")
+    return list(values)
+
+
+def seeds(seed: Any, num_envs: int) -> list[Any]:
+    if seed is None:
+        return []
+    if isinstance(seed, int):
+        return list(range(seed, seed + num_envs))
+    if not hasattr(seed, "__len__"):
+        raise TypeError(f"`seed` must be a Python int, a list or None, not {type(seed)}.")
+    return one_for_each("seeds", seed, num_envs)
+
+
+def reset_mask(mask: Any, num_envs: int) -> bytes:
+    subject = "`options['reset_mask']`"
+    if not isinstance(mask, np.ndarray):
+        raise TypeError(f"{subject} is a {type(mask).__name__}; it must be a NumPy array.")
+    if mask.shape != (num_envs,):
+        raise ValueError(f"{subject} has shape {mask.shape}, but there are {num_envs} envs.")
+    if mask.dtype != np.bool_:
+        raise TypeError(f"{subject} has dtype {mask.dtype}; it must be bool.")
+    if not mask.any():
+        raise ValueError(f"{subject} selects no env.")
+    return mask.tobytes()

@@ -1,0 +1,130 @@
+"""The batch's spaces, and the conversions between their elements and C's columns."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import pickle
+import zlib
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces.utils import is_space_dtype_shape_equiv
+from gymnasium.vector import utils
+
+from vecenv import _arguments
+from vecenv._coerce import coerce
+from vecenv._layout import Layout, name_of
+from vecenv._spaces import Description, native_space
+
+
+def read_traits(descriptions: list[Description | None]) -> list[dict[str, Any]]:
+    """Each env's spaces. The first env's come with its metadata and render mode."""
+    first = descriptions[0]
+    assert first is not None
+    if "python" not in first:
+        traits: dict[str, Any] = {"metadata": {"render_modes": []}, "render_mode": None}
+        traits.update({key: native_space(first[key]) for key in first})
+        return [traits] * len(descriptions)
+    load = functools.cache(lambda packed: pickle.loads(zlib.decompress(packed)))
+    return [load(description["python"]) for description in descriptions if description]
+
+
+def _check_all(traits: list[dict[str, Any]], key: str, matches: Any, advice: str) -> None:
+    checked = set()
+    for env, own in enumerate(traits):
+        if id(own) not in checked and not matches(own[key]):
+            raise RuntimeError(f"Env {env}'s {key} is {own[key]}, {advice}")
+        checked.add(id(own))
+
+
+def action_space_of(traits: list[dict[str, Any]]) -> Space[Any]:
+    single: Space[Any] = traits[0]["action_space"]
+    _check_all(
+        traits,
+        "action_space",
+        lambda space: space is single or space == single,
+        f"but env 0's is {single}. Actions can be batched only if all are equal.",
+    )
+    return single
+
+
+def observation_spaces_of(traits: list[dict[str, Any]], mode: Any) -> tuple[Any, Any]:
+    """The batched space and the single one."""
+    single = mode[1] if isinstance(mode, tuple) else traits[0]["observation_space"]
+    if mode == "same":
+        _check_all(
+            traits,
+            "observation_space",
+            lambda space: space is single or space == single,
+            f'but env 0\'s is {single}. If only the bounds differ, use observation_mode="different".',
+        )
+        return utils.batch_space(single, len(traits)), single
+    if isinstance(mode, tuple):
+        batched = mode[0]
+    else:
+        batched = utils.batch_differing_spaces([own["observation_space"] for own in traits])
+    _check_all(
+        traits,
+        "observation_space",
+        functools.partial(is_space_dtype_shape_equiv, single),
+        f"which differs in shape or dtype from {single}.",
+    )
+    return batched, single
+
+
+class Observations:
+    def __init__(self, description: Description, space: Space[Any], num_envs: int) -> None:
+        self.layout = Layout(description)
+        self._num_envs = num_envs
+        self._object_spaces = [
+            functools.reduce(operator.getitem, path, space)  # type: ignore[arg-type]
+            for path in self.layout.object_paths
+        ]
+
+    def zero_columns(self) -> tuple[np.ndarray[Any, Any], ...]:
+        leaves = self.layout.leaves
+        return tuple(np.zeros((self._num_envs, *leaf.shape), leaf.dtype) for leaf in leaves)
+
+    def assemble(self, columns: tuple[Any, ...], objects: list[Any] | None) -> Any:
+        batches = []
+        for index, space in enumerate(self._object_spaces):
+            batch = utils.create_empty_array(space, self._num_envs)
+            if objects is not None:
+                items = [own[index] if own else None for own in objects]
+                batch = utils.concatenate(space, items, batch)
+            batches.append(batch)
+        return self.layout.join(columns, batches)
+
+
+class Actions:
+    def __init__(
+        self, description: Description, batched: Space[Any], num_envs: int, is_native: bool
+    ) -> None:
+        self._layout = Layout(description)
+        self._batched = batched
+        self._num_envs = num_envs
+        self._is_native = is_native
+
+    def columns(self, actions: Any) -> tuple[Any, ...] | None:
+        """None if the envs must get their actions one by one, as the objects that they are."""
+        layout = self._layout
+        if layout.object_paths:
+            return None
+        parts = (actions,) if layout.is_one_leaf else layout.split(actions, "actions")[0]
+        columns = []
+        for part, leaf in zip(parts, layout.leaves):
+            is_array = type(part) is np.ndarray and part.ndim > 0
+            if self._is_native:
+                shape = (self._num_envs, *leaf.shape)
+                if not (is_array and part.dtype == leaf.dtype and part.shape == shape):
+                    part = coerce(part, leaf.dtype, shape, name_of("actions", leaf.path))
+            elif not is_array:
+                return None
+            columns.append(np.ascontiguousarray(part))
+        return tuple(columns)
+
+    def rows(self, actions: Any) -> list[Any]:
+        rows = list(utils.iterate(self._batched, actions))
+        return _arguments.one_for_each("actions", rows, self._num_envs)

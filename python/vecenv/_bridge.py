@@ -1,0 +1,103 @@
+"""Loads the C libraries. Each function here is the one in python/bridge with `bridge_` in front."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import pickle
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any, Callable
+
+import numpy as np
+
+from vecenv._infos import merge_mixed
+
+# Indexed by vecenv_dtype.
+DTYPES = tuple(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split()))
+
+
+class Status(enum.IntEnum):
+    """vecenv_status."""
+
+    OK = 0
+    PENDING = 1
+    INVALID = 2
+    BUSY = 3
+    NO_REQUEST = 4
+    RESET_NEEDED = 5
+    ENV = 6
+    CLOSED = 7
+    NO_MEMORY = 8
+    SYSTEM = 9
+    MEMORY_BUDGET = 10
+    SUPERVISOR_LOST = 11
+    RESTART_LIMIT = 12
+    WORKER_CRASH = 32
+    WORKER_KILLED = 33
+    WORKER_OOM = 34
+    WORKER_TIMEOUT = 35
+    WORKER_FROZEN = 36
+
+
+class Op(enum.IntEnum):
+    """vecenv_op."""
+
+    RESET = 1
+    STEP = 2
+    CALL = 3
+    SET_ATTR = 4
+
+
+def _load() -> ctypes.PyDLL:
+    if sys.platform != "linux" or sys.implementation.name != "cpython":
+        raise ImportError("vecenv needs CPython on Linux")
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        raise ImportError("vecenv does not support free-threaded Python; use the default build")
+    path = Path(__file__).with_name("_lib") / "libvecenv-bridge.so"
+    if not path.exists():
+        raise ImportError(f"{path} is missing: install vecenv with pip, or run `make` in its clone")
+    return ctypes.PyDLL(str(path))
+
+
+_library = _load()
+
+
+def _function(name: str, argument_count: int) -> Callable[..., Any]:
+    function = _library[f"bridge_{name}"]
+    function.argtypes = [ctypes.py_object] * argument_count
+    function.restype = ctypes.py_object
+    return function
+
+
+create = _function("create", 3)
+launch_program = _function("launch_program", 3)
+launch_fork = _function("launch_fork", 1)
+set_targets = _function("set_targets", 2)
+submit = _function("submit", 2)
+step = _function("step", 3)
+wait = _function("wait", 2)
+abandon = _function("abandon", 1)
+shut_down = _function("shut_down", 2)
+usable_cores = _function("usable_cores", 0)
+state = _function("state", 1)
+errors = _function("errors", 1)
+worker_pids = _function("worker_pids", 1)
+faults = _function("faults", 2)
+supervise = _function("supervise", 2)
+attach = _function("attach", 1)
+work = _function("work", 2)
+
+VERSION: str = _function("init", 1)(
+    (
+        np.ndarray,
+        np.empty,
+        np.zeros,
+        np.dtype(object),
+        DTYPES,
+        tuple(dtype.type for dtype in DTYPES),
+        pickle.loads,
+        merge_mixed,
+    )
+)

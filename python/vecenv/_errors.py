@@ -1,0 +1,77 @@
+"""The error classes."""
+
+from __future__ import annotations
+
+
+class VecEnvError(Exception):
+    """The base of vecenv's own errors."""
+
+
+class WorkerError(VecEnvError):
+    """A worker process died, or had to be killed.
+
+    Attributes:
+        env_ids: The envs that it held.
+        pid: Its process id.
+        signal: The signal that ended it, or None.
+        exit_code: The code that it exited with, or None.
+        phase: What it was doing: "start", "idle", "reset", "step", "call" or "close".
+        rss_bytes: Its peak resident memory.
+        stack: Its stack at the crash or the deadline, or None.
+        recovery: "truncated" if the run went on with a replacement, else None.
+    """
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        env_ids: tuple[int, ...] = (),
+        pid: int | None = None,
+        signal: int | None = None,
+        exit_code: int | None = None,
+        phase: str | None = None,
+        rss_bytes: int | None = None,
+        stack: str | None = None,
+        recovery: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.env_ids = env_ids
+        self.pid = pid
+        self.signal = signal
+        self.exit_code = exit_code
+        self.phase = phase
+        self.rss_bytes = rss_bytes
+        self.stack = stack
+        self.recovery = recovery
+
+    def __str__(self) -> str:
+        message = super().__str__()
+        return f"{message}\n{self.stack}" if self.stack else message
+
+
+class WorkerCrashError(WorkerError):
+    """A fatal signal of the worker's own, an exit, or an exception in `restart_on`."""
+
+
+class WorkerKilledError(WorkerError):
+    """The worker was killed from outside."""
+
+
+class WorkerOOMError(WorkerError):
+    """Reserved for kills for lack of memory, which are reported as `WorkerKilledError`."""
+
+
+class WorkerTimeoutError(WorkerError):
+    """The worker was alive, but past a deadline."""
+
+
+class WorkerFrozenError(WorkerError):
+    """The worker's heartbeat stopped."""
+
+
+class RestartLimitError(VecEnvError):
+    """A worker died more than `max_restarts` times in a row. Its cause is the last fault."""
+
+
+class MemoryBudgetError(VecEnvError):
+    """The batch does not fit in memory."""

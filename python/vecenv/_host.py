@@ -1,0 +1,158 @@
+"""Holds a worker's Python envs. The bridge's driver steps them, and calls here for the rest."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import sys
+import warnings
+import zlib
+from typing import Any, Callable
+
+import gymnasium
+import numpy as np
+
+from vecenv import _random_streams
+from vecenv._coerce import coerce
+from vecenv._layout import Layout, name_of
+from vecenv._pickling import describe_error, dumps_for_learner, format_error
+from vecenv._plan import Plan, Seat
+from vecenv._spaces import Description, describe
+
+_NOT_FOR_CALL = ("reset", "step", "close")
+_RESULTS = {
+    2: "reset must return (observation, info)",
+    5: "step must return (observation, reward, terminated, truncated, info)",
+}
+_exit = os._exit
+
+
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+
+
+def _register(registrations: list[bytes]) -> None:
+    # An env's own package may register it once more when it is imported.
+    warnings.filterwarnings("ignore", message=".*Overriding environment")
+    for pickled in registrations:
+        with contextlib.suppress(Exception):
+            spec = pickle.loads(pickled)
+            gymnasium.registry[spec.id] = spec
+
+
+class EnvHost:
+    """`env` counts from 0 within the worker."""
+
+    def __init__(self, seat: Seat, plan: Plan, stack_file: int, around_first: Callable[[], Any]):
+        self._seat = seat
+        self._plan = plan
+        self._stack_file = stack_file
+        self._around_first = around_first
+        self._envs: list[Any] = []
+        self._identities: set[int] = set()
+        self._restart_on: tuple[type[BaseException], ...] = ()
+        self._not_a_crash: BaseException | None = None
+
+    def _load(self, item: Any) -> Any:
+        return item if self._plan.method == "fork" else pickle.loads(item)
+
+    def build(self, env: int) -> Description:
+        plan, seat = self._plan, self._seat
+        with self._around_first() if env == 0 else contextlib.nullcontext():
+            if env == 0 and plan.method != "fork":
+                _random_streams.before_factories(plan.entropy, seat)
+                _register(plan.registrations)
+            made = self._load(plan.factories[env])()
+        self._adopt(made)
+        if env == seat.env_count - 1:
+            _random_streams.after_factories(plan.entropy, seat)
+        traits = {"observation_space": made.observation_space, "action_space": made.action_space}
+        description: Description = {}
+        if seat.first_env + env == 0:
+            description = {key: describe(space) for key, space in traits.items()}
+            traits.update(metadata=dict(made.metadata), render_mode=made.render_mode)
+        return {**description, "python": zlib.compress(dumps_for_learner(traits), 1)}
+
+    def _adopt(self, made: Any) -> None:
+        if not all(hasattr(made, name) for name in ("reset", "step", "observation_space")):
+            raise TypeError(f"A factory must return an env, not {made!r}.")
+        identity = id(getattr(made, "unwrapped", made))
+        if identity in self._identities:
+            raise ValueError(
+                "Two factories returned the same env, which a worker cannot step twice. Make a "
+                "new env in each, or use num_workers=None."
+            )
+        self._identities.add(identity)
+        self._envs.append(made)
+
+    def configure(self, description: Description) -> tuple[Any, Any, Any]:
+        self._restart_on = self._load(self._plan.restart_on)
+        self._observation = Layout(description["observation_space"])
+        self._action = Layout(description["action_space"])
+        return (
+            self._envs,
+            None if self._observation.is_one_leaf else self._split_observation,
+            None if self._action.is_one_leaf else self._join_actions,
+        )
+
+    def _subject(self, env: int) -> str:
+        return f"env {self._seat.first_env + env}'s observation"
+
+    def _split_observation(self, env: int, observation: Any) -> tuple[list[Any], list[Any]]:
+        return self._observation.split(observation, self._subject(env))
+
+    def _join_actions(self, columns: list[Any]) -> list[Any]:
+        envs = range(len(self._envs))
+        return [self._action.join([column[env] for column in columns]) for env in envs]
+
+    def coerce(self, env: int, index: int, value: Any) -> np.ndarray[Any, Any]:
+        leaf = self._observation.leaves[index]
+        return coerce(value, leaf.dtype, leaf.shape, name_of(self._subject(env), leaf.path))
+
+    def coerce_reward(self, reward: Any) -> float:
+        if hasattr(reward, "__float__") and not isinstance(reward, (np.ndarray, np.generic)):
+            return float(reward)
+        return float(coerce(reward, np.dtype(np.float64), (), "the reward"))
+
+    def unpack(self, result: Any, size: int) -> tuple[Any, ...]:
+        is_sequence = isinstance(result, (tuple, list))
+        if not is_sequence or len(result) != size:
+            found = f"{len(result)} values" if is_sequence else type(result).__name__
+            raise ValueError(f"An env's {_RESULTS[size]}, not {found}.")
+        return tuple(result)
+
+    def reset(self, env: int, seed: Any, options: Any) -> Any:
+        return self._envs[env].reset(seed=seed, options=options)
+
+    def call(self, env: int, name: str, arguments: Any) -> Any:
+        try:
+            if name in _NOT_FOR_CALL:
+                raise ValueError(f"`call` cannot run `{name}`. Use the vector env's own `{name}`.")
+            attribute = self._envs[env].get_wrapper_attr(name)
+        except (AttributeError, ValueError) as error:
+            self._not_a_crash = error
+            raise
+        args, kwargs = arguments or ((), {})
+        return attribute(*args, **kwargs) if callable(attribute) else attribute
+
+    def set_attr(self, env: int, name: str, value: Any) -> None:
+        self._envs[env].set_wrapper_attr(name, value)
+
+    def close(self, env: int) -> None:
+        if env < len(self._envs):
+            with contextlib.suppress(SystemExit):
+                self._envs[env].close()
+
+    def describe_error(self, error: BaseException) -> dict[str, Any] | None:
+        """None if the worker is to die of it."""
+        is_crash = isinstance(error, self._restart_on) and error is not self._not_a_crash
+        if not (is_crash or isinstance(error, SystemExit)):
+            return describe_error(error)
+        os.write(self._stack_file, format_error(error).encode(errors="replace"))
+        flush_streams()
+        if isinstance(error, SystemExit):
+            _exit(error.code & 0xFF if isinstance(error.code, int) else int(error.code is not None))
+        return None

@@ -1,0 +1,152 @@
+"""Starts a pool's supervisor, in the way that its context asks for."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import multiprocessing
+import os
+import pickle
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Callable, Optional, Union
+
+import cloudpickle
+import gymnasium
+
+from vecenv import _bridge, _environment, _random_streams, _supervisor
+from vecenv._environment import Variables
+from vecenv._host import flush_streams
+from vecenv._plan import Plan, python_command
+from vecenv._pool import Pool, Settings
+
+
+WorkerEnv = Optional[Union[Mapping[str, Any], Callable[[int], Mapping[str, Any]]]]
+
+
+@dataclasses.dataclass
+class NativeEnvs(Sequence[Any]):
+    """Stands in for `env_fns`."""
+
+    name: str
+    options: dict[str, Any]
+    num_envs: int
+
+    def __len__(self) -> int:
+        return self.num_envs
+
+    def __getitem__(self, index: Any) -> Any:
+        raise TypeError("Native envs have no Python factories.")
+
+
+def _start_method(context: Any) -> str:
+    if context is None:
+        chosen = multiprocessing.get_start_method(allow_none=True)
+        return chosen or multiprocessing.get_all_start_methods()[0]
+    return str(multiprocessing.get_context(context).get_start_method())
+
+
+@contextlib.contextmanager
+def _as_if_spawning() -> Iterator[None]:
+    """Multiprocessing lets its locks and events be pickled only for a process that it starts."""
+    context: Any = multiprocessing.context
+    context.set_spawning_popen(_AsIfPopen())
+    try:
+        yield
+    finally:
+        context.set_spawning_popen(None)
+
+
+class _AsIfPopen:
+    def duplicate_for_child(self, descriptor: int) -> int:
+        raise TypeError('A factory that holds a file descriptor needs context="fork".')
+
+
+def _pickled_factories(env_fns: Sequence[Any]) -> list[bytes]:
+    by_identity: dict[int, bytes] = {}
+    factories = list(env_fns)
+    with _as_if_spawning():
+        for factory in factories:
+            if id(factory) not in by_identity:
+                by_identity[id(factory)] = cloudpickle.dumps(factory)
+    return [by_identity[id(factory)] for factory in factories]
+
+
+def _pickled_registrations() -> list[bytes]:
+    pickled = []
+    for spec in gymnasium.registry.values():
+        entry_point = spec.entry_point
+        if isinstance(entry_point, str) and entry_point.startswith("__main__:"):
+            creator = getattr(sys.modules["__main__"], entry_point.partition(":")[2], None)
+            spec = dataclasses.replace(spec, entry_point=creator or entry_point)
+        # One that cannot travel matters only if a factory asks for it, and then that says so.
+        with contextlib.suppress(Exception):
+            pickled.append(cloudpickle.dumps(spec))
+    return pickled
+
+
+def _each_workers_variables(worker_env: WorkerEnv, num_workers: int) -> list[Variables]:
+    if callable(worker_env):
+        return [_environment.checked(worker_env(index)) for index in range(num_workers)]
+    return [_environment.checked(worker_env)] * num_workers
+
+
+def _launch_program(pool: Pool, command: list[str], variables: Variables) -> Pool:
+    environment = _environment.for_workers()
+    _environment.update(environment, variables)
+    entries = [os.fsencode(f"{name}={value}") for name, value in environment.items()]
+    pool.check(_bridge.launch_program(pool.handle, list(map(os.fsencode, command)), entries))
+    return pool
+
+
+def _launch_fork(pool: Pool, plan: Plan) -> Pool:
+    flush_streams()
+    learner = os.getpid()
+    try:
+        outcome = _bridge.launch_fork(pool.handle)
+        if os.getpid() != learner:
+            _supervisor.run_forked(outcome, plan)
+    finally:
+        # Whatever happens, the child must not go on to run the learner's code.
+        if os.getpid() != learner:
+            os._exit(1)
+    pool.check(outcome)
+    return pool
+
+
+def launch(
+    settings: Settings,
+    env_fns: Sequence[Any],
+    context: Any,
+    worker_env: WorkerEnv,
+    restart_on: tuple[type[BaseException], ...],
+) -> Pool:
+    """Returns a pool whose start is under way."""
+    method = _start_method(context)
+    variables = _each_workers_variables(worker_env, settings.num_workers)
+    common = variables[0] if all(own == variables[0] for own in variables) else None
+    if isinstance(env_fns, NativeEnvs):
+        if common is None:
+            raise ValueError("The workers of a native env must all have the same `worker_env`.")
+        return _launch_program(Pool(settings, env_fns.options), [], common)
+
+    for index, factory in enumerate(env_fns):
+        if not callable(factory):
+            raise TypeError(f"`env_fns[{index}]` must be a function that makes an env: {factory!r}")
+    plan = Plan(
+        method=method,
+        factories=list(env_fns) if method == "fork" else _pickled_factories(env_fns),
+        restart_on=restart_on if method == "fork" else cloudpickle.dumps(restart_on),
+        registrations=[] if method == "fork" else _pickled_registrations(),
+        environment=_environment.for_workers(),
+        variables=variables,
+        # The first worker keeps its own copy of the imports, so two workers would gain nothing.
+        shares_imports=method != "spawn" and common is not None and settings.num_workers > 2,
+        entropy=_random_streams.learner_entropy(),
+        argv=list(sys.argv),
+        authkey=bytes(multiprocessing.current_process().authkey),
+    )
+    if method == "fork":
+        return _launch_fork(Pool(settings, {}), plan)
+    pool = Pool(settings, {"plan": pickle.dumps(plan)})
+    return _launch_program(pool, python_command("_supervisor"), common or {})

@@ -1,0 +1,102 @@
+"""make_vec."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Callable
+
+import gymnasium
+from gymnasium.envs import registration
+
+from vecenv import _arguments
+from vecenv._launch import NativeEnvs
+from vecenv._vector_env import AsyncVectorEnv
+
+Wrapper = Callable[[gymnasium.Env[Any, Any]], gymnasium.Env[Any, Any]]
+
+_OWN_KEYWORDS = frozenset(inspect.signature(AsyncVectorEnv.__init__).parameters) - {
+    "self",
+    "env_fns",
+}
+# Kept from envs, so that giving them a meaning here will not change a program that works.
+_RESERVED_KEYWORDS = frozenset({"replay", "memory_limit", "batch_size", "gpus", "device"})
+
+
+def _make_one(spec: registration.EnvSpec, kwargs: Any, wrappers: Sequence[Wrapper]) -> Any:
+    env = gymnasium.make(spec, **kwargs)
+    for wrapper in wrappers:
+        env = wrapper(env)
+    return env
+
+
+def _native_name(id: Any) -> str | None:
+    if isinstance(id, os.PathLike) or (isinstance(id, str) and id.endswith(".so")):
+        return os.path.abspath(os.fsdecode(id))
+    return id if isinstance(id, str) and id.startswith("native/") else None
+
+
+def _spec_for(id: Any) -> registration.EnvSpec:
+    if isinstance(id, registration.EnvSpec):
+        return copy.deepcopy(id)
+    if not isinstance(id, str):
+        raise gymnasium.error.Error(f"An env id is a str, a path or an EnvSpec, not {type(id)}.")
+    # Unlike gymnasium.spec, this takes "module:Env-v0" and ids with no version.
+    return copy.deepcopy(registration._find_spec(id))
+
+
+def make_vec(
+    id: str | os.PathLike[str] | registration.EnvSpec,
+    num_envs: int = 1,
+    vectorization_mode: Any = None,
+    vector_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Wrapper] | None = None,
+    *,
+    env_kwargs: Mapping[str, Any] | None = None,
+    **kwargs: Any,
+) -> AsyncVectorEnv:
+    """Makes an `AsyncVectorEnv` that packs its envs into one worker for each core.
+
+    Args:
+        id: A Gymnasium id or spec, a built-in env such as "native/CartPole-v1", or the path of a
+            plug-in.
+        num_envs: How many envs.
+        vectorization_mode: None or "async".
+        vector_kwargs: Arguments for `AsyncVectorEnv`.
+        wrappers: Applied to each Python env, in order.
+        env_kwargs: Arguments for the env, whatever their names.
+        **kwargs: Those that `AsyncVectorEnv` takes go to it, and the rest to the env.
+    """
+    if getattr(vectorization_mode, "value", vectorization_mode) not in (None, "async"):
+        raise ValueError(f'vecenv has only the "async" mode, not {vectorization_mode!r}.')
+    for name in _RESERVED_KEYWORDS.intersection(kwargs):
+        raise TypeError(f"`{name}` is reserved. To give it to the env, put it in `env_kwargs`.")
+    own = {name: kwargs.pop(name) for name in _OWN_KEYWORDS.intersection(kwargs)}
+    own = {**(vector_kwargs or {}), **own}
+    kwargs.update(env_kwargs or {})
+
+    native = _native_name(id)
+    if native:
+        if wrappers:
+            raise ValueError("A native env runs no Python. Wrap the vector env instead.")
+        native_envs = NativeEnvs(native, kwargs, _arguments.count("num_envs", num_envs, 1))
+        return AsyncVectorEnv(native_envs, **{"num_workers": "auto", **own})
+
+    # A spec taken from a vector env holds these, and they make the same vector env again.
+    spec = _spec_for(id)
+    num_envs = _arguments.count("num_envs", spec.kwargs.pop("num_envs", num_envs), 1)
+    spec.kwargs.pop("vectorization_mode", None)
+    own = {**spec.kwargs.pop("vector_kwargs", {}), **own}
+    wrappers = spec.kwargs.pop("wrappers", wrappers or ())
+    kwargs, spec.kwargs = {**spec.kwargs, **kwargs}, {}
+
+    factory = functools.partial(_make_one, spec, kwargs, wrappers)
+    envs = AsyncVectorEnv([factory] * num_envs, **{"num_workers": "auto", **own})
+    recorded = {"num_envs": num_envs, "vector_kwargs": own, "wrappers": wrappers}
+    envs.spec = copy.copy(spec)
+    envs.spec.kwargs = {**kwargs, "vectorization_mode": "async"}
+    envs.spec.kwargs.update({key: value for key, value in recorded.items() if value})
+    return envs

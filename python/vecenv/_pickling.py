@@ -1,0 +1,162 @@
+"""Pickles for what C cannot read, and for exceptions.
+
+cloudpickle copies a class from the main module or from inside a function. The receiver would then
+have two classes of one name, and `except` and `isinstance` would miss. So such a class or function
+is sent by address as well, and the copy is used only if the receiver lacks the original.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import pickle
+import sys
+import traceback
+import types
+from typing import Any
+
+import cloudpickle
+from gymnasium.error import ResetNeeded
+
+from vecenv._errors import VecEnvError
+
+# The types that the native runtime reports by name.
+_NATIVE_ERRORS: dict[str, type[Exception]] = {
+    kind.__name__: kind
+    for kind in (AttributeError, ImportError, MemoryError, ResetNeeded, TypeError, ValueError)
+}
+
+
+@functools.lru_cache(maxsize=256)
+def _class_at(address: int, name: str) -> type | None:
+    seen, pending = set(), [object]
+    while pending:
+        for kind in type.__subclasses__(pending.pop()):
+            if id(kind) == address and kind.__qualname__ == name:
+                return kind
+            if id(kind) not in seen:
+                seen.add(id(kind))
+                pending.append(kind)
+    return None
+
+
+def _original(module: str, name: str, address: int, trust_name: bool, copy: bytes | None) -> Any:
+    named: Any = sys.modules.get(module)
+    for part in name.split("."):
+        named = getattr(named, part, None)
+    found = named if id(named) == address else _class_at(address, name)
+    if found is not None:
+        return found
+    if named is not None and (trust_name or copy is None):
+        return named
+    if copy is None:
+        raise pickle.UnpicklingError(f"{module}.{name} is unknown here, and could not be copied")
+    return pickle.loads(copy)
+
+
+def _copy_of(definition: Any) -> bytes | None:
+    with contextlib.suppress(Exception):
+        return bytes(cloudpickle.dumps(definition))
+    return None
+
+
+_cached_copy_of = functools.lru_cache(maxsize=256)(_copy_of)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    to_learner = False
+
+    def reducer_override(self, obj: Any) -> Any:
+        is_class = isinstance(obj, type)
+        if is_class or isinstance(obj, types.FunctionType):
+            name = obj.__qualname__
+            if is_class if "<" in name else obj.__module__ == "__main__":
+                # The learner has the original, so its copy need not be up to date.
+                copy = (_cached_copy_of if self.to_learner else _copy_of)(obj)
+                return _original, (obj.__module__, name, id(obj), self.to_learner, copy)
+        return super().reducer_override(obj)
+
+
+def _dumps(value: Any, to_learner: bool) -> bytes:
+    file = io.BytesIO()
+    pickler = _Pickler(file)
+    pickler.to_learner = to_learner
+    pickler.dump(value)
+    return file.getvalue()
+
+
+def dumps_for_worker(value: Any) -> bytes:
+    return _dumps(value, to_learner=False)
+
+
+def dumps_for_learner(value: Any) -> bytes:
+    return _dumps(value, to_learner=True)
+
+
+def _unconstructed(kind: type[BaseException], args: Any, attributes: Any) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = args
+    vars(error).update(attributes)
+    return error
+
+
+class _WithoutConstructor:
+    """Pickle rebuilds an exception by calling its class, which fails if that wants other arguments."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unconstructed, (type(self.error), self.error.args, vars(self.error))
+
+
+def _text_of(error: BaseException) -> str:
+    with contextlib.suppress(Exception):
+        return str(error)
+    return "<str() failed>"
+
+
+def format_error(error: BaseException) -> str:
+    return "".join(traceback.format_exception(type(error), error, error.__traceback__))
+
+
+def describe_error(error: BaseException) -> dict[str, Any]:
+    """The error as the C API gives it, and its pickle if it has a faithful one."""
+    texts = {
+        "type": type(error).__qualname__,
+        "message": _text_of(error),
+        "traceback": format_error(error),
+    }
+    description: dict[str, Any] = {
+        key: text.encode(errors="backslashreplace").decode() for key, text in texts.items()
+    }
+    for form in (_WithoutConstructor(error), error):
+        with contextlib.suppress(Exception):
+            pickled = dumps_for_learner(form)
+            copy = pickle.loads(pickled)
+            is_faithful = _text_of(copy) == texts["message"]
+            if type(copy) is type(error) and (is_faithful or "pickle" not in description):
+                description["pickle"] = pickled
+    return description
+
+
+class RemoteTraceback(Exception):
+    """Shows a worker's traceback, as the cause of the exception that it raised."""
+
+
+def rebuild_error(env: int, description: dict[str, Any]) -> BaseException:
+    kind, message = description["type"], description["message"]
+    if "traceback" not in description:
+        return _NATIVE_ERRORS.get(kind, RuntimeError)(f"env {env}: {message}")
+    try:
+        error: BaseException = pickle.loads(description["pickle"])
+    except Exception:
+        return VecEnvError(
+            f"env {env} raised {kind}: {message}\nIt could not be pickled, so here is its "
+            f"traceback instead.\n{description['traceback']}"
+        )
+    error.__cause__ = RemoteTraceback(f"in env {env}:\n{description['traceback']}")
+    with contextlib.suppress(AttributeError, TypeError):
+        error.__notes__ = [*getattr(error, "__notes__", ()), f"Raised in env {env}."]
+    return error

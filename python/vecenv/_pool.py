@@ -1,0 +1,179 @@
+"""A C pool, with statuses turned into exceptions and waits that Ctrl-C can end."""
+
+from __future__ import annotations
+
+import math
+import multiprocessing
+import os
+import threading
+import time
+from typing import Any, NamedTuple
+
+from gymnasium import error as gym_error
+
+from vecenv import _bridge, _errors
+from vecenv._bridge import Op, Status
+from vecenv._faults import FaultLog
+from vecenv._pickling import dumps_for_worker, rebuild_error
+
+# Signal handlers and other threads get their turn between slices of a wait.
+_SLICE = 0.05
+
+_PENDING_NAMES: dict[int, str] = {
+    Op.RESET: "reset",
+    Op.STEP: "step",
+    Op.CALL: "call",
+    Op.SET_ATTR: "call",
+}
+_PLAIN_ERRORS: dict[int, type[Exception]] = {
+    Status.INVALID: ValueError,
+    Status.RESET_NEEDED: gym_error.ResetNeeded,
+    Status.CLOSED: gym_error.ClosedEnvironmentError,
+    Status.NO_MEMORY: MemoryError,
+    Status.SYSTEM: OSError,
+    Status.MEMORY_BUDGET: _errors.MemoryBudgetError,
+}
+
+
+class Settings(NamedTuple):
+    """vecenv_config, in the order that the bridge reads it."""
+
+    env: str | None
+    num_envs: int
+    num_workers: int
+    autoreset: int
+    raises: bool
+    max_restarts: int
+    max_concurrency: int
+    start_timeout: float
+    reset_timeout: float
+    step_timeout: float
+    heartbeat_timeout: float
+
+
+class Pool:
+    def __init__(self, settings: Settings, options: dict[str, Any]) -> None:
+        # Reentrant, because a signal handler may close the pool.
+        self._lock = threading.RLock()
+        self._owner = os.getpid()
+        self._is_closing = False
+        self.faults = FaultLog(not settings.raises, settings.num_workers)
+        self.handle, status = _bridge.create(tuple(settings), options, dumps_for_worker)
+        self.check(status)
+
+    def check(self, status: int) -> None:
+        if status != Status.OK:
+            raise self._error_for(status)
+
+    def _error_for(self, status: int) -> BaseException:
+        with self._lock:
+            op, message, fault_id = _bridge.state(self.handle)
+            failures = _bridge.errors(self.handle) if status == Status.ENV else ()
+        self.update_faults()
+        for env, failure in enumerate(failures):
+            if failure is not None:
+                return rebuild_error(env, failure)
+        if status == Status.BUSY:
+            name = _PENDING_NAMES[op]
+            return gym_error.AlreadyPendingCallError(
+                f"A `{name}` is still pending. Call `{name}_wait` to get its result first.", name
+            )
+        if status == Status.RESTART_LIMIT:
+            error = _errors.RestartLimitError(message)
+            error.__cause__ = self.faults[fault_id]
+            return error
+        if status >= Status.WORKER_CRASH:
+            return self.faults[fault_id]
+        return _PLAIN_ERRORS.get(status, _errors.VecEnvError)(message)
+
+    def update_faults(self) -> None:
+        with self._lock:
+            for fields in _bridge.faults(self.handle, self.faults.last_id):
+                self.faults.add(fields)
+
+    def pending(self) -> str | None:
+        with self._lock:
+            return _PENDING_NAMES.get(_bridge.state(self.handle)[0])
+
+    def worker_pids(self) -> list[int | None]:
+        with self._lock:
+            pids = _bridge.worker_pids(self.handle).tolist()
+        self.update_faults()
+        return [pid or None for pid in pids]
+
+    def submit(
+        self,
+        op: Op,
+        arguments: list[Any],
+        name: str | None = None,
+        options: Any = None,
+        mask: bytes | None = None,
+    ) -> None:
+        with self._lock:
+            self.check(_bridge.submit(self.handle, (op, mask, name, arguments, options)))
+
+    def submit_step(self, columns: tuple[Any, ...]) -> bool:
+        """False, with nothing sent, unless every column is a contiguous array of numbers."""
+        with self._lock:
+            status = _bridge.step(self.handle, columns, None)
+        if status is not None:
+            self.check(status)
+        return status is not None
+
+    def step(self, columns: tuple[Any, ...]) -> Any:
+        """`submit_step` and `wait` in one call to C. None where the former is False."""
+        try:
+            with self._lock:
+                outcome = _bridge.step(self.handle, columns, _SLICE)
+        except BaseException:
+            self._abandon()
+            raise
+        if type(outcome) is not int:
+            return outcome
+        if outcome == Status.PENDING:
+            return self.wait()
+        raise self._error_for(outcome)
+
+    def wait(self, timeout: float | None = None) -> Any:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not self._is_closing:
+            left = max(deadline - time.monotonic(), 0.0)
+            try:
+                with self._lock:
+                    outcome = _bridge.wait(self.handle, min(left, _SLICE))
+            except BaseException:
+                self._abandon()
+                raise
+            if type(outcome) is not int:
+                return outcome
+            if outcome != Status.PENDING:
+                raise self._error_for(outcome)
+            if left <= _SLICE:
+                name = self.pending()
+                raise multiprocessing.TimeoutError(
+                    f"The `{name}` did not finish in {timeout} s, and is still pending. Call "
+                    f"`{name}_wait` again for its result, or `reset` to discard it."
+                )
+        raise gym_error.ClosedEnvironmentError("The vector env was closed during this call.")
+
+    def _abandon(self) -> None:
+        with self._lock:
+            _bridge.abandon(self.handle)
+
+    def close(self, grace: float = 0.0) -> None:
+        """`grace` is as in vecenv_request. An interruption kills the workers at once."""
+        if os.getpid() != self._owner or self._is_closing:
+            return
+        self._is_closing = True
+        try:
+            self.update_faults()
+            self._shut_down(grace)
+        except BaseException:
+            self._shut_down(-1.0)
+            raise
+
+    def _shut_down(self, grace: float) -> None:
+        with self._lock:
+            _bridge.shut_down(self.handle, grace)
+            while _bridge.wait(self.handle, _SLICE) == Status.PENDING:
+                pass

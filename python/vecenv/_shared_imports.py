@@ -1,0 +1,95 @@
+"""Pays for heavy imports once: the supervisor repeats the first worker's before it forks the rest."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import sys
+import tempfile
+import traceback
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+_GPU_DEVICES = ("/dev/nvidia", "/dev/dri/", "/dev/kfd", "/dev/dxg")
+
+
+def _what_a_fork_would_break() -> tuple[int, set[str]]:
+    """The number of threads, and the GPU devices that are open."""
+    devices = set()
+    for descriptor in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            devices.add(os.readlink(f"/proc/self/fd/{descriptor}"))
+    return len(os.listdir("/proc/self/task")), {d for d in devices if d.startswith(_GPU_DEVICES)}
+
+
+class _Recorder:
+    """An import finder that finds nothing, and notes the order in which modules are asked for."""
+
+    def __init__(self) -> None:
+        self.names: dict[str, None] = {}
+        self.prepared_environment = False
+        self._putenv = os.putenv
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        self.names[name] = None
+
+    def putenv(self, name: Any, value: Any) -> None:
+        # What a module sets for itself, it sets again in the supervisor. What a factory sets
+        # before an import, such as MUJOCO_GL, may differ between workers.
+        frames = traceback.walk_stack(sys._getframe())
+        is_importing = any(frame.f_code.co_name == "_find_and_load" for frame, _ in frames)
+        self.prepared_environment |= not is_importing
+        self._putenv(name, value)
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        sys.meta_path.insert(0, self)
+        os.putenv = self.putenv  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            os.putenv = self._putenv
+            with contextlib.suppress(ValueError):
+                sys.meta_path.remove(self)
+
+
+class ImportReport:
+    """A file that the first worker writes and the supervisor polls."""
+
+    def __init__(self) -> None:
+        try:
+            self._file = os.memfd_create("vecenv-imports")
+        except (AttributeError, OSError):
+            with tempfile.TemporaryFile() as file:
+                self._file = os.dup(file.fileno())
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """In the first worker, around its first env's factory."""
+        recorder = _Recorder()
+        before = _what_a_fork_would_break(), list(sys.path), os.getcwd()
+        with recorder.listening():
+            yield
+        after = _what_a_fork_would_break(), list(sys.path), os.getcwd()
+        is_safe = before == after and not recorder.prepared_environment
+        names = [name for name in recorder.names if is_safe and name in sys.modules]
+        os.write(self._file, " ".join([*names, ""]).encode() + b"\n")
+        os.close(self._file)
+
+    def import_if_written(self) -> bool:
+        """In the supervisor."""
+        report = os.pread(self._file, os.fstat(self._file).st_size, 0)
+        if not report.endswith(b"\n"):
+            return False
+        os.close(self._file)
+        # The first worker has shown any warning, and a worker that needs a module that fails
+        # here will import it, or fail, by itself.
+        show = warnings.showwarning
+        warnings.showwarning = lambda *args, **kwargs: None
+        for name in report.decode().split():
+            with contextlib.suppress(Exception, SystemExit):
+                importlib.import_module(name)
+        warnings.showwarning = show
+        return True

@@ -1,0 +1,105 @@
+"""The supervisor process of a pool of Python envs. Its loop is in C."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import dataclasses
+import gc
+import os
+import pickle
+import signal
+import tempfile
+import traceback
+from typing import Any, NoReturn
+
+from vecenv import _bridge, _environment, _random_streams, _worker
+from vecenv._host import flush_streams
+from vecenv._plan import Plan, Seat, python_command
+from vecenv._shared_imports import ImportReport
+
+
+def _prepare_for_forking() -> None:
+    # Else each worker's first full collection would copy every page that holds an object.
+    gc.freeze()
+    atexit._clear()
+    flush_streams()
+
+
+class _Hooks:
+    """vecenv_supervisor_hooks."""
+
+    def __init__(self, plan: Plan | None) -> None:
+        self._inherited = plan
+
+    def prepare(self, options: dict[str, Any]) -> bool:
+        self.plan: Plan = self._inherited or pickle.loads(options["plan"])
+        self.report = ImportReport() if self.plan.shares_imports else None
+        _environment.adopt(self.plan.environment, self.plan.variables[0])
+        if self.plan.method == "fork":
+            _environment.limit_loaded_libraries()
+            _random_streams.watch_for_seeding()
+        _prepare_for_forking()
+        return True
+
+    def may_start_rest(self) -> bool:
+        if self.report and self.report.import_if_written():
+            self.report = None
+            _prepare_for_forking()
+        return self.report is None
+
+
+def _exec_worker(seat: Seat, plan: Plan) -> NoReturn:
+    with tempfile.TemporaryFile() as file:
+        pickle.dump((seat, plan), file)
+        file.seek(0)
+        for descriptor in (file.fileno(), seat.segment, seat.stacks):
+            os.set_inheritable(descriptor, True)
+        _environment.adopt(plan.environment, plan.variables[seat.worker])
+        os.environ[_worker.PLAN_VARIABLE] = str(file.fileno())
+        command = python_command("_worker")
+        os.execv(command[0], command)
+
+
+def _supervise(tether: tuple[int, ...], inherited: Plan | None) -> NoReturn:
+    try:
+        hooks = _Hooks(inherited)
+        fields = _bridge.supervise(tether, hooks)
+        if fields is None:
+            os._exit(0)
+        seat, plan = Seat(*fields), hooks.plan
+        own = plan.factories[seat.first_env : seat.first_env + seat.env_count]
+        plan = dataclasses.replace(plan, factories=own)
+        if plan.method == "spawn":
+            _exec_worker(seat, plan)
+        if plan.variables[seat.worker] != plan.variables[0]:
+            limits = _environment.thread_limits()
+            _environment.adopt(plan.environment, plan.variables[seat.worker])
+            if _environment.thread_limits() != limits:
+                _environment.limit_loaded_libraries()
+        _worker.run(seat, plan, hooks.report)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def run_forked(tether: tuple[int, ...], plan: Plan) -> NoReturn:
+    # The learner's garbage is the learner's to finalize.
+    gc.freeze()
+    _forget_signal_handlers()
+    _supervise(tether, plan)
+
+
+def _forget_signal_handlers() -> None:
+    """A handler that saves the learner's checkpoint, say, must not run in a worker."""
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():
+        with contextlib.suppress(OSError, ValueError):
+            if callable(signal.getsignal(number)):
+                signal.signal(number, signal.SIG_DFL)
+
+
+def main() -> NoReturn:
+    _forget_signal_handlers()
+    _supervise((), None)

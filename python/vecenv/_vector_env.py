@@ -1,0 +1,304 @@
+"""The drop-in for Gymnasium's AsyncVectorEnv."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, Callable, Literal
+
+import gymnasium
+from gymnasium import error as gym_error
+from gymnasium.vector.async_vector_env import AsyncState
+from gymnasium.vector.utils import batch_space
+
+from vecenv import _arguments, _batching, _bridge, _launch
+from vecenv._bridge import Op
+from vecenv._errors import WorkerError
+from vecenv._infos import add_faults
+from vecenv._pool import Pool, Settings
+
+Infos = dict[str, Any]
+Step = tuple[Any, Any, Any, Any, Infos]
+
+
+class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,unused-ignore]
+    """Steps envs in worker processes, and replaces any worker that dies.
+
+    It takes Gymnasium's arguments and gives its results. Its own arguments are:
+
+    Args:
+        num_workers: None for a process for each env; an int, or "auto" for one a core, packs them.
+        on_fault: "restart" truncates a dead worker's episodes and goes on; "raise" raises its
+            `WorkerError`, after which `reset` works.
+        restart_on: Exception types that count as a crash of the env.
+        max_restarts: For each worker, in a row with no finished episode or 100 new steps.
+        step_timeout: Seconds for one env's step, before its worker is killed.
+        reset_timeout: The same for a reset.
+        start_timeout: The same for building an env.
+        heartbeat_timeout: Seconds that a worker may be frozen.
+        worker_env: Environment variables, or a function from a worker's index to them.
+    """
+
+    def __init__(
+        self,
+        env_fns: Sequence[Callable[[], gymnasium.Env[Any, Any]]],
+        shared_memory: bool = True,
+        copy: bool = True,
+        context: str | None = None,
+        daemon: bool = True,
+        worker: None = None,
+        observation_mode: Any = "same",
+        autoreset_mode: Any = "NextStep",
+        max_concurrency: int | None = None,
+        *,
+        num_workers: int | Literal["auto"] | None = None,
+        on_fault: Literal["restart", "raise"] = "restart",
+        restart_on: type[BaseException] | Sequence[type[BaseException]] = (),
+        max_restarts: int = 5,
+        step_timeout: float | None = None,
+        reset_timeout: float | None = None,
+        start_timeout: float | None = None,
+        heartbeat_timeout: float | None = 60,
+        worker_env: _launch.WorkerEnv = None,
+    ) -> None:
+        if worker is not None:
+            raise ValueError(
+                "`worker` is tied to Gymnasium's pipes, which vecenv does not use. Use "
+                "`autoreset_mode` to change resets, a wrapper to change steps, or `worker_env`."
+            )
+        _arguments.check_observation_mode(observation_mode)
+        self.env_fns = env_fns
+        self.shared_memory = shared_memory
+        self.copy = copy
+        self.context = context
+        self.daemon = daemon
+        self.worker = worker
+        self.observation_mode = observation_mode
+        self.autoreset_mode = _arguments.AutoresetMode(autoreset_mode)
+        self.max_concurrency = max_concurrency
+        self.num_envs = _arguments.count("len(env_fns)", len(env_fns), 1)
+        self.num_workers = _arguments.worker_count(num_workers, self.num_envs)
+
+        settings = Settings(
+            env=env_fns.name if isinstance(env_fns, _launch.NativeEnvs) else None,
+            num_envs=self.num_envs,
+            num_workers=self.num_workers,
+            autoreset=_arguments.AUTORESET_MODES.index(self.autoreset_mode),
+            raises=_arguments.raises_on_fault(on_fault),
+            max_restarts=_arguments.count("max_restarts", max_restarts, 0),
+            max_concurrency=(
+                0
+                if max_concurrency is None
+                else _arguments.count("max_concurrency", max_concurrency, 1)
+            ),
+            start_timeout=_arguments.seconds("start_timeout", start_timeout),
+            reset_timeout=_arguments.seconds("reset_timeout", reset_timeout),
+            step_timeout=_arguments.seconds("step_timeout", step_timeout),
+            heartbeat_timeout=_arguments.seconds("heartbeat_timeout", heartbeat_timeout),
+        )
+        restart_on = _arguments.exception_types(restart_on)
+        self._pool: Pool = _launch.launch(settings, env_fns, context, worker_env, restart_on)
+        # Also runs at exit, so that envs get their close() even if nobody calls ours.
+        self._finalizer = weakref.finalize(self, self._pool.close)
+        try:
+            self._adopt_spaces(self._pool.wait(), is_native=settings.env is not None)
+        except BaseException as error:
+            self._pool.close(0.0 if isinstance(error, Exception) else -1.0)
+            raise
+
+    def _adopt_spaces(self, descriptions: list[Any], is_native: bool) -> None:
+        traits = _batching.read_traits(descriptions)
+        self.metadata = {**traits[0]["metadata"], "autoreset_mode": self.autoreset_mode}
+        self.render_mode = traits[0]["render_mode"]
+        self.observation_space, self.single_observation_space = _batching.observation_spaces_of(
+            traits, self.observation_mode
+        )
+        self.single_action_space = _batching.action_space_of(traits)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+
+        self._actions = _batching.Actions(
+            descriptions[0]["action_space"], self.action_space, self.num_envs, is_native
+        )
+        self._observations = _batching.Observations(
+            descriptions[0]["observation_space"], self.single_observation_space, self.num_envs
+        )
+        self._is_one_leaf = self._observations.layout.is_one_leaf
+        columns = self._observations.zero_columns()
+        self.observations = self._observations.assemble(columns, None)
+        if not self.copy:
+            _bridge.set_targets(self._pool.handle, columns)
+
+    @property
+    def worker_pids(self) -> list[int | None]:
+        """The pid of each env's worker; None for one that is gone for good."""
+        return self._pool.worker_pids()
+
+    @property
+    def faults(self) -> list[WorkerError]:
+        """The latest faults, oldest first. At least 1,000 are kept."""
+        self._pool.update_faults()
+        return self._pool.faults.latest()
+
+    @property
+    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override,unused-ignore]
+        """Each env's seed."""
+        return self.get_attr("np_random_seed")
+
+    @property
+    def np_random(self) -> tuple[Any, ...]:  # type: ignore[override,unused-ignore]
+        """A copy of each env's generator."""
+        return self.get_attr("np_random")
+
+    @property
+    def _state(self) -> AsyncState:  # type: ignore[override,unused-ignore]
+        return AsyncState(self._pool.pending() or "default")
+
+    def reset(self, *, seed: Any = None, options: Infos | None = None) -> tuple[Any, Infos]:
+        """Resets the envs: all, or those in `options["reset_mask"]`."""
+        self.reset_async(seed=seed, options=options)
+        return self.reset_wait()
+
+    def reset_async(self, seed: Any = None, options: Infos | None = None) -> None:
+        """Starts a reset. It discards a call whose wait timed out or was interrupted."""
+        self._assert_is_running()
+        seeds = _arguments.seeds(seed, self.num_envs)
+        if options is None or "reset_mask" not in options:
+            self._pool.submit(Op.RESET, seeds, options=options)
+            return
+        mask = _arguments.reset_mask(options["reset_mask"], self.num_envs)
+        rest = {key: value for key, value in options.items() if key != "reset_mask"}
+        self._pool.submit(Op.RESET, seeds, options=rest, mask=mask)
+        # Gymnasium takes the mask out of the caller's dict, and its wrappers look there afterwards.
+        del options["reset_mask"]
+
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, Infos]:
+        """Waits for the reset. After a timeout it is still pending."""
+        observations, _, _, _, infos = self._deliver(self._wait_for("reset", timeout))
+        return observations, infos
+
+    def step(self, actions: Any) -> Step:
+        """Steps every env."""
+        if type(self).step_async is _step_async and type(self).step_wait is _step_wait:
+            columns = self._actions.columns(actions)
+            batch = None if columns is None else self._pool.step(columns)
+            if batch is not None:
+                return self._deliver(batch)
+        self.step_async(actions)
+        return self.step_wait()
+
+    def step_async(self, actions: Any) -> None:
+        """Starts a step."""
+        self._assert_is_running()
+        columns = self._actions.columns(actions)
+        if columns is None or not self._pool.submit_step(columns):
+            self._pool.submit(Op.STEP, self._actions.rows(actions))
+
+    def step_wait(self, timeout: float | None = None) -> Step:
+        """Waits for the step. After a timeout it is still pending."""
+        return self._deliver(self._wait_for("step", timeout))
+
+    def _deliver(self, batch: tuple[Any, ...]) -> Step:
+        columns, rewards, terminated, truncated, fault_ids, infos, objects = batch
+        self.observations = (
+            columns[0] if self._is_one_leaf else self._observations.assemble(columns, objects)
+        )
+        if fault_ids is not None:
+            self._pool.update_faults()
+            log = self._pool.faults
+            faults = {env: log[id_] for env, id_ in enumerate(fault_ids.tolist()) if id_}
+            add_faults(infos, faults, self.num_envs)
+        return self.observations, rewards, terminated, truncated, infos
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Calls a method of every env, or reads an attribute."""
+        self.call_async(name, *args, **kwargs)
+        return self.call_wait()
+
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        """Starts a call."""
+        self._pool.submit(Op.CALL, [[list(args), kwargs]], name)
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        """Waits for the call. After a timeout it is still pending."""
+        values = self._wait_for("call", timeout)
+        self._pool.update_faults()
+        return tuple(values)
+
+    def call_each(
+        self,
+        name: str,
+        args_list: Sequence[Sequence[Any]] | None = None,
+        kwargs_list: Sequence[Mapping[str, Any]] | None = None,
+    ) -> tuple[Any, ...]:
+        """Like `call`, but env i gets `*args_list[i]` and `**kwargs_list[i]`."""
+        count = self.num_envs
+        each_args = [()] * count if args_list is None else args_list
+        each_kwargs = [{}] * count if kwargs_list is None else kwargs_list
+        pairs = zip(
+            _arguments.one_for_each("entries in `args_list`", each_args, count),
+            _arguments.one_for_each("entries in `kwargs_list`", each_kwargs, count),
+        )
+        self._pool.submit(Op.CALL, [[list(args), dict(kwargs)] for args, kwargs in pairs], name)
+        return self.call_wait()
+
+    def render(self) -> tuple[Any, ...]:
+        """Each env's frame."""
+        return self.call("render")
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Each env's attribute."""
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Sets an attribute, from a list or tuple with a value for each env, or one for all.
+
+        A worker's replacement is given the same values.
+        """
+        self._assert_is_running()
+        if isinstance(values, (list, tuple)):
+            each = _arguments.one_for_each("values", values, self.num_envs)
+        else:
+            each = [values]
+        self._pool.submit(Op.SET_ATTR, each, name)
+        self.call_wait()
+
+    def _wait_for(self, name: str, timeout: float | None) -> Any:
+        self._assert_is_running()
+        if self._pool.pending() != name:
+            raise gym_error.NoAsyncCallError(
+                f"There is no `{name}` to wait for. Call `{name}_async` first.", name
+            )
+        return self._pool.wait(timeout)
+
+    def _assert_is_running(self) -> None:
+        if self.closed:
+            raise gym_error.ClosedEnvironmentError("This vector env is closed.")
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """Closes the envs and ends the workers.
+
+        Args:
+            timeout: Seconds for a busy env to finish, and for each env to close. By default they
+                get 3 and 60.
+            terminate: Kill the workers without closing the envs.
+        """
+        kills = terminate or (timeout is not None and timeout <= 0)
+        with contextlib.ExitStack() as whatever_happens:
+            whatever_happens.callback(self._finalizer.detach)
+            whatever_happens.callback(self._pool.close, -1.0 if kills else float(timeout or 0))
+            pending = self._pool.pending()
+            if pending:
+                warnings.warn(f"Closing while a `{pending}` is still pending.", stacklevel=3)
+
+    def __del__(self) -> None:
+        """Replaces Gymnasium's; the finalizer does the closing."""
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A vector env holds processes, so it cannot be pickled or copied.")
+
+
+# A subclass that overrides either half expects `step` to go through it.
+_step_async = AsyncVectorEnv.step_async
+_step_wait = AsyncVectorEnv.step_wait

@@ -1,0 +1,27 @@
+/* What /proc says about a process and its children. */
+#ifndef RUNTIME_CHILDREN_H
+#define RUNTIME_CHILDREN_H
+
+#include <sys/types.h>
+
+#include "ipc/buffer.h"
+
+/* The state letter, such as 'T' for stopped and 't' for traced; 0 if it cannot be read. */
+char process_state(pid_t pid);
+
+/* Replaces `pids` with an array of the caller's children. */
+void list_children(vecenv_buffer *pids);
+
+static inline size_t pid_count(const vecenv_buffer *pids)
+{
+    return pids->size / sizeof(pid_t);
+}
+
+static inline pid_t pid_at(const vecenv_buffer *pids, size_t index)
+{
+    pid_t pid;
+    memcpy(&pid, pids->data + index * sizeof pid, sizeof pid);
+    return pid;
+}
+
+#endif

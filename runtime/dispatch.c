@@ -1,0 +1,370 @@
+/* Drives a request to its end: sends commands, collects replies, and works around deaths. */
+#include <unistd.h>
+
+#include "ipc/clock.h"
+#include "runtime/pool.h"
+
+/* Every sleep is this short, so that a dead supervisor or a lost wake-up cannot hang the caller. */
+static const double longest_sleep = 0.1;
+static const double nudge_period = 0.5;
+static const double discard_patience = 10;
+
+static bool moves_envs(const vecenv_pool *pool)
+{
+    return pool->op == VECENV_OP_RESET || pool->op == VECENV_OP_STEP;
+}
+
+static void release(vecenv_pool *pool, worker_link *link)
+{
+    pool->owing -= link->owes;
+    link->owes = false;
+}
+
+static void settle(vecenv_pool *pool, worker_link *link)
+{
+    if (moves_envs(pool)) {
+        episodes_settle(pool, link);
+    } else if (pool->op == VECENV_OP_SET_ATTR) {
+        restore_note_attributes(pool, link);
+    }
+    release(pool, link);
+}
+
+static bool is_rationed(const vecenv_pool *pool)
+{
+    return pool->config.max_concurrency > 0 && moves_envs(pool);
+}
+
+/* Sends a link its command if it can take one. True if anything happened. */
+static bool serve(vecenv_pool *pool, worker_link *link)
+{
+    if (!link->owes || link->state == LINK_BUSY || link->state == LINK_DOOMED ||
+        pool->op == OP_START) {
+        return false;
+    }
+    if (!link->planned && !episodes_plan(pool, link)) {
+        settle(pool, link);
+        return true;
+    }
+    link->planned = true;
+    if (link->state != LINK_IDLE ||
+        (is_rationed(pool) && pool->busy >= pool->config.max_concurrency)) {
+        return false;
+    }
+    link_send_command(pool, link);
+    return true;
+}
+
+static bool pump(vecenv_pool *pool, worker_link *link)
+{
+    link_event event = link_pump(pool, link);
+    if (event == LINK_ANSWERED) {
+        settle(pool, link);
+    }
+    return event != LINK_QUIET;
+}
+
+static bool advance(vecenv_pool *pool)
+{
+    bool moved = false;
+    for (uint32_t i = 0; i < pool->config.num_workers && !pool->broken; i++) {
+        moved |= pump(pool, &pool->links[i]);
+        moved |= serve(pool, &pool->links[i]);
+    }
+    link_wake_workers(pool);
+    return moved;
+}
+
+static void owe_all(vecenv_pool *pool)
+{
+    for (uint32_t i = 0; i < pool->config.num_workers; i++) {
+        pool->links[i].owes = true;
+        pool->links[i].planned = false;
+    }
+    pool->owing = pool->config.num_workers;
+}
+
+void dispatch_begin(vecenv_pool *pool, vecenv_op op)
+{
+    result_clear(pool);
+    pool->op = op;
+    pool->abandoned = false;
+    pool->stalled = pool->last_nudge = 0;
+    pool->steps += op == VECENV_OP_STEP;
+    owe_all(pool);
+    for (uint32_t i = 0; i < pool->config.num_workers; i++) {
+        serve(pool, &pool->links[i]);
+    }
+    link_wake_workers(pool);
+}
+
+void dispatch_discard(vecenv_pool *pool)
+{
+    if (moves_envs(pool)) {
+        episodes_forfeit(pool);
+    }
+    for (uint32_t i = 0; i < pool->config.num_workers; i++) {
+        worker_link *link = &pool->links[i];
+        if (link->state == LINK_BUSY && !link->stale) {
+            link->stale = true;
+            pool->discarded = pool->op;
+        }
+        link->stepped = false;
+        release(pool, link);
+    }
+    pool->op = VECENV_OP_NONE;
+}
+
+void vecenv_abandon(vecenv_pool *pool)
+{
+    pool->abandoned = true;
+    if (pool->op == VECENV_OP_NONE && pool->result.rewards) {
+        episodes_forfeit(pool);
+    }
+}
+
+static void handle_death(vecenv_pool *pool, worker_link *link, const notice *death,
+                         vecenv_bytes stack)
+{
+    /* A reply that it finished before it died still counts. */
+    while (pump(pool, link)) {
+    }
+    bool fails_request = pool->config.on_fault == VECENV_FAULT_RAISE || pool->op == OP_START ||
+                         (pool->op == VECENV_OP_CALL && link->owes);
+    episodes_lose(pool, link);
+    link->fault = fault_record(pool, link, death, stack);
+    for (uint32_t i = 0; i < link->env_count && pool->config.on_fault != VECENV_FAULT_RAISE; i++) {
+        pool->histories[link->first_env + i].untold_fault = link->fault;
+    }
+    link_set_state(pool, link, death->gave_up ? LINK_GONE : LINK_DOWN);
+    buffer_clear(&link->complaint);
+    link->pid = 0;
+    link->planned = link->stale = link->stepped = false;
+    link->fault_raised = fails_request;
+    if (!link->fault) {
+        pool_out_of_memory(pool);
+    } else if (!pool->broken && (pool->op == OP_START || death->gave_up)) {
+        pool_break(pool, fault_raise(pool, link->fault));
+    } else if (fails_request) {
+        pool->failed_by = pool->failed_by ? pool->failed_by : link->fault;
+        release(pool, link);
+    }
+}
+
+void dispatch_notices(vecenv_pool *pool, bool always)
+{
+    if (!pool->hall || pool->op == VECENV_OP_SHUTDOWN) {
+        return;
+    }
+    uint32_t notices = atomic_load_explicit(&pool->hall->notices, memory_order_acquire);
+    if (!always && notices == pool->notices_seen) {
+        return;
+    }
+    pool->notices_seen = notices;
+    mailbox_exchange(&pool->mailbox);
+    notice news;
+    vecenv_bytes tail;
+    while (mailbox_take(&pool->mailbox, &news, sizeof news, &tail)) {
+        worker_link *link = &pool->links[news.worker % pool->config.num_workers];
+        if (news.kind == NOTICE_SPAWNED) {
+            link_admit(pool, link, news.generation, news.pid);
+        } else {
+            handle_death(pool, link, &news, tail);
+        }
+    }
+    link_wake_workers(pool);
+    if (mailbox_out_of_memory(&pool->mailbox)) {
+        pool_out_of_memory(pool);
+    } else if (pool->mailbox.peer_gone && !pool->broken) {
+        pool_break(pool, pool_fail(pool, VECENV_E_SUPERVISOR_LOST,
+                                   "the supervisor (pid %d) %s, and no worker outlives it. Close "
+                                   "this pool and make a new one.",
+                                   (int)pool->supervisor,
+                                   pool->op == OP_START ? "ended before the workers had started"
+                                                        : "was killed or failed"));
+    }
+}
+
+/* Repairs what a stray write may have done to the words that waking depends on. */
+static void nudge(vecenv_pool *pool, worker_link *link)
+{
+    if (link->pid > 0) {
+        stream_republish(&link->stream);
+        atomic_store(&link->channel->admitted, link->generation + 1);
+        pool->to_wake |= bell_group(link->index);
+    }
+}
+
+static bool has_deadline(const vecenv_pool *pool, vecenv_op op)
+{
+    return (op == VECENV_OP_STEP && pool->config.step_timeout > 0) ||
+           (op == VECENV_OP_RESET && pool->config.reset_timeout > 0);
+}
+
+static void tend_stalled_links(vecenv_pool *pool)
+{
+    pool->last_nudge = pool->stalled;
+    for (uint32_t i = 0; i < pool->config.num_workers; i++) {
+        worker_link *link = &pool->links[i];
+        if (link->state == LINK_BUSY && link->stale && pool->stalled >= discard_patience &&
+            !has_deadline(pool, pool->discarded)) {
+            link_kill(pool, link, CAUSE_ABANDONED, discard_patience);
+        } else if (link->owes) {
+            nudge(pool, link);
+        }
+    }
+    link_wake_workers(pool);
+}
+
+/* Asks to be woken by the last reply, or by the first if one may leave the learner more to do. */
+static void arm(vecenv_pool *pool)
+{
+    bool only_collecting = pool->busy == pool->owing;
+    for (uint32_t i = 0; only_collecting && i < pool->config.num_workers; i++) {
+        only_collecting = !pool->links[i].stale;
+    }
+    atomic_store(&pool->hall->awaited, only_collecting ? (int32_t)pool->owing : 1);
+    for (uint32_t i = 0; i < pool->config.num_workers; i++) {
+        if (pool->links[i].owes) {
+            atomic_store_explicit(&pool->links[i].channel->learner_asleep, 1, memory_order_release);
+        }
+    }
+    bell_fence();
+}
+
+static void sleep_for(vecenv_pool *pool, double seconds)
+{
+    uint32_t ticket = bell_ticket(&pool->hall->learner_bell);
+    arm(pool);
+    if (advance(pool) || atomic_load(&pool->hall->notices) != pool->notices_seen) {
+        return;
+    }
+    double began = clock_now();
+    bool is_posting = mailbox_has_backlog(&pool->mailbox);
+    if (is_posting) {
+        mailbox_wait(&pool->mailbox, -1, seconds);
+    } else {
+        bell_wait(&pool->hall->learner_bell, ticket, BELL_EVERYONE, began + seconds);
+    }
+    double slept = clock_now() - began;
+    pool->stalled += sooner(slept, longest_sleep);
+    dispatch_notices(pool, is_posting || slept >= seconds);
+    if (pool->stalled - pool->last_nudge >= nudge_period) {
+        tend_stalled_links(pool);
+    }
+}
+
+/* False if the time ran out first. */
+static bool collect(vecenv_pool *pool, double until)
+{
+    for (;;) {
+        dispatch_notices(pool, false);
+        bool moved = advance(pool);
+        if (pool->broken || pool->owing == 0) {
+            spinner_done(&pool->spinner);
+            return true;
+        }
+        double left = until < 0 ? longest_sleep : until - clock_now();
+        if (left <= 0) {
+            dispatch_notices(pool, true);
+            return false;
+        }
+        if (!moved && !spinner_spin(&pool->spinner)) {
+            sleep_for(pool, sooner(left, longest_sleep));
+        }
+    }
+}
+
+/* The first start has two rounds: the envs are described, and then the slots are shared out. */
+static void begin_configuring(vecenv_pool *pool)
+{
+    result_collect(pool);
+    const vecenv_bytes *values = pool->result.values;
+    vecenv_status status = pool_lay_out(pool, values ? values[0] : (vecenv_bytes){0});
+    if (status != VECENV_OK) {
+        pool_break(pool, status);
+        return;
+    }
+    owe_all(pool);
+    for (uint32_t i = 0; i < pool->config.num_workers; i++) {
+        link_configure(pool, &pool->links[i]);
+    }
+}
+
+static vecenv_status conclude(vecenv_pool *pool)
+{
+    vecenv_status status = result_collect(pool);
+    if (pool->failed_by) {
+        status = fault_raise(pool, pool->failed_by);
+    }
+    if (moves_envs(pool)) {
+        (status == VECENV_OK ? result_commit_batch : episodes_forfeit)(pool);
+    } else if (pool->op == OP_START) {
+        link_tell_supervisor(pool, &pool->links[0], (notice){.kind = NOTICE_STARTED});
+    }
+    if (mailbox_out_of_memory(&pool->mailbox)) {
+        pool_out_of_memory(pool);
+    }
+    return status;
+}
+
+vecenv_status vecenv_wait(vecenv_pool *pool, double timeout)
+{
+    if (pool->owner != getpid()) {
+        return pool_fail(pool, VECENV_E_CLOSED, "a forked child cannot use its parent's pool");
+    }
+    if (pool->op == VECENV_OP_SHUTDOWN) {
+        return shutdown_wait(pool, timeout);
+    }
+    if (pool->op == VECENV_OP_NONE && !pool->broken) {
+        return pool_fail(pool, VECENV_E_NO_REQUEST, "no request is under way");
+    }
+    double until = timeout >= 0 ? clock_now() + timeout : VECENV_FOREVER;
+    bool finished = pool->broken || collect(pool, until);
+    if (finished && !pool->broken && pool->op == OP_START && !pool->data.base) {
+        begin_configuring(pool);
+        finished = collect(pool, until);
+    }
+    if (!finished) {
+        pool->abandoned = true;
+        return pool_fail(pool, VECENV_PENDING, "the request is still under way");
+    }
+    vecenv_status status = pool->broken ? pool->broken : conclude(pool);
+    if (pool->broken && pool->op == OP_START) {
+        shutdown_begin(pool, 0);
+        shutdown_wait(pool, VECENV_FOREVER);
+    }
+    pool->op = VECENV_OP_NONE;
+    return pool->broken ? pool_fail(pool, pool->broken, "%s", pool->broken_message) : status;
+}
+
+static bool awaits_replacement(const vecenv_pool *pool)
+{
+    for (uint32_t i = 0; i < pool->config.num_workers; i++) {
+        if (pool->links[i].state == LINK_DOWN) {
+            return !pool->broken;
+        }
+    }
+    return false;
+}
+
+void vecenv_worker_pids(vecenv_pool *pool, int32_t *pid_of_env)
+{
+    /* Longer than any back-off; it runs out only if the supervisor is stopped. */
+    double until = clock_now() + 5;
+    bool is_usable = pool->hall && pool->owner == getpid() && pool->op != VECENV_OP_SHUTDOWN;
+    while (is_usable) {
+        dispatch_notices(pool, true);
+        if (!awaits_replacement(pool) || clock_now() > until) {
+            break;
+        }
+        mailbox_wait(&pool->mailbox, -1, longest_sleep);
+    }
+    is_usable &= !pool->mailbox.peer_gone;
+    memset(pid_of_env, 0, pool->config.num_envs * sizeof *pid_of_env);
+    for (uint32_t i = 0; is_usable && i < pool->config.num_workers; i++) {
+        for (uint32_t env = 0; env < pool->links[i].env_count; env++) {
+            pid_of_env[pool->links[i].first_env + env] = pool->links[i].pid;
+        }
+    }
+}

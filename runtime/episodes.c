@@ -1,0 +1,221 @@
+/* Each env's place in its episode: what it is to do next, and what its worker's death costs it. */
+#include "runtime/pool.h"
+
+enum { STEPS_TO_PROVE_HEALTH = 100 };
+
+static bool resets_next_step(const vecenv_pool *pool)
+{
+    return pool->config.autoreset == VECENV_AUTORESET_NEXT_STEP;
+}
+
+static bool resets_same_step(const vecenv_pool *pool)
+{
+    return pool->config.autoreset == VECENV_AUTORESET_SAME_STEP;
+}
+
+static bool has_finished(const vecenv_pool *pool, uint32_t env)
+{
+    const slot *out = &pool->slots[target_slot(pool)];
+    return out->terminated[env] || out->truncated[env];
+}
+
+static enum env_task task_of(const vecenv_pool *pool, uint32_t env)
+{
+    if (!pool->selected[env]) {
+        return TASK_SKIP;
+    }
+    if (pool->op != VECENV_OP_STEP) {
+        return pool->op == VECENV_OP_RESET ? TASK_RESET : TASK_RUN;
+    }
+    switch (pool->states[env]) {
+    case ENV_DONE:
+        return TASK_RESET;
+    case ENV_LOST:
+    case ENV_ENDED:
+        return resets_same_step(pool) ? TASK_REOPEN : TASK_SKIP;
+    default:
+        return TASK_RUN;
+    }
+}
+
+/* The usual case has loops of its own, which the compiler turns into vector code. */
+static bool is_plain_step(const vecenv_pool *pool, const worker_link *link)
+{
+    return pool->op == VECENV_OP_STEP && !link->disturbed;
+}
+
+bool episodes_plan(vecenv_pool *pool, worker_link *link)
+{
+    uint8_t *restrict tasks = link_tasks(link);
+    const uint8_t *states = pool->states + link->first_env;
+    if (is_plain_step(pool, link)) {
+        for (size_t i = 0, count = link->env_count; i < count; i++) {
+            tasks[i] = states[i] == ENV_DONE ? TASK_RESET : TASK_RUN;
+        }
+        return true;
+    }
+    bool any = false;
+    for (uint32_t i = 0; i < link->env_count; i++) {
+        tasks[i] = (uint8_t)task_of(pool, link->first_env + i);
+        any |= tasks[i] != TASK_SKIP;
+    }
+    return any;
+}
+
+/* Finishes a row that its worker did not step, from the last good slot. */
+static void carry_over(vecenv_pool *pool, uint32_t env, bool with_observation, bool truncated)
+{
+    const slot *good = &pool->slots[pool->good_slot];
+    const slot *out = &pool->slots[target_slot(pool)];
+    for (size_t i = 0; with_observation && i < pool->observation.leaf_count; i++) {
+        size_t size = pool->observation.leaves[i].row_size;
+        memcpy((uint8_t *)out->observations[i] + env * size,
+               (const uint8_t *)good->observations[i] + env * size, size);
+    }
+    out->rewards[env] = 0;
+    out->terminated[env] = 0;
+    out->truncated[env] = truncated;
+}
+
+static void add_final_records(vecenv_pool *pool, worker_link *link, uint32_t env)
+{
+    vecenv_buffer *out = &link->records;
+    size_t mark = record_begin(out, env - link->first_env, VECENV_PART_FINAL_OBSERVATION);
+    space_write_row(&pool->observation, pool->slots[pool->good_slot].observations, env,
+                    buffer_bytes(&pool->histories[env].objects), out);
+    record_end(out, mark);
+    mark = record_begin(out, env - link->first_env, VECENV_PART_FINAL_INFO);
+    write_header(out, VECENV_MAP, 0);
+    record_end(out, mark);
+    if (out->failed) {
+        pool_out_of_memory(pool);
+    }
+}
+
+static env_state truncate_lost(vecenv_pool *pool, worker_link *link, uint32_t env)
+{
+    carry_over(pool, env, !resets_same_step(pool), true);
+    if (resets_same_step(pool)) {
+        add_final_records(pool, link, env);
+        return ENV_RUNNING;
+    }
+    /* With no autoreset, it goes on reporting the truncation until the caller resets it. */
+    return resets_next_step(pool) ? ENV_DONE : ENV_LOST;
+}
+
+static void settle_env(vecenv_pool *pool, worker_link *link, uint32_t env)
+{
+    if (!pool->selected[env]) {
+        carry_over(pool, env, true, false);
+        return;
+    }
+    if (pool->op == VECENV_OP_STEP && pool->states[env] == ENV_LOST) {
+        pool->states[env] = (uint8_t)truncate_lost(pool, link, env);
+    } else {
+        bool is_done = resets_next_step(pool) && has_finished(pool, env);
+        pool->states[env] = is_done ? ENV_DONE : ENV_RUNNING;
+    }
+    env_history *history = &pool->histories[env];
+    if (history->untold_fault) {
+        pool->fault_ids[env] = history->untold_fault;
+        pool->has_fault_ids = true;
+        history->untold_fault = 0;
+    }
+}
+
+static void settle_plain_step(vecenv_pool *pool, const worker_link *link)
+{
+    const slot *out = &pool->slots[target_slot(pool)];
+    const uint8_t *terminated = out->terminated + link->first_env;
+    const uint8_t *truncated = out->truncated + link->first_env;
+    uint8_t *restrict states = pool->states + link->first_env;
+    uint8_t after_finish = resets_next_step(pool) ? ENV_DONE : ENV_RUNNING;
+    for (size_t i = 0, count = link->env_count; i < count; i++) {
+        states[i] = (terminated[i] | truncated[i]) ? after_finish : ENV_RUNNING;
+    }
+}
+
+/* A finished episode or a run of steps shows that a replacement is not in a crash loop. */
+static void note_progress(vecenv_pool *pool, worker_link *link)
+{
+    bool stepped = false;
+    for (uint32_t i = 0; i < link->env_count; i++) {
+        if (link_tasks(link)[i] == TASK_RUN) {
+            stepped = true;
+            link->proved |= has_finished(pool, link->first_env + i);
+        }
+    }
+    link->new_steps += stepped;
+    link->proved |= link->new_steps >= STEPS_TO_PROVE_HEALTH;
+    if (link->proved) {
+        link_tell_supervisor(pool, link, (notice){.kind = NOTICE_HEALTHY});
+    }
+}
+
+void episodes_settle(vecenv_pool *pool, worker_link *link)
+{
+    if (!link->proved && pool->op == VECENV_OP_STEP) {
+        note_progress(pool, link);
+    }
+    if (is_plain_step(pool, link)) {
+        settle_plain_step(pool, link);
+        return;
+    }
+    link->disturbed = false;
+    for (uint32_t env = link->first_env; env < link->first_env + link->env_count; env++) {
+        settle_env(pool, link, env);
+        link->disturbed |= pool->states[env] == ENV_LOST || pool->histories[env].untold_fault;
+    }
+}
+
+/* Of a half-answered step, only the ends of the episodes that it finished still hold. */
+static void keep_ended_records(const vecenv_pool *pool, worker_link *link)
+{
+    vecenv_bytes in = buffer_bytes(&link->records);
+    size_t kept = 0;
+    for (record next; record_take(&in, &next);) {
+        if (pool->states[link->first_env + next.env] == ENV_ENDED) {
+            size_t size = sizeof(record_head) + next.value.size;
+            memmove(link->records.data + kept, in.data - size, size);
+            kept += size;
+        }
+    }
+    link->records.size = kept;
+}
+
+static env_state state_after_death(const vecenv_pool *pool, const worker_link *link, uint32_t env)
+{
+    env_state state = (env_state)pool->states[env];
+    bool was_stepping = pool->op == VECENV_OP_STEP && link->owes && link->planned &&
+                        link_tasks(link)[env - link->first_env] == TASK_RUN;
+    if (state == ENV_FRESH && !was_stepping) {
+        return state;
+    }
+    if (pool->config.on_fault == VECENV_FAULT_RAISE) {
+        return ENV_UNSEEN;
+    }
+    if (was_stepping && link->stepped && has_finished(pool, env)) {
+        return ENV_ENDED;
+    }
+    return state == ENV_FRESH || state == ENV_RUNNING ? ENV_LOST : state;
+}
+
+void episodes_lose(vecenv_pool *pool, worker_link *link)
+{
+    for (uint32_t env = link->first_env; env < link->first_env + link->env_count; env++) {
+        pool->states[env] = (uint8_t)state_after_death(pool, link, env);
+    }
+    link->disturbed = true;
+    if (link->owes) {
+        keep_ended_records(pool, link);
+    }
+}
+
+void episodes_forfeit(vecenv_pool *pool)
+{
+    for (uint32_t env = 0; env < pool->config.num_envs; env++) {
+        if (pool->selected[env]) {
+            pool->states[env] = ENV_UNSEEN;
+        }
+    }
+}

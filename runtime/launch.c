@@ -1,0 +1,157 @@
+/* Starting the supervisor, and seeing it out. */
+#include <dlfcn.h>
+#include <errno.h>
+#include <limits.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "ipc/clock.h"
+#include "runtime/pool.h"
+
+#define WORKER_PROGRAM "vecenv-worker"
+
+static const double shutdown_tick = 0.02;
+static const double supervisor_patience = 5;
+
+static vecenv_status launched(vecenv_pool *pool, pid_t pid, int error, const char *what)
+{
+    descriptor_close(&pool->supervisor_socket);
+    if (error) {
+        return pool_break(pool, pool_fail(pool, VECENV_E_SYSTEM, "could not start %s: %s", what,
+                                          strerror(error)));
+    }
+    pool->supervisor = pid;
+    dispatch_begin(pool, OP_START);
+    return VECENV_OK;
+}
+
+vecenv_status vecenv_launch_program(vecenv_pool *pool, char *const *argv, char *const *envp)
+{
+    posix_spawn_file_actions_t files;
+    posix_spawnattr_t attributes;
+    posix_spawn_file_actions_init(&files);
+    posix_spawnattr_init(&attributes);
+    /* Out of the learner's group from its first instruction, so that no Ctrl-C reaches it. */
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
+    vecenv_tether tether = VECENV_PROGRAM_TETHER;
+    pid_t pid = 0;
+    int error = posix_spawn_file_actions_adddup2(&files, pool->supervisor_socket, tether.socket);
+    if (!error) {
+        error = posix_spawn_file_actions_adddup2(&files, pool->segment, tether.segment);
+    }
+    if (!error) {
+        error = posix_spawnp(&pid, argv[0], &files, &attributes, argv, envp ? envp : environ);
+    }
+    posix_spawnattr_destroy(&attributes);
+    posix_spawn_file_actions_destroy(&files);
+    return launched(pool, pid, error, argv[0]);
+}
+
+vecenv_status vecenv_launch_fork(vecenv_pool *pool, pid_t (*fork_process)(void),
+                                 vecenv_tether *tether)
+{
+    pid_t pid = fork_process();
+    if (pid == 0) {
+        setpgid(0, 0);
+        descriptor_close(&pool->mailbox.socket);
+        *tether = (vecenv_tether){pool->supervisor_socket, pool->segment};
+        pool->supervisor_socket = pool->segment = -1;
+        return VECENV_OK;
+    }
+    *tether = (vecenv_tether){-1, -1};
+    return launched(pool, pid, pid < 0 ? errno : 0, "the supervisor");
+}
+
+/* Beside the library, as in a wheel; or in the bin beside its lib; or else on the PATH. */
+static void find_worker_program(char path[PATH_MAX])
+{
+    static const char *const places[] = {"", "../bin/", "../../bin/"};
+    char library[PATH_MAX];
+    Dl_info info;
+    if (dladdr(places, &info) && info.dli_fname && realpath(info.dli_fname, library)) {
+        int folder = (int)(strrchr(library, '/') - library);
+        for (size_t i = 0; i < sizeof places / sizeof places[0]; i++) {
+            snprintf(path, PATH_MAX, "%.*s/%s" WORKER_PROGRAM, folder, library, places[i]);
+            if (access(path, X_OK) == 0) {
+                return;
+            }
+        }
+    }
+    snprintf(path, PATH_MAX, WORKER_PROGRAM);
+}
+
+vecenv_status vecenv_launch_native(vecenv_pool *pool, const char *program, char *const *envp)
+{
+    char path[PATH_MAX];
+    if (program) {
+        snprintf(path, sizeof path, "%s", program);
+    } else {
+        find_worker_program(path);
+    }
+    char flag[] = "--supervise";
+    return vecenv_launch_program(pool, (char *const[]){path, flag, NULL}, envp);
+}
+
+vecenv_status vecenv_open(const vecenv_config *config, vecenv_pool **pool)
+{
+    vecenv_status status = vecenv_create(config, pool);
+    if (status == VECENV_OK && !config->env) {
+        status = pool_break(*pool, pool_fail(*pool, VECENV_E_INVALID, "the config names no env"));
+    }
+    if (status == VECENV_OK) {
+        status = vecenv_launch_native(*pool, config->worker_program, NULL);
+    }
+    return status == VECENV_OK ? vecenv_wait(*pool, VECENV_FOREVER) : status;
+}
+
+/* Also false if the caller's own SIGCHLD handling has reaped it. */
+static bool supervisor_lives(vecenv_pool *pool)
+{
+    if (pool->supervisor > 0 && waitpid(pool->supervisor, NULL, WNOHANG) != 0) {
+        pool->supervisor = 0;
+    }
+    return pool->supervisor > 0;
+}
+
+void shutdown_begin(vecenv_pool *pool, double grace)
+{
+    pool->op = VECENV_OP_SHUTDOWN;
+    pool->stalled = 0;
+    if (supervisor_lives(pool)) {
+        notice news = {.kind = NOTICE_SHUTDOWN, .seconds = grace};
+        mailbox_post(&pool->mailbox, &news, sizeof news, (vecenv_bytes){0});
+        if (mailbox_out_of_memory(&pool->mailbox)) {
+            shutdown(pool->mailbox.socket, SHUT_WR);
+        }
+        kill(pool->supervisor, SIGCONT);
+    }
+}
+
+vecenv_status shutdown_wait(vecenv_pool *pool, double timeout)
+{
+    double began = clock_now();
+    for (double last = began; supervisor_lives(pool);) {
+        double now = clock_now();
+        if (timeout >= 0 && now - began > timeout) {
+            return pool_fail(pool, VECENV_PENDING, "the workers are still closing");
+        }
+        uint32_t notices = atomic_load(&pool->hall->notices);
+        pool->stalled += sooner(now - last, 2 * shutdown_tick);
+        pool->stalled = notices == pool->notices_seen ? pool->stalled : 0;
+        pool->notices_seen = notices;
+        last = now;
+        if (pool->stalled > supervisor_patience) {
+            kill(pool->supervisor, SIGKILL);
+        }
+        mailbox_exchange(&pool->mailbox);
+        mailbox_wait(&pool->mailbox, -1, pool->mailbox.peer_gone ? 0.0005 : shutdown_tick);
+    }
+    pool_release_shared(pool);
+    pool->op = VECENV_OP_NONE;
+    return VECENV_OK;
+}

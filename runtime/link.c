@@ -1,0 +1,199 @@
+/* The learner's end of one worker's rings. Nothing that comes out of them is trusted. */
+#include "runtime/pool.h"
+
+void link_set_state(vecenv_pool *pool, worker_link *link, link_state state)
+{
+    pool->busy += (uint32_t)(state == LINK_BUSY) - (uint32_t)(link->state == LINK_BUSY);
+    link->state = state;
+}
+
+void link_tell_supervisor(vecenv_pool *pool, const worker_link *link, notice news)
+{
+    news.worker = link->index;
+    news.generation = link->generation;
+    mailbox_post(&pool->mailbox, &news, sizeof news, (vecenv_bytes){0});
+}
+
+void link_kill(vecenv_pool *pool, worker_link *link, death_cause cause, double seconds)
+{
+    link_set_state(pool, link, LINK_DOOMED);
+    link_tell_supervisor(pool, link,
+                         (notice){.kind = NOTICE_KILL, .cause = cause, .seconds = seconds});
+}
+
+static void wake_later(vecenv_pool *pool, const worker_link *link)
+{
+    bell_fence();
+    if (atomic_load_explicit(&link->channel->worker_asleep, memory_order_relaxed)) {
+        pool->to_wake |= bell_group(link->index);
+    }
+}
+
+void link_wake_workers(vecenv_pool *pool)
+{
+    if (pool->to_wake) {
+        bell_ring(&pool->hall->workers, pool->to_wake);
+        pool->to_wake = 0;
+    }
+}
+
+void link_admit(vecenv_pool *pool, worker_link *link, uint32_t generation, pid_t pid)
+{
+    /* The last process is reaped, and the new one keeps off the rings until it is admitted. */
+    shared_channel *channel = link->channel;
+    size_t capacity = ring_capacity(pool->config.num_workers);
+    memset(&channel->commands, 0, sizeof channel->commands);
+    memset(&channel->replies, 0, sizeof channel->replies);
+    stream_open(&link->stream, ring_writer(&channel->commands, command_bytes(channel), capacity),
+                ring_reader(&channel->replies, reply_bytes(channel, capacity), capacity),
+                generation);
+    link->generation = generation;
+    link->pid = pid;
+    link->proved = generation == 0;
+    link->new_steps = 0;
+    link_set_state(pool, link, LINK_GREETING);
+    atomic_store_explicit(&channel->admitted, generation + 1, memory_order_release);
+    wake_later(pool, link);
+}
+
+static bool is_sound(vecenv_pool *pool, worker_link *link, stream_state state)
+{
+    if (state == STREAM_NO_MEMORY) {
+        pool_out_of_memory(pool);
+    }
+    if (state == STREAM_CORRUPT || state == STREAM_NO_MEMORY) {
+        link_kill(pool, link, CAUSE_CORRUPT, 0);
+        return false;
+    }
+    return true;
+}
+
+static void send(vecenv_pool *pool, worker_link *link, enum message_kind kind,
+                 const vecenv_buffer *body)
+{
+    link_set_state(pool, link, kind == COMMAND_CONFIGURE ? LINK_CONFIGURING : LINK_BUSY);
+    is_sound(pool, link,
+             body->failed ? STREAM_NO_MEMORY
+                          : stream_send(&link->stream, kind, buffer_bytes(body)));
+    wake_later(pool, link);
+}
+
+void link_configure(vecenv_pool *pool, worker_link *link)
+{
+    vecenv_buffer body = {0};
+    write_encoded(&body, buffer_bytes(&pool->description));
+    write_integer(&body, pool->config.num_envs);
+    restore_write(pool, link, &body);
+    send(pool, link, COMMAND_CONFIGURE, &body);
+    vecenv_buffer_free(&body);
+}
+
+void link_send_command(vecenv_pool *pool, worker_link *link)
+{
+    static const enum message_kind kinds[] = {[VECENV_OP_RESET] = COMMAND_RESET,
+                                              [VECENV_OP_STEP] = COMMAND_STEP,
+                                              [VECENV_OP_CALL] = COMMAND_CALL,
+                                              [VECENV_OP_SET_ATTR] = COMMAND_SET_ATTR};
+    send(pool, link, kinds[pool->op], &link->command);
+}
+
+/* Also finds the reply's first error. */
+static bool check_reply(const worker_link *link, vecenv_bytes *error)
+{
+    uint32_t kind = link->stream.frame.kind;
+    if (kind != REPLY_DONE && !(kind == REPLY_STEPPED && link->state == LINK_BUSY)) {
+        return false;
+    }
+    for (vecenv_bytes in = buffer_bytes(&link->stream.message); in.size > 0;) {
+        record next;
+        if (!record_take(&in, &next) || next.env >= link->env_count ||
+            next.part >= VECENV_PART_COUNT || !is_one_value(next.value)) {
+            return false;
+        }
+        if (next.part == VECENV_PART_ERROR && error->size == 0) {
+            *error = next.value;
+        }
+    }
+    return true;
+}
+
+static void keep_records(vecenv_pool *pool, worker_link *link)
+{
+    vecenv_buffer *message = &link->stream.message;
+    if (link->records.size == 0) {
+        vecenv_buffer empty = link->records;
+        link->records = *message;
+        *message = empty;
+    } else {
+        buffer_append(&link->records, message->data, message->size);
+    }
+    if (link->records.failed) {
+        pool_out_of_memory(pool);
+    }
+}
+
+static link_event take_start_reply(vecenv_pool *pool, worker_link *link, vecenv_bytes error)
+{
+    bool is_greeting = link->state == LINK_GREETING;
+    link_set_state(pool, link, is_greeting ? LINK_GREETED : LINK_IDLE);
+    if (pool->op == OP_START) {
+        keep_records(pool, link);
+        if (error.size > 0) {
+            pool_break(pool, result_collect(pool));
+        }
+        return LINK_ANSWERED;
+    }
+    if (error.size > 0) {
+        buffer_append(&link->complaint, error.data, error.size);
+        link_kill(pool, link, CAUSE_BAD_START, 0);
+    } else if (is_greeting) {
+        link_configure(pool, link);
+    }
+    return LINK_MOVED;
+}
+
+static link_event take_reply(vecenv_pool *pool, worker_link *link)
+{
+    vecenv_bytes error = {0};
+    if (!check_reply(link, &error)) {
+        link_kill(pool, link, CAUSE_CORRUPT, 0);
+        return LINK_MOVED;
+    }
+    if (link->state != LINK_BUSY) {
+        return take_start_reply(pool, link, error);
+    }
+    bool wanted = !link->stale;
+    if (wanted) {
+        keep_records(pool, link);
+    }
+    if (link->stream.frame.kind == REPLY_STEPPED) {
+        link->stepped = wanted;
+        wake_later(pool, link);
+        return LINK_MOVED;
+    }
+    link->stale = link->stepped = false;
+    link_set_state(pool, link, LINK_IDLE);
+    return wanted ? LINK_ANSWERED : LINK_MOVED;
+}
+
+link_event link_pump(vecenv_pool *pool, worker_link *link)
+{
+    if (link->state != LINK_BUSY && link->state != LINK_GREETING &&
+        link->state != LINK_CONFIGURING) {
+        return LINK_QUIET;
+    }
+    bool is_sending = stream_has_backlog(&link->stream);
+    stream_state state = is_sending ? stream_flush(&link->stream) : stream_receive(&link->stream);
+    if (state == STREAM_WAITING) {
+        return LINK_QUIET;
+    }
+    if (state == STREAM_DONE && !is_sending) {
+        return take_reply(pool, link);
+    }
+    if (is_sound(pool, link, state)) {
+        /* The rest of a long message is about to follow, so it is worth spinning afresh. */
+        spinner_done(&pool->spinner);
+        wake_later(pool, link);
+    }
+    return LINK_MOVED;
+}

@@ -1,0 +1,61 @@
+/* A block of native envs. native_host.c is what the plug-in calls; native.c calls the plug-in. */
+#ifndef RUNTIME_NATIVE_H
+#define RUNTIME_NATIVE_H
+
+#include <vecenv/embed.h>
+#include <vecenv/plugin.h>
+
+#include "runtime/space.h"
+
+/* Encoded entries that will become a map once they are counted. */
+typedef struct entries {
+    vecenv_buffer bytes;
+    size_t count;
+} entries;
+
+typedef struct declared_spaces {
+    entries named;
+    vecenv_buffer plain;
+} declared_spaces;
+
+typedef struct native {
+    vecenv_host host; /* first, so that a host is its native */
+    vecenv_worker *worker;
+    const char *name;
+    const vecenv_plugin *plugin;
+    void *block;
+    bool failed;
+
+    vecenv_bytes options;
+    vecenv_buffer options_asked; /* names, while the block is being created */
+    declared_spaces declared_observation;
+    declared_spaces declared_action;
+    space observation;
+    space action;
+
+    entries *infos;
+    bool has_infos;
+    uint8_t *started;
+    uint32_t unstarted;
+    int64_t *seeds;
+    void **actions; /* aligned copies of the columns */
+} native;
+
+/* `type` is the name of the exception that Python raises for it. */
+__attribute__((format(printf, 4, 5))) void native_fail(native *self, uint32_t env, const char *type,
+                                                       const char *format, ...);
+
+vecenv_host native_host(const vecenv_seat *seat);
+
+/* These fail env 0 if the plug-in's create did not hold up its end. */
+void native_check_options(native *self);
+void native_describe(native *self);
+
+/* Reports an env's info, if it has one, as the given part. */
+void native_flush_info(native *self, uint32_t env, vecenv_part part);
+
+/* Runs a worker for a built-in env or a plug-in, and returns the exit code for the process. */
+int native_run(vecenv_worker *worker, const vecenv_seat *seat, const char *name,
+               vecenv_bytes options);
+
+#endif

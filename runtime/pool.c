@@ -1,0 +1,343 @@
+/* Making, describing and freeing a pool. */
+#include "runtime/pool.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include "ipc/clock.h"
+
+vecenv_status pool_fail(vecenv_pool *pool, vecenv_status status, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(pool->message, sizeof pool->message, format, arguments);
+    va_end(arguments);
+    return status;
+}
+
+vecenv_status pool_break(vecenv_pool *pool, vecenv_status status)
+{
+    if (pool->broken == VECENV_OK || status == VECENV_E_CLOSED) {
+        pool->broken = status;
+        memcpy(pool->broken_message, pool->message, sizeof pool->message);
+    }
+    return status;
+}
+
+vecenv_status pool_out_of_memory(vecenv_pool *pool)
+{
+    return pool_break(pool, pool_fail(pool, VECENV_E_NO_MEMORY, "the learner ran out of memory"));
+}
+
+bool copy_sized(void *known, size_t known_size, const void *given)
+{
+    size_t size;
+    memcpy(&size, given, sizeof size);
+    /* No release has had a smaller struct yet. When one grows, its old size is the floor. */
+    if (size < known_size) {
+        return false;
+    }
+    for (size_t i = known_size; i < size; i++) {
+        if (((const uint8_t *)given)[i] != 0) {
+            return false;
+        }
+    }
+    memcpy(known, given, known_size);
+    return true;
+}
+
+static const char *config_problem(const vecenv_config *config)
+{
+    vecenv_bytes options = config->options;
+    vecenv_value header;
+    if (config->num_envs == 0 || config->num_envs > VECENV_MAX_ENVS) {
+        return "num_envs must be from 1 to 16,777,216";
+    }
+    if (config->num_workers > VECENV_MAX_WORKERS) {
+        return "a pool can have 16,384 workers at most; set num_workers to pack the envs";
+    }
+    if ((unsigned)config->autoreset > VECENV_AUTORESET_DISABLED ||
+        (unsigned)config->on_fault > VECENV_FAULT_RAISE) {
+        return "autoreset or on_fault is not one of its enum's values";
+    }
+    if (!(config->start_timeout >= 0 && config->reset_timeout >= 0 && config->step_timeout >= 0 &&
+          config->heartbeat_timeout >= 0)) {
+        return "a timeout must be a number of seconds, or 0 for none";
+    }
+    if (config->env && options.size > 0 &&
+        !(is_one_value(options) && read_typed(&options, VECENV_MAP, &header))) {
+        return "the options must be one encoded map";
+    }
+    return NULL;
+}
+
+static bool allocate_tables(vecenv_pool *pool)
+{
+    const vecenv_config *config = &pool->config;
+    bool whole = true;
+    for (size_t part = 0; part < VECENV_PART_COUNT; part++) {
+        pool->parts[part] = calloc(config->num_envs, sizeof(vecenv_bytes));
+        whole &= pool->parts[part] != NULL;
+    }
+    pool->fault_capacity = 64 + 8 * (size_t)config->num_workers;
+    pool->faults = calloc(pool->fault_capacity, sizeof *pool->faults);
+    pool->links = calloc(config->num_workers, sizeof *pool->links);
+    pool->states = calloc(config->num_envs, 1);
+    pool->selected = calloc(config->num_envs, 1);
+    pool->histories = calloc(config->num_envs, sizeof *pool->histories);
+    pool->fault_ids = calloc(config->num_envs, sizeof *pool->fault_ids);
+    return whole && pool->faults && pool->links && pool->states && pool->selected &&
+           pool->histories && pool->fault_ids;
+}
+
+static vecenv_status share(vecenv_pool *pool, size_t offset, size_t size, mapping *map)
+{
+    int error = segment_reserve(pool->segment, offset, size);
+    error = error ? error : segment_map(pool->segment, offset, size, map);
+    if (error == ENOMEM || error == ENOSPC || error == EFBIG) {
+        return pool_fail(pool, VECENV_E_MEMORY_BUDGET,
+                         "%u envs need %.1f MiB of shared memory, which could not be reserved: %s. "
+                         "Use fewer envs or smaller observations.",
+                         pool->config.num_envs, (double)(offset + size) / (1 << 20),
+                         strerror(error));
+    }
+    return error ? pool_fail(pool, VECENV_E_SYSTEM, "could not map shared memory: %s",
+                             strerror(error))
+                 : VECENV_OK;
+}
+
+static void fill_tables(vecenv_pool *pool)
+{
+    uint32_t workers = pool->config.num_workers;
+    uint32_t envs = pool->config.num_envs;
+    pool->hall = (shared_hall *)pool->control.base;
+    pool->hall->version = SHARED_VERSION;
+    pool->hall->num_envs = envs;
+    pool->hall->num_workers = workers;
+    pool->hall->learner = pool->owner;
+    for (uint32_t i = 0; i < workers; i++) {
+        uint32_t first_env = first_env_of(i, workers, envs);
+        pool->links[i] = (worker_link){.index = i,
+                                       .first_env = first_env,
+                                       .env_count = first_env_of(i + 1, workers, envs) - first_env,
+                                       .channel = channel_at(pool->control, i, workers)};
+    }
+    uint64_t entropy = (uint64_t)(clock_now() * 1e9);
+    (void)!getrandom(&entropy, sizeof entropy, GRND_NONBLOCK);
+    for (uint32_t env = 0; env < envs; env++) {
+        pool->histories[env].seed_basis = entropy;
+    }
+    pool->spinner = spinner_for(workers + 1);
+}
+
+static vecenv_status post_settings(vecenv_pool *pool)
+{
+    const vecenv_config *config = &pool->config;
+    pool_settings settings = {.version = VECENV_VERSION,
+                              .learner = pool->owner,
+                              .num_envs = config->num_envs,
+                              .num_workers = config->num_workers,
+                              .max_restarts = config->max_restarts,
+                              .start_timeout = config->start_timeout,
+                              .reset_timeout = config->reset_timeout,
+                              .step_timeout = config->step_timeout,
+                              .heartbeat_timeout = config->heartbeat_timeout};
+    vecenv_buffer tail = {0};
+    write_name(&tail, config->env ? config->env : "");
+    buffer_append(&tail, config->options.data, config->options.size);
+    mailbox_post(&pool->mailbox, &settings, sizeof settings, buffer_bytes(&tail));
+    bool failed = tail.failed || mailbox_out_of_memory(&pool->mailbox);
+    vecenv_buffer_free(&tail);
+    return failed ? pool_out_of_memory(pool) : VECENV_OK;
+}
+
+static vecenv_status build(vecenv_pool *pool, const vecenv_config *given)
+{
+    vecenv_config *config = &pool->config;
+    if (!given || !copy_sized(config, sizeof *config, given)) {
+        return pool_fail(pool, VECENV_E_INVALID,
+                         "the config is not one that libvecenv %s knows; start from "
+                         "vecenv_default_config()",
+                         VECENV_VERSION);
+    }
+    config->num_workers = config->num_workers ? config->num_workers : usable_cores();
+    if (config->num_workers > config->num_envs) {
+        config->num_workers = config->num_envs;
+    }
+    const char *problem = config_problem(config);
+    if (problem) {
+        return pool_fail(pool, VECENV_E_INVALID, "%s", problem);
+    }
+    pool->is_native = config->env != NULL;
+    if (!allocate_tables(pool)) {
+        return pool_out_of_memory(pool);
+    }
+    pool->segment = segment_create(SEGMENT_LABEL);
+    int error =
+        pool->segment < 0 ? errno : mailbox_pair(&pool->mailbox.socket, &pool->supervisor_socket);
+    if (error) {
+        return pool_fail(pool, VECENV_E_SYSTEM, "could not create the pool's descriptors: %s",
+                         strerror(error));
+    }
+    vecenv_status status =
+        share(pool, 0, channel_offset(config->num_workers, config->num_workers), &pool->control);
+    if (status != VECENV_OK) {
+        return status;
+    }
+    fill_tables(pool);
+    return post_settings(pool);
+}
+
+vecenv_status vecenv_create(const vecenv_config *config, vecenv_pool **out)
+{
+    vecenv_pool *pool = calloc(1, sizeof *pool);
+    *out = pool;
+    if (!pool) {
+        return VECENV_E_NO_MEMORY;
+    }
+    pool->owner = getpid();
+    pool->segment = pool->supervisor_socket = pool->mailbox.socket = -1;
+    vecenv_status status = build(pool, config);
+    pool->config.env = pool->config.worker_program = NULL;
+    pool->config.options = (vecenv_bytes){0};
+    return status == VECENV_OK ? status : pool_break(pool, status);
+}
+
+vecenv_status pool_lay_out(vecenv_pool *pool, vecenv_bytes description)
+{
+    buffer_append(&pool->description, description.data, description.size);
+    vecenv_status status = space_parse(&pool->observation, description, "observation_space");
+    if (status == VECENV_OK) {
+        status = space_parse(&pool->action, description, "action_space");
+    }
+    if (status == VECENV_E_NO_MEMORY || pool->description.failed) {
+        return pool_out_of_memory(pool);
+    }
+    if (status != VECENV_OK) {
+        return pool_fail(pool, status,
+                         "env 0's spaces are malformed, nested more than %d deep, or have more "
+                         "than %d axes",
+                         SPACE_MAX_DEPTH, VECENV_MAX_DIMS - 1);
+    }
+    size_t size = slot_size(&pool->observation, pool->config.num_envs);
+    status = share(pool, pool->control.size, size == SIZE_MAX ? SIZE_MAX / 2 : SLOT_COUNT * size,
+                   &pool->data);
+    /* The supervisor has the descriptor. Kept here, it would leak into the learner's children. */
+    descriptor_close(&pool->segment);
+    if (status == VECENV_OK &&
+        !slots_locate(pool->slots, pool->data.base, &pool->observation, pool->config.num_envs, 0)) {
+        return pool_out_of_memory(pool);
+    }
+    return status;
+}
+
+void pool_release_shared(vecenv_pool *pool)
+{
+    /* A forked child never had the mappings, and may have its own at those addresses by now. */
+    if (pool->owner == getpid()) {
+        segment_unmap(&pool->control);
+        segment_unmap(&pool->data);
+    }
+    pool->hall = NULL;
+    descriptor_close(&pool->segment);
+    descriptor_close(&pool->supervisor_socket);
+    mailbox_close(&pool->mailbox);
+}
+
+static void free_tables(vecenv_pool *pool)
+{
+    for (uint32_t i = 0; pool->links && i < pool->config.num_workers; i++) {
+        worker_link *link = &pool->links[i];
+        stream_free(&link->stream);
+        vecenv_buffer_free(&link->command);
+        vecenv_buffer_free(&link->records);
+        vecenv_buffer_free(&link->complaint);
+    }
+    for (uint32_t env = 0; pool->histories && env < pool->config.num_envs; env++) {
+        vecenv_buffer_free(&pool->histories[env].attributes);
+        vecenv_buffer_free(&pool->histories[env].objects);
+    }
+    for (size_t part = 0; part < VECENV_PART_COUNT; part++) {
+        free(pool->parts[part]);
+    }
+    faults_free(pool);
+    free(pool->links);
+    free(pool->states);
+    free(pool->selected);
+    free(pool->histories);
+    free(pool->fault_ids);
+}
+
+void vecenv_close(vecenv_pool *pool)
+{
+    if (!pool) {
+        return;
+    }
+    if (pool->owner == getpid()) {
+        if (pool->op != VECENV_OP_SHUTDOWN) {
+            shutdown_begin(pool, 0);
+        }
+        shutdown_wait(pool, VECENV_FOREVER);
+    }
+    pool_release_shared(pool);
+    free_tables(pool);
+    slots_free(pool->slots);
+    space_free(&pool->observation);
+    space_free(&pool->action);
+    vecenv_buffer_free(&pool->description);
+    free(pool);
+}
+
+uint32_t vecenv_usable_cores(void)
+{
+    return usable_cores();
+}
+
+const char *vecenv_version(void)
+{
+    return VECENV_VERSION;
+}
+
+const char *vecenv_error_message(const vecenv_pool *pool)
+{
+    return pool ? pool->message : "the learner ran out of memory";
+}
+
+uint32_t vecenv_num_envs(const vecenv_pool *pool)
+{
+    return pool->config.num_envs;
+}
+
+uint32_t vecenv_num_workers(const vecenv_pool *pool)
+{
+    return pool->config.num_workers;
+}
+
+const vecenv_leaf *vecenv_observation_leaf(const vecenv_pool *pool, size_t index)
+{
+    return index < pool->observation.leaf_count ? &pool->observation.leaves[index] : NULL;
+}
+
+const vecenv_leaf *vecenv_action_leaf(const vecenv_pool *pool, size_t index)
+{
+    return index < pool->action.leaf_count ? &pool->action.leaves[index] : NULL;
+}
+
+vecenv_bytes vecenv_description(const vecenv_pool *pool)
+{
+    return buffer_bytes(&pool->description);
+}
+
+vecenv_op vecenv_pending(const vecenv_pool *pool)
+{
+    return pool->op;
+}
+
+const vecenv_result *vecenv_get_result(const vecenv_pool *pool)
+{
+    return &pool->result;
+}

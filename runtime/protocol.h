@@ -1,0 +1,145 @@
+/* What the learner, the supervisor and the workers say to each other. All are of one build. */
+#ifndef RUNTIME_PROTOCOL_H
+#define RUNTIME_PROTOCOL_H
+
+#include <vecenv/embed.h>
+
+#include "ipc/buffer.h"
+
+/* Learner and worker, through the rings.
+ *
+ * A worker first sends REPLY_DONE with its envs' descriptions, and then answers each command
+ * with one REPLY_DONE. A reply's body is a run of records.
+ */
+enum message_kind {
+    /* Values: the pool's description, its env count, and for each env a spare seed (or none) and
+     * a count of attributes, each a name and a value. */
+    COMMAND_CONFIGURE,
+    /* These begin with a command_head and an env_task byte for each env. Values: a name, the
+     * options, the action columns, and an argument for each env if has_arguments. */
+    COMMAND_RESET,
+    COMMAND_STEP,
+    COMMAND_CALL,
+    COMMAND_SET_ATTR,
+    /* Same-step autoreset: the steps are done and the resets are about to begin. It lets a
+     * finished episode outlive a death in its reset. */
+    REPLY_STEPPED,
+    REPLY_DONE,
+};
+
+/* The learner decides what each env does, so a replacement needs no memory of episodes. */
+enum env_task {
+    TASK_SKIP,
+    TASK_RUN,    /* step, call or set */
+    TASK_RESET,  /* and clear the reward and the flags */
+    TASK_REOPEN, /* reset, but leave the reward and the flags of the episode that ended */
+};
+
+typedef struct command_head {
+    uint32_t slot;
+    uint32_t action_count;
+    uint8_t has_arguments;
+    uint8_t reset_finished;
+    uint8_t unused[2];
+} command_head;
+
+typedef struct record_head {
+    uint32_t env; /* within the worker */
+    uint32_t part;
+    uint64_t size;
+} record_head;
+
+typedef struct record {
+    uint32_t env;
+    uint32_t part;
+    vecenv_bytes value;
+} record;
+
+/* Takes the next record off `in`. Only its size is checked. */
+static inline bool record_take(vecenv_bytes *in, record *next)
+{
+    record_head head;
+    const uint8_t *start = bytes_take(in, sizeof head);
+    if (!start) {
+        return false;
+    }
+    memcpy(&head, start, sizeof head);
+    *next = (record){head.env, head.part, {bytes_take(in, head.size), head.size}};
+    return next->value.data != NULL;
+}
+
+/* Returns the mark that record_end needs once the value is written. */
+static inline size_t record_begin(vecenv_buffer *out, uint32_t env, vecenv_part part)
+{
+    size_t mark = out->size;
+    buffer_append(out, &(record_head){.env = env, .part = part}, sizeof(record_head));
+    return mark;
+}
+
+static inline void record_end(vecenv_buffer *out, size_t mark)
+{
+    if (!out->failed) {
+        uint64_t size = out->size - mark - sizeof(record_head);
+        memcpy(out->data + mark + offsetof(record_head, size), &size, sizeof size);
+    }
+}
+
+/* Learner and supervisor, through a socket that no worker can reach. */
+
+/* The learner's first message. Its tail is the env's name, and then the options. */
+typedef struct pool_settings {
+    char version[16];
+    int32_t learner;
+    uint32_t num_envs;
+    uint32_t num_workers;
+    uint32_t max_restarts;
+    double start_timeout;
+    double reset_timeout;
+    double step_timeout;
+    double heartbeat_timeout;
+} pool_settings;
+
+typedef enum notice_kind {
+    /* To the supervisor */
+    NOTICE_STARTED,  /* from now on, replace workers that die */
+    NOTICE_HEALTHY,  /* this worker has made progress: forget its earlier deaths */
+    NOTICE_KILL,     /* for `cause` */
+    NOTICE_SHUTDOWN, /* with a grace of `seconds`: 0 for the defaults, negative for none */
+    /* To the learner */
+    NOTICE_SPAWNED,
+    NOTICE_DIED, /* its tail is the stack */
+} notice_kind;
+
+typedef enum death_cause {
+    CAUSE_OWN, /* not the runtime's doing: see signal and exit_code */
+    CAUSE_DEADLINE,
+    CAUSE_ABANDONED, /* still busy with a request that a reset discarded */
+    CAUSE_SILENT,
+    CAUSE_CORRUPT,
+    CAUSE_RAISED,    /* an exception that the user counts as a crash */
+    CAUSE_BAD_START, /* a replacement could not build or restore its envs */
+    CAUSE_NO_FORK,   /* exit_code is the errno */
+} death_cause;
+
+typedef struct notice {
+    uint32_t kind;
+    uint32_t worker;
+    uint32_t generation; /* how many processes held the seat before */
+    int32_t pid;
+    uint32_t cause;
+    int32_t signal;
+    int32_t exit_code;
+    uint32_t phase;
+    int32_t env;
+    uint32_t gave_up;
+    uint64_t rss_bytes;
+    double seconds;
+} notice;
+
+/* Workers share one sparse file for their stacks, so the supervisor needs no descriptor each. */
+enum { STACK_STRIDE = 16 << 20, STACK_KEPT = 32 << 10 };
+
+/* A worker's own exit codes, from sysexits.h. */
+enum { EXIT_NOT_STARTED = 69, EXIT_NO_RESOURCES = 71, EXIT_CORRUPT = 76 };
+
+#endif

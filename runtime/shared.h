@@ -1,0 +1,113 @@
+/* The layout of a pool's segment:
+ *
+ *   hall | one channel for each worker | slots
+ *
+ * A worker maps the hall, its own channel and the slots, and may write anything there as it dies.
+ * So nothing read from the segment is trusted: at worst it delays a wake-up or fails a check.
+ */
+#ifndef RUNTIME_SHARED_H
+#define RUNTIME_SHARED_H
+
+#include "ipc/ring.h"
+#include "ipc/segment.h"
+#include "ipc/wait.h"
+
+#define SEGMENT_LABEL "vecenv"
+#define CHANNEL_CLOSING 0x636c6f73U
+
+enum { SHARED_VERSION = 1, HALL_SIZE = SEGMENT_ALIGNMENT, NO_ENV = -1 };
+
+typedef struct shared_hall {
+    /* Written once by the learner, for a process that finds the segment and wants its counters. */
+    uint32_t version;
+    uint32_t num_envs;
+    uint32_t num_workers;
+    int32_t learner;
+
+    /* Rung by the learner, and by the supervisor at shutdown. */
+    alignas(CACHE_LINE) bell workers;
+
+    /* Rung by the supervisor and by workers. Before it sleeps, the learner sets `awaited` to the
+     * number of replies that it needs, so that only the last one wakes it. */
+    alignas(CACHE_LINE) bell learner_bell;
+    _Atomic int32_t awaited;
+
+    /* Bumped by the supervisor, so that the learner need not poll its socket on every step. */
+    alignas(CACHE_LINE) _Atomic uint32_t notices;
+} shared_hall;
+
+/* Written by the worker alone, once the supervisor has cleared it for a new process. */
+typedef struct shared_status {
+    _Atomic uint32_t beat;
+    _Atomic uint32_t activity; /* changes whenever a deadline starts over */
+    _Atomic uint32_t phase;
+    _Atomic int32_t env; /* within the worker, or NO_ENV */
+    _Atomic uint32_t raised;
+    _Atomic uint64_t steps;
+} shared_status;
+
+typedef struct shared_channel {
+    alignas(CACHE_LINE) shared_status status;
+
+    alignas(
+        CACHE_LINE) _Atomic uint32_t admitted; /* learner: rings are fresh for this generation */
+    _Atomic uint32_t closing;                  /* supervisor: CHANNEL_CLOSING */
+    _Atomic uint32_t worker_asleep;            /* worker */
+    _Atomic uint32_t learner_asleep;           /* set by the learner, cleared by the worker */
+
+    ring_shared commands;
+    ring_shared replies;
+} shared_channel;
+
+enum { CHANNEL_HEAD_SIZE = 4096 };
+_Static_assert(sizeof(shared_channel) <= CHANNEL_HEAD_SIZE, "the ring data follows the head");
+
+/* Large rings carry large messages in few turns, but many workers must not add up to much. */
+static inline size_t ring_capacity(uint32_t num_workers)
+{
+    size_t capacity = 256 << 10;
+    while (capacity > (16 << 10) && capacity * num_workers > (1 << 20)) {
+        capacity /= 2;
+    }
+    return capacity;
+}
+
+static inline size_t channel_size(uint32_t num_workers)
+{
+    return CHANNEL_HEAD_SIZE + 2 * ring_capacity(num_workers);
+}
+
+/* With worker == num_workers, this is where the slots begin. */
+static inline size_t channel_offset(uint32_t worker, uint32_t num_workers)
+{
+    return HALL_SIZE + worker * round_up(channel_size(num_workers), SEGMENT_ALIGNMENT);
+}
+
+/* Within a mapping of the hall and all channels. */
+static inline shared_channel *channel_at(mapping control, uint32_t worker, uint32_t num_workers)
+{
+    return (shared_channel *)(control.base + channel_offset(worker, num_workers));
+}
+
+static inline uint8_t *command_bytes(shared_channel *channel)
+{
+    return (uint8_t *)channel + CHANNEL_HEAD_SIZE;
+}
+
+static inline uint8_t *reply_bytes(shared_channel *channel, size_t capacity)
+{
+    return command_bytes(channel) + capacity;
+}
+
+static inline uint32_t bell_group(uint32_t worker)
+{
+    return 1U << (worker % 32);
+}
+
+/* Workers hold consecutive envs, in counts that differ by one at most. */
+static inline uint32_t first_env_of(uint32_t worker, uint32_t num_workers, uint32_t num_envs)
+{
+    return (uint32_t)((uint64_t)worker * num_envs / num_workers);
+}
+
+#endif

@@ -1,0 +1,43 @@
+/* Encoded spaces, and the batch layout that follows from them. */
+#ifndef RUNTIME_SPACE_H
+#define RUNTIME_SPACE_H
+
+#include <vecenv/vecenv.h>
+
+enum { SPACE_MAX_DEPTH = 32 };
+
+typedef struct space {
+    vecenv_buffer encoded;
+    vecenv_leaf *leaves;
+    size_t leaf_count;
+    size_t object_count; /* parts with no fixed size */
+} space;
+
+/* Reads the space under `key` of a description. VECENV_E_INVALID if it is malformed. */
+vecenv_status space_parse(space *self, vecenv_bytes description, const char *key);
+void space_free(space *self);
+bool space_same_leaves(const space *self, const vecenv_leaf *leaves, size_t count);
+
+/* Encodes one env's element of the space, from its row of the columns and its list of objects. */
+void space_write_row(const space *self, void *const *columns, size_t row, vecenv_bytes objects,
+                     vecenv_buffer *out);
+
+/* A request writes to one slot while the other keeps the last good observations. */
+enum { SLOT_COUNT = 2 };
+
+typedef struct slot {
+    void **observations;
+    double *rewards;
+    uint8_t *terminated;
+    uint8_t *truncated;
+} slot;
+
+/* The bytes in one slot, in whole pages; SIZE_MAX if no machine could hold it. */
+size_t slot_size(const space *observation, uint32_t num_envs);
+
+/* Points each of SLOT_COUNT slots at the rows from `first_env` on. False without memory. */
+bool slots_locate(slot *slots, uint8_t *base, const space *observation, uint32_t num_envs,
+                  uint32_t first_env);
+void slots_free(slot *slots);
+
+#endif

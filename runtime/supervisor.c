@@ -1,0 +1,356 @@
+/* The supervisor process: one loop that starts, reaps and replaces workers. */
+#include "runtime/supervisor.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "ipc/clock.h"
+
+static const double first_backoff = 0.05;
+static const double longest_backoff = 2;
+static const double default_busy_grace = 3;
+static const double default_close_grace = 60;
+static const double hurried_tick = 0.005;
+
+static shared_hall *hall_of(const supervisor *self)
+{
+    return (shared_hall *)self->control.base;
+}
+
+static void alert_learner(const supervisor *self)
+{
+    atomic_fetch_add(&hall_of(self)->notices, 1);
+    bell_ring(&hall_of(self)->learner_bell, BELL_EVERYONE);
+}
+
+static void tell_learner(supervisor *self, const notice *news, vecenv_bytes tail)
+{
+    if (!self->closing) {
+        mailbox_post(&self->mailbox, news, sizeof *news, tail);
+        alert_learner(self);
+    }
+}
+
+static void release(supervisor *self)
+{
+    mailbox_close(&self->mailbox);
+    descriptor_close(&self->child_events);
+    segment_unmap(&self->control);
+    vecenv_buffer_free(&self->strays);
+    vecenv_buffer_free(&self->children);
+    free(self->seats);
+}
+
+/* Deaths */
+
+static double backoff(uint32_t deaths_in_a_row)
+{
+    double delay = deaths_in_a_row > 1 ? first_backoff : 0;
+    for (uint32_t death = 2; death < deaths_in_a_row && delay < longest_backoff; death++) {
+        delay *= 2;
+    }
+    return sooner(delay, longest_backoff);
+}
+
+static void vacate(supervisor *self, seat *place)
+{
+    char stack[STACK_KEPT];
+    size_t size = read_stack(self, place, stack);
+    fallocate(self->stacks, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+              (off_t)place->death.worker * STACK_STRIDE, STACK_STRIDE);
+    place->death.kind = NOTICE_DIED;
+    place->death.gave_up = ++place->deaths_in_a_row > self->settings.max_restarts;
+    place->state = place->death.gave_up ? SEAT_RETIRED : SEAT_VACANT;
+    place->due = clock_now() + backoff(place->deaths_in_a_row);
+    tell_learner(self, &place->death, (vecenv_bytes){(const uint8_t *)stack, size});
+}
+
+static void record_exit(const supervisor *self, seat *place, int status, const struct rusage *usage)
+{
+    if (place->state == SEAT_RUNNING) {
+        record_activity(self, place);
+        place->death.cause =
+            atomic_load(&status_of(self, place)->raised) ? CAUSE_RAISED : CAUSE_OWN;
+    }
+    place->death.signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
+    place->death.exit_code = WIFSIGNALED(status) ? -1 : WEXITSTATUS(status);
+    place->death.rss_bytes = (uint64_t)usage->ru_maxrss * 1024;
+}
+
+static void reap(supervisor *self)
+{
+    struct signalfd_siginfo events[16];
+    while (read(self->child_events, events, sizeof events) > 0) {
+    }
+    bool left_strays = false;
+    for (;;) {
+        siginfo_t info = {0};
+        if (waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid == 0) {
+            break;
+        }
+        seat *place = seat_of(self, info.si_pid);
+        if (place) {
+            /* While the worker is a zombie, nothing else can have its group's number. */
+            kill(-place->pid, SIGKILL);
+        }
+        int status = 0;
+        struct rusage usage = {0};
+        wait4(info.si_pid, &status, 0, &usage);
+        left_strays |= place || (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
+        if (place) {
+            record_exit(self, place, status, &usage);
+            vacate(self, place);
+        }
+    }
+    if (left_strays && !self->closing) {
+        strays_end_new(self);
+    }
+}
+
+/* Births */
+
+static void become_worker(supervisor *self, uint32_t worker, pid_t parent, vecenv_seat *out)
+{
+    /* A group of its own keeps Ctrl-C away, and lets one signal end all that it starts. */
+    setpgid(0, 0);
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (getppid() != parent) {
+        _exit(EXIT_NOT_STARTED);
+    }
+    sigset_t none;
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, NULL);
+
+    const pool_settings *settings = &self->settings;
+    uint32_t first_env = first_env_of(worker, settings->num_workers, settings->num_envs);
+    *out = (vecenv_seat){
+        .segment = self->segment,
+        .stacks = self->stacks,
+        .worker = worker,
+        .num_workers = settings->num_workers,
+        .first_env = first_env,
+        .env_count =
+            first_env_of(worker + 1, settings->num_workers, settings->num_envs) - first_env,
+        .restarts = self->seats[worker].death.generation,
+        .beat_period = beat_period(self),
+    };
+    /* Only the socket: freeing the rest would copy pages that the worker can go on sharing. */
+    descriptor_close(&self->mailbox.socket);
+    descriptor_close(&self->child_events);
+}
+
+/* True in the new worker. */
+static bool spawn(supervisor *self, uint32_t worker, vecenv_seat *out)
+{
+    seat *place = &self->seats[worker];
+    *place = (seat){
+        .state = SEAT_RUNNING,
+        .spawned = place->spawned + 1,
+        .deaths_in_a_row = place->deaths_in_a_row,
+        .death = {.worker = worker, .generation = place->spawned, .env = NO_ENV},
+    };
+    memset(status_of(self, place), 0, sizeof(shared_status));
+    atomic_store(&status_of(self, place)->env, NO_ENV);
+    pid_t parent = getpid();
+    pid_t pid = self->hooks->fork_process();
+    if (pid == 0) {
+        become_worker(self, worker, parent, out);
+        return true;
+    }
+    if (pid < 0) {
+        place->death.cause = CAUSE_NO_FORK;
+        place->death.exit_code = errno;
+        vacate(self, place);
+        return false;
+    }
+    setpgid(pid, pid);
+    place->pid = place->death.pid = pid;
+    place->death.kind = NOTICE_SPAWNED;
+    tell_learner(self, &place->death, (vecenv_bytes){0});
+    return false;
+}
+
+static bool may_fill(const supervisor *self, uint32_t worker)
+{
+    const seat *place = &self->seats[worker];
+    bool allowed = place->spawned > 0 ? self->replacing : worker == 0 || self->rest_may_start;
+    return allowed && place->state == SEAT_VACANT && !self->closing;
+}
+
+/* The learner */
+
+static void begin_closing(supervisor *self, double grace)
+{
+    self->closing = true;
+    self->busy_grace = grace != 0 ? grace : default_busy_grace;
+    self->close_grace = grace != 0 ? grace : default_close_grace;
+    for (uint32_t i = 0; grace >= 0 && i < self->settings.num_workers; i++) {
+        self->seats[i].stuck = self->seats[i].silent = 0;
+        atomic_store(&channel_at(self->control, i, self->settings.num_workers)->closing,
+                     CHANNEL_CLOSING);
+    }
+    bell_ring(&hall_of(self)->workers, BELL_EVERYONE);
+}
+
+static void read_notices(supervisor *self)
+{
+    if (mailbox_exchange(&self->mailbox)) {
+        alert_learner(self);
+    }
+    notice news;
+    vecenv_bytes tail;
+    while (mailbox_take(&self->mailbox, &news, sizeof news, &tail)) {
+        seat *place = &self->seats[news.worker % self->settings.num_workers];
+        bool is_current = seat_has_process(place) && place->death.generation == news.generation;
+        if (news.kind == NOTICE_STARTED) {
+            self->replacing = true;
+        } else if (news.kind == NOTICE_SHUTDOWN) {
+            begin_closing(self, news.seconds);
+        } else if (news.kind == NOTICE_HEALTHY && is_current) {
+            place->deaths_in_a_row = 0;
+        } else if (news.kind == NOTICE_KILL && is_current) {
+            condemn(self, place, (death_cause)news.cause, news.seconds);
+        }
+    }
+}
+
+static bool must_end(const supervisor *self)
+{
+    /* The socket alone cannot tell: a child of the learner may hold its other end. */
+    if (self->mailbox.peer_gone || getppid() != self->settings.learner ||
+        mailbox_out_of_memory(&self->mailbox)) {
+        return true;
+    }
+    bool any_worker = false;
+    for (uint32_t i = 0; self->closing && i < self->settings.num_workers; i++) {
+        any_worker |= seat_has_process(&self->seats[i]);
+    }
+    return self->closing && (!any_worker || self->busy_grace < 0);
+}
+
+/* The loop */
+
+/* Returns the seconds until there is more to do, and in `vacancy` a seat to fill now, or -1. */
+static double survey(supervisor *self, double elapsed, int64_t *vacancy)
+{
+    double now = clock_now();
+    double pause = self->rest_may_start ? watch_period(self) : hurried_tick;
+    *vacancy = -1;
+    for (uint32_t i = self->settings.num_workers; i-- > 0;) {
+        seat *place = &self->seats[i];
+        watch_seat(self, place, elapsed);
+        if (place->state == SEAT_CONDEMNED) {
+            pause = sooner(pause, 4 * hurried_tick);
+        } else if (may_fill(self, i)) {
+            pause = sooner(pause, place->due - now);
+            *vacancy = place->due <= now ? i : *vacancy;
+        }
+    }
+    return pause;
+}
+
+static bool run(supervisor *self, vecenv_seat *out)
+{
+    for (double last = clock_now();;) {
+        read_notices(self);
+        reap(self);
+        if (must_end(self)) {
+            return false;
+        }
+        if (!self->rest_may_start && !self->closing) {
+            self->rest_may_start = self->hooks->may_start_rest(self->hooks->self);
+        }
+        double now = clock_now();
+        int64_t vacancy;
+        double pause = survey(self, sooner(now - last, 2 * watch_period(self)), &vacancy);
+        last = now;
+        if (vacancy >= 0 && spawn(self, (uint32_t)vacancy, out)) {
+            return true;
+        }
+        if (self->closing) {
+            /* Shows the learner that the wait is for the envs, not for a stuck supervisor. */
+            atomic_fetch_add(&hall_of(self)->notices, 1);
+        }
+        strays_take_census(self);
+        mailbox_wait(&self->mailbox, self->child_events, pause);
+    }
+}
+
+static void take_over_process(supervisor *self)
+{
+    /* A signal to the whole job is the learner's to handle; the supervisor ends when it does. */
+    sigset_t signals;
+    sigfillset(&signals);
+    sigprocmask(SIG_SETMASK, &signals, NULL);
+    setpgid(0, 0);
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    signal(SIGCHLD, SIG_DFL);
+    /* Workers inherit these: outside the foreground group, the terminal would stop them. */
+    signal(SIGTTOU, SIG_IGN);
+    signal(SIGTTIN, SIG_IGN);
+    /* Until a driver handles it, a request for the stack must not look like a crash. */
+    signal(vecenv_stack_signal(), SIG_IGN);
+    int nothing = open("/dev/null", O_RDONLY);
+    if (nothing > STDIN_FILENO) {
+        dup2(nothing, STDIN_FILENO);
+        close(nothing);
+    }
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGCHLD);
+    self->child_events = descriptor_move_up(signalfd(-1, &signals, SFD_NONBLOCK | SFD_CLOEXEC));
+}
+
+static bool set_up(supervisor *self, vecenv_bytes *tail)
+{
+    pid_t learner = getppid();
+    take_over_process(self);
+    mailbox *box = &self->mailbox;
+    while (!mailbox_take(box, &self->settings, sizeof self->settings, tail)) {
+        if (box->socket < 0 || box->peer_gone || mailbox_out_of_memory(box) ||
+            getppid() != learner) {
+            return false;
+        }
+        mailbox_wait(box, -1, 0.1);
+        mailbox_exchange(box);
+    }
+    if (strncmp(self->settings.version, VECENV_VERSION, sizeof self->settings.version) != 0) {
+        return false;
+    }
+    uint32_t count = self->settings.num_workers;
+    self->seats = calloc(count, sizeof *self->seats);
+    self->stacks = segment_create(SEGMENT_LABEL "-stacks");
+    return self->seats && self->stacks >= 0 && self->child_events >= 0 &&
+           segment_map(self->segment, 0, channel_offset(count, count), &self->control) == 0;
+}
+
+bool vecenv_supervise(vecenv_tether tether, const vecenv_supervisor_hooks *hooks, vecenv_seat *out)
+{
+    static supervisor self;
+    /* Static, so that what it owns is still reachable in a worker. */
+    static vecenv_buffer launch;
+    self = (supervisor){.hooks = hooks,
+                        .mailbox = {.socket = descriptor_move_up(tether.socket)},
+                        .segment = descriptor_move_up(tether.segment),
+                        .stacks = -1,
+                        .rest_may_start = !hooks->may_start_rest};
+    vecenv_bytes tail = {0};
+    if (set_up(&self, &tail)) {
+        launch = (vecenv_buffer){0};
+        buffer_append(&launch, tail.data, tail.size);
+        tail = buffer_bytes(&launch);
+        const char *env = read_name(&tail);
+        if (env && (!hooks->prepare || hooks->prepare(hooks->self, env, tail)) && run(&self, out)) {
+            return true;
+        }
+    }
+    strays_end_all(&self);
+    release(&self);
+    return false;
+}

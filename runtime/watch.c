@@ -1,0 +1,142 @@
+/* Deadlines and heartbeats. Time is counted in short capped ticks, because the clock runs on
+ * while the whole job is suspended, and that is no worker's fault. */
+#include <signal.h>
+#include <unistd.h>
+
+#include "ipc/clock.h"
+#include "runtime/children.h"
+#include "runtime/supervisor.h"
+
+static const double longest_tick = 0.1;
+static const double shortest_tick = 0.002;
+static const double longest_beat = 1.0;
+static const double stack_patience = 0.5;
+static const double closing_silence = 3.0;
+
+static double within(double period, double limit, double fraction)
+{
+    double wanted = limit > 0 ? sooner(period, limit * fraction) : period;
+    return wanted > shortest_tick ? wanted : shortest_tick;
+}
+
+double beat_period(const supervisor *self)
+{
+    return within(longest_beat, self->settings.heartbeat_timeout, 0.2);
+}
+
+double watch_period(const supervisor *self)
+{
+    const pool_settings *settings = &self->settings;
+    const double limits[] = {settings->start_timeout, settings->reset_timeout,
+                             settings->step_timeout, settings->heartbeat_timeout,
+                             self->closing ? self->busy_grace : 0};
+    double period = longest_tick;
+    for (size_t i = 0; i < sizeof limits / sizeof limits[0]; i++) {
+        period = within(period, limits[i], 0.1);
+    }
+    return period;
+}
+
+void record_activity(const supervisor *self, seat *place)
+{
+    const shared_status *status = status_of(self, place);
+    place->death.phase = atomic_load(&status->phase);
+    place->death.env = atomic_load(&status->env);
+}
+
+size_t read_stack(const supervisor *self, const seat *place, char text[STACK_KEPT])
+{
+    ssize_t size = pread(self->stacks, text, STACK_KEPT, (off_t)place->death.worker * STACK_STRIDE);
+    return size > 0 ? strnlen(text, (size_t)size) : 0;
+}
+
+static void kill_now(seat *place)
+{
+    kill(place->pid, SIGKILL);
+    place->state = SEAT_KILLED;
+}
+
+void condemn(supervisor *self, seat *place, death_cause cause, double seconds)
+{
+    if (place->state != SEAT_RUNNING) {
+        return;
+    }
+    record_activity(self, place);
+    place->death.cause = cause;
+    place->death.seconds = seconds;
+    if (self->closing || (cause != CAUSE_DEADLINE && cause != CAUSE_ABANDONED)) {
+        kill_now(place);
+        return;
+    }
+    kill(place->pid, vecenv_stack_signal());
+    place->state = SEAT_CONDEMNED;
+    place->stack_size = 0;
+    place->due = clock_now() + stack_patience;
+}
+
+/* The stack is complete once it has stopped growing. */
+static void await_stack(const supervisor *self, seat *place)
+{
+    char text[STACK_KEPT];
+    size_t size = read_stack(self, place, text);
+    if ((size > 0 && size == place->stack_size) || clock_now() >= place->due) {
+        kill_now(place);
+    }
+    place->stack_size = size;
+}
+
+static double deadline_of(const supervisor *self, uint32_t phase)
+{
+    if (self->closing) {
+        return phase == VECENV_PHASE_CLOSE ? self->close_grace : self->busy_grace;
+    }
+    switch (phase) {
+    case VECENV_PHASE_START:
+        return self->settings.start_timeout;
+    case VECENV_PHASE_RESET:
+        return self->settings.reset_timeout;
+    case VECENV_PHASE_STEP:
+        return self->settings.step_timeout;
+    default:
+        return 0;
+    }
+}
+
+/* A debugger or a slow disk silences a healthy worker, and a new one has yet to start beating. */
+static bool silence_is_excused(const seat *place)
+{
+    char state = process_state(place->pid);
+    return state == 't' || state == 'D' || (place->beat == 0 && state != 'T');
+}
+
+void watch_seat(supervisor *self, seat *place, double elapsed)
+{
+    if (place->state == SEAT_CONDEMNED) {
+        await_stack(self, place);
+    }
+    if (place->state != SEAT_RUNNING) {
+        return;
+    }
+    const shared_status *status = status_of(self, place);
+    /* Pairs with port_enter. */
+    uint32_t phase = atomic_load_explicit(&status->phase, memory_order_acquire);
+    uint32_t activity = atomic_load_explicit(&status->activity, memory_order_relaxed);
+    uint32_t beat = atomic_load_explicit(&status->beat, memory_order_relaxed);
+    place->stuck = activity == place->activity ? place->stuck + elapsed : 0;
+    place->silent = beat == place->beat ? place->silent + elapsed : 0;
+    place->activity = activity;
+    place->beat = beat;
+
+    double deadline = deadline_of(self, phase);
+    double longest_silence = self->closing ? closing_silence : self->settings.heartbeat_timeout;
+    if (deadline > 0 && place->stuck >= deadline) {
+        bool is_stopped = process_state(place->pid) == 'T';
+        condemn(self, place, is_stopped ? CAUSE_SILENT : CAUSE_DEADLINE, deadline);
+    } else if (longest_silence > 0 && place->silent >= longest_silence) {
+        if (silence_is_excused(place)) {
+            place->silent = 0;
+        } else {
+            condemn(self, place, CAUSE_SILENT, longest_silence);
+        }
+    }
+}

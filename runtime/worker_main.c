@@ -1,0 +1,75 @@
+/* vecenv-worker: the supervisor of a native pool, and by forking, each of its workers. */
+#include <execinfo.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "runtime/native.h"
+#include "runtime/protocol.h"
+
+enum { MOST_FRAMES = 64, SIGNAL_STACK_SIZE = 128 << 10, EXIT_USAGE = 64 };
+
+typedef struct launch {
+    const char *env;
+    vecenv_bytes options;
+} launch;
+
+static int stack_file = -1;
+
+static void write_stack(int signal_number)
+{
+    void *frames[MOST_FRAMES];
+    /* Safe here, because main has already made backtrace load its unwinder. */
+    backtrace_symbols_fd(frames, backtrace(frames, MOST_FRAMES), stack_file);
+    if (signal_number != vecenv_stack_signal()) {
+        raise(signal_number);
+    }
+}
+
+static void write_stack_on_signals(const vecenv_worker *worker)
+{
+    static char signal_stack[SIGNAL_STACK_SIZE];
+    const int signals[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, vecenv_stack_signal()};
+    struct sigaction action = {.sa_handler = write_stack,
+                               .sa_flags = (int)(SA_ONSTACK | SA_RESETHAND | SA_NODEFER)};
+    stack_file = vecenv_worker_stack_file(worker);
+    sigaltstack(&(stack_t){.ss_sp = signal_stack, .ss_size = sizeof signal_stack}, NULL);
+    for (size_t i = 0; i < sizeof signals / sizeof signals[0]; i++) {
+        sigaction(signals[i], &action, NULL);
+    }
+}
+
+static bool remember_launch(void *self, const char *env, vecenv_bytes options)
+{
+    *(launch *)self = (launch){env, options};
+    return true;
+}
+
+int main(int argc, char **argv)
+{
+    if (argc == 2 && strcmp(argv[1], "--version") == 0) {
+        puts("vecenv-worker " VECENV_VERSION);
+        return EXIT_SUCCESS;
+    }
+    if (argc != 2 || strcmp(argv[1], "--supervise") != 0) {
+        fputs("vecenv-worker runs native envs for libvecenv, which starts it by itself.\n", stderr);
+        return EXIT_USAGE;
+    }
+    void *frame;
+    backtrace(&frame, 1);
+
+    launch given;
+    vecenv_seat seat;
+    vecenv_supervisor_hooks hooks = {
+        .self = &given, .fork_process = fork, .prepare = remember_launch};
+    if (!vecenv_supervise(VECENV_PROGRAM_TETHER, &hooks, &seat)) {
+        return EXIT_SUCCESS;
+    }
+    vecenv_worker *worker = vecenv_worker_attach(&seat);
+    if (!worker) {
+        return EXIT_NO_RESOURCES;
+    }
+    write_stack_on_signals(worker);
+    return native_run(worker, &seat, given.env, given.options);
+}

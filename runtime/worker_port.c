@@ -1,0 +1,204 @@
+#include <fcntl.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include "ipc/clock.h"
+#include "runtime/worker.h"
+
+int vecenv_stack_signal(void)
+{
+    return SIGRTMAX - 2;
+}
+
+static int orphan_signal(void)
+{
+    return SIGRTMAX - 3;
+}
+
+static void end_own_group(int signal_number)
+{
+    (void)signal_number;
+    kill(0, SIGKILL);
+}
+
+/* If the supervisor is killed, nobody is left to end what this worker started. */
+static void die_with_supervisor(void)
+{
+    if (getpgrp() == getpid()) {
+        sigaction(orphan_signal(), &(struct sigaction){.sa_handler = end_own_group}, NULL);
+        prctl(PR_SET_PDEATHSIG, orphan_signal());
+    }
+}
+
+static void *beat(void *argument)
+{
+    const worker_port *port = argument;
+    for (uint32_t count = 1;; count++) {
+        atomic_store_explicit(&port->channel->status.beat, count, memory_order_relaxed);
+        clock_sleep(port->seat.beat_period);
+    }
+    return NULL;
+}
+
+static bool start_heartbeat(worker_port *port)
+{
+    /* The thread inherits this mask, which leaves the env's signals to the env's thread. */
+    sigset_t blocked;
+    sigset_t before;
+    sigfillset(&blocked);
+    sigdelset(&blocked, orphan_signal());
+    pthread_sigmask(SIG_SETMASK, &blocked, &before);
+    pthread_t thread;
+    bool started = pthread_create(&thread, NULL, beat, port) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (started) {
+        pthread_detach(thread);
+    }
+    return started;
+}
+
+/* Opened anew, because the inherited descriptor shares its offset with every other worker. */
+static int open_stack_file(const vecenv_seat *seat)
+{
+    char path[64];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", seat->stacks);
+    int file = open(path, O_WRONLY | O_CLOEXEC);
+    close(seat->stacks);
+    if (file < 0) {
+        return open("/dev/null", O_WRONLY | O_CLOEXEC);
+    }
+    lseek(file, (off_t)seat->worker * STACK_STRIDE, SEEK_SET);
+    return file;
+}
+
+bool port_attach(worker_port *port, const vecenv_seat *seat)
+{
+    mapping hall;
+    mapping channel;
+    fcntl(seat->segment, F_SETFD, FD_CLOEXEC);
+    if (segment_map(seat->segment, 0, HALL_SIZE, &hall) != 0 ||
+        segment_map(seat->segment, channel_offset(seat->worker, seat->num_workers),
+                    channel_size(seat->num_workers), &channel) != 0) {
+        return false;
+    }
+    *port = (worker_port){.seat = *seat,
+                          .hall = (shared_hall *)hall.base,
+                          .channel = (shared_channel *)channel.base,
+                          .spinner = spinner_for(seat->num_workers + 1),
+                          .stack_file = open_stack_file(seat)};
+    die_with_supervisor();
+    return start_heartbeat(port);
+}
+
+void port_enter(worker_port *port, vecenv_phase phase, int32_t env)
+{
+    shared_status *status = &port->channel->status;
+    atomic_store_explicit(&status->activity, ++port->activity, memory_order_relaxed);
+    atomic_store_explicit(&status->env, env, memory_order_relaxed);
+    /* Pairs with the supervisor, which must not time a new phase from an old activity. */
+    atomic_store_explicit(&status->phase, phase, memory_order_release);
+}
+
+/* Only the last of the replies that the learner awaits wakes it, unless this one is `urgent`. */
+static void wake_learner(worker_port *port, bool urgent)
+{
+    bell_fence();
+    _Atomic uint32_t *asleep = &port->channel->learner_asleep;
+    if (atomic_load_explicit(asleep, memory_order_relaxed) && atomic_exchange(asleep, 0) &&
+        (atomic_fetch_sub(&port->hall->awaited, 1) <= 1 || urgent)) {
+        bell_ring(&port->hall->learner_bell, BELL_EVERYONE);
+    }
+}
+
+static bool is_closing(const worker_port *port)
+{
+    return atomic_load_explicit(&port->channel->closing, memory_order_relaxed) == CHANNEL_CLOSING;
+}
+
+typedef stream_state attempt_function(worker_port *port);
+
+static stream_state attempt_then_sleep(worker_port *port, attempt_function *attempt)
+{
+    uint32_t ticket = bell_ticket(&port->hall->workers);
+    atomic_store_explicit(&port->channel->worker_asleep, 1, memory_order_relaxed);
+    bell_fence();
+    stream_state state = attempt(port);
+    if (state == STREAM_WAITING && !is_closing(port)) {
+        if (port->stream.in.data) {
+            stream_republish(&port->stream);
+        }
+        bell_wait(&port->hall->workers, ticket, bell_group(port->seat.worker), 0);
+    }
+    atomic_store_explicit(&port->channel->worker_asleep, 0, memory_order_relaxed);
+    return state;
+}
+
+/* Repeats `attempt`, whose last outcome was `state`, until it is done. */
+static bool persist(worker_port *port, attempt_function *attempt, stream_state state)
+{
+    while (state != STREAM_DONE && !is_closing(port)) {
+        if (state == STREAM_MOVED) {
+            wake_learner(port, true);
+            spinner_done(&port->spinner);
+            state = attempt(port);
+        } else if (state != STREAM_WAITING) {
+            _exit(state == STREAM_CORRUPT ? EXIT_CORRUPT : EXIT_NO_RESOURCES);
+        } else if (spinner_spin(&port->spinner)) {
+            state = attempt(port);
+        } else {
+            state = attempt_then_sleep(port, attempt);
+        }
+    }
+    spinner_done(&port->spinner);
+    return state == STREAM_DONE;
+}
+
+static stream_state try_admission(worker_port *port)
+{
+    /* Pairs with link_admit, which clears the rings first. */
+    uint32_t admitted = atomic_load_explicit(&port->channel->admitted, memory_order_acquire);
+    return admitted == port->seat.restarts + 1 ? STREAM_DONE : STREAM_WAITING;
+}
+
+bool port_await_admission(worker_port *port)
+{
+    if (!persist(port, try_admission, try_admission(port))) {
+        return false;
+    }
+    shared_channel *channel = port->channel;
+    size_t capacity = ring_capacity(port->seat.num_workers);
+    stream_open(
+        &port->stream, ring_writer(&channel->replies, reply_bytes(channel, capacity), capacity),
+        ring_reader(&channel->commands, command_bytes(channel), capacity), port->seat.restarts);
+    return true;
+}
+
+static stream_state try_receive(worker_port *port)
+{
+    return stream_receive(&port->stream);
+}
+
+bool port_receive(worker_port *port)
+{
+    return persist(port, try_receive, STREAM_WAITING);
+}
+
+static stream_state try_flush(worker_port *port)
+{
+    return stream_flush(&port->stream);
+}
+
+bool port_send(worker_port *port, enum message_kind kind, vecenv_bytes body)
+{
+    stream_state state = stream_send(&port->stream, kind, body);
+    if (state != STREAM_DONE && !persist(port, try_flush, state)) {
+        return false;
+    }
+    if (kind == REPLY_DONE) {
+        wake_learner(port, false);
+    }
+    return true;
+}
