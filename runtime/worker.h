@@ -3,6 +3,7 @@
 #define RUNTIME_WORKER_H
 
 #include "ipc/stream.h"
+#include "runtime/homing.h"
 #include "runtime/protocol.h"
 #include "runtime/shared.h"
 #include "runtime/space.h"
@@ -13,6 +14,7 @@ typedef struct worker_port {
     shared_channel *channel;
     stream stream;
     spinner spinner;
+    homing homing;
     uint32_t activity;
     int stack_file;
 } worker_port;

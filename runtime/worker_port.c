@@ -88,6 +88,7 @@ bool port_attach(worker_port *port, const vecenv_seat *seat)
                           .hall = (shared_hall *)hall.base,
                           .channel = (shared_channel *)channel.base,
                           .spinner = spinner_for(seat->num_workers + 1),
+                          .homing = homing_for(seat->worker, seat->num_workers),
                           .stack_file = open_stack_file(seat)};
     die_with_supervisor();
     return start_heartbeat(port);
@@ -183,6 +184,7 @@ static stream_state try_receive(worker_port *port)
 
 bool port_receive(worker_port *port)
 {
+    homing_return(&port->homing);
     return persist(port, try_receive, STREAM_WAITING);
 }
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import pickle
-import zlib
 from typing import Any
 
 import numpy as np
@@ -16,6 +14,7 @@ from gymnasium.vector import utils
 from vecenv import _arguments
 from vecenv._coerce import coerce
 from vecenv._layout import Layout, name_of
+from vecenv._pickling import unpack_traits
 from vecenv._spaces import Description, native_space
 
 
@@ -27,7 +26,7 @@ def read_traits(descriptions: list[Description | None]) -> list[dict[str, Any]]:
         traits: dict[str, Any] = {"metadata": {"render_modes": []}, "render_mode": None}
         traits.update({key: native_space(first[key]) for key in first})
         return [traits] * len(descriptions)
-    load = functools.cache(lambda packed: pickle.loads(zlib.decompress(packed)))
+    load = functools.cache(unpack_traits)
     return [load(description["python"]) for description in descriptions if description]
 
 

@@ -7,7 +7,6 @@ import os
 import pickle
 import sys
 import warnings
-import zlib
 from typing import Any, Callable
 
 import gymnasium
@@ -16,7 +15,7 @@ import numpy as np
 from vecenv import _random_streams
 from vecenv._coerce import coerce
 from vecenv._layout import Layout, name_of
-from vecenv._pickling import describe_error, dumps_for_learner, format_error
+from vecenv._pickling import describe_error, format_error, pack_traits
 from vecenv._plan import Plan, Seat
 from vecenv._spaces import Description, describe
 
@@ -65,7 +64,7 @@ class EnvHost:
             if env == 0 and plan.method != "fork":
                 _random_streams.before_factories(plan.entropy, seat)
                 _register(plan.registrations)
-            made = self._load(plan.factories[env])()
+            made = self._load(plan.factories[seat.first_env + env])()
         self._adopt(made)
         if env == seat.env_count - 1:
             _random_streams.after_factories(plan.entropy, seat)
@@ -74,7 +73,7 @@ class EnvHost:
         if seat.first_env + env == 0:
             description = {key: describe(space) for key, space in traits.items()}
             traits.update(metadata=dict(made.metadata), render_mode=made.render_mode)
-        return {**description, "python": zlib.compress(dumps_for_learner(traits), 1)}
+        return {**description, "python": pack_traits(traits)}
 
     def _adopt(self, made: Any) -> None:
         if not all(hasattr(made, name) for name in ("reset", "step", "observation_space")):

@@ -14,6 +14,7 @@ import pickle
 import sys
 import traceback
 import types
+import zlib
 from typing import Any
 
 import cloudpickle
@@ -91,7 +92,24 @@ def dumps_for_worker(value: Any) -> bytes:
 
 
 def dumps_for_learner(value: Any) -> bytes:
+    with contextlib.suppress(Exception):
+        # Several times faster, and the same unless it names something in the main module.
+        plain = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        if b"__main__" not in plain:
+            return plain
     return _dumps(value, to_learner=True)
+
+
+def pack_traits(traits: dict[str, Any]) -> tuple[bool, bytes]:
+    """An image space holds four arrays of the image's size, which compress to almost nothing."""
+    pickled = dumps_for_learner(traits)
+    is_large = len(pickled) > 1 << 14
+    return is_large, zlib.compress(pickled, 1) if is_large else pickled
+
+
+def unpack_traits(packed: tuple[bool, bytes]) -> Any:
+    is_compressed, data = packed
+    return pickle.loads(zlib.decompress(data) if is_compressed else data)
 
 
 def _unconstructed(kind: type[BaseException], args: Any, attributes: Any) -> BaseException:

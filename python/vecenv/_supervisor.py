@@ -10,12 +10,12 @@ import os
 import pickle
 import signal
 import tempfile
-import traceback
 from typing import Any, NoReturn
 
 from vecenv import _bridge, _environment, _random_streams, _worker
 from vecenv._host import flush_streams
 from vecenv._plan import Plan, Seat, python_command
+from vecenv._rehearsal import rehearse
 from vecenv._shared_imports import ImportReport
 
 
@@ -45,13 +45,16 @@ class _Hooks:
     def may_start_rest(self) -> bool:
         if self.report and self.report.import_if_written():
             self.report = None
+            rehearse()
             _prepare_for_forking()
         return self.report is None
 
 
 def _exec_worker(seat: Seat, plan: Plan) -> NoReturn:
+    own = range(seat.first_env, seat.first_env + seat.env_count)
+    factories = [factory if env in own else None for env, factory in enumerate(plan.factories)]
     with tempfile.TemporaryFile() as file:
-        pickle.dump((seat, plan), file)
+        pickle.dump((seat, dataclasses.replace(plan, factories=factories)), file)
         file.seek(0)
         for descriptor in (file.fileno(), seat.segment, seat.stacks):
             os.set_inheritable(descriptor, True)
@@ -61,34 +64,28 @@ def _exec_worker(seat: Seat, plan: Plan) -> NoReturn:
         os.execv(command[0], command)
 
 
-def _supervise(tether: tuple[int, ...], inherited: Plan | None) -> NoReturn:
-    try:
-        hooks = _Hooks(inherited)
-        fields = _bridge.supervise(tether, hooks)
-        if fields is None:
-            os._exit(0)
-        seat, plan = Seat(*fields), hooks.plan
-        own = plan.factories[seat.first_env : seat.first_env + seat.env_count]
-        plan = dataclasses.replace(plan, factories=own)
-        if plan.method == "spawn":
-            _exec_worker(seat, plan)
-        if plan.variables[seat.worker] != plan.variables[0]:
-            limits = _environment.thread_limits()
-            _environment.adopt(plan.environment, plan.variables[seat.worker])
-            if _environment.thread_limits() != limits:
-                _environment.limit_loaded_libraries()
-        _worker.run(seat, plan, hooks.report)
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(1)
+def _supervise(tether: tuple[int, ...], inherited: Plan | None) -> None:
+    """Returns only in a worker, once it has closed its envs."""
+    hooks = _Hooks(inherited)
+    fields = _bridge.supervise(tether, hooks)
+    if fields is None:
+        os._exit(0)
+    seat, plan = Seat(*fields), hooks.plan
+    if plan.method == "spawn":
+        _exec_worker(seat, plan)
+    if plan.variables[seat.worker] != plan.variables[0]:
+        limits = _environment.thread_limits()
+        _environment.adopt(plan.environment, plan.variables[seat.worker])
+        if _environment.thread_limits() != limits:
+            _environment.limit_loaded_libraries()
+    _worker.run(seat, plan, hooks.report)
 
 
 def run_forked(tether: tuple[int, ...], plan: Plan) -> NoReturn:
     # The learner's garbage is the learner's to finalize.
     gc.freeze()
     _forget_signal_handlers()
-    _supervise(tether, plan)
+    _worker.live_as_child(lambda: _supervise(tether, plan))
 
 
 def _forget_signal_handlers() -> None:
@@ -102,4 +99,4 @@ def _forget_signal_handlers() -> None:
 
 def main() -> NoReturn:
     _forget_signal_handlers()
-    _supervise((), None)
+    _worker.live_as_child(lambda: _supervise((), None))

@@ -6,11 +6,12 @@ import atexit
 import contextlib
 import faulthandler
 import multiprocessing.process
+import multiprocessing.util
 import os
 import pickle
 import signal
 import sys
-from typing import NoReturn
+from typing import Any, Callable, NoReturn
 
 from vecenv import _bridge
 from vecenv._host import EnvHost, flush_streams
@@ -33,7 +34,6 @@ def _write_stacks_to(stack_file: int, stack_signal: int) -> None:
         faulthandler.unregister(stack_signal)
         os._exit = _exit
 
-    signal.signal(stack_signal, signal.SIG_IGN)
     faulthandler.enable(stack_file)
     faulthandler.register(stack_signal, stack_file)
     os._exit = exit_with_stack  # type: ignore[assignment]
@@ -44,32 +44,34 @@ def _serve(host: EnvHost) -> None:
     _bridge.work(host, dumps_for_learner)
 
 
-class _WorkerProcess(multiprocessing.process.BaseProcess):
-    """Never started, only entered: its bootstrap renews the queues and locks that came through
-    the fork, and at the end flushes and joins, as in any child of multiprocessing."""
-
+class _Child(multiprocessing.process.BaseProcess):
     _start_method = None
 
 
-def run(seat: Seat, plan: Plan, report: ImportReport | None) -> NoReturn:
-    stack_file, stack_signal = _bridge.attach(tuple(seat))
-    _write_stacks_to(stack_file, stack_signal)
-    sys.argv = plan.argv
-    host = EnvHost(seat, plan, stack_file, report.recording if report else contextlib.nullcontext)
-    process = _WorkerProcess(
-        target=_serve, args=(host,), name=f"vecenv-worker-{seat.worker}", daemon=False
-    )
-    process.authkey = plan.authkey
-    # Some envs tell their workers apart by it.
-    process._identity = (*process._identity[:-1], seat.worker + 1)  # type: ignore[has-type]
-    code = process._bootstrap()  # type: ignore[attr-defined]
+def live_as_child(body: Callable[[], None]) -> NoReturn:
+    """Runs `body` as multiprocessing runs a child's target, but one that may have children."""
+    code = _Child(target=body, daemon=False)._bootstrap()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     flush_streams()
     _exit(code)
+
+
+def run(seat: Seat, plan: Plan, report: ImportReport | None) -> None:
+    stack_file, stack_signal = _bridge.attach(tuple(seat))
+    _write_stacks_to(stack_file, stack_signal)
+    sys.argv = plan.argv
+    process: Any = multiprocessing.current_process()
+    process.name = f"vecenv-worker-{seat.worker}"
+    process.authkey = plan.authkey
+    # Some envs tell their workers apart by it.
+    process._identity = (seat.worker + 1,)
+    # Renews the queues, locks and proxies that came through the fork.
+    multiprocessing.util._run_after_forkers()  # type: ignore[attr-defined]
+    _serve(EnvHost(seat, plan, stack_file, report.recording if report else contextlib.nullcontext))
 
 
 def main() -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with open(int(os.environ.pop(PLAN_VARIABLE)), "rb") as file:
         seat, plan = pickle.load(file)
-    run(seat, plan, None)
+    live_as_child(lambda: run(seat, plan, None))

@@ -1,0 +1,47 @@
+"""Does in the supervisor, once, the set-up that libraries put off until their first use.
+
+Left to the workers, each would fill the same caches and tables in pages of its own: 0.3 MiB for
+Gymnasium and NumPy, and 0.5 MiB more for MuJoCo. None of the user's code runs here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from vecenv._pickling import pack_traits
+
+# Python specializes a function, by writing to it, only after several calls.
+_REPEATS = 10
+
+
+class _StandIn(gymnasium.Env[Any, Any]):
+    def __init__(self) -> None:
+        bound = np.ones(2, np.float32)
+        self.observation_space = gymnasium.spaces.Box(-bound, bound)
+        self.action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        return self.np_random.uniform(size=2).astype(np.float32), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        return np.zeros(2, np.float32), float(action in self.action_space), False, False, {}
+
+
+def rehearse() -> None:
+    # It only saves memory, so nothing that goes wrong here may stop the pool.
+    with contextlib.suppress(Exception):
+        for seed in range(_REPEATS):
+            env = gymnasium.make(EnvSpec("StandIn-v0", _StandIn, max_episode_steps=2))
+            pack_traits({"spaces": (env.observation_space, env.action_space)})
+            env.reset(seed=seed)
+            env.step(np.int64(0))
+        if "mujoco" in sys.modules:
+            mujoco = sys.modules["mujoco"]
+            mujoco.MjData(mujoco.MjModel.from_xml_string("<mujoco/>"))
