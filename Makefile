@@ -39,7 +39,7 @@ $(BUILD)/%.o: %.c Makefile
 	$(COMPILE) -c $< -o $@
 
 $(BUILD)/python/%.o: python/%.c Makefile
-	@test -e $(PYTHON_INCLUDE)/Python.h || scripts/system-packages python3-dev
+	@scripts/system-packages --for $(PYTHON) python3-dev
 	@mkdir -p $(@D)
 	$(COMPILE) -fvisibility=hidden -isystem $(PYTHON_INCLUDE) -c $< -o $@
 

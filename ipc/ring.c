@@ -23,7 +23,7 @@ static ssize_t movable(ring *side, size_t lead, size_t wanted)
     if (side->peer + lead - side->position < wanted) {
         /* Pairs with ring_publish. */
         uint64_t peer = atomic_load_explicit(side->theirs, memory_order_acquire);
-        if (peer < side->peer || peer + lead - side->position > side->capacity) {
+        if (peer - side->peer > side->capacity || peer + lead - side->position > side->capacity) {
             return RING_CORRUPT;
         }
         side->peer = peer;

@@ -1,0 +1,111 @@
+/* Sabotages the first point of a run, then the second, and so on until a run meets no sabotage. */
+#include <stdio.h>
+
+#include "tests/c/saboteur.h"
+#include "tests/c/support.h"
+
+TestSuite(sweeps, .timeout = 600);
+
+/* A death may fail the first start or a call. Anything else must go through. */
+static vecenv_status live(vecenv_config config, vecenv_pool **pool, uint64_t *faults)
+{
+    vecenv_status status = vecenv_open(&config, pool);
+    if (status != VECENV_OK) {
+        return status;
+    }
+    model run = model_of(*pool, config.autoreset, 2);
+    status = set_reward(*pool, run.reward = 5);
+    status = status ? status : model_reset(&run, 1);
+    for (int step = 0; step < 6 && status == VECENV_OK; step++) {
+        status = model_step(&run);
+        if (step == 0 && status == VECENV_OK) {
+            status = get_attribute(*pool, "reward");
+            cr_assert(status != VECENV_OK || value_of(*pool, 1) == 5);
+            status = status >= VECENV_E_WORKER_CRASH ? VECENV_OK : status;
+        }
+    }
+    *faults = vecenv_fault_count(*pool);
+    cr_assert_lt(status, VECENV_E_WORKER_CRASH, "%s", vecenv_error_message(*pool));
+    return status;
+}
+
+typedef struct tally {
+    int points;
+    int survived; /* runs that went on to their end through an extra fault */
+} tally;
+
+static tally sweep(sabotage_kind kind, vecenv_autoreset mode, bool with_restart)
+{
+    sabotage *plan = sabotage_share();
+    vecenv_config config =
+        synthetic(2, 1, with_restart ? "episode_length=2 failure=exit fail_at=2" : "episode_length=2");
+    config.autoreset = mode;
+    config.worker_program = built("sabotaged-worker");
+    for (tally count = {0};; count.points++) {
+        int descriptors = begin_leak_check();
+        long allocations = sabotage_live_allocations();
+        plan->countdown = count.points + 1;
+        plan->kind = kind;
+        vecenv_pool *pool;
+        uint64_t faults = 0;
+        vecenv_status status = live(config, &pool, &faults);
+        bool is_expected = kind != SABOTAGE_KILL_WORKER || status == VECENV_E_WORKER_KILLED;
+        cr_assert(status == VECENV_OK ||
+                      (plan->countdown <= 0 && is_expected && *vecenv_error_message(pool)),
+                  "point %d: status %d: %s", count.points, status, vecenv_error_message(pool));
+        vecenv_close(pool);
+        plan->kind = SABOTAGE_NONE;
+        cr_assert_eq(sabotage_live_allocations(), allocations, "point %d leaked", count.points);
+        end_leak_check(descriptors);
+        if (plan->countdown > 0) {
+            return count;
+        }
+        count.survived += status == VECENV_OK && faults > with_restart;
+    }
+}
+
+static void expect_kills_survived(vecenv_autoreset mode, bool with_restart)
+{
+    tally count = sweep(SABOTAGE_KILL_WORKER, mode, with_restart);
+    cr_assert_gt(count.survived, 300, "%d of %d", count.survived, count.points);
+}
+
+Test(sweeps, a_worker_and_its_replacement_may_die_anywhere_under_next_step)
+{
+    expect_kills_survived(VECENV_AUTORESET_NEXT_STEP, true);
+}
+
+Test(sweeps, a_worker_may_die_anywhere_under_same_step)
+{
+    expect_kills_survived(VECENV_AUTORESET_SAME_STEP, false);
+}
+
+Test(sweeps, a_worker_may_die_anywhere_with_no_autoreset)
+{
+    expect_kills_survived(VECENV_AUTORESET_DISABLED, false);
+}
+
+Test(sweeps, any_allocation_map_or_spawn_may_fail_in_the_learner)
+{
+    cr_assert_gt(sweep(SABOTAGE_LEARNER_RESOURCES, VECENV_AUTORESET_SAME_STEP, true).points, 30);
+}
+
+Test(sweeps, any_allocation_map_or_fork_may_fail_in_the_supervisor_or_a_worker)
+{
+    tally count = sweep(SABOTAGE_PROGRAM_RESOURCES, VECENV_AUTORESET_SAME_STEP, true);
+    cr_assert_gt(count.survived, 20, "%d of %d", count.survived, count.points);
+}
+
+Test(sweeps, without_memfd_the_segment_comes_from_shm_open)
+{
+    sabotage_share()->kind = SABOTAGE_NO_MEMFD;
+    int descriptors = begin_leak_check();
+    vecenv_config config = synthetic(2, 1, "episode_length=2 failure=abort");
+    config.worker_program = built("sabotaged-worker");
+    vecenv_pool *pool;
+    uint64_t faults = 0;
+    EXPECT_OK(pool, live(config, &pool, &faults));
+    EXPECT_TEXT(last_fault(pool)->stack, "vecenv_worker_run");
+    vecenv_close(pool);
+    end_leak_check(descriptors);
+}

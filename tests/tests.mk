@@ -1,0 +1,94 @@
+# Targets for working on vecenv. Each installs what it needs.
+
+.PHONY: venv demo bench test test-c test-python test-sanitizers lint format criterion
+
+JOBS := $(shell nproc)
+VENV_PYTHON := $(VENV)/bin/python
+
+$(VENV)/runs: pyproject.toml
+	@scripts/system-packages --for $(PYTHON) gcc python3-dev python3-venv
+	$(PYTHON) -m venv $(VENV)
+	$(VENV_PYTHON) -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/develops: $(VENV)/runs
+	$(VENV_PYTHON) -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+venv: $(VENV)/develops ## make the virtual environment for development
+	@$(MAKE) --no-print-directory -s -j$(JOBS) package
+
+demo: $(VENV)/runs ## step real envs, kill a worker, and compare speeds
+	@$(MAKE) --no-print-directory -s -j$(JOBS) package
+	$(VENV_PYTHON) examples/demo.py
+
+bench: venv ## measure speed, memory, start-up and idle cost beside Gymnasium
+	$(VENV_PYTHON) bench/run.py
+
+test: venv ## run the C tests and the Python tests
+	@$(MAKE) --no-print-directory test-c test-python -j1
+
+test-python: venv ## run the Python tests
+	@scripts/system-packages pkg-config
+	$(VENV_PYTHON) -m pytest
+
+# The C tests
+
+SABOTAGE := $(foreach name,malloc calloc realloc free strdup strndup mmap fork memfd_create \
+	socketpair posix_fallocate pthread_create posix_spawnp,-Wl,--wrap=$(name))
+TEST_OBJECTS := $(call objects,$(wildcard tests/c/*.c))
+TEST_PLUGINS := $(patsubst tests/c/plugins/%.c,$(BUILD)/%.so,$(wildcard tests/c/plugins/*.c))
+WATCHED_SOURCES := $(wildcard runtime/worker.c runtime/worker_port.c runtime/native.c ipc/ring.c \
+	ipc/stream.c envs/synthetic.c)
+
+$(BUILD)/watched/%.o: %.c Makefile
+	@mkdir -p $(@D)
+	$(COMPILE) -O1 -finstrument-functions -c $< -o $@
+
+$(BUILD)/sabotaged-worker: $(call objects,$(addprefix watched/,$(WATCHED_SOURCES)) \
+		$(filter-out $(WATCHED_SOURCES),$(PROGRAM_SOURCES) $(LIBRARY_SOURCES)) tests/c/saboteur.c)
+	$(LINK) -rdynamic $(SABOTAGE) $^ $(LIBC) -lm -o $@
+
+$(TEST_PLUGINS): $(BUILD)/%.so: $(BUILD)/tests/c/plugins/%.o
+	$(LINK) -shared $< -o $@
+
+$(BUILD)/c-tests: $(TEST_OBJECTS) $(LIBRARY_OBJECTS) | $(BUILD)/vecenv-worker \
+		$(BUILD)/sabotaged-worker $(TEST_PLUGINS)
+	$(LINK) $(SABOTAGE) $^ $(LIBC) -lcriterion -o $@
+
+criterion:
+	@scripts/system-packages gcc libcriterion-dev
+
+test-c: criterion ## run the C tests
+	@$(MAKE) --no-print-directory -s -j$(JOBS) $(BUILD)/c-tests
+	$(RUN_WITH) $(BUILD)/c-tests $(C_TEST_FLAGS)
+
+# A report from a worker would pass for one more crash, so reports go to files, and any file fails.
+# Without address randomization, because older sanitizers cannot start under a newer kernel's.
+define sanitized
+	rm -f build/$(1)/report.*
+	$(foreach tool,ASAN UBSAN TSAN,$(tool)_OPTIONS=log_path=$(CURDIR)/build/$(1)/report) \
+	$(MAKE) --no-print-directory test-c BUILD=build/$(1) CFLAGS='-O1 -g' SANITIZE='$(2)' \
+		RUN_WITH='setarch -R' C_TEST_FLAGS='$(3)'; status=$$?; \
+	! grep -s '' build/$(1)/report.* && exit $$status
+endef
+ADDRESS := -fsanitize=address,undefined -fno-sanitize-recover=all -static-libasan -static-libubsan
+
+test-sanitizers: ## run the C tests under ASan and UBSan, and those of the rings under TSan
+	$(call sanitized,address,$(ADDRESS),)
+	$(call sanitized,thread,-fsanitize=thread -Wno-tsan,--filter "rings/*")
+
+C_FILES := $(wildcard $(addsuffix /*.[ch],include/vecenv ipc runtime envs python/bridge examples \
+	tests/c tests/c/plugins))
+
+lint: venv criterion ## run clang-format, clang-tidy, ruff and mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)
+	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P $(JOBS) -I FILE \
+		$(VENV)/bin/clang-tidy --quiet FILE -- $(LANGUAGE) -isystem $(PYTHON_INCLUDE)
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+
+format: venv ## format all code
+	$(VENV)/bin/clang-format -i $(C_FILES)
+	$(VENV)/bin/ruff format
