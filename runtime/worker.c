@@ -24,7 +24,7 @@ struct vecenv_worker {
     struct spare_seed {
         uint8_t bytes[SEED_SIZE];
         uint8_t size;
-    } * spare_seeds;
+    } *spare_seeds;
 
     vecenv_value *actions;
     vecenv_buffer reply;

@@ -67,6 +67,7 @@ test-c: criterion ## run the C tests
 # Without address randomization, because older sanitizers cannot start under a newer kernel's.
 define sanitized
 	rm -f build/$(1)/report.*
+	LSAN_OPTIONS=suppressions=$(CURDIR)/tests/c/leaks.supp:print_suppressions=0 \
 	$(foreach tool,ASAN UBSAN TSAN,$(tool)_OPTIONS=log_path=$(CURDIR)/build/$(1)/report) \
 	$(MAKE) --no-print-directory test-c BUILD=build/$(1) CFLAGS='-O1 -g' SANITIZE='$(2)' \
 		RUN_WITH='setarch -R' C_TEST_FLAGS='$(3)'; status=$$?; \

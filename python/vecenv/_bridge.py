@@ -15,7 +15,7 @@ import numpy as np
 from vecenv._infos import merge_mixed
 
 # Indexed by vecenv_dtype.
-DTYPES = tuple(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split()))
+DTYPES = tuple(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]))
 
 
 class Status(enum.IntEnum):

@@ -71,7 +71,9 @@ class EnvHost:
         traits = {"observation_space": made.observation_space, "action_space": made.action_space}
         description: Description = {}
         if seat.first_env + env == 0:
-            description = {key: describe(space) for key, space in traits.items()}
+            description = {
+                key: describe(space, key == "action_space") for key, space in traits.items()
+            }
             traits.update(metadata=dict(made.metadata), render_mode=made.render_mode)
         return {**description, "python": pack_traits(traits)}
 

@@ -20,7 +20,6 @@ from vecenv._host import flush_streams
 from vecenv._plan import Plan, python_command
 from vecenv._pool import Pool, Settings
 
-
 WorkerEnv = Optional[Union[Mapping[str, Any], Callable[[int], Mapping[str, Any]]]]
 
 

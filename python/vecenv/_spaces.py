@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector.utils import concatenate
+from gymnasium.vector.utils import batch_space, concatenate
 
 from vecenv._bridge import DTYPES
 
@@ -41,19 +42,24 @@ def _describe_leaf(space: Any, base: type) -> Description:
     }
 
 
-def describe(space: Any, depth: int = 0) -> Description:
+def describe(space: Any, is_action: bool, depth: int = 0) -> Description:
     """Parts with a "dtype" travel as columns, and those with neither that nor "spaces" as objects."""
     for base in _LEAF_TYPES:
         if _batches_as(space, base) and space.dtype in DTYPES and len(space.shape) <= _MOST_AXES:
             return _describe_leaf(space, base)
     if depth < _DEEPEST and _batches_as(space, spaces.Tuple):
-        return {"type": "Tuple", "spaces": [describe(part, depth + 1) for part in space.spaces]}
+        return {
+            "type": "Tuple",
+            "spaces": [describe(part, is_action, depth + 1) for part in space.spaces],
+        }
     if (
         depth < _DEEPEST
         and _batches_as(space, spaces.Dict)
         and all(type(key) is str for key in space.spaces)
     ):
-        parts = {key: describe(part, depth + 1) for key, part in space.spaces.items()}
+        # An env gets its action's keys in the batched space's order, which may be another.
+        keys = (batch_space(copy.deepcopy(space), 1) if is_action else space).keys()
+        parts = {key: describe(space[key], is_action, depth + 1) for key in keys}
         return {"type": "Dict", "spaces": parts}
     return {"type": type(space).__name__}
 

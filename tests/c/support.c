@@ -130,9 +130,10 @@ vecenv_status set_reward(vecenv_pool *pool, double reward)
     vecenv_buffer out = {.data = storage, .capacity = sizeof storage};
     vecenv_write(&out, &(vecenv_value){.type = VECENV_REAL, .real = reward});
     vecenv_bytes value = buffer_bytes(&out);
-    return submit_and_wait(
-        pool, (vecenv_request){
-                  .op = VECENV_OP_SET_ATTR, .name = "reward", .arguments = &value, .argument_count = 1});
+    return submit_and_wait(pool, (vecenv_request){.op = VECENV_OP_SET_ATTR,
+                                                  .name = "reward",
+                                                  .arguments = &value,
+                                                  .argument_count = 1});
 }
 
 double value_of(const vecenv_pool *pool, uint32_t env)

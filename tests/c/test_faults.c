@@ -43,7 +43,8 @@ static void expect_truncation(size_t kind, vecenv_autoreset mode)
     cr_assert_arr_eq(vecenv_get_result(pool)->fault_ids, ids, sizeof ids);
     const vecenv_fault *fault = last_fault(pool);
     cr_assert_eq(fault->status, failures[kind].status, "%s", fault->message);
-    cr_assert(fault->signal == failures[kind].signal && fault->exit_code == failures[kind].exit_code);
+    cr_assert(fault->signal == failures[kind].signal &&
+              fault->exit_code == failures[kind].exit_code);
     cr_assert(fault->pid == pid && fault->first_env == 2 && fault->env_count == 2);
     cr_assert(fault->phase == VECENV_PHASE_STEP && fault->restarted && fault->rss_bytes > 0);
     EXPECT_TEXT(fault->message, failures[kind].says);

@@ -37,8 +37,8 @@ typedef struct tally {
 static tally sweep(sabotage_kind kind, vecenv_autoreset mode, bool with_restart)
 {
     sabotage *plan = sabotage_share();
-    vecenv_config config =
-        synthetic(2, 1, with_restart ? "episode_length=2 failure=exit fail_at=2" : "episode_length=2");
+    vecenv_config config = synthetic(
+        2, 1, with_restart ? "episode_length=2 failure=exit fail_at=2" : "episode_length=2");
     config.autoreset = mode;
     config.worker_program = built("sabotaged-worker");
     for (tally count = {0};; count.points++) {

@@ -45,7 +45,8 @@ Test(values, what_is_written_is_read)
 
 Test(values, the_narrow_forms_of_other_writers_are_read)
 {
-    const uint8_t bytes[] = {0xd0, 0x80, 0xcd, 1, 0, 0xd2, 0xff, 0xff, 0xff, 0xfe, 0xca, 0x3f, 0xc0, 0, 0, 0xd9, 1, 'a'};
+    const uint8_t bytes[] = {0xd0, 0x80, 0xcd, 1,    0, 0xd2, 0xff, 0xff, 0xff,
+                             0xfe, 0xca, 0x3f, 0xc0, 0, 0,    0xd9, 1,    'a'};
     vecenv_bytes in = {bytes, sizeof bytes};
     vecenv_value value;
     cr_assert(read_typed(&in, VECENV_INTEGER, &value) && value.integer == -128);

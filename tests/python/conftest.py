@@ -1,0 +1,59 @@
+import resource
+
+import psutil
+import pytest
+from hypothesis import HealthCheck, settings
+
+import vecenv
+from support import is_gone
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+@pytest.fixture
+def closing():
+    """Closes what it is given when the test ends, and checks that no process is left."""
+    before = set(psutil.Process().children())
+    pools = []
+    yield lambda envs: pools.append(envs) or envs
+    processes = set(psutil.Process().children(recursive=True)) - before
+    for envs in pools:
+        envs.close()
+    left = [
+        p for p in processes if not is_gone(p.pid) and "resource_tracker" not in str(p.cmdline())
+    ]
+    assert not left
+
+
+@pytest.fixture
+def make(closing):
+    """Makes a pool of four envs from one factory, or from a list of them."""
+
+    def make(factory, num_envs=4, **options):
+        factories = factory if isinstance(factory, list) else [factory] * num_envs
+        return closing(vecenv.AsyncVectorEnv(factories, **{"context": "fork", **options}))
+
+    return make
+
+
+@pytest.fixture(params=["fork", "forkserver", "spawn"])
+def context(request):
+    return request.param
+
+
+@pytest.fixture(params=["NextStep", "SameStep", "Disabled"])
+def mode(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

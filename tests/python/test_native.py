@@ -1,0 +1,134 @@
+"""Native envs, from Python."""
+
+import ctypes
+import subprocess
+from pathlib import Path
+
+import gymnasium
+import msgpack
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import vecenv
+from support import ROOT, ZEROS, assert_identical, assert_same_run
+
+
+def assert_close(ours, theirs):
+    np.testing.assert_allclose(ours[0], theirs[0], rtol=0, atol=1e-6)
+    assert ours[0].dtype == theirs[0].dtype and ours[-1].keys() == theirs[-1].keys()
+    assert_identical(ours[1:-1], theirs[1:-1])
+    for env in np.flatnonzero(theirs[-1].get("_final_obs", ())):
+        finals = (result[-1]["final_obs"][env] for result in (ours, theirs))
+        np.testing.assert_allclose(*finals, rtol=0, atol=1e-6)
+
+
+def python_cartpoles(count, **options):
+    return gymnasium.make_vec("CartPole-v1", count, "sync", **options)
+
+
+@pytest.mark.parametrize("num_workers", [1, 3])
+def test_cartpole_plays_gymnasiums_episodes(closing, mode, num_workers):
+    shared = {"vector_kwargs": {"autoreset_mode": mode}, "max_episode_steps": 30}
+    ours = closing(vecenv.make_vec("native/CartPole-v1", 40, num_workers=num_workers, **shared))
+    assert assert_same_run(ours, python_cartpoles(40, **shared), 100, assert_close) > 100
+
+
+def test_cartpole_starts_exactly_and_takes_reset_options(closing):
+    ours, theirs = closing(vecenv.make_vec("native/CartPole-v1", 4)), python_cartpoles(4)
+    arguments = {"seed": [0, 1, 2**32, 2**63 - 1], "options": {"low": 1.0, "high": 2.0}}
+    assert_identical(ours.reset(**arguments), theirs.reset(**arguments))
+    assert_close(ours.step(ZEROS), theirs.step(ZEROS))
+
+
+def test_unseeded_envs_differ(closing):
+    observations, _ = closing(vecenv.make_vec("native/CartPole-v1", 8)).reset()
+    assert len(set(observations[:, 0])) == 8
+
+
+@pytest.mark.parametrize("name", ["native/CartPole-v1", "native/Synthetic-v0"])
+def test_a_snapshot_brings_back_the_same_future(closing, name):
+    envs = closing(vecenv.make_vec(name, 4))
+    envs.reset()
+    snapshots = envs.get_attr("snapshot")
+    future = [envs.step(ZEROS) for _ in range(120)]
+    envs.reset()
+    envs.set_attr("snapshot", snapshots)
+    assert_identical([envs.step(ZEROS) for _ in range(120)], future)
+    with pytest.raises(ValueError, match="not a snapshot"):
+        envs.set_attr("snapshot", b"short")
+
+
+def test_actions_are_cast_only_when_that_changes_nothing(closing):
+    envs = closing(vecenv.make_vec("native/Synthetic-v0", 4))
+    envs.reset()
+    for actions in ([0, 1, 0, 1], np.array([0, 1, 0, 1], np.int32), np.array([0.0, 1, 0, 1])):
+        assert envs.step(actions)[1].tolist() == [1, 2, 1, 2]
+    for actions in ([0, 1, 0], [0, 0.5, 0, 0], None):
+        with pytest.raises(ValueError, match="actions"):
+            envs.step(actions)
+    assert envs.step(ZEROS)[4]["step"].tolist() == [4] * 4
+
+
+def test_errors_have_pythons_types(closing):
+    with pytest.raises(TypeError, match="no option 'colour'"):
+        vecenv.make_vec("native/CartPole-v1", colour="red")
+    with pytest.raises(ImportError, match="missing.so"):
+        vecenv.make_vec("missing.so")
+    envs = closing(vecenv.make_vec("native/CartPole-v1", 4))
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        envs.step(ZEROS)
+    envs.reset()
+    with pytest.raises(AttributeError):
+        envs.get_attr("gravity")
+    with pytest.raises(ValueError, match="env 3: .*0 or 1"):
+        envs.step([0, 0, 0, 2])
+
+
+def test_a_plugin_with_named_spaces(closing):
+    Path("named.c").write_text("""
+        #include <stdlib.h>
+        #include <vecenv/plugin.h>
+        #define SPACE(...) &(vecenv_space){.size = sizeof(vecenv_space), __VA_ARGS__}
+        static void *create(vecenv_host *host) {
+            host->add_observation(host, SPACE(.name = "z", .dtype = VECENV_UINT8, .ndim = 1, .shape = {2}));
+            host->add_observation(host, SPACE(.name = "a", .dtype = VECENV_INT64));
+            host->add_action(host, SPACE(.name = "push", .choices = 9));
+            return host;
+        }
+        static void nothing(void *block) {}
+        static void reset(void *block, const vecenv_io *io) {}
+        static void step(void *block, const vecenv_io *io) {
+            *(int64_t *)io->observations[1] = *(const int64_t *)io->actions[0];
+        }
+        const vecenv_plugin *vecenv_plugin_entry(void) {
+            static vecenv_plugin plugin = {sizeof plugin, VECENV_PLUGIN_ABI, create, nothing, reset, step};
+            return &plugin;
+        }
+    """)  # noqa: E501
+    subprocess.check_call(["cc", "-shared", "-fPIC", f"-I{ROOT}/include", "named.c", "-onamed.so"])
+    envs = closing(vecenv.make_vec(Path("named.so"), 2, num_workers=2))
+    assert list(envs.single_observation_space.items()) == [
+        ("z", spaces.Box(0, 255, (2,), np.uint8)),
+        ("a", spaces.Box(-(2**63), 2**63 - 1, (), np.int64)),
+    ]
+    envs.reset()
+    assert envs.step({"push": [7, 8]})[0]["a"].tolist() == [7, 8]
+
+
+class Bytes(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("size", ctypes.c_size_t))
+
+
+def test_a_description_is_plain_messagepack(closing):
+    envs = closing(vecenv.make_vec("native/CartPole-v1"))
+    unwrap = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
+    learner = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(envs._pool.handle, b"vecenv.pool")
+    library = ctypes.CDLL(str(Path(vecenv.__file__).with_name("_lib") / "libvecenv.so.0"))
+    library.vecenv_description.restype = Bytes
+    encoded = library.vecenv_description(ctypes.c_void_p(learner[0]))
+    description = msgpack.unpackb(ctypes.string_at(encoded.data, encoded.size))
+    assert description["action_space"]["n"] == 2
+    high = description["observation_space"]["high"]
+    assert (high.code, high.data[:6]) == (2, bytes([11, 1, 4, 0, 0, 0]))
+    assert np.frombuffer(high.data[6:])[0] == 4.8
