@@ -6,7 +6,7 @@ import logging
 import os
 import signal
 import time
-from typing import Any
+from typing import Any, Callable
 
 import gymnasium
 
@@ -53,7 +53,7 @@ def compare_speeds() -> None:
     print(f"\n{NUM_ENVS} CartPoles, in steps a second:")
     baseline = steps_per_second(gymnasium.vector.AsyncVectorEnv(FACTORIES))
     print(f"    {'Gymnasium AsyncVectorEnv':28}{baseline:11,.0f}")
-    contenders = {
+    contenders: dict[str, Callable[[], Any]] = {
         "vecenv, a process each": lambda: vecenv.AsyncVectorEnv(FACTORIES),
         "vecenv, packed": lambda: vecenv.make_vec("CartPole-v1", NUM_ENVS),
         "vecenv, native env": lambda: vecenv.make_vec("native/CartPole-v1", NUM_ENVS),

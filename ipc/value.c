@@ -228,7 +228,7 @@ static bool get_integer(vecenv_bytes *in, size_t width, bool is_signed, vecenv_v
 {
     uint64_t bits;
     bool whole = get_number(in, width, &bits);
-    uint64_t sign = is_signed ? 1ULL << (8 * width - 1) : 0;
+    uint64_t sign = is_signed ? 1ULL << ((8 * width - 1) & 63) : 0;
     value->type = VECENV_INTEGER;
     value->integer = (int64_t)((bits ^ sign) - sign);
     return whole && (is_signed || value->integer >= 0);

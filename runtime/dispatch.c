@@ -39,7 +39,7 @@ static bool is_rationed(const vecenv_pool *pool)
 static bool serve(vecenv_pool *pool, worker_link *link)
 {
     if (!link->owes || link->state == LINK_BUSY || link->state == LINK_DOOMED ||
-        pool->op == OP_START) {
+        pool->op == VECENV_OP_START) {
         return false;
     }
     if (!link->planned && !episodes_plan(pool, link)) {
@@ -129,8 +129,8 @@ static void handle_death(vecenv_pool *pool, worker_link *link, const notice *dea
     /* A reply that it finished before it died still counts. */
     while (pump(pool, link)) {
     }
-    bool fails_request = pool->config.on_fault == VECENV_FAULT_RAISE || pool->op == OP_START ||
-                         (pool->op == VECENV_OP_CALL && link->owes);
+    bool fails_request = pool->config.on_fault == VECENV_FAULT_RAISE ||
+                         pool->op == VECENV_OP_START || (pool->op == VECENV_OP_CALL && link->owes);
     episodes_lose(pool, link);
     link->fault = fault_record(pool, link, death, stack);
     for (uint32_t i = 0; i < link->env_count && pool->config.on_fault != VECENV_FAULT_RAISE; i++) {
@@ -143,7 +143,7 @@ static void handle_death(vecenv_pool *pool, worker_link *link, const notice *dea
     link->fault_raised = fails_request;
     if (!link->fault) {
         pool_out_of_memory(pool);
-    } else if (!pool->broken && (pool->op == OP_START || death->gave_up)) {
+    } else if (!pool->broken && (pool->op == VECENV_OP_START || death->gave_up)) {
         pool_break(pool, fault_raise(pool, link->fault));
     } else if (fails_request) {
         pool->failed_by = pool->failed_by ? pool->failed_by : link->fault;
@@ -176,12 +176,13 @@ void dispatch_notices(vecenv_pool *pool, bool always)
     if (mailbox_out_of_memory(&pool->mailbox)) {
         pool_out_of_memory(pool);
     } else if (pool->mailbox.peer_gone && !pool->broken) {
-        pool_break(pool, pool_fail(pool, VECENV_E_SUPERVISOR_LOST,
-                                   "the supervisor (pid %d) %s, and no worker outlives it. Close "
-                                   "this pool and make a new one.",
-                                   (int)pool->supervisor,
-                                   pool->op == OP_START ? "ended before the workers had started"
-                                                        : "was killed or failed"));
+        pool_break(pool,
+                   pool_fail(pool, VECENV_E_SUPERVISOR_LOST,
+                             "the supervisor (pid %d) %s, and no worker outlives it. Close "
+                             "this pool and make a new one.",
+                             (int)pool->supervisor,
+                             pool->op == VECENV_OP_START ? "ended before the workers had started"
+                                                         : "was killed or failed"));
     }
 }
 
@@ -299,7 +300,7 @@ static vecenv_status conclude(vecenv_pool *pool)
     }
     if (moves_envs(pool)) {
         (status == VECENV_OK ? result_commit_batch : episodes_forfeit)(pool);
-    } else if (pool->op == OP_START) {
+    } else if (pool->op == VECENV_OP_START) {
         link_tell_supervisor(pool, &pool->links[0], (notice){.kind = NOTICE_STARTED});
     }
     if (mailbox_out_of_memory(&pool->mailbox)) {
@@ -321,7 +322,7 @@ vecenv_status vecenv_wait(vecenv_pool *pool, double timeout)
     }
     double until = timeout >= 0 ? clock_now() + timeout : VECENV_FOREVER;
     bool finished = pool->broken || collect(pool, until);
-    if (finished && !pool->broken && pool->op == OP_START && !pool->data.base) {
+    if (finished && !pool->broken && pool->op == VECENV_OP_START && !pool->data.base) {
         begin_configuring(pool);
         finished = collect(pool, until);
     }
@@ -330,7 +331,7 @@ vecenv_status vecenv_wait(vecenv_pool *pool, double timeout)
         return pool_fail(pool, VECENV_PENDING, "the request is still under way");
     }
     vecenv_status status = pool->broken ? pool->broken : conclude(pool);
-    if (pool->broken && pool->op == OP_START) {
+    if (pool->broken && pool->op == VECENV_OP_START) {
         shutdown_begin(pool, 0);
         shutdown_wait(pool, VECENV_FOREVER);
     }

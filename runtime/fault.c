@@ -204,7 +204,7 @@ uint64_t fault_record(vecenv_pool *pool, const worker_link *link, const notice *
         .signal = death->signal,
         .exit_code = death->cause == CAUSE_NO_FORK ? -1 : death->exit_code,
         .rss_bytes = death->rss_bytes,
-        .restarted = !death->gave_up && pool->op != OP_START,
+        .restarted = !death->gave_up && pool->op != VECENV_OP_START,
         .stack = strndup(stack.size ? (const char *)stack.data : "", stack.size),
     };
     fault.message = fault.stack ? describe(pool, death, &fault) : NULL;
@@ -224,7 +224,7 @@ vecenv_status fault_raise(vecenv_pool *pool, uint64_t id)
     fault = fault ? fault : vecenv_get_fault(pool, pool->fault_count);
     pool->failed_by = 0;
     pool->result.failed_by = fault->id;
-    if (fault->restarted || pool->op == OP_START) {
+    if (fault->restarted || pool->op == VECENV_OP_START) {
         return pool_fail(pool, fault->status, "%s", fault->message);
     }
     return pool_fail(pool, VECENV_E_RESTART_LIMIT,

@@ -26,7 +26,7 @@ static vecenv_status launched(vecenv_pool *pool, pid_t pid, int error, const cha
                                           strerror(error)));
     }
     pool->supervisor = pid;
-    dispatch_begin(pool, OP_START);
+    dispatch_begin(pool, VECENV_OP_START);
     return VECENV_OK;
 }
 

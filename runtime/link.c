@@ -136,7 +136,7 @@ static link_event take_start_reply(vecenv_pool *pool, worker_link *link, vecenv_
 {
     bool is_greeting = link->state == LINK_GREETING;
     link_set_state(pool, link, is_greeting ? LINK_GREETED : LINK_IDLE);
-    if (pool->op == OP_START) {
+    if (pool->op == VECENV_OP_START) {
         keep_records(pool, link);
         if (error.size > 0) {
             pool_break(pool, result_collect(pool));

@@ -12,9 +12,6 @@
 #include "runtime/shared.h"
 #include "runtime/space.h"
 
-/* The first start of the workers is waited for like any request. */
-#define OP_START ((vecenv_op)15)
-
 enum { MESSAGE_SIZE = 1024 };
 
 typedef enum link_state {

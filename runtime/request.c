@@ -181,11 +181,11 @@ static vecenv_status begin(vecenv_pool *pool, const vecenv_request *request)
     return VECENV_OK;
 }
 
-vecenv_status vecenv_submit(vecenv_pool *pool, const vecenv_request *given)
+vecenv_status vecenv_submit(vecenv_pool *pool, const vecenv_request *request)
 {
-    vecenv_request request;
-    if (!given || !copy_sized(&request, sizeof request, given) || request.op < VECENV_OP_RESET ||
-        request.op > VECENV_OP_SHUTDOWN) {
+    vecenv_request known;
+    if (!request || !copy_sized(&known, sizeof known, request) || known.op < VECENV_OP_RESET ||
+        known.op > VECENV_OP_SHUTDOWN) {
         return pool_fail(pool, VECENV_E_INVALID,
                          "the request's size or op is not one that libvecenv %s knows",
                          VECENV_VERSION);
@@ -195,8 +195,8 @@ vecenv_status vecenv_submit(vecenv_pool *pool, const vecenv_request *given)
                          "the pool belongs to process %d; a forked child cannot use it",
                          (int)pool->owner);
     }
-    if (request.op == VECENV_OP_SHUTDOWN) {
-        shutdown_begin(pool, request.grace);
+    if (known.op == VECENV_OP_SHUTDOWN) {
+        shutdown_begin(pool, known.grace);
         pool_break(pool, pool_fail(pool, VECENV_E_CLOSED, "the pool is closed"));
         return VECENV_OK;
     }
@@ -204,11 +204,11 @@ vecenv_status vecenv_submit(vecenv_pool *pool, const vecenv_request *given)
     if (pool->broken) {
         return pool_fail(pool, pool->broken, "%s", pool->broken_message);
     }
-    vecenv_status status = check_arguments(pool, &request);
+    vecenv_status status = check_arguments(pool, &known);
     if (status == VECENV_OK) {
-        status = check_state(pool, &request);
+        status = check_state(pool, &known);
     }
-    return status == VECENV_OK ? begin(pool, &request) : status;
+    return status == VECENV_OK ? begin(pool, &known) : status;
 }
 
 static vecenv_status submit_and_wait(vecenv_pool *pool, const vecenv_request *request)

@@ -23,7 +23,7 @@ typedef struct vecenv_tether {
 /* vecenv_open is these steps: create, one launch, and vecenv_wait. With config->env NULL, the
  * options are whatever the binding wants to send to its supervisor, and a step may give each env
  * an encoded action in `arguments`, or columns of any dtype and shape. */
-vecenv_status vecenv_create(const vecenv_config *config, vecenv_pool **pool);
+vecenv_status vecenv_create(const vecenv_config *config, vecenv_pool **out);
 vecenv_status vecenv_launch_program(vecenv_pool *pool, char *const *argv, char *const *envp);
 vecenv_status vecenv_launch_native(vecenv_pool *pool, const char *program, char *const *envp);
 

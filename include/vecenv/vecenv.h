@@ -170,6 +170,7 @@ typedef enum vecenv_op {
     VECENV_OP_CALL = 3,     /* reads an attribute, or calls a method */
     VECENV_OP_SET_ATTR = 4, /* the value is given to every later replacement too */
     VECENV_OP_SHUTDOWN = 5, /* what vecenv_close does, without blocking or freeing */
+    VECENV_OP_START = 6,    /* vecenv_open's own; it cannot be submitted */
 } vecenv_op;
 
 /* The library copies what it needs before vecenv_submit returns. */

@@ -43,11 +43,11 @@ EXPORT PyObject *bridge_create(PyObject *settings, PyObject *options, PyObject *
     vecenv_status status = vecenv_create(&config, &pool);
     vecenv_buffer_free(&encoded);
     learner *self = pool ? calloc(1, sizeof *self) : NULL;
-    PyObject *capsule = self ? PyCapsule_New(self, CAPSULE_NAME, destroy) : PyErr_NoMemory();
+    PyObject *capsule = self ? PyCapsule_New(self, CAPSULE_NAME, destroy) : NULL;
     if (!capsule) {
         vecenv_close(pool);
         free(self);
-        return NULL;
+        return PyErr_NoMemory();
     }
     *self = (learner){.pool = pool, .dumps = new_reference(dumps)};
     return Py_BuildValue("Ni", capsule, status);

@@ -57,7 +57,7 @@ def observation_spaces_of(traits: list[dict[str, Any]], mode: Any) -> tuple[Any,
             traits,
             "observation_space",
             lambda space: space is single or space == single,
-            f'but env 0\'s is {single}. If only the bounds differ, use observation_mode="different".',
+            f'but env 0\'s is {single}. For other bounds, use observation_mode="different".',
         )
         return utils.batch_space(single, len(traits)), single
     if isinstance(mode, tuple):
@@ -89,7 +89,7 @@ class Observations:
     def assemble(self, columns: tuple[Any, ...], objects: list[Any] | None) -> Any:
         batches = []
         for index, space in enumerate(self._object_spaces):
-            batch = utils.create_empty_array(space, self._num_envs)
+            batch: Any = utils.create_empty_array(space, self._num_envs)
             if objects is not None:
                 items = [own[index] if own else None for own in objects]
                 batch = utils.concatenate(space, items, batch)

@@ -1,4 +1,4 @@
-"""Loads the C libraries. Each function here is the one in python/bridge with `bridge_` in front."""
+"""Loads the C libraries. Each function here is `bridge_<name>` in python/bridge."""
 
 from __future__ import annotations
 
@@ -15,7 +15,9 @@ import numpy as np
 from vecenv._infos import merge_mixed
 
 # Indexed by vecenv_dtype.
-DTYPES = tuple(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]))
+DTYPES = tuple(
+    map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"])
+)
 
 
 class Status(enum.IntEnum):

@@ -31,12 +31,12 @@ def _holds(dtype: np.dtype[Any], value: np.ndarray[Any, Any], rounding: bool) ->
 
 def _common_dtype(arrays: list[np.ndarray[Any, Any]]) -> np.dtype[Any] | None:
     """The first value's dtype, as in Gymnasium, unless that would change another value."""
-    first = arrays[0]
+    first: np.dtype[Any] = arrays[0].dtype
     kinds = {(array.shape, _family(array.dtype)) for array in arrays}
     if len(kinds) > 1:
         return None
-    if all(_holds(first.dtype, array, rounding=True) for array in arrays):
-        return first.dtype
+    if all(_holds(first, array, rounding=True) for array in arrays):
+        return first
     wider = np.result_type(*{array.dtype for array in arrays})
     return wider if all(_holds(wider, array, rounding=False) for array in arrays) else None
 
@@ -75,7 +75,7 @@ def add_faults(infos: dict[str, Any], faults: dict[int, Any], num_envs: int) -> 
     column = np.full(num_envs, None, object)
     mask = infos.get("_fault", np.zeros(num_envs, bool))
     own = infos.get("fault")
-    for env in np.flatnonzero(mask):
+    for env in np.flatnonzero(mask).tolist():
         column[env] = own if isinstance(own, dict) or own is None else own[env]
     for env, fault in faults.items():
         column[env], mask[env] = fault, True

@@ -120,7 +120,7 @@ def _unconstructed(kind: type[BaseException], args: Any, attributes: Any) -> Bas
 
 
 class _WithoutConstructor:
-    """Pickle rebuilds an exception by calling its class, which fails if that wants other arguments."""
+    """Pickle rebuilds an exception by calling its class, which may want other arguments."""
 
     def __init__(self, error: BaseException) -> None:
         self.error = error

@@ -21,7 +21,7 @@ _REPEATS = 10
 
 
 class _StandIn(gymnasium.Env[Any, Any]):
-    def __init__(self) -> None:
+    def __init__(self, **kwargs: Any) -> None:
         bound = np.ones(2, np.float32)
         self.observation_space = gymnasium.spaces.Box(-bound, bound)
         self.action_space = gymnasium.spaces.Discrete(2)

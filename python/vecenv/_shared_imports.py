@@ -1,4 +1,4 @@
-"""Pays for heavy imports once: the supervisor repeats the first worker's before it forks the rest."""
+"""Shares heavy imports: the supervisor repeats the first worker's before it forks the rest."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class _Recorder:
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         sys.meta_path.insert(0, self)
-        os.putenv = self.putenv  # type: ignore[assignment]
+        os.putenv = self.putenv
         try:
             yield
         finally:

@@ -43,7 +43,7 @@ def _describe_leaf(space: Any, base: type) -> Description:
 
 
 def describe(space: Any, is_action: bool, depth: int = 0) -> Description:
-    """Parts with a "dtype" travel as columns, and those with neither that nor "spaces" as objects."""
+    """Parts with a "dtype" travel as columns; those with no "spaces" either, as objects."""
     for base in _LEAF_TYPES:
         if _batches_as(space, base) and space.dtype in DTYPES and len(space.shape) <= _MOST_AXES:
             return _describe_leaf(space, base)
@@ -58,8 +58,8 @@ def describe(space: Any, is_action: bool, depth: int = 0) -> Description:
         and all(type(key) is str for key in space.spaces)
     ):
         # An env gets its action's keys in the batched space's order, which may be another.
-        keys = (batch_space(copy.deepcopy(space), 1) if is_action else space).keys()
-        parts = {key: describe(space[key], is_action, depth + 1) for key in keys}
+        ordered: Any = batch_space(copy.deepcopy(space), 1) if is_action else space
+        parts = {key: describe(space[key], is_action, depth + 1) for key in ordered.spaces}
         return {"type": "Dict", "spaces": parts}
     return {"type": type(space).__name__}
 

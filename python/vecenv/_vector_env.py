@@ -146,13 +146,13 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         """Each env's seed."""
         return self.get_attr("np_random_seed")
 
-    @property
-    def np_random(self) -> tuple[Any, ...]:  # type: ignore[override,unused-ignore]
+    @property  # type: ignore[misc,unused-ignore]
+    def np_random(self) -> tuple[Any, ...]:  # type: ignore[override,misc,unused-ignore]
         """A copy of each env's generator."""
         return self.get_attr("np_random")
 
     @property
-    def _state(self) -> AsyncState:  # type: ignore[override,unused-ignore]
+    def _state(self) -> AsyncState:  # type: ignore[override,misc,unused-ignore]
         return AsyncState(self._pool.pending() or "default")
 
     def reset(self, *, seed: Any = None, options: Infos | None = None) -> tuple[Any, Infos]:

@@ -18,7 +18,7 @@ static pid_t learner;
 static pid_t supervisor;
 static long live_allocations;
 
-void *__real_mmap(void *address, size_t size, int protection, int flags, int file, off_t offset);
+void *__real_mmap(void *a, size_t b, int c, int d, int e, off_t f);
 
 static void map_plan(int file)
 {
@@ -123,8 +123,11 @@ static void pass_point(const void *function, const void *caller, uintptr_t is_ex
     uintptr_t origin = (uintptr_t)visits;
     uintptr_t point = (((uintptr_t)function - origin) * 31 + (uintptr_t)caller - origin) * 2;
     uint8_t *count = &visits[(point + is_exit) % POINTS];
-    if (*count < VISITS && ++*count && strikes(SABOTAGE_KILL_WORKER)) {
-        raise(SIGKILL);
+    if (*count < VISITS) {
+        ++*count;
+        if (strikes(SABOTAGE_KILL_WORKER)) {
+            raise(SIGKILL);
+        }
     }
 }
 

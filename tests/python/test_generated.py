@@ -14,7 +14,18 @@ from hypothesis import strategies as st
 import vecenv
 from support import assert_identical, assert_same_run
 
-DTYPES = ["uint8", "int8", "int16", "uint16", "int32", "uint32", "int64", "float16", "float32", "float64"]
+DTYPES = [
+    "uint8",
+    "int8",
+    "int16",
+    "uint16",
+    "int32",
+    "uint32",
+    "int64",
+    "float16",
+    "float32",
+    "float64",
+]
 shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)
 keys = st.text("abé", min_size=1, max_size=2)
 

@@ -121,7 +121,7 @@ def boxes(*limits):
 
 
 def test_observation_modes(make):
-    with pytest.raises(RuntimeError, match='Env 1.*observation_mode="different"'):
+    with pytest.raises(RuntimeError, match=r'Env 1.*observation_mode="different"'):
         make(boxes(1, 2))
     envs = make(boxes(1, 2), observation_mode="different")
     assert envs.observation_space.high.tolist() == [[1, 1], [2, 2]]

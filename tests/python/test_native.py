@@ -73,7 +73,7 @@ def test_actions_are_cast_only_when_that_changes_nothing(closing):
 def test_errors_have_pythons_types(closing):
     with pytest.raises(TypeError, match="no option 'colour'"):
         vecenv.make_vec("native/CartPole-v1", colour="red")
-    with pytest.raises(ImportError, match="missing.so"):
+    with pytest.raises(ImportError, match=r"missing\.so"):
         vecenv.make_vec("missing.so")
     envs = closing(vecenv.make_vec("native/CartPole-v1", 4))
     with pytest.raises(gymnasium.error.ResetNeeded):
@@ -81,7 +81,7 @@ def test_errors_have_pythons_types(closing):
     envs.reset()
     with pytest.raises(AttributeError):
         envs.get_attr("gravity")
-    with pytest.raises(ValueError, match="env 3: .*0 or 1"):
+    with pytest.raises(ValueError, match=r"env 3: .*0 or 1"):
         envs.step([0, 0, 0, 2])
 
 
