@@ -20,6 +20,7 @@ COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) -fPIC -fno-semantic-interposition -pthre
 LINK = $(CC) -pthread $(SANITIZE) $(CFLAGS) $(LDFLAGS)
 # Parts of libc, which were separate libraries before glibc 2.34.
 LIBC := -Wl,--as-needed -ldl -lrt
+PROGRAM_EXPORTS := -Wl,--dynamic-list=runtime/worker.exports
 PYTHON_INCLUDE = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')
 
 PROGRAM_SOURCES := $(wildcard runtime/native*.c envs/*.c) runtime/worker_main.c
@@ -51,7 +52,7 @@ $(BUILD)/libvecenv.so: $(BUILD)/$(SONAME)
 	ln -sf $(SONAME) $@
 
 $(BUILD)/vecenv-worker: $(PROGRAM_OBJECTS) $(LIBRARY_OBJECTS)
-	$(LINK) -rdynamic $^ $(LIBC) -lm -o $@
+	$(LINK) $(PROGRAM_EXPORTS) $^ $(LIBC) -lm -o $@
 
 # An RPATH, not a RUNPATH: the package must find its own library before one in LD_LIBRARY_PATH.
 $(BUILD)/libvecenv-bridge.so: $(call objects,$(BRIDGE_SOURCES)) $(BUILD)/$(SONAME)

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
@@ -61,6 +62,11 @@ int segment_reserve(int segment, size_t offset, size_t size)
     struct sysinfo machine;
     if (sysinfo(&machine) == 0 && size / machine.mem_unit > machine.totalram + machine.totalswap) {
         return ENOMEM;
+    }
+    /* Past this limit, the kernel would end the caller with SIGXFSZ. */
+    struct rlimit largest_file;
+    if (getrlimit(RLIMIT_FSIZE, &largest_file) == 0 && offset + size > largest_file.rlim_cur) {
+        return EFBIG;
     }
     /* A signal undoes the whole call, so a profiler's timer could starve one large call. */
     for (size_t done = 0; done < size;) {

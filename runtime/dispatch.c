@@ -25,7 +25,7 @@ static void settle(vecenv_pool *pool, worker_link *link)
     if (moves_envs(pool)) {
         episodes_settle(pool, link);
     } else if (pool->op == VECENV_OP_SET_ATTR) {
-        restore_note_attributes(pool, link);
+        restore_note_attributes(pool, link, &link->command, buffer_bytes(&link->records));
     }
     release(pool, link);
 }
@@ -89,13 +89,23 @@ void dispatch_begin(vecenv_pool *pool, vecenv_op op)
     result_clear(pool);
     pool->op = op;
     pool->abandoned = false;
-    pool->stalled = pool->last_nudge = 0;
+    pool->next_nudge = 0;
     pool->steps += op == VECENV_OP_STEP;
     owe_all(pool);
     for (uint32_t i = 0; i < pool->config.num_workers; i++) {
         serve(pool, &pool->links[i]);
     }
     link_wake_workers(pool);
+}
+
+static void make_stale(vecenv_pool *pool, worker_link *link)
+{
+    link->stale = true;
+    link->stale_since = clock_now();
+    if (pool->op == VECENV_OP_SET_ATTR) {
+        link->stale_set_attr = link->command;
+        link->command = (vecenv_buffer){0};
+    }
 }
 
 void dispatch_discard(vecenv_pool *pool)
@@ -106,11 +116,13 @@ void dispatch_discard(vecenv_pool *pool)
     for (uint32_t i = 0; i < pool->config.num_workers; i++) {
         worker_link *link = &pool->links[i];
         if (link->state == LINK_BUSY && !link->stale) {
-            link->stale = true;
-            pool->discarded = pool->op;
+            make_stale(pool, link);
         }
         link->stepped = false;
         release(pool, link);
+    }
+    if (pool->config.on_fault == VECENV_FAULT_RESTART) {
+        pool->failed_by = 0;
     }
     pool->op = VECENV_OP_NONE;
 }
@@ -123,21 +135,35 @@ void vecenv_abandon(vecenv_pool *pool)
     }
 }
 
+static bool death_fails_request(const vecenv_pool *pool, const worker_link *link,
+                                const notice *death)
+{
+    if (pool->op == VECENV_OP_START || (pool->op == VECENV_OP_CALL && link->owes)) {
+        return true;
+    }
+    /* Workers that die together are reported one by one. The reset that answers the first must
+     * not fail for the rest, but only for a death that it brought about itself. */
+    bool is_more_of_the_same = pool->recovering && death->phase != VECENV_PHASE_RESET &&
+                               (pool->op == VECENV_OP_NONE || pool->op == VECENV_OP_RESET);
+    return pool->config.on_fault == VECENV_FAULT_RAISE && !is_more_of_the_same;
+}
+
 static void handle_death(vecenv_pool *pool, worker_link *link, const notice *death,
                          vecenv_bytes stack)
 {
     /* A reply that it finished before it died still counts. */
     while (pump(pool, link)) {
     }
-    bool fails_request = pool->config.on_fault == VECENV_FAULT_RAISE ||
-                         pool->op == VECENV_OP_START || (pool->op == VECENV_OP_CALL && link->owes);
+    bool fails_request = death_fails_request(pool, link, death);
+    bool is_raised = fails_request && pool->config.on_fault == VECENV_FAULT_RAISE;
     episodes_lose(pool, link);
     link->fault = fault_record(pool, link, death, stack);
-    for (uint32_t i = 0; i < link->env_count && pool->config.on_fault != VECENV_FAULT_RAISE; i++) {
+    for (uint32_t i = 0; i < link->env_count && !is_raised; i++) {
         pool->histories[link->first_env + i].untold_fault = link->fault;
     }
     link_set_state(pool, link, death->gave_up ? LINK_GONE : LINK_DOWN);
     buffer_clear(&link->complaint);
+    vecenv_buffer_free(&link->stale_set_attr);
     link->pid = 0;
     link->planned = link->stale = link->stepped = false;
     link->fault_raised = fails_request;
@@ -196,21 +222,26 @@ static void nudge(vecenv_pool *pool, worker_link *link)
     }
 }
 
-static bool has_deadline(const vecenv_pool *pool, vecenv_op op)
+/* Beyond whatever its deadlines allow, since those show how slow a healthy env may be. */
+static double patience_with(const vecenv_pool *pool, const worker_link *link)
 {
-    return (op == VECENV_OP_STEP && pool->config.step_timeout > 0) ||
-           (op == VECENV_OP_RESET && pool->config.reset_timeout > 0);
+    return discard_patience +
+           link->env_count * (pool->config.step_timeout + pool->config.reset_timeout);
 }
 
 static void tend_stalled_links(vecenv_pool *pool)
 {
-    pool->last_nudge = pool->stalled;
+    double now = clock_now();
+    bool is_due = pool->next_nudge > 0 && now >= pool->next_nudge;
+    if (is_due || pool->next_nudge == 0) {
+        pool->next_nudge = now + nudge_period;
+    }
     for (uint32_t i = 0; i < pool->config.num_workers; i++) {
         worker_link *link = &pool->links[i];
-        if (link->state == LINK_BUSY && link->stale && pool->stalled >= discard_patience &&
-            !has_deadline(pool, pool->discarded)) {
-            link_kill(pool, link, CAUSE_ABANDONED, discard_patience);
-        } else if (link->owes) {
+        if (link->state == LINK_BUSY && link->stale &&
+            now - link->stale_since >= patience_with(pool, link)) {
+            link_kill(pool, link, CAUSE_ABANDONED, patience_with(pool, link));
+        } else if (link->owes && is_due) {
             nudge(pool, link);
         }
     }
@@ -247,10 +278,9 @@ static void sleep_for(vecenv_pool *pool, double seconds)
     } else {
         bell_wait(&pool->hall->learner_bell, ticket, BELL_EVERYONE, began + seconds);
     }
-    double slept = clock_now() - began;
-    pool->stalled += sooner(slept, longest_sleep);
-    dispatch_notices(pool, is_posting || slept >= seconds);
-    if (pool->stalled - pool->last_nudge >= nudge_period) {
+    bool ran_out = clock_now() - began >= seconds;
+    dispatch_notices(pool, is_posting || ran_out);
+    if (ran_out) {
         tend_stalled_links(pool);
     }
 }
@@ -268,6 +298,7 @@ static bool collect(vecenv_pool *pool, double until)
         double left = until < 0 ? longest_sleep : until - clock_now();
         if (left <= 0) {
             dispatch_notices(pool, true);
+            tend_stalled_links(pool);
             return false;
         }
         if (!moved && !spinner_spin(&pool->spinner)) {
@@ -298,6 +329,7 @@ static vecenv_status conclude(vecenv_pool *pool)
     if (pool->failed_by) {
         status = fault_raise(pool, pool->failed_by);
     }
+    pool->recovering &= !(pool->op == VECENV_OP_RESET && status == VECENV_OK);
     if (moves_envs(pool)) {
         (status == VECENV_OK ? result_commit_batch : episodes_forfeit)(pool);
     } else if (pool->op == VECENV_OP_START) {

@@ -140,7 +140,7 @@ static void note_progress(vecenv_pool *pool, worker_link *link)
 {
     bool stepped = false;
     for (uint32_t i = 0; i < link->env_count; i++) {
-        if (link_tasks(link)[i] == TASK_RUN) {
+        if (link_tasks(link)[i] == TASK_RUN || pool->states[link->first_env + i] == ENV_ENDED) {
             stepped = true;
             link->proved |= has_finished(pool, link->first_env + i);
         }

@@ -223,6 +223,7 @@ vecenv_status fault_raise(vecenv_pool *pool, uint64_t id)
     const vecenv_fault *fault = vecenv_get_fault(pool, id);
     fault = fault ? fault : vecenv_get_fault(pool, pool->fault_count);
     pool->failed_by = 0;
+    pool->recovering = true;
     pool->result.failed_by = fault->id;
     if (fault->restarted || pool->op == VECENV_OP_START) {
         return pool_fail(pool, fault->status, "%s", fault->message);

@@ -44,6 +44,12 @@ vecenv_status vecenv_launch_program(vecenv_pool *pool, char *const *argv, char *
     if (!error) {
         error = posix_spawn_file_actions_adddup2(&files, pool->segment, tether.segment);
     }
+#if defined(__GLIBC__) && (__GLIBC__ > 2 || __GLIBC_MINOR__ >= 34)
+    /* The pool must not hold the learner's pipes, ports and locks open. */
+    if (!error) {
+        error = posix_spawn_file_actions_addclosefrom_np(&files, tether.segment + 1);
+    }
+#endif
     if (!error) {
         error = posix_spawnp(&pid, argv[0], &files, &attributes, argv, envp ? envp : environ);
     }
@@ -118,6 +124,15 @@ static bool supervisor_lives(vecenv_pool *pool)
     return pool->supervisor > 0;
 }
 
+/* Once its socket has closed, the pid may have been reaped and given to another process. */
+static void signal_supervisor(vecenv_pool *pool, int signal_number)
+{
+    mailbox_exchange(&pool->mailbox);
+    if (!pool->mailbox.peer_gone) {
+        kill(pool->supervisor, signal_number);
+    }
+}
+
 void shutdown_begin(vecenv_pool *pool, double grace)
 {
     pool->op = VECENV_OP_SHUTDOWN;
@@ -128,7 +143,7 @@ void shutdown_begin(vecenv_pool *pool, double grace)
         if (mailbox_out_of_memory(&pool->mailbox)) {
             shutdown(pool->mailbox.socket, SHUT_WR);
         }
-        kill(pool->supervisor, SIGCONT);
+        signal_supervisor(pool, SIGCONT);
     }
 }
 
@@ -146,11 +161,16 @@ vecenv_status shutdown_wait(vecenv_pool *pool, double timeout)
         pool->notices_seen = notices;
         last = now;
         if (pool->stalled > supervisor_patience) {
-            kill(pool->supervisor, SIGKILL);
+            if (pool->mailbox.peer_gone) {
+                break;
+            }
+            signal_supervisor(pool, SIGKILL);
+            pool->stalled = 0;
         }
         mailbox_exchange(&pool->mailbox);
         mailbox_wait(&pool->mailbox, -1, pool->mailbox.peer_gone ? 0.0005 : shutdown_tick);
     }
+    pool->supervisor = 0;
     pool_release_shared(pool);
     pool->op = VECENV_OP_NONE;
     return VECENV_OK;

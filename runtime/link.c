@@ -165,6 +165,10 @@ static link_event take_reply(vecenv_pool *pool, worker_link *link)
     bool wanted = !link->stale;
     if (wanted) {
         keep_records(pool, link);
+    } else if (link->stale_set_attr.size > 0) {
+        restore_note_attributes(pool, link, &link->stale_set_attr,
+                                buffer_bytes(&link->stream.message));
+        vecenv_buffer_free(&link->stale_set_attr);
     }
     if (link->stream.frame.kind == REPLY_STEPPED) {
         link->stepped = wanted;

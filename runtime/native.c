@@ -250,7 +250,7 @@ static void set_attr(void *argument, uint32_t env, const char *name, vecenv_byte
     native *self = argument;
     const vecenv_plugin *plugin = self->plugin;
     vecenv_value value = {0};
-    vecenv_read(&encoded, &value);
+    native_read(encoded, &value);
     if (plugin->restore && strcmp(name, SNAPSHOT_ATTRIBUTE) == 0) {
         if (value.type != VECENV_BINARY ||
             !plugin->restore(self->block, env, value.data, value.size)) {

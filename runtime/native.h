@@ -45,6 +45,9 @@ typedef struct native {
 __attribute__((format(printf, 4, 5))) void native_fail(native *self, uint32_t env, const char *type,
                                                        const char *format, ...);
 
+/* Reads a value for the plug-in, such that vecenv_items works on it. */
+bool native_read(vecenv_bytes encoded, vecenv_value *value);
+
 vecenv_host native_host(const vecenv_seat *seat);
 
 /* These fail env 0 if the plug-in's create did not hold up its end. */

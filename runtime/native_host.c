@@ -6,6 +6,11 @@
 #include "ipc/buffer.h"
 #include "runtime/native.h"
 
+static bool is_container(const vecenv_value *value)
+{
+    return value->type >= VECENV_LIST && value->type <= VECENV_MAP;
+}
+
 void native_fail(native *self, uint32_t env, const char *type, const char *format, ...)
 {
     char message[768];
@@ -34,6 +39,16 @@ static void enter(vecenv_host *host, uint32_t env)
     vecenv_worker_enter(((native *)host)->worker, env);
 }
 
+bool native_read(vecenv_bytes encoded, vecenv_value *value)
+{
+    bool is_read = vecenv_read(&encoded, value);
+    if (is_read && is_container(value)) {
+        value->data = encoded.data;
+        value->integer = (int64_t)encoded.size;
+    }
+    return is_read;
+}
+
 static bool option(vecenv_host *host, const char *name, vecenv_value *value)
 {
     native *self = (native *)host;
@@ -41,7 +56,7 @@ static bool option(vecenv_host *host, const char *name, vecenv_value *value)
     if (!self->block) {
         write_name(&self->options_asked, name);
     }
-    return vecenv_find(self->options, name, &found) && vecenv_read(&found, value);
+    return vecenv_find(self->options, name, &found) && native_read(found, value);
 }
 
 void native_check_options(native *self)
@@ -199,7 +214,7 @@ void native_describe(native *self)
 static void info(vecenv_host *host, uint32_t env, const char *key, const vecenv_value *value)
 {
     native *self = (native *)host;
-    if (env >= host->num_envs || (value->type >= VECENV_LIST && value->type <= VECENV_MAP)) {
+    if (env >= host->num_envs || is_container(value)) {
         native_fail(self, env, "ValueError", "info '%s' is a container, or is for no env", key);
         return;
     }

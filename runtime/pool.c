@@ -256,6 +256,7 @@ static void free_tables(vecenv_pool *pool)
         vecenv_buffer_free(&link->command);
         vecenv_buffer_free(&link->records);
         vecenv_buffer_free(&link->complaint);
+        vecenv_buffer_free(&link->stale_set_attr);
     }
     for (uint32_t env = 0; pool->histories && env < pool->config.num_envs; env++) {
         vecenv_buffer_free(&pool->histories[env].attributes);

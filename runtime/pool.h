@@ -43,6 +43,9 @@ typedef struct worker_link {
     bool stepped;          /* REPLY_STEPPED is in */
     bool stale;            /* busy with a request that was discarded */
 
+    double stale_since;
+    vecenv_buffer stale_set_attr; /* that request, if a replacement will need its values */
+
     uint64_t fault;          /* its latest */
     bool fault_raised;       /* a call has failed with it */
     bool disturbed;          /* an env has yet to report a fault or a lost episode */
@@ -102,9 +105,9 @@ struct vecenv_pool {
     uint32_t busy;
     uint32_t to_wake; /* bell groups */
     bool abandoned;   /* a wait for it has run out */
-    vecenv_op discarded;
-    double stalled; /* seconds slept, in capped ticks */
-    double last_nudge;
+    bool recovering;  /* a fault was raised, and no reset has succeeded since */
+    double stalled;   /* seconds of a shutdown with no sign of the supervisor, in capped ticks */
+    double next_nudge;
     uint64_t failed_by;
     uint64_t steps;
     spinner spinner;
@@ -196,7 +199,8 @@ void episodes_forfeit(vecenv_pool *pool);
 /* restore.c: what a replacement is given */
 
 void restore_note_seeds(vecenv_pool *pool, const vecenv_request *request);
-void restore_note_attributes(vecenv_pool *pool, const worker_link *link);
+void restore_note_attributes(vecenv_pool *pool, const worker_link *link, vecenv_buffer *command,
+                             vecenv_bytes records);
 void restore_write(const vecenv_pool *pool, const worker_link *link, vecenv_buffer *out);
 
 /* fault.c */

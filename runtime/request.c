@@ -1,4 +1,5 @@
 /* Checks a request, and encodes each worker's share of it. */
+#include <math.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -196,6 +197,9 @@ vecenv_status vecenv_submit(vecenv_pool *pool, const vecenv_request *request)
                          (int)pool->owner);
     }
     if (known.op == VECENV_OP_SHUTDOWN) {
+        if (isnan(known.grace)) {
+            return pool_fail(pool, VECENV_E_INVALID, "the grace must be a number of seconds");
+        }
         shutdown_begin(pool, known.grace);
         pool_break(pool, pool_fail(pool, VECENV_E_CLOSED, "the pool is closed"));
         return VECENV_OK;

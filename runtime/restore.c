@@ -47,17 +47,18 @@ static void save_attribute(vecenv_pool *pool, uint32_t env, const char *name, ve
     }
 }
 
-void restore_note_attributes(vecenv_pool *pool, const worker_link *link)
+void restore_note_attributes(vecenv_pool *pool, const worker_link *link, vecenv_buffer *command,
+                             vecenv_bytes records)
 {
-    uint8_t *tasks = link_tasks(link);
-    vecenv_bytes in = buffer_bytes(&link->records);
+    uint8_t *tasks = command->data + sizeof(command_head);
+    vecenv_bytes in = records;
     for (record next; record_take(&in, &next);) {
         if (next.part == VECENV_PART_ERROR) {
             tasks[next.env] = TASK_SKIP;
         }
     }
     vecenv_bytes value;
-    in = buffer_bytes(&link->command);
+    in = buffer_bytes(command);
     bytes_take(&in, sizeof(command_head) + link->env_count);
     const char *name = read_name(&in);
     vecenv_take(&in, &value);

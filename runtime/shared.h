@@ -13,7 +13,8 @@
 #include "ipc/wait.h"
 
 #define SEGMENT_LABEL "vecenv"
-#define CHANNEL_CLOSING 0x636c6f73U
+/* Not just 1, so that a stray write is unlikely to pass for an order. */
+#define SUPERVISORS_ORDER 0x6f726472U
 
 enum { SHARED_VERSION = 1, HALL_SIZE = SEGMENT_ALIGNMENT, NO_ENV = -1 };
 
@@ -51,7 +52,8 @@ typedef struct shared_channel {
 
     alignas(
         CACHE_LINE) _Atomic uint32_t admitted; /* learner: rings are fresh for this generation */
-    _Atomic uint32_t closing;                  /* supervisor: CHANNEL_CLOSING */
+    _Atomic uint32_t closing;                  /* supervisor: SUPERVISORS_ORDER */
+    _Atomic uint32_t condemned;                /* likewise */
     _Atomic uint32_t worker_asleep;            /* worker */
     _Atomic uint32_t learner_asleep;           /* set by the learner, cleared by the worker */
 

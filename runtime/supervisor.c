@@ -158,6 +158,7 @@ static bool spawn(supervisor *self, uint32_t worker, vecenv_seat *out)
     };
     memset(status_of(self, place), 0, sizeof(shared_status));
     atomic_store(&status_of(self, place)->env, NO_ENV);
+    atomic_store(&channel_of(self, place)->condemned, 0);
     pid_t parent = getpid();
     pid_t pid = self->hooks->fork_process();
     if (pid == 0) {
@@ -193,8 +194,7 @@ static void begin_closing(supervisor *self, double grace)
     self->close_grace = grace != 0 ? grace : default_close_grace;
     for (uint32_t i = 0; grace >= 0 && i < self->settings.num_workers; i++) {
         self->seats[i].stuck = self->seats[i].silent = 0;
-        atomic_store(&channel_at(self->control, i, self->settings.num_workers)->closing,
-                     CHANNEL_CLOSING);
+        atomic_store(&channel_of(self, &self->seats[i])->closing, SUPERVISORS_ORDER);
     }
     bell_ring(&hall_of(self)->workers, BELL_EVERYONE);
 }

@@ -56,10 +56,14 @@ static inline bool seat_has_process(const seat *self)
     return self->state >= SEAT_RUNNING && self->state <= SEAT_KILLED;
 }
 
+static inline shared_channel *channel_of(const supervisor *self, const seat *place)
+{
+    return channel_at(self->control, (uint32_t)(place - self->seats), self->settings.num_workers);
+}
+
 static inline shared_status *status_of(const supervisor *self, const seat *place)
 {
-    uint32_t worker = (uint32_t)(place - self->seats);
-    return &channel_at(self->control, worker, self->settings.num_workers)->status;
+    return &channel_of(self, place)->status;
 }
 
 static inline seat *seat_of(const supervisor *self, pid_t pid)

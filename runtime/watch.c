@@ -68,6 +68,7 @@ void condemn(supervisor *self, seat *place, death_cause cause, double seconds)
         kill_now(place);
         return;
     }
+    atomic_store(&channel_of(self, place)->condemned, SUPERVISORS_ORDER);
     kill(place->pid, vecenv_stack_signal());
     place->state = SEAT_CONDEMNED;
     place->stack_size = 0;

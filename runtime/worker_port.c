@@ -116,7 +116,7 @@ static void wake_learner(worker_port *port, bool urgent)
 
 static bool is_closing(const worker_port *port)
 {
-    return atomic_load_explicit(&port->channel->closing, memory_order_relaxed) == CHANNEL_CLOSING;
+    return atomic_load_explicit(&port->channel->closing, memory_order_relaxed) == SUPERVISORS_ORDER;
 }
 
 typedef stream_state attempt_function(worker_port *port);
@@ -195,6 +195,11 @@ static stream_state try_flush(worker_port *port)
 
 bool port_send(worker_port *port, enum message_kind kind, vecenv_bytes body)
 {
+    /* The signal that asks for the stack can cut a system call short, and so end a stuck step
+     * with a result that is wrong. */
+    if (atomic_load(&port->channel->condemned) == SUPERVISORS_ORDER) {
+        raise(SIGKILL);
+    }
     stream_state state = stream_send(&port->stream, kind, body);
     if (state != STREAM_DONE && !persist(port, try_flush, state)) {
         return false;

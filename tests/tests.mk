@@ -47,7 +47,7 @@ $(BUILD)/watched/%.o: %.c Makefile
 
 $(BUILD)/sabotaged-worker: $(call objects,$(addprefix watched/,$(WATCHED_SOURCES)) \
 		$(filter-out $(WATCHED_SOURCES),$(PROGRAM_SOURCES) $(LIBRARY_SOURCES)) tests/c/saboteur.c)
-	$(LINK) -rdynamic $(SABOTAGE) $^ $(LIBC) -lm -o $@
+	$(LINK) $(PROGRAM_EXPORTS) $(SABOTAGE) $^ $(LIBC) -lm -o $@
 
 $(TEST_PLUGINS): $(BUILD)/%.so: $(BUILD)/tests/c/plugins/%.o
 	$(LINK) -shared $< -o $@

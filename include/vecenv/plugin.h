@@ -1,10 +1,11 @@
 /* The plug-in ABI for native envs.
  *
- * A plug-in is a shared library that exports vecenv_plugin_entry. It links to nothing of vecenv.
+ * A plug-in is a shared library that exports vecenv_plugin_entry. It links to nothing of vecenv,
+ * and may still call the functions of value.h, which the worker provides.
  * A worker creates one block of envs and steps the whole block in one call. Autoreset is the
  * runtime's job; time limits are the plug-in's. docs/native-envs.md walks through an example.
  *
- * Structs grow at their end without a new ABI version, and begin with their size.
+ * The structs below grow at their end without a new ABI version, and begin with their size.
  */
 #ifndef VECENV_PLUGIN_H
 #define VECENV_PLUGIN_H
@@ -55,6 +56,13 @@ struct vecenv_host {
     /* Optional: name the env being worked on, for fault messages, and give it a fresh deadline. */
     void (*enter)(vecenv_host *host, uint32_t env);
 };
+
+/* The items of a list, tuple or map that came from host->option or to set_attr, for vecenv_read. */
+static inline vecenv_bytes vecenv_items(const vecenv_value *container)
+{
+    vecenv_bytes items = {(const uint8_t *)container->data, (size_t)container->integer};
+    return items;
+}
 
 /* Borrowed for one call. Each array has a row for each env of the block. Touch active rows only,
  * and write each in full: the memory does not hold what was last written to it. */

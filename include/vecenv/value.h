@@ -2,6 +2,8 @@
  *
  * An encoded value is MessagePack with four extension types, listed in docs/c-api.md. It is read
  * and written one token at a time: a list or a map is a header, followed by its items.
+ *
+ * Callers allocate the three structs below, so their layout will never change.
  */
 #ifndef VECENV_VALUE_H
 #define VECENV_VALUE_H

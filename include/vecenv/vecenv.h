@@ -3,8 +3,8 @@
  * The library prints nothing, never exits its caller and installs no signal handler in it. Use a
  * pool from one thread at a time, and only in the process that opened it.
  *
- * Structs only ever grow at their end. Those that you fill begin with their own size; those that
- * the library fills are handed to you by pointer.
+ * The structs below only ever grow at their end. Those that you fill begin with their own size;
+ * those that the library fills are handed to you by pointer.
  */
 #ifndef VECENV_H
 #define VECENV_H

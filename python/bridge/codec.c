@@ -149,7 +149,8 @@ static bool write_info(PyObject *info, PyObject *dumps, vecenv_buffer *out, int 
 bool encode_info(PyObject *info, PyObject *dumps, vecenv_buffer *out)
 {
     if (!PyDict_Check(info) && !PyObject_HasAttrString(info, "items")) {
-        PyErr_Format(PyExc_TypeError, "an info must be a dict, not %R", (PyObject *)Py_TYPE(info));
+        PyErr_Format(PyExc_AttributeError, "an info must be a dict, but %R has no items()",
+                     (PyObject *)Py_TYPE(info));
         return false;
     }
     return write_info(info, dumps, out, 0);

@@ -21,6 +21,7 @@ typedef struct table {
     size_t likely; /* envs tend to give the same keys in the same order */
     uint32_t num_envs;
     int depth;
+    bool has_odd_keys; /* not plain strings, so equal ones may be encoded differently */
 } table;
 
 /* The two keys as encoded strings. */
@@ -47,6 +48,20 @@ static void *make_room(void *items, size_t count, size_t *capacity, size_t item_
     return larger;
 }
 
+static column *find_equal_key(const table *self, vecenv_bytes key)
+{
+    PyObject *wanted = decode(key);
+    column *found = NULL;
+    for (size_t i = 0; !found && !PyErr_Occurred() && i < self->count; i++) {
+        PyObject *known = decode(self->columns[i].key);
+        found =
+            known && PyObject_RichCompareBool(known, wanted, Py_EQ) > 0 ? &self->columns[i] : NULL;
+        release(known);
+    }
+    release(wanted);
+    return found;
+}
+
 static column *find_column(table *self, vecenv_bytes key)
 {
     for (size_t tried = 0; tried < self->count; tried++) {
@@ -55,6 +70,13 @@ static column *find_column(table *self, vecenv_bytes key)
         if (same_bytes(candidate->key, key)) {
             return candidate;
         }
+    }
+    vecenv_bytes in = key;
+    vecenv_value token;
+    self->has_odd_keys |= !vecenv_read(&in, &token) || token.type != VECENV_STRING;
+    column *equal = self->has_odd_keys ? find_equal_key(self, key) : NULL;
+    if (equal || PyErr_Occurred()) {
+        return equal;
     }
     column *columns = make_room(self->columns, self->count, &self->capacity, sizeof *columns);
     if (!columns) {

@@ -6,8 +6,9 @@
 typedef struct learner {
     vecenv_pool *pool;
     PyObject *dumps;
-    PyObject *shapes;  /* of the observation columns, and last of the rewards */
-    PyObject *targets; /* with copy=False, the arrays that every batch is written to */
+    PyObject *submissions; /* a bytearray of one byte, which changes with each request sent */
+    PyObject *shapes;      /* of the observation columns, and last of the rewards */
+    PyObject *targets;     /* with copy=False, the arrays that every batch is written to */
 } learner;
 
 static void destroy(PyObject *capsule)
@@ -15,6 +16,7 @@ static void destroy(PyObject *capsule)
     learner *self = PyCapsule_GetPointer(capsule, CAPSULE_NAME);
     vecenv_close(self->pool);
     release(self->dumps);
+    release(self->submissions);
     release(self->shapes);
     release(self->targets);
     free(self);
@@ -26,7 +28,8 @@ static learner *learner_of(PyObject *capsule)
 }
 
 /* Returns the handle and a status. */
-EXPORT PyObject *bridge_create(PyObject *settings, PyObject *options, PyObject *dumps)
+EXPORT PyObject *bridge_create(PyObject *settings, PyObject *options, PyObject *dumps,
+                               PyObject *submissions)
 {
     vecenv_config config = vecenv_default_config();
     vecenv_buffer encoded = {0};
@@ -49,7 +52,8 @@ EXPORT PyObject *bridge_create(PyObject *settings, PyObject *options, PyObject *
         free(self);
         return PyErr_NoMemory();
     }
-    *self = (learner){.pool = pool, .dumps = new_reference(dumps)};
+    *self = (learner){
+        .pool = pool, .dumps = new_reference(dumps), .submissions = new_reference(submissions)};
     return Py_BuildValue("Ni", capsule, status);
 }
 
@@ -217,6 +221,15 @@ static PyObject *build_batch(learner *self, const vecenv_result *result)
 
 /* Requests */
 
+static vecenv_status submit(learner *self, const vecenv_request *request)
+{
+    vecenv_status status = vecenv_submit(self->pool, request);
+    if (status == VECENV_OK) {
+        ++*(uint8_t *)PyByteArray_AsString(self->submissions);
+    }
+    return status;
+}
+
 static PyObject *wait_for_result(learner *self, double timeout)
 {
     bool is_shutdown = vecenv_pending(self->pool) == VECENV_OP_SHUTDOWN;
@@ -284,7 +297,7 @@ EXPORT PyObject *bridge_submit(PyObject *capsule, PyObject *fields)
         request.arguments = values;
         request.argument_count = (size_t)PyList_Size(arguments);
         request.options = values[request.argument_count];
-        status = PyLong_FromLong(vecenv_submit(self->pool, &request));
+        status = PyLong_FromLong(submit(self, &request));
     }
     free(values);
     vecenv_buffer_free(&encoded);
@@ -325,7 +338,7 @@ EXPORT PyObject *bridge_step(PyObject *capsule, PyObject *arrays, PyObject *time
                               .op = VECENV_OP_STEP,
                               .actions = columns.values,
                               .action_count = (size_t)count};
-    vecenv_status status = is_plain ? vecenv_submit(self->pool, &request) : VECENV_E_INVALID;
+    vecenv_status status = is_plain ? submit(self, &request) : VECENV_E_INVALID;
     for (Py_ssize_t i = 0; i < columns.count; i++) {
         PyBuffer_Release(&columns.views[i]);
     }

@@ -38,6 +38,13 @@ def seconds(name: str, value: Any) -> float:
     return float(value)
 
 
+def closing_grace(timeout: Any, terminate: bool) -> float:
+    """As in vecenv_request."""
+    if terminate or (timeout is not None and timeout <= 0):
+        return -1.0
+    return seconds("timeout", timeout)
+
+
 def worker_count(num_workers: Any, num_envs: int) -> int:
     if num_workers is None:
         return num_envs

@@ -73,7 +73,7 @@ def _function(name: str, argument_count: int) -> Callable[..., Any]:
     return function
 
 
-create = _function("create", 3)
+create = _function("create", 4)
 launch_program = _function("launch_program", 3)
 launch_fork = _function("launch_fork", 1)
 set_targets = _function("set_targets", 2)

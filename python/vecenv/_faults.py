@@ -55,12 +55,15 @@ class FaultLog:
             stack=_NOISE.sub("", stack).strip() or None,
             recovery="truncated" if restarted and self._recovers else None,
         )
+        if self._by_id:
+            # If it was raised, its traceback would keep the caller's variables alive.
+            self._by_id[self.last_id].__traceback__ = None
         self._by_id[fault_id] = error
         self.last_id = fault_id
         if len(self._by_id) > self._capacity:
             self._by_id.popitem(last=False)
         if error.recovery:
-            _log.warning("%s: %s", type(error).__name__, error)
+            _log.warning("%s: %s", type(error).__name__, str(error))
 
 
 def _signal_named(number: int) -> int:

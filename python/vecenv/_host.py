@@ -15,7 +15,7 @@ import numpy as np
 from vecenv import _random_streams
 from vecenv._coerce import coerce
 from vecenv._layout import Layout, name_of
-from vecenv._pickling import describe_error, format_error, pack_traits
+from vecenv._pickling import describe_error, dumps_for_learner, format_error, pack_traits
 from vecenv._plan import Plan, Seat
 from vecenv._spaces import Description, describe
 
@@ -42,6 +42,17 @@ def _register(registrations: list[bytes]) -> None:
             gymnasium.registry[spec.id] = spec
 
 
+def _portable(metadata: dict[str, Any]) -> dict[str, Any]:
+    kept = {}
+    for key, value in metadata.items():
+        try:
+            dumps_for_learner(value)
+            kept[key] = value
+        except Exception as error:
+            warnings.warn(f"The vector env lacks metadata[{key!r}]: {error}", stacklevel=1)
+    return kept
+
+
 class EnvHost:
     """`env` counts from 0 within the worker."""
 
@@ -51,6 +62,8 @@ class EnvHost:
         self._stack_file = stack_file
         self._around_first = around_first
         self._envs: list[Any] = []
+        # A replacement has to start an episode before it can show one.
+        self._cannot_render = set(range(seat.env_count if seat.restarts else 0))
         self._identities: set[int] = set()
         self._restart_on: tuple[type[BaseException], ...] = ()
         self._not_a_crash: BaseException | None = None
@@ -74,7 +87,7 @@ class EnvHost:
             description = {
                 key: describe(space, key == "action_space") for key, space in traits.items()
             }
-            traits.update(metadata=dict(made.metadata), render_mode=made.render_mode)
+            traits.update(metadata=_portable(made.metadata), render_mode=made.render_mode)
         return {**description, "python": pack_traits(traits)}
 
     def _adopt(self, made: Any) -> None:
@@ -126,6 +139,7 @@ class EnvHost:
         return tuple(result)
 
     def reset(self, env: int, seed: Any, options: Any) -> Any:
+        self._cannot_render.discard(env)
         return self._envs[env].reset(seed=seed, options=options)
 
     def call(self, env: int, name: str, arguments: Any) -> Any:
@@ -136,6 +150,8 @@ class EnvHost:
         except (AttributeError, ValueError) as error:
             self._not_a_crash = error
             raise
+        if name == "render" and env in self._cannot_render:
+            self.reset(env, None, None)
         args, kwargs = arguments or ((), {})
         return attribute(*args, **kwargs) if callable(attribute) else attribute
 

@@ -26,7 +26,8 @@ def _holds(dtype: np.dtype[Any], value: np.ndarray[Any, Any], rounding: bool) ->
         cast = value.astype(dtype)
     if rounding and dtype.kind in "fc" and np.can_cast(value.dtype, dtype, "same_kind"):
         return bool(np.all(np.isfinite(cast) == np.isfinite(value)))
-    return bool(np.all((cast.astype(object) == value.astype(object)) | (value != value)))
+    both_nan = (cast != cast) & (value != value)
+    return bool(np.all((cast.astype(object) == value.astype(object)) | both_nan))
 
 
 def _common_dtype(arrays: list[np.ndarray[Any, Any]]) -> np.dtype[Any] | None:

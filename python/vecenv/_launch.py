@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import io
 import multiprocessing
+import multiprocessing.connection
 import os
 import pickle
 import sys
@@ -49,16 +51,19 @@ def _start_method(context: Any) -> str:
 def _as_if_spawning() -> Iterator[None]:
     """Multiprocessing lets its locks and events be pickled only for a process that it starts."""
     context: Any = multiprocessing.context
-    context.set_spawning_popen(_AsIfPopen())
+    context.set_spawning_popen(object())
     try:
         yield
     finally:
         context.set_spawning_popen(None)
 
 
-class _AsIfPopen:
-    def duplicate_for_child(self, descriptor: int) -> int:
-        raise TypeError('A factory that holds a file descriptor needs context="fork".')
+class _FactoryPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: Any) -> Any:
+        # It would be pickled as its descriptor's number, which is something else in a worker.
+        if isinstance(obj, multiprocessing.connection.Connection):
+            raise TypeError('A factory that holds a pipe or a queue needs context="fork".')
+        return super().reducer_override(obj)
 
 
 def _pickled_factories(env_fns: Sequence[Any]) -> list[bytes]:
@@ -67,7 +72,9 @@ def _pickled_factories(env_fns: Sequence[Any]) -> list[bytes]:
     with _as_if_spawning():
         for factory in factories:
             if id(factory) not in by_identity:
-                by_identity[id(factory)] = cloudpickle.dumps(factory)
+                file = io.BytesIO()
+                _FactoryPickler(file).dump(factory)
+                by_identity[id(factory)] = file.getvalue()
     return [by_identity[id(factory)] for factory in factories]
 
 

@@ -69,8 +69,8 @@ def _split(node: Any, value: Any, found: dict[str, list[Any]], subject: str, pat
     for key, child in enumerate(node) if is_tuple else node.items():
         try:
             part = value[key]
-        except (LookupError, TypeError):
-            raise ValueError(
+        except (KeyError, IndexError, TypeError) as error:
+            raise type(error)(
                 f"{name_of(subject, path)}, of type {type(value).__name__}, has no [{key!r}] "
                 "as its space says"
             ) from None

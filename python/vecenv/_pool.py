@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import multiprocessing
 import os
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gymnasium import error as gym_error
@@ -51,14 +53,45 @@ class Settings(NamedTuple):
     heartbeat_timeout: float
 
 
+class _Lifetime:
+    """Only what closing needs. A finalizer holds it, so it must not lead back to the vector env,
+    as a raised fault does through its traceback."""
+
+    def __init__(self, handle: Any) -> None:
+        # Reentrant, because a signal handler may close the pool.
+        self.lock = threading.RLock()
+        self.is_closing = False
+        self._handle = handle
+        self._owner = os.getpid()
+
+    def close(self, grace: float = 0.0) -> None:
+        """`grace` is as in vecenv_request. An interruption kills the workers at once."""
+        if os.getpid() != self._owner or self.is_closing:
+            return
+        self.is_closing = True
+        try:
+            self._shut_down(grace)
+        except BaseException:
+            self._shut_down(-1.0)
+            raise
+
+    def _shut_down(self, grace: float) -> None:
+        with self.lock:
+            _bridge.shut_down(self._handle, grace)
+            while _bridge.wait(self._handle, _SLICE) == Status.PENDING:
+                pass
+
+
 class Pool:
     def __init__(self, settings: Settings, options: dict[str, Any]) -> None:
-        # Reentrant, because a signal handler may close the pool.
-        self._lock = threading.RLock()
-        self._owner = os.getpid()
-        self._is_closing = False
+        self.submissions = bytearray(1)
+        self.handle, status = _bridge.create(
+            tuple(settings), options, dumps_for_worker, self.submissions
+        )
+        self.lifetime = _Lifetime(self.handle)
+        self._lock = self.lifetime.lock
+        self._is_waiting = False
         self.faults = FaultLog(not settings.raises, settings.num_workers)
-        self.handle, status = _bridge.create(tuple(settings), options, dumps_for_worker)
         self.check(status)
 
     def check(self, status: int) -> None:
@@ -110,6 +143,9 @@ class Pool:
         mask: bytes | None = None,
     ) -> None:
         with self._lock:
+            # To C, each slice of another thread's wait is a wait that ran out.
+            if self._is_waiting and self.pending():
+                self.check(Status.BUSY)
             self.check(_bridge.submit(self.handle, (op, mask, name, arguments, options)))
 
     def submit_step(self, columns: tuple[Any, ...]) -> bool:
@@ -122,28 +158,31 @@ class Pool:
 
     def step(self, columns: tuple[Any, ...]) -> Any:
         """`submit_step` and `wait` in one call to C. None where the former is False."""
-        try:
-            with self._lock:
-                outcome = _bridge.step(self.handle, columns, _SLICE)
-        except BaseException:
-            self._abandon()
-            raise
-        if type(outcome) is not int:
-            return outcome
+        with self._lock:
+            outcome = _bridge.step(self.handle, columns, _SLICE)
+            if type(outcome) is not int:
+                return outcome
+            self._is_waiting |= outcome == Status.PENDING
         if outcome == Status.PENDING:
             return self.wait()
         raise self._error_for(outcome)
 
     def wait(self, timeout: float | None = None) -> Any:
+        try:
+            self._is_waiting = True
+            outcome = self._wait_in_slices(timeout)
+            self._is_waiting = False
+        except BaseException:
+            self.abandon()
+            raise
+        return outcome
+
+    def _wait_in_slices(self, timeout: float | None) -> Any:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        while not self._is_closing:
-            left = max(deadline - time.monotonic(), 0.0)
-            try:
-                with self._lock:
-                    outcome = _bridge.wait(self.handle, min(left, _SLICE))
-            except BaseException:
-                self._abandon()
-                raise
+        while not self.lifetime.is_closing:
+            left = max(0.0, deadline - time.monotonic())
+            with self._lock:
+                outcome = _bridge.wait(self.handle, min(left, _SLICE))
             if type(outcome) is not int:
                 return outcome
             if outcome != Status.PENDING:
@@ -156,24 +195,20 @@ class Pool:
                 )
         raise gym_error.ClosedEnvironmentError("The vector env was closed during this call.")
 
-    def _abandon(self) -> None:
-        with self._lock:
-            _bridge.abandon(self.handle)
+    def abandon(self, unless_still: int | None = None) -> None:
+        """The caller will not see the result. Given the value that `submissions` had before its
+        call, this does nothing unless that call sent a request."""
+        if self.submissions[0] != unless_still:
+            self._is_waiting = False
+            with self._lock:
+                _bridge.abandon(self.handle)
 
-    def close(self, grace: float = 0.0) -> None:
-        """`grace` is as in vecenv_request. An interruption kills the workers at once."""
-        if os.getpid() != self._owner or self._is_closing:
-            return
-        self._is_closing = True
+    @contextlib.contextmanager
+    def whole_call(self) -> Iterator[None]:
+        """Around a submission and its wait, which Ctrl-C may come between."""
+        before = self.submissions[0]
         try:
-            self.update_faults()
-            self._shut_down(grace)
+            yield
         except BaseException:
-            self._shut_down(-1.0)
+            self.abandon(unless_still=before)
             raise
-
-    def _shut_down(self, grace: float) -> None:
-        with self._lock:
-            _bridge.shut_down(self.handle, grace)
-            while _bridge.wait(self.handle, _SLICE) == Status.PENDING:
-                pass

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
+import random
 import sys
 import tempfile
 import traceback
@@ -12,16 +13,29 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-_GPU_DEVICES = ("/dev/nvidia", "/dev/dri/", "/dev/kfd", "/dev/dxg")
+import numpy as np
+
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
 
 
-def _what_a_fork_would_break() -> tuple[int, set[str]]:
-    """The number of threads, and the GPU devices that are open."""
-    devices = set()
-    for descriptor in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            devices.add(os.readlink(f"/proc/self/fd/{descriptor}"))
-    return len(os.listdir("/proc/self/task")), {d for d in devices if d.startswith(_GPU_DEVICES)}
+def _what_a_fork_would_share() -> tuple[Any, ...]:
+    """A GPU, a lock or a port shows as a descriptor."""
+    threads, descriptors = (set(os.listdir(f"/proc/self/{name}")) for name in ("task", "fd"))
+    return len(threads), descriptors, list(sys.path), os.getcwd()
+
+
+def _has_own_generator(module: Any) -> bool:
+    """Workers that inherited a module's generator would all draw the same numbers from it."""
+    values = list(getattr(module, "__dict__", {}).values())
+    for kind in [value for value in values if issubclass(type(value), type)]:
+        values.extend(vars(kind).values())
+    reseeded = (np.random.mtrand._rand, random._inst)
+    return any(
+        issubclass(type(value), _GENERATORS)
+        and type(value) is not random.SystemRandom
+        and value not in reseeded
+        for value in values
+    )
 
 
 class _Recorder:
@@ -69,12 +83,16 @@ class ImportReport:
     def recording(self) -> Iterator[None]:
         """In the first worker, around its first env's factory."""
         recorder = _Recorder()
-        before = _what_a_fork_would_break(), list(sys.path), os.getcwd()
+        before = _what_a_fork_would_share()
         with recorder.listening():
             yield
-        after = _what_a_fork_would_break(), list(sys.path), os.getcwd()
-        is_safe = before == after and not recorder.prepared_environment
-        names = [name for name in recorder.names if is_safe and name in sys.modules]
+        names = [name for name in recorder.names if name in sys.modules]
+        if (
+            _what_a_fork_would_share() != before
+            or recorder.prepared_environment
+            or any(_has_own_generator(sys.modules[name]) for name in names)
+        ):
+            names = []
         os.write(self._file, " ".join([*names, ""]).encode() + b"\n")
         os.close(self._file)
 

@@ -101,11 +101,11 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         restart_on = _arguments.exception_types(restart_on)
         self._pool: Pool = _launch.launch(settings, env_fns, context, worker_env, restart_on)
         # Also runs at exit, so that envs get their close() even if nobody calls ours.
-        self._finalizer = weakref.finalize(self, self._pool.close)
+        self._finalizer = weakref.finalize(self, self._pool.lifetime.close)
         try:
             self._adopt_spaces(self._pool.wait(), is_native=settings.env is not None)
         except BaseException as error:
-            self._pool.close(0.0 if isinstance(error, Exception) else -1.0)
+            self._pool.lifetime.close(0.0 if isinstance(error, Exception) else -1.0)
             raise
 
     def _adopt_spaces(self, descriptions: list[Any], is_native: bool) -> None:
@@ -157,8 +157,9 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
 
     def reset(self, *, seed: Any = None, options: Infos | None = None) -> tuple[Any, Infos]:
         """Resets the envs: all, or those in `options["reset_mask"]`."""
-        self.reset_async(seed=seed, options=options)
-        return self.reset_wait()
+        with self._pool.whole_call():
+            self.reset_async(seed=seed, options=options)
+            return self.reset_wait()
 
     def reset_async(self, seed: Any = None, options: Infos | None = None) -> None:
         """Starts a reset. It discards a call whose wait timed out or was interrupted."""
@@ -180,13 +181,19 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
 
     def step(self, actions: Any) -> Step:
         """Steps every env."""
-        if type(self).step_async is _step_async and type(self).step_wait is _step_wait:
-            columns = self._actions.columns(actions)
-            batch = None if columns is None else self._pool.step(columns)
-            if batch is not None:
-                return self._deliver(batch)
-        self.step_async(actions)
-        return self.step_wait()
+        # Pool.whole_call, written out because a context manager would cost a microsecond a step.
+        before = self._pool.submissions[0]
+        try:
+            if type(self).step_async is _step_async and type(self).step_wait is _step_wait:
+                columns = self._actions.columns(actions)
+                batch = None if columns is None else self._pool.step(columns)
+                if batch is not None:
+                    return self._deliver(batch)
+            self.step_async(actions)
+            return self.step_wait()
+        except BaseException:
+            self._pool.abandon(unless_still=before)
+            raise
 
     def step_async(self, actions: Any) -> None:
         """Starts a step."""
@@ -213,8 +220,9 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Calls a method of every env, or reads an attribute."""
-        self.call_async(name, *args, **kwargs)
-        return self.call_wait()
+        with self._pool.whole_call():
+            self.call_async(name, *args, **kwargs)
+            return self.call_wait()
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         """Starts a call."""
@@ -240,8 +248,10 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
             _arguments.one_for_each("entries in `args_list`", each_args, count),
             _arguments.one_for_each("entries in `kwargs_list`", each_kwargs, count),
         )
-        self._pool.submit(Op.CALL, [[list(args), dict(kwargs)] for args, kwargs in pairs], name)
-        return self.call_wait()
+        arguments = [[list(args), dict(kwargs)] for args, kwargs in pairs]
+        with self._pool.whole_call():
+            self._pool.submit(Op.CALL, arguments, name)
+            return self.call_wait()
 
     def render(self) -> tuple[Any, ...]:
         """Each env's frame."""
@@ -261,8 +271,9 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
             each = _arguments.one_for_each("values", values, self.num_envs)
         else:
             each = [values]
-        self._pool.submit(Op.SET_ATTR, each, name)
-        self.call_wait()
+        with self._pool.whole_call():
+            self._pool.submit(Op.SET_ATTR, each, name)
+            self.call_wait()
 
     def _wait_for(self, name: str, timeout: float | None) -> Any:
         self._assert_is_running()
@@ -284,10 +295,11 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
                 get 3 and 60.
             terminate: Kill the workers without closing the envs.
         """
-        kills = terminate or (timeout is not None and timeout <= 0)
+        grace = _arguments.closing_grace(timeout, terminate)
         with contextlib.ExitStack() as whatever_happens:
             whatever_happens.callback(self._finalizer.detach)
-            whatever_happens.callback(self._pool.close, -1.0 if kills else float(timeout or 0))
+            whatever_happens.callback(self._pool.lifetime.close, grace)
+            self._pool.update_faults()
             pending = self._pool.pending()
             if pending:
                 warnings.warn(f"Closing while a `{pending}` is still pending.", stacklevel=3)

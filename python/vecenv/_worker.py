@@ -51,6 +51,8 @@ class _Child(multiprocessing.process.BaseProcess):
 def live_as_child(body: Callable[[], None]) -> NoReturn:
     """Runs `body` as multiprocessing runs a child's target, but one that may have children."""
     code = _Child(target=body, daemon=False)._bootstrap()  # type: ignore[attr-defined]
+    # Since Python 3.12.4, the bootstrap leaves this to an exit handler that we have cleared.
+    multiprocessing.util._exit_function()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     flush_streams()
     _exit(code)

@@ -1,6 +1,7 @@
 #include "tests/c/saboteur.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
 #include <spawn.h>
@@ -27,25 +28,24 @@ static void map_plan(int file)
 
 sabotage *sabotage_share(void)
 {
-    char number[16];
-    FILE *file = tmpfile();
-    /* Clear of the descriptors that the supervisor is given. */
-    int inherited = dup2(fileno(file), 100);
-    fclose(file);
-    (void)!ftruncate(inherited, sizeof *plan);
-    snprintf(number, sizeof number, "%d", inherited);
-    setenv(SABOTAGE_VARIABLE, number, 1);
+    char path[64];
+    int file = memfd_create("sabotage", MFD_CLOEXEC);
+    (void)!ftruncate(file, sizeof *plan);
     learner = getpid();
-    map_plan(inherited);
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", (int)learner, file);
+    setenv(SABOTAGE_VARIABLE, path, 1);
+    map_plan(file);
     return plan;
 }
 
 __attribute__((constructor)) static void join_plan(void)
 {
-    const char *number = getenv(SABOTAGE_VARIABLE);
-    if (number) {
+    const char *path = getenv(SABOTAGE_VARIABLE);
+    if (path) {
+        int file = open(path, O_RDWR);
         supervisor = getpid();
-        map_plan((int)strtol(number, NULL, 10));
+        map_plan(file);
+        close(file);
     }
 }
 

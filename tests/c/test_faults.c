@@ -257,3 +257,68 @@ Test(faults, a_leak_shows_in_the_faults_memory)
     cr_assert_gt(last_fault(pool)->rss_bytes, 75 << 20);
     vecenv_close(pool);
 }
+
+Test(faults, an_episode_that_ends_before_a_crash_in_its_autoreset_is_progress)
+{
+    vecenv_config config =
+        synthetic(1, 1, "failure=abort fail_in=reset fail_at=2 fail_times=-1 episode_length=2");
+    config.autoreset = VECENV_AUTORESET_SAME_STEP;
+    config.max_restarts = 2;
+    vecenv_pool *pool = open_pool(config);
+    model run = model_of(pool, config.autoreset, 2);
+    EXPECT_OK(pool, model_reset(&run, 1));
+    run_steps(&run, 20);
+    cr_assert(run.finished == 10 && vecenv_fault_count(pool) == 10);
+    vecenv_close(pool);
+}
+
+/* Leaves a request pending, with its wait run out and its worker stopped. */
+static pid_t strand(vecenv_pool *pool, vecenv_request request)
+{
+    pid_t pid = pid_of(pool, 0);
+    kill(pid, SIGSTOP);
+    WAIT_UNTIL(process_state(pid) == 'T');
+    request.size = sizeof request;
+    EXPECT_OK(pool, vecenv_submit(pool, &request));
+    EXPECT_STATUS(pool, vecenv_wait(pool, 0), VECENV_PENDING);
+    return pid;
+}
+
+Test(faults, a_discarded_call_does_not_fail_the_reset)
+{
+    vecenv_pool *pool = open_pool(synthetic(1, 1, ""));
+    strand(pool, (vecenv_request){.op = VECENV_OP_CALL, .name = "reward"});
+    kill_worker(pool, 0, SIGKILL);
+    EXPECT_OK(pool, vecenv_reset(pool, 0));
+    vecenv_close(pool);
+}
+
+Test(faults, a_discarded_set_attr_holds_in_a_replacement_too)
+{
+    vecenv_pool *pool = open_pool(synthetic(1, 1, ""));
+    vecenv_bytes seven = {(const uint8_t *)"\7", 1};
+    kill(strand(pool, (vecenv_request){.op = VECENV_OP_SET_ATTR,
+                                       .name = "reward",
+                                       .arguments = &seven,
+                                       .argument_count = 1}),
+         SIGCONT);
+    EXPECT_OK(pool, vecenv_reset(pool, 0));
+    kill_worker(pool, 0, SIGKILL);
+    EXPECT_OK(pool, vecenv_reset(pool, 0));
+    EXPECT_OK(pool, get_attribute(pool, "reward"));
+    cr_assert_eq(value_of(pool, 0), 7);
+    vecenv_close(pool);
+}
+
+Test(faults, a_stuck_discarded_request_is_given_up_however_the_caller_waits)
+{
+    vecenv_config config = synthetic(1, 1, "failure=hang fail_in=reset");
+    config.step_timeout = 0.5;
+    vecenv_pool *pool = open_pool(config);
+    vecenv_request reset = {.size = sizeof reset, .op = VECENV_OP_RESET};
+    WAIT_UNTIL(vecenv_submit(pool, &reset) == VECENV_OK && vecenv_wait(pool, 0) != VECENV_E_BUSY &&
+               vecenv_fault_count(pool) > 0);
+    EXPECT_OK(pool, vecenv_reset(pool, 0));
+    cr_assert_eq(last_fault(pool)->status, VECENV_E_WORKER_TIMEOUT);
+    vecenv_close(pool);
+}

@@ -1,6 +1,8 @@
 /* Nothing of a pool outlives it. */
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 
 #include "runtime/pool.h"
 #include "tests/c/support.h"
@@ -99,4 +101,32 @@ Test(lifetime, the_library_prints_nothing)
     cr_assert_eq(status, VECENV_E_RESTART_LIMIT);
     cr_assert_eq(lseek(fileno(capture), 0, SEEK_END), 0);
     fclose(capture);
+}
+
+#if __GLIBC__ > 2 || __GLIBC_MINOR__ >= 34
+Test(lifetime, the_pool_does_not_hold_the_learners_descriptors)
+{
+    int ends[2];
+    char byte;
+    cr_assert_eq(pipe2(ends, O_NONBLOCK), 0);
+    int high = fcntl(ends[1], F_DUPFD, 50);
+    close(ends[1]);
+    vecenv_pool *pool = open_pool(synthetic(1, 1, ""));
+    close(high);
+    cr_assert_eq(read(ends[0], &byte, 1), 0);
+    vecenv_close(pool);
+}
+#endif
+
+Test(lifetime, a_limit_on_file_size_is_an_error_and_not_a_signal)
+{
+    struct rlimit before;
+    getrlimit(RLIMIT_FSIZE, &before);
+    setrlimit(RLIMIT_FSIZE, &(struct rlimit){4096, before.rlim_max});
+    vecenv_config config = synthetic(1, 1, "");
+    vecenv_pool *pool;
+    vecenv_status status = vecenv_open(&config, &pool);
+    setrlimit(RLIMIT_FSIZE, &before);
+    EXPECT_STATUS(pool, status, VECENV_E_MEMORY_BUDGET);
+    vecenv_close(pool);
 }

@@ -1,4 +1,5 @@
 /* A pool whose workers stay alive. */
+#include <math.h>
 #include <stdlib.h>
 
 #include "tests/c/support.h"
@@ -128,6 +129,7 @@ Test(requests, a_bad_request_sends_nothing)
         {.op = VECENV_OP_STEP, .actions = &three, .action_count = 1},
         {.op = VECENV_OP_STEP, .actions = &floats, .action_count = 1},
         {.op = VECENV_OP_CALL},
+        {.op = VECENV_OP_SHUTDOWN, .grace = NAN},
         {.op = VECENV_OP_RESET, .options = cut_short},
         {.op = VECENV_OP_RESET, .arguments = &cut_short, .argument_count = 1},
         {.op = VECENV_OP_RESET, .arguments = &cut_short, .argument_count = 3},

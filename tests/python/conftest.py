@@ -21,7 +21,7 @@ resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 @pytest.fixture
 def closing():
     """Closes what it is given when the test ends, and checks that no process is left."""
-    before = set(psutil.Process().children())
+    before = set(psutil.Process().children(recursive=True))
     pools = []
     yield lambda envs: pools.append(envs) or envs
     processes = set(psutil.Process().children(recursive=True)) - before

@@ -64,6 +64,7 @@ def test_any_space_is_as_in_sync(make, space, value):
         (np.full((2, 3), "7"), "not numbers"),
         (np.full((2, 3), 300.7), "holds 300.7"),
         (np.full((2, 3), 44.5), "holds 44.5"),
+        ([[1, 2, 3], [4, 5, 300.0]], "holds 300.0"),
         (np.full((2, 3), -1), "holds -1"),
         (np.full((2, 3), np.nan), "holds nan"),
     ],
@@ -77,10 +78,15 @@ def test_a_wrong_observation_is_an_error(make, value, says):
 
 
 @pytest.mark.parametrize(
-    ("value", "says"), [({}, r"has no \['a'\]"), ({"a": (0, 0)}, "has 2 parts"), (5, "type int")]
+    ("value", "kind", "says"),
+    [
+        ({}, KeyError, "env 0.*has no"),
+        ({"a": (0, 0)}, ValueError, "2 parts"),
+        (5, TypeError, "int"),
+    ],
 )
-def test_a_wrong_structure_is_an_error(make, value, says):
-    with pytest.raises(ValueError, match=says):
+def test_a_wrong_structure_is_an_error(make, value, kind, says):
+    with pytest.raises(kind, match=says):
         make(lambda: Fixed(spaces.Dict(a=spaces.Tuple([spaces.Discrete(2)])), value)).reset()
 
 
@@ -158,6 +164,8 @@ def objects(*values):
     ("values", "expected"),
     [
         ((0, 0.75), np.array([0, 0.75])),
+        ((0, np.nan), np.array([0, np.nan])),
+        ((False, np.inf), np.array([0, np.inf])),
         ((True, 2), np.array([1, 2])),
         ((np.uint8(1), 300), np.array([1, 300])),
         ((np.zeros(2, int), np.full(2, 0.5)), np.array([[0, 0], [0.5, 0.5]])),
@@ -183,6 +191,21 @@ def test_infos_of_mixed_kinds_lose_nothing(make, values, expected):
     _, infos = make([lambda own=own: Fixed(info={"x": own}) for own in values]).reset()
     assert_identical(infos["x"], objects(*values) if expected is None else expected)
     assert infos["_x"].all()
+
+
+@pytest.mark.parametrize("keys", [("a", np.str_("a")), (np.str_("a"), "a"), (1, np.int64(1))])
+def test_equal_info_keys_of_different_types_share_a_column(make, keys):
+    factories = [lambda key=key: Fixed(info={"b": 0, key: 5}) for key in keys]
+    assert_identical(make(factories).reset(), gymnasium.vector.SyncVectorEnv(factories).reset())
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [([2**60 + 1, 1.0], np.int64), ([2**64 - 1, 1], np.uint64), ([2**80, 1], float)],
+)
+def test_a_lists_large_integers_are_exact(make, value, dtype):
+    observations, _ = make(lambda: Fixed(spaces.Box(0, 1, (2,), dtype), value), 1).reset()
+    assert observations[0].tolist() == value
 
 
 def test_infos_with_other_keys_and_dict_types(make):

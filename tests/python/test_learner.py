@@ -1,6 +1,8 @@
 """Timeouts, interruptions, closing, and the learner's own death."""
 
+import contextlib
 import gc
+import itertools
 import multiprocessing
 import os
 import shlex
@@ -202,6 +204,62 @@ def test_a_pool_that_is_dropped_closes_its_envs():
     del envs
     gc.collect()
     assert closed_envs() == [0, 1, 2, 3] and all(map(is_gone, pids))
+
+
+def test_a_pool_that_has_raised_a_fault_can_still_be_dropped():
+    def use():
+        envs = vecenv.AsyncVectorEnv(counters(poke=os.abort), context="fork")
+        with contextlib.suppress(vecenv.WorkerCrashError):
+            envs.call("poke")
+        return envs.worker_pids
+
+    pids = use()
+    gc.collect()
+    assert all(map(is_gone, pids))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda envs: envs.step(ZEROS),
+        lambda envs: envs.step([0] * 4),
+        lambda envs: envs.get_attr("length"),
+        lambda envs: envs.set_attr("reward", 1.0),
+        lambda envs: envs.reset(),
+    ],
+)
+def test_ctrl_c_at_any_call_loses_no_step_unnoticed_and_reset_works(make, use):
+    envs = make(Counter, num_workers=1)
+
+    def interrupt(*_):
+        if next(events) == point:
+            raise KeyboardInterrupt
+
+    for point in itertools.count():  # noqa: B007
+        envs.reset()
+        events = itertools.count()
+        try:
+            sys.setprofile(lambda frame, event, _: event == "call" and interrupt())
+            use(envs)
+            break
+        except KeyboardInterrupt:
+            with contextlib.suppress(AlreadyPendingCallError, gymnasium.error.ResetNeeded):
+                assert envs.step(ZEROS)[0][0, 1] == 1
+        finally:
+            sys.setprofile(None)
+    assert point > 3
+
+
+def test_a_reset_does_not_discard_a_step_that_another_thread_awaits(make):
+    envs = make(counters(step=lambda: block_until("go")))
+    envs.reset()
+    with ThreadPoolExecutor() as threads:
+        stepping = threads.submit(envs.step, ZEROS)
+        wait_until(Path("blocked").exists)
+        with pytest.raises(AlreadyPendingCallError):
+            envs.reset()
+        Path("go").touch()
+        assert stepping.result()[1].all()
 
 
 def test_another_thread_may_close_a_pool_in_a_step(make):

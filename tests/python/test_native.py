@@ -90,10 +90,16 @@ def test_a_plugin_with_named_spaces(closing):
         #include <stdlib.h>
         #include <vecenv/plugin.h>
         #define SPACE(...) &(vecenv_space){.size = sizeof(vecenv_space), __VA_ARGS__}
+        int64_t process_state(vecenv_host *host) { /* also the name of one of the worker's functions */
+            vecenv_value goal;
+            host->option(host, "goal", &goal);
+            vecenv_bytes items = vecenv_items(&goal);
+            return vecenv_read(&items, &goal) && vecenv_read(&items, &goal) ? goal.integer : 0;
+        }
         static void *create(vecenv_host *host) {
             host->add_observation(host, SPACE(.name = "z", .dtype = VECENV_UINT8, .ndim = 1, .shape = {2}));
             host->add_observation(host, SPACE(.name = "a", .dtype = VECENV_INT64));
-            host->add_action(host, SPACE(.name = "push", .choices = 9));
+            host->add_action(host, SPACE(.name = "push", .choices = process_state(host)));
             return host;
         }
         static void nothing(void *block) {}
@@ -107,7 +113,8 @@ def test_a_plugin_with_named_spaces(closing):
         }
     """)  # noqa: E501
     subprocess.check_call(["cc", "-shared", "-fPIC", f"-I{ROOT}/include", "named.c", "-onamed.so"])
-    envs = closing(vecenv.make_vec(Path("named.so"), 2, num_workers=2))
+    envs = closing(vecenv.make_vec(Path("named.so"), 2, num_workers=2, goal=[3, 9]))
+    assert envs.single_action_space["push"].n == 9
     assert list(envs.single_observation_space.items()) == [
         ("z", spaces.Box(0, 255, (2,), np.uint8)),
         ("a", spaces.Box(-(2**63), 2**63 - 1, (), np.int64)),

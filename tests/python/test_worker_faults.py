@@ -301,6 +301,35 @@ def test_on_fault_raise(make, caplog, is_idle):
     assert_goes_on(envs)
 
 
+def test_the_reset_after_a_raise_does_not_fail_for_workers_that_died_too(make):
+    envs = make(Counter, on_fault="raise")
+    envs.reset()
+    kill_worker(envs, 0)
+    with pytest.raises(vecenv.WorkerKilledError):
+        envs.step(ZEROS)
+    kill_worker(envs, 1)
+    os.kill(envs.worker_pids[2], signal.SIGKILL)
+    assert envs.reset()[1]["_fault"].tolist() == [False, True, True, False]
+    kill_worker(envs, 3)
+    with pytest.raises(vecenv.WorkerKilledError):
+        envs.step(ZEROS)
+
+
+def test_a_step_that_its_deadline_cuts_short_is_never_delivered(make):
+    envs = make(counters(step=once("stuck", ctypes.CDLL(None).pause)), step_timeout=1)
+    envs.reset()
+    *_, truncated, infos = envs.step(ZEROS)
+    assert truncated.tolist() == ONLY_ENV_2 and type(infos["fault"][2]) is vecenv.WorkerTimeoutError
+
+
+def test_render_works_after_a_truncation(make, mode):
+    envs = make(lambda: gymnasium.make("FrozenLake-v1", render_mode="ansi"), autoreset_mode=mode)
+    envs.reset()
+    kill_worker(envs, 2)
+    envs.step(ZEROS)
+    assert all("FFG" in frame for frame in envs.render())
+
+
 def test_restart_on(make, context):
     def fail():
         raise FloatingPointError("the physics blew up")

@@ -127,12 +127,17 @@ def test_workers_get_one_thread_unless_the_user_chose(make, context, monkeypatch
 
 
 @pytest.mark.parametrize("context", ["fork", "forkserver"])
-@pytest.mark.parametrize("obstacle", [None, "thread", "variable", "worker_env"])
+@pytest.mark.parametrize(
+    "obstacle", [None, "thread", "port", "generator", "variable", "worker_env"]
+)
 def test_imports_are_shared_unless_that_is_unsafe(make, monkeypatch, context, obstacle):
     source = "import os, threading, time\nprint(end='.', file=open('imports', 'a'), flush=True)\n"
     source += "os.environ['SET_BY_THE_MODULE'] = '1'\n"
-    if obstacle == "thread":
-        source += "threading.Thread(target=time.sleep, args=(600,), daemon=True).start()"
+    source += {
+        "thread": "threading.Thread(target=time.sleep, args=(600,), daemon=True).start()",
+        "port": "import socket; listener = socket.socket()",
+        "generator": "import numpy\nclass Env: rng = numpy.random.default_rng()",
+    }.get(obstacle, "")
     Path("heavy.py").write_text(source)
     monkeypatch.syspath_prepend(Path.cwd())
 
@@ -162,6 +167,21 @@ def test_a_queue_that_is_in_use_works_in_forked_workers(make):
     queue.put("learner")
     make(counters(close=lambda: queue.put("worker"))).close()
     assert {queue.get(timeout=30), queue.get(timeout=30)} == {"learner", "worker"}
+
+
+def test_a_factory_that_holds_a_queue_needs_fork(make):
+    queue = multiprocessing.get_context("spawn").Queue()
+    with pytest.raises(TypeError, match="fork"):
+        make(counters(start=lambda: queue.put(1)), context="spawn")
+
+
+def test_metadata_that_cannot_be_pickled_is_left_out(make):
+    def factory():
+        env = Counter()
+        env.metadata = {"lock": threading.Lock(), "render_fps": 5}
+        return env
+
+    assert list(make(factory).metadata) == ["render_fps", "autoreset_mode"]
 
 
 def test_a_factory_may_hold_an_event(make, context):
