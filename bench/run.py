@@ -8,6 +8,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import gymnasium
@@ -23,9 +24,14 @@ Figures = dict[str, float]
 
 
 def measure(contender: str, env_id: str, num_envs: int) -> Figures:
-    script = Path(__file__).with_name("measure.py")
+    script = Path(__file__).resolve().with_name("measure.py")
     command = [sys.executable, str(script), contender, env_id, str(num_envs)]
-    figures: Figures = json.loads(subprocess.check_output(command))
+    # MuJoCo prints warnings for each env, and leaves a log in the current folder.
+    with tempfile.TemporaryDirectory() as folder:
+        run = subprocess.run(command, capture_output=True, text=True, cwd=folder)
+    if run.returncode != 0:
+        raise SystemExit(f"{contender} failed on {env_id}:\n{run.stderr}")
+    figures: Figures = json.loads(run.stdout)
     return figures
 
 
