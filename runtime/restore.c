@@ -58,8 +58,8 @@ void restore_note_attributes(vecenv_pool *pool, const worker_link *link, vecenv_
         }
     }
     vecenv_bytes value;
-    in = buffer_bytes(command);
-    bytes_take(&in, sizeof(command_head) + link->env_count);
+    size_t values_start = sizeof(command_head) + link->env_count;
+    in = (vecenv_bytes){command->data + values_start, command->size - values_start};
     const char *name = read_name(&in);
     vecenv_take(&in, &value);
     for (uint32_t i = 0; i < link->env_count && vecenv_take(&in, &value); i++) {
