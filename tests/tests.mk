@@ -73,7 +73,9 @@ define sanitized
 		RUN_WITH='setarch -R' C_TEST_FLAGS='$(3)'; status=$$?; \
 	! grep -s '' build/$(1)/report.* && exit $$status
 endef
-ADDRESS := -fsanitize=address,undefined -fno-sanitize-recover=all -static-libasan -static-libubsan
+# Linked statically, or UBSan ignores log_path; so the worker must export them to its plug-ins.
+ADDRESS := -fsanitize=address,undefined -fno-sanitize-recover=all -static-libasan -static-libubsan \
+	-rdynamic
 
 test-sanitizers: ## run the C tests under ASan and UBSan, and those of the rings under TSan
 	$(call sanitized,address,$(ADDRESS),)
