@@ -61,28 +61,31 @@ criterion:
 
 test-c: criterion ## run the C tests
 	@$(MAKE) --no-print-directory -s -j$(JOBS) $(BUILD)/c-tests
-	$(RUN_WITH) $(BUILD)/c-tests $(C_TEST_FLAGS)
+	$(BUILD)/c-tests
 
-# A report from a worker would pass for one more crash, so reports go to files, and any file fails.
-# Without address randomization, because older sanitizers cannot start under a newer kernel's.
-define sanitized
-	rm -f build/$(1)/report.*
-	LSAN_OPTIONS=suppressions=$(CURDIR)/tests/c/leaks.supp:print_suppressions=0 \
-	$(foreach tool,ASAN UBSAN TSAN,$(tool)_OPTIONS=log_path=$(CURDIR)/build/$(1)/report) \
-	$(MAKE) --no-print-directory test-c BUILD=build/$(1) CFLAGS='-O1 -g' SANITIZE='$(2)' \
-		RUN_WITH='setarch -R' C_TEST_FLAGS='$(3)'; status=$$?; \
-	! grep -s '' build/$(1)/report.* && exit $$status
-endef
+$(BUILD)/ring-race: $(call objects,tests/c/programs/ring_race.c tests/c/duplex.c $(wildcard ipc/*.c))
+	$(LINK) $^ $(LIBC) -o $@
+
 # Linked statically, or UBSan ignores log_path; so the worker must export them to its plug-ins.
 ADDRESS := -fsanitize=address,undefined -fno-sanitize-recover=all -static-libasan -static-libubsan \
 	-rdynamic
+REPORT := $(CURDIR)/build/address/report
+sanitized = $(MAKE) --no-print-directory -s -j$(JOBS) BUILD=build/$(1) CFLAGS='-O1 -g' \
+	SANITIZE='$(2)' build/$(1)/$(3)
 
-test-sanitizers: ## run the C tests under ASan and UBSan, and those of the rings under TSan
-	$(call sanitized,address,$(ADDRESS),)
-	$(call sanitized,thread,-fsanitize=thread -Wno-tsan,--filter "rings/*")
+# A report from a worker would pass for one more crash, so reports go to files, and any file fails.
+# setarch turns address randomization off, since older sanitizers cannot start with a new kernel's.
+test-sanitizers: criterion ## run the C tests under ASan and UBSan, and the rings under TSan
+	@$(call sanitized,thread,-fsanitize=thread -Wno-tsan,ring-race)
+	timeout 300 setarch -R build/thread/ring-race
+	@$(call sanitized,address,$(ADDRESS),c-tests)
+	@rm -f $(REPORT).*
+	ASAN_OPTIONS=log_path=$(REPORT) UBSAN_OPTIONS=log_path=$(REPORT) \
+	LSAN_OPTIONS=suppressions=$(CURDIR)/tests/c/leaks.supp:print_suppressions=0 \
+	setarch -R build/address/c-tests; status=$$?; ! grep -sh '' $(REPORT).* && exit $$status
 
 C_FILES := $(wildcard $(addsuffix /*.[ch],include/vecenv ipc runtime envs python/bridge examples \
-	tests/c tests/c/plugins))
+	tests/c tests/c/plugins tests/c/programs))
 
 lint: venv criterion ## run clang-format, clang-tidy, ruff and mypy
 	$(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)
