@@ -57,6 +57,17 @@ void write_integer(vecenv_buffer *out, int64_t integer)
     vecenv_write(out, &(vecenv_value){.type = VECENV_INTEGER, .integer = integer});
 }
 
+void write_boolean(vecenv_buffer *out, bool truth)
+{
+    vecenv_write(out, &(vecenv_value){.type = VECENV_BOOLEAN, .integer = truth});
+}
+
+void write_binary(vecenv_buffer *out, vecenv_bytes bytes)
+{
+    vecenv_write(out,
+                 &(vecenv_value){.type = VECENV_BINARY, .data = bytes.data, .size = bytes.size});
+}
+
 void write_string(vecenv_buffer *out, const char *text)
 {
     vecenv_write(out, &(vecenv_value){.type = VECENV_STRING, .data = text, .size = strlen(text)});
@@ -77,8 +88,7 @@ void write_encoded(vecenv_buffer *out, vecenv_bytes value)
 
 void write_name(vecenv_buffer *out, const char *name)
 {
-    vecenv_write(out,
-                 &(vecenv_value){.type = VECENV_BINARY, .data = name, .size = strlen(name) + 1});
+    write_binary(out, (vecenv_bytes){(const uint8_t *)name, strlen(name) + 1});
 }
 
 const char *read_name(vecenv_bytes *in)
@@ -112,4 +122,10 @@ bool is_one_value(vecenv_bytes bytes)
 {
     vecenv_bytes whole;
     return vecenv_take(&bytes, &whole) && bytes.size == 0;
+}
+
+bool is_none(vecenv_bytes value)
+{
+    vecenv_value token;
+    return !vecenv_read(&value, &token) || token.type == VECENV_NONE;
 }

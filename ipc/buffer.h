@@ -48,6 +48,8 @@ void buffer_drop_front(vecenv_buffer *buffer, size_t size);
 
 void write_none(vecenv_buffer *out);
 void write_integer(vecenv_buffer *out, int64_t integer);
+void write_boolean(vecenv_buffer *out, bool truth);
+void write_binary(vecenv_buffer *out, vecenv_bytes bytes);
 void write_string(vecenv_buffer *out, const char *text);
 void write_header(vecenv_buffer *out, vecenv_type container, size_t size);
 
@@ -62,5 +64,6 @@ bool read_typed(vecenv_bytes *in, vecenv_type type, vecenv_value *value);
 bool find_typed(vecenv_bytes map, const char *key, vecenv_type type, vecenv_value *value);
 bool string_equals(const vecenv_value *value, const char *text);
 bool is_one_value(vecenv_bytes bytes);
+bool is_none(vecenv_bytes value);
 
 #endif

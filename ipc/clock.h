@@ -28,4 +28,9 @@ static inline double sooner(double a, double b)
     return a < b ? a : b;
 }
 
+static inline double later(double a, double b)
+{
+    return a > b ? a : b;
+}
+
 #endif

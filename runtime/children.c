@@ -2,54 +2,88 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <limits.h>
+#include <signal.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-static bool read_stat(pid_t pid, char *state, pid_t *parent)
+enum { STAT_SIZE = 512, MOST_DESCENDANTS = 4096 };
+
+/* The fields of /proc/PID/stat, counted as in proc(5). */
+enum { STATE = 3, PARENT = 4, USER_TICKS = 14, SYSTEM_TICKS = 15 };
+
+bool read_text(char *content, size_t size, const char *format, ...)
 {
-    char text[256];
-    snprintf(text, sizeof text, "/proc/%d/stat", (int)pid);
-    int file = open(text, O_RDONLY | O_CLOEXEC);
-    if (file < 0) {
-        return false;
+    char path[PATH_MAX];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(path, sizeof path, format, arguments);
+    va_end(arguments);
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    size_t filled = 0;
+    for (ssize_t got; file >= 0 && (got = read(file, content + filled, size - 1 - filled)) > 0;) {
+        filled += (size_t)got;
     }
-    ssize_t size = read(file, text, sizeof text - 1);
-    close(file);
-    text[size > 0 ? size : 0] = '\0';
-    /* "pid (name) state parent ...", where the name may hold anything. */
-    const char *name_end = strrchr(text, ')');
-    if (!name_end || strlen(name_end) < 5) {
-        return false;
+    if (file >= 0) {
+        close(file);
     }
-    *state = name_end[2];
-    *parent = (pid_t)strtol(name_end + 4, NULL, 10);
-    return true;
+    content[filled] = '\0';
+    return filled > 0;
+}
+
+/* "pid (name) state parent ...", where the name may hold anything. */
+static const char *stat_field(const char *content, int field)
+{
+    const char *at = strrchr(content, ')');
+    for (int passed = STATE - 1; at && passed < field; passed++) {
+        at = strchr(at + 1, ' ');
+    }
+    return at ? at + 1 : "";
 }
 
 char process_state(pid_t pid)
 {
-    char state = 0;
-    pid_t parent;
-    read_stat(pid, &state, &parent);
-    return state;
+    char content[STAT_SIZE];
+    read_text(content, sizeof content, "/proc/%d/stat", (int)pid);
+    return *stat_field(content, STATE);
 }
 
-static bool read_children_file(vecenv_buffer *pids)
+double process_cpu_seconds(pid_t pid)
 {
-    int file = open("/proc/thread-self/children", O_RDONLY | O_CLOEXEC);
+    char content[STAT_SIZE];
+    read_text(content, sizeof content, "/proc/%d/stat", (int)pid);
+    return (strtod(stat_field(content, USER_TICKS), NULL) +
+            strtod(stat_field(content, SYSTEM_TICKS), NULL)) /
+           (double)sysconf(_SC_CLK_TCK);
+}
+
+bool process_is_being_killed(pid_t pid)
+{
+    char content[4096];
+    read_text(content, sizeof content, "/proc/%d/status", (int)pid);
+    const char *pending = strstr(content, "\nShdPnd:");
+    return (pending && strtoull(pending + strlen("\nShdPnd:"), NULL, 16) >> (SIGKILL - 1) & 1) ||
+           process_state(pid) == 'Z';
+}
+
+static bool add_children(pid_t pid, pid_t thread, vecenv_buffer *pids)
+{
+    char content[4096];
+    snprintf(content, sizeof content, "/proc/%d/task/%d/children", (int)pid, (int)thread);
+    int file = open(content, O_RDONLY | O_CLOEXEC);
     if (file < 0) {
         return false;
     }
-    char text[4096];
-    pid_t pid = 0;
-    for (ssize_t size; (size = read(file, text, sizeof text)) > 0;) {
+    pid_t child = 0;
+    for (ssize_t size; (size = read(file, content, sizeof content)) > 0;) {
         for (ssize_t i = 0; i < size; i++) {
-            if (text[i] != ' ') {
-                pid = 10 * pid + (text[i] - '0');
-            } else if (pid > 0) {
-                buffer_append(pids, &pid, sizeof pid);
-                pid = 0;
+            if (content[i] != ' ') {
+                child = 10 * child + (content[i] - '0');
+            } else if (child > 0) {
+                buffer_append(pids, &child, sizeof child);
+                child = 0;
             }
         }
     }
@@ -64,12 +98,11 @@ static void scan_all_processes(vecenv_buffer *pids)
     if (!all) {
         return;
     }
-    pid_t self = getpid();
     for (const struct dirent *entry; (entry = readdir(all));) {
+        char content[STAT_SIZE];
         pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
-        pid_t parent;
-        char state;
-        if (pid > 0 && read_stat(pid, &state, &parent) && parent == self) {
+        if (pid > 0 && read_text(content, sizeof content, "/proc/%d/stat", (int)pid) &&
+            strtol(stat_field(content, PARENT), NULL, 10) == getpid()) {
             buffer_append(pids, &pid, sizeof pid);
         }
     }
@@ -79,7 +112,28 @@ static void scan_all_processes(vecenv_buffer *pids)
 void list_children(vecenv_buffer *pids)
 {
     buffer_clear(pids);
-    if (!read_children_file(pids)) {
+    if (!add_children(getpid(), getpid(), pids)) {
         scan_all_processes(pids);
+    }
+}
+
+void list_descendants(pid_t pid, vecenv_buffer *pids)
+{
+    buffer_clear(pids);
+    for (size_t next = 0; next < MOST_DESCENDANTS; pid = pid_at(pids, next++)) {
+        char path[64];
+        snprintf(path, sizeof path, "/proc/%d/task", (int)pid);
+        DIR *threads = opendir(path);
+        for (const struct dirent *entry; threads && (entry = readdir(threads));) {
+            if (entry->d_name[0] != '.') {
+                add_children(pid, (pid_t)strtol(entry->d_name, NULL, 10), pids);
+            }
+        }
+        if (threads) {
+            closedir(threads);
+        }
+        if (next >= pid_count(pids)) {
+            return;
+        }
     }
 }

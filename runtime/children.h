@@ -6,11 +6,18 @@
 
 #include "ipc/buffer.h"
 
+/* Reads as much as fits of the file whose path is formatted. False if that is nothing. */
+__attribute__((format(printf, 3, 4))) bool read_text(char *content, size_t size, const char *format,
+                                                     ...);
+
 /* The state letter, such as 'T' for stopped and 't' for traced; 0 if it cannot be read. */
 char process_state(pid_t pid);
+double process_cpu_seconds(pid_t pid);
+bool process_is_being_killed(pid_t pid);
 
 /* Replaces `pids` with an array of the caller's children. */
 void list_children(vecenv_buffer *pids);
+void list_descendants(pid_t pid, vecenv_buffer *pids);
 
 static inline size_t pid_count(const vecenv_buffer *pids)
 {

@@ -1,4 +1,4 @@
-/* Drives a request to its end: sends commands, collects replies, and works around deaths. */
+/* Drives a request to its end: sends commands, collects replies, and hears of deaths. */
 #include <unistd.h>
 
 #include "ipc/clock.h"
@@ -14,20 +14,19 @@ static bool moves_envs(const vecenv_pool *pool)
     return pool->op == VECENV_OP_RESET || pool->op == VECENV_OP_STEP;
 }
 
-static void release(vecenv_pool *pool, worker_link *link)
+void dispatch_release(vecenv_pool *pool, worker_link *link)
 {
     pool->owing -= link->owes;
-    link->owes = false;
+    link->owes = link->recovery.was_interrupted = false;
+    recovery_conclude(pool, link);
 }
 
 static void settle(vecenv_pool *pool, worker_link *link)
 {
     if (moves_envs(pool)) {
         episodes_settle(pool, link);
-    } else if (pool->op == VECENV_OP_SET_ATTR) {
-        restore_note_attributes(pool, link, &link->command, buffer_bytes(&link->records));
     }
-    release(pool, link);
+    dispatch_release(pool, link);
 }
 
 static bool is_rationed(const vecenv_pool *pool)
@@ -39,7 +38,7 @@ static bool is_rationed(const vecenv_pool *pool)
 static bool serve(vecenv_pool *pool, worker_link *link)
 {
     if (!link->owes || link->state == LINK_BUSY || link->state == LINK_DOOMED ||
-        pool->op == VECENV_OP_START) {
+        link->recovery.is_awaited || pool->op == VECENV_OP_START) {
         return false;
     }
     if (!link->planned && !episodes_plan(pool, link)) {
@@ -98,14 +97,13 @@ void dispatch_begin(vecenv_pool *pool, vecenv_op op)
     link_wake_workers(pool);
 }
 
-static void make_stale(vecenv_pool *pool, worker_link *link)
+static void make_stale(worker_link *link)
 {
+    vecenv_buffer spare = link->stale_command;
     link->stale = true;
     link->stale_since = clock_now();
-    if (pool->op == VECENV_OP_SET_ATTR) {
-        link->stale_set_attr = link->command;
-        link->command = (vecenv_buffer){0};
-    }
+    link->stale_command = link->command;
+    link->command = spare;
 }
 
 void dispatch_discard(vecenv_pool *pool)
@@ -116,10 +114,10 @@ void dispatch_discard(vecenv_pool *pool)
     for (uint32_t i = 0; i < pool->config.num_workers; i++) {
         worker_link *link = &pool->links[i];
         if (link->state == LINK_BUSY && !link->stale) {
-            make_stale(pool, link);
+            make_stale(link);
         }
         link->stepped = false;
-        release(pool, link);
+        dispatch_release(pool, link);
     }
     if (pool->config.on_fault == VECENV_FAULT_RESTART) {
         pool->failed_by = 0;
@@ -135,45 +133,18 @@ void vecenv_abandon(vecenv_pool *pool)
     }
 }
 
-static bool death_fails_request(const vecenv_pool *pool, const worker_link *link,
-                                const notice *death)
+static void take_notice(vecenv_pool *pool, const notice *news, vecenv_bytes stack)
 {
-    if (pool->op == VECENV_OP_START || (pool->op == VECENV_OP_CALL && link->owes)) {
-        return true;
-    }
-    /* Workers that die together are reported one by one. The reset that answers the first must
-     * not fail for the rest, but only for a death that it brought about itself. */
-    bool is_more_of_the_same = pool->recovering && death->phase != VECENV_PHASE_RESET &&
-                               (pool->op == VECENV_OP_NONE || pool->op == VECENV_OP_RESET);
-    return pool->config.on_fault == VECENV_FAULT_RAISE && !is_more_of_the_same;
-}
-
-static void handle_death(vecenv_pool *pool, worker_link *link, const notice *death,
-                         vecenv_bytes stack)
-{
-    /* A reply that it finished before it died still counts. */
-    while (pump(pool, link)) {
-    }
-    bool fails_request = death_fails_request(pool, link, death);
-    bool is_raised = fails_request && pool->config.on_fault == VECENV_FAULT_RAISE;
-    episodes_lose(pool, link);
-    link->fault = fault_record(pool, link, death, stack);
-    for (uint32_t i = 0; i < link->env_count && !is_raised; i++) {
-        pool->histories[link->first_env + i].untold_fault = link->fault;
-    }
-    link_set_state(pool, link, death->gave_up ? LINK_GONE : LINK_DOWN);
-    buffer_clear(&link->complaint);
-    vecenv_buffer_free(&link->stale_set_attr);
-    link->pid = 0;
-    link->planned = link->stale = link->stepped = false;
-    link->fault_raised = fails_request;
-    if (!link->fault) {
-        pool_out_of_memory(pool);
-    } else if (!pool->broken && (pool->op == VECENV_OP_START || death->gave_up)) {
-        pool_break(pool, fault_raise(pool, link->fault));
-    } else if (fails_request) {
-        pool->failed_by = pool->failed_by ? pool->failed_by : link->fault;
-        release(pool, link);
+    worker_link *link = &pool->links[news->worker % pool->config.num_workers];
+    if (news->kind == NOTICE_SPAWNED) {
+        link_admit(pool, link, news->generation, news->pid);
+    } else if (news->kind == NOTICE_DIED) {
+        /* A reply that it finished before it died still counts. */
+        while (pump(pool, link)) {
+        }
+        recovery_begin(pool, link, news, stack);
+    } else {
+        event_from_notice(pool, link, news, stack);
     }
 }
 
@@ -191,12 +162,7 @@ void dispatch_notices(vecenv_pool *pool, bool always)
     notice news;
     vecenv_bytes tail;
     while (mailbox_take(&pool->mailbox, &news, sizeof news, &tail)) {
-        worker_link *link = &pool->links[news.worker % pool->config.num_workers];
-        if (news.kind == NOTICE_SPAWNED) {
-            link_admit(pool, link, news.generation, news.pid);
-        } else {
-            handle_death(pool, link, &news, tail);
-        }
+        take_notice(pool, &news, tail);
     }
     link_wake_workers(pool);
     if (mailbox_out_of_memory(&pool->mailbox)) {

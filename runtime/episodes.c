@@ -19,6 +19,12 @@ static bool has_finished(const vecenv_pool *pool, uint32_t env)
     return out->terminated[env] || out->truncated[env];
 }
 
+/* In the request under way, though by a worker that is gone. */
+static bool has_stepped(const vecenv_pool *pool, uint32_t env)
+{
+    return pool->states[env] == ENV_ENDED || pool->states[env] == ENV_STEPPED;
+}
+
 static enum env_task task_of(const vecenv_pool *pool, uint32_t env)
 {
     if (!pool->selected[env]) {
@@ -30,6 +36,8 @@ static enum env_task task_of(const vecenv_pool *pool, uint32_t env)
     switch (pool->states[env]) {
     case ENV_DONE:
         return TASK_RESET;
+    case ENV_STEPPED:
+        return TASK_SKIP;
     case ENV_LOST:
     case ENV_ENDED:
         return resets_same_step(pool) ? TASK_REOPEN : TASK_SKIP;
@@ -116,6 +124,7 @@ static void settle_env(vecenv_pool *pool, worker_link *link, uint32_t env)
         pool->states[env] = is_done ? ENV_DONE : ENV_RUNNING;
     }
     env_history *history = &pool->histories[env];
+    history->is_lost = false;
     if (history->untold_fault) {
         pool->fault_ids[env] = history->untold_fault;
         pool->has_fault_ids = true;
@@ -140,7 +149,7 @@ static void note_progress(vecenv_pool *pool, worker_link *link)
 {
     bool stepped = false;
     for (uint32_t i = 0; i < link->env_count; i++) {
-        if (link_tasks(link)[i] == TASK_RUN || pool->states[link->first_env + i] == ENV_ENDED) {
+        if (link_tasks(link)[i] == TASK_RUN || has_stepped(pool, link->first_env + i)) {
             stepped = true;
             link->proved |= has_finished(pool, link->first_env + i);
         }
@@ -148,6 +157,7 @@ static void note_progress(vecenv_pool *pool, worker_link *link)
     link->new_steps += stepped;
     link->proved |= link->new_steps >= STEPS_TO_PROVE_HEALTH;
     if (link->proved) {
+        link->recovery.was_starved = false;
         link_tell_supervisor(pool, link, (notice){.kind = NOTICE_HEALTHY});
     }
 }
@@ -162,19 +172,31 @@ void episodes_settle(vecenv_pool *pool, worker_link *link)
         return;
     }
     link->disturbed = false;
-    for (uint32_t env = link->first_env; env < link->first_env + link->env_count; env++) {
+    for (uint32_t env = link->first_env; env < link_end(link); env++) {
         settle_env(pool, link, env);
         link->disturbed |= pool->states[env] == ENV_LOST || pool->histories[env].untold_fault;
     }
 }
 
-/* Of a half-answered step, only the ends of the episodes that it finished still hold. */
-static void keep_ended_records(const vecenv_pool *pool, worker_link *link)
+void episodes_pause(vecenv_pool *pool, worker_link *link)
+{
+    for (uint32_t env = link->first_env; env < link_end(link); env++) {
+        if (link_tasks(link)[env - link->first_env] == TASK_RUN) {
+            bool has_ended = resets_same_step(pool) && has_finished(pool, env);
+            pool->states[env] = has_ended ? ENV_ENDED : ENV_STEPPED;
+        }
+    }
+    link->disturbed = true;
+    link->planned = false;
+}
+
+/* Of a half-answered step, only those envs' records hold that will not step again. */
+static void keep_stepped_records(const vecenv_pool *pool, worker_link *link)
 {
     vecenv_bytes in = buffer_bytes(&link->records);
     size_t kept = 0;
     for (record next; record_take(&in, &next);) {
-        if (pool->states[link->first_env + next.env] == ENV_ENDED) {
+        if (has_stepped(pool, link->first_env + next.env)) {
             size_t size = sizeof(record_head) + next.value.size;
             memmove(link->records.data + kept, in.data - size, size);
             kept += size;
@@ -183,7 +205,7 @@ static void keep_ended_records(const vecenv_pool *pool, worker_link *link)
     link->records.size = kept;
 }
 
-static env_state state_after_death(const vecenv_pool *pool, const worker_link *link, uint32_t env)
+static env_state state_after_loss(const vecenv_pool *pool, const worker_link *link, uint32_t env)
 {
     env_state state = (env_state)pool->states[env];
     bool was_stepping = pool->op == VECENV_OP_STEP && link->owes && link->planned &&
@@ -197,17 +219,22 @@ static env_state state_after_death(const vecenv_pool *pool, const worker_link *l
     if (was_stepping && link->stepped && has_finished(pool, env)) {
         return ENV_ENDED;
     }
-    return state == ENV_FRESH || state == ENV_RUNNING ? ENV_LOST : state;
+    bool was_mid_episode =
+        state == ENV_FRESH || state == ENV_RUNNING ||
+        (state == ENV_STEPPED && !(resets_next_step(pool) && has_finished(pool, env)));
+    return was_mid_episode ? ENV_LOST : state;
 }
 
-void episodes_lose(vecenv_pool *pool, worker_link *link)
+void episodes_resume(vecenv_pool *pool, worker_link *link)
 {
-    for (uint32_t env = link->first_env; env < link->first_env + link->env_count; env++) {
-        pool->states[env] = (uint8_t)state_after_death(pool, link, env);
+    for (uint32_t env = link->first_env; env < link_end(link); env++) {
+        if (pool->histories[env].is_lost) {
+            pool->states[env] = (uint8_t)state_after_loss(pool, link, env);
+        }
     }
-    link->disturbed = true;
+    link->planned = link->stepped = false;
     if (link->owes) {
-        keep_ended_records(pool, link);
+        keep_stepped_records(pool, link);
     }
 }
 

@@ -1,30 +1,15 @@
 /* Turns a death into a fault. Its message gives the fact, the evidence, and what to do. */
 #include <signal.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "runtime/pool.h"
 
-typedef struct text {
-    char data[MESSAGE_SIZE - 256];
-    size_t size;
-} text;
-
-__attribute__((format(printf, 2, 3))) static void say(text *out, const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(out->data + out->size, sizeof out->data - out->size, format, arguments);
-    va_end(arguments);
-    out->size = strlen(out->data);
-}
-
 const char *vecenv_phase_name(vecenv_phase phase)
 {
-    static const char *const names[] = {"start", "idle", "reset", "step", "call", "close"};
-    return (unsigned)phase <= VECENV_PHASE_CLOSE ? names[phase] : "unknown";
+    static const char *const names[] = {"start", "idle",  "reset", "step",
+                                        "call",  "close", "replay"};
+    return (unsigned)phase <= VECENV_PHASE_REPLAY ? names[phase] : "unknown";
 }
 
 static const struct signal_facts {
@@ -50,7 +35,7 @@ static struct signal_facts facts_of(int number)
     return (struct signal_facts){"a signal", number, false};
 }
 
-static vecenv_status classify(const notice *death)
+vecenv_status fault_status_of(const notice *death)
 {
     switch (death->cause) {
     case CAUSE_DEADLINE:
@@ -58,6 +43,10 @@ static vecenv_status classify(const notice *death)
         return VECENV_E_WORKER_TIMEOUT;
     case CAUSE_SILENT:
         return VECENV_E_WORKER_FROZEN;
+    case CAUSE_KERNEL_OOM:
+    case CAUSE_MEMORY_LIMIT:
+    case CAUSE_RECYCLED:
+        return VECENV_E_WORKER_OOM;
     case CAUSE_OWN:
         return death->signal && !facts_of(death->signal).is_own ? VECENV_E_WORKER_KILLED
                                                                 : VECENV_E_WORKER_CRASH;
@@ -81,7 +70,9 @@ static void say_fact(text *out, const notice *death, vecenv_phase phase)
 {
     switch (death->cause) {
     case CAUSE_DEADLINE:
-        say(out, "ran past %s_timeout (%g s)", vecenv_phase_name(phase), death->seconds);
+        say(out, "ran past %s%s (%g s)",
+            phase == VECENV_PHASE_REPLAY ? "a " : vecenv_phase_name(phase),
+            phase == VECENV_PHASE_REPLAY ? "deadline" : "_timeout", death->seconds);
         break;
     case CAUSE_ABANDONED:
         say(out, "was still busy %g s after a reset discarded its request,", death->seconds);
@@ -101,87 +92,207 @@ static void say_fact(text *out, const notice *death, vecenv_phase phase)
     case CAUSE_NO_FORK:
         say(out, "could not be forked (%s)", strerror(death->exit_code));
         break;
+    case CAUSE_KERNEL_OOM:
+        say(out, "was killed by the kernel for lack of memory");
+        break;
+    case CAUSE_MEMORY_LIMIT:
+        say(out, "passed its memory_limit");
+        break;
+    case CAUSE_RECYCLED:
+        say(out, "was recycled for its memory");
+        break;
     default:
         say_own_end(out, death);
     }
 }
 
-static void say_where(text *out, const vecenv_pool *pool, const vecenv_fault *fault, int32_t env)
+/* It came through shared memory. */
+static vecenv_phase phase_of(const notice *news)
+{
+    if (news->cause == CAUSE_BAD_START) {
+        return VECENV_PHASE_START;
+    }
+    return news->phase <= VECENV_PHASE_REPLAY ? (vecenv_phase)news->phase : VECENV_PHASE_IDLE;
+}
+
+void say_worker(text *out, const worker_link *link, pid_t pid)
+{
+    say(out, "worker %u (pid %d, env%s %u", link->index, (int)pid, plural(link->env_count),
+        link->first_env);
+    if (link->env_count > 1) {
+        say(out, " to %u", link_end(link) - 1);
+    }
+    say(out, ")");
+}
+
+void say_where(text *out, const vecenv_pool *pool, const worker_link *link, const notice *news)
 {
     static const char *const places[] = {"while starting", "while idle", "in a reset",
-                                         "in a step",      "in a call",  "while closing"};
-    if (fault->phase == VECENV_PHASE_STEP) {
+                                         "in a step",      "in a call",  "while closing",
+                                         "in a replay"};
+    if (phase_of(news) == VECENV_PHASE_STEP) {
         say(out, " in step %llu", (unsigned long long)pool->steps);
     } else {
-        say(out, " %s", places[fault->phase]);
+        say(out, " %s", places[phase_of(news)]);
     }
-    if (fault->env_count > 1 && (uint32_t)env < fault->env_count) {
-        say(out, ", at env %u", fault->first_env + (uint32_t)env);
+    if (link->env_count > 1 && (uint32_t)news->env < link->env_count) {
+        say(out, ", at env %u", link->first_env + (uint32_t)news->env);
+    }
+}
+
+static void say_memory(text *out, const vecenv_pool *pool, const notice *death)
+{
+    const memory_facts *memory = &death->memory;
+    bool is_limited = death->cause == CAUSE_MEMORY_LIMIT;
+    say(out, is_limited ? " It held " : " It held up to ");
+    say_bytes(out, (double)(is_limited ? memory->held : death->rss_bytes));
+    if (fault_status_of(death) == VECENV_E_WORKER_OOM && memory->growth >= 1024) {
+        say(out, ", growing ");
+        say_bytes(out, memory->growth);
+        say(out, " a second");
+    }
+    if (is_limited) {
+        say(out, "; the limit is ");
+        say_bytes(out, (double)pool->config.memory_limit);
+    } else if (death->cause == CAUSE_KERNEL_OOM && memory->total > 0) {
+        say(out, "; ");
+        say_capacity(out, memory);
+    }
+    say(out, ".");
+}
+
+static void say_facts(text *out, const vecenv_pool *pool, const worker_link *link,
+                      const notice *death)
+{
+    say_worker(out, link, death->pid);
+    say(out, " ");
+    say_fact(out, death, phase_of(death));
+    say_where(out, pool, link, death);
+    if (link->complaint.size > 0) {
+        say(out, " (");
+        say_error(out, buffer_bytes(&link->complaint));
+        say(out, ")");
+    }
+    say(out, ".");
+    say_memory(out, pool, death);
+}
+
+static void say_loss(text *out, const vecenv_pool *pool, const recovery *outcome)
+{
+    if (outcome->verdict.loss == LOSS_UNWANTED) {
+        return;
+    }
+    say(out, ": env %u ", outcome->first_lost);
+    switch (outcome->verdict.loss) {
+    case LOSS_FORBIDDEN:
+        say(out, "does not allow replay");
+        break;
+    case LOSS_BYTES:
+        say(out, "had outgrown its worker's share of replay_bytes (");
+        say_bytes(out, (double)journal_byte_limit(pool));
+        say(out, ")");
+        break;
+    case LOSS_SECONDS:
+        say(out, "would have taken more than replay_seconds (%g s) to replay",
+            pool->config.replay_seconds);
+        break;
+    case LOSS_DIED_AGAIN:
+        say(out, "was given up, since its worker died again");
+        break;
+    case LOSS_DIED_IN_REPLAY:
+        say(out, "was given up, since its worker died again in the replay");
+        break;
+    case LOSS_EARLIER:
+        say(out, "had no checkpoint since an earlier fault");
+        break;
+    default:
+        say_verdict(out, outcome->verdict, outcome->detail);
     }
 }
 
 static void say_recovery(text *out, const vecenv_pool *pool, const vecenv_fault *fault)
 {
-    bool is_resetting = pool->op == VECENV_OP_RESET && pool->links[fault->worker].owes;
-    uint32_t lost = 0;
-    for (uint32_t env = fault->first_env; env < fault->first_env + fault->env_count; env++) {
-        lost += pool->states[env] == ENV_LOST && !(is_resetting && pool->selected[env]);
-    }
-    if (!fault->restarted) {
-        say(out, " Not restarted.");
-    } else if (pool->config.on_fault == VECENV_FAULT_RAISE) {
-        say(out, " Restarted; reset to go on.");
-    } else if (lost == 0) {
-        say(out, " Restarted; no episode lost.");
+    const recovery *outcome = &pool->links[fault->worker].recovery;
+    if (fault->recovery == VECENV_RECOVERY_NONE) {
+        say(out, fault->restarted ? " Restarted; reset to go on." : " Not restarted.");
+    } else if (fault->recovery == VECENV_RECOVERY_PENDING) {
+        say(out, " Restarting.");
+    } else if (fault->recovery == VECENV_RECOVERY_REPLAYED) {
+        say(out, " Restarted; episode%s replayed, %llu step%s compared.", plural(fault->env_count),
+            (unsigned long long)fault->steps_compared, plural(fault->steps_compared));
     } else {
-        say(out, " Restarted; %u episode%s truncated.", lost, lost == 1 ? "" : "s");
+        if (fault->truncated_count == 0) {
+            say(out, " Restarted; no episode lost%s",
+                outcome->verdict.loss == LOSS_UNWANTED ? "" : ", but not replayed");
+        } else {
+            say(out, " Restarted; %u episode%s truncated", fault->truncated_count,
+                plural(fault->truncated_count));
+        }
+        say_loss(out, pool, outcome);
+        say(out, outcome->is_bare ? ". Its checkpoint was given up too." : ".");
+        if (outcome->lost_count < fault->env_count) {
+            say(out, " %u replayed.", fault->env_count - outcome->lost_count);
+        }
     }
 }
 
-static void say_hint(text *out, const notice *death, const vecenv_fault *fault)
+static void say_hint(text *out, const vecenv_pool *pool, const kept_fault *kept)
 {
-    if (death->cause == CAUSE_DEADLINE) {
+    const notice *death = &kept->death;
+    if (death->cause == CAUSE_DEADLINE && kept->fault.phase != VECENV_PHASE_REPLAY) {
         say(out, " If the env is slow and not stuck, raise %s_timeout.",
-            vecenv_phase_name(fault->phase));
+            vecenv_phase_name(kept->fault.phase));
     } else if (death->cause == CAUSE_SILENT) {
         say(out, " Look for what stopped it.");
     } else if (death->cause == CAUSE_CORRUPT) {
         say(out, " Look for a stray write in the env's native code.");
-    } else if (death->cause == CAUSE_OWN && death->signal == SIGKILL) {
-        say(out, " If nobody sent that signal, the machine may have run out of memory.");
-    } else if (*fault->stack) {
+    } else if (death->cause == CAUSE_KERNEL_OOM) {
+        say(out, " If it leaks, set memory_limit to recycle it sooner; if not, lower num_workers "
+                 "so that envs share memory.");
+    } else if (kept->fault.status == VECENV_E_WORKER_OOM) {
+        say(out, " Look for a leak in the env, or give it more memory.");
+    } else if (kept->fault.status == VECENV_E_WORKER_KILLED) {
+        say(out, " Look for what sent the signal.");
+    } else if (*kept->fault.stack) {
         say(out, " Its stack shows where.");
     }
+    if (kept->is_repeat && !pool->crash_dir) {
+        say(out, " Set crash_dir to save such a crash for `vecenv replay`.");
+    }
 }
 
-static char *describe(const vecenv_pool *pool, const notice *death, const vecenv_fault *fault)
+/* The message keeps its address, and has room for any text. */
+static void write_message(const vecenv_pool *pool, kept_fault *kept, text *facts)
 {
-    const worker_link *link = &pool->links[fault->worker];
-    text out = {0};
-    say(&out, "worker %u (pid %d, env%s %u", fault->worker, fault->pid,
-        fault->env_count > 1 ? "s" : "", fault->first_env);
-    if (fault->env_count > 1) {
-        say(&out, " to %u", fault->first_env + fault->env_count - 1);
-    }
-    say(&out, ") ");
-    say_fact(&out, death, fault->phase);
-    say_where(&out, pool, fault, death->env);
-    if (link->complaint.size > 0) {
-        char summary[256];
-        error_summarize(buffer_bytes(&link->complaint), summary, sizeof summary);
-        say(&out, " (%s)", summary);
-    }
-    say(&out, ". It held up to %.1f MiB.", (double)fault->rss_bytes / (1 << 20));
-    say_recovery(&out, pool, fault);
-    say_hint(&out, death, fault);
-    return strdup(out.data);
+    kept->facts_size = facts->size;
+    say_recovery(facts, pool, &kept->fault);
+    say_hint(facts, pool, kept);
+    memcpy((char *)kept->fault.message, facts->data, facts->size + 1);
 }
 
-static void forget(vecenv_fault *fault)
+static text facts_of_fault(const kept_fault *kept)
 {
+    text facts = {0};
+    say(&facts, "%.*s", (int)kept->facts_size, kept->fault.message);
+    return facts;
+}
+
+static void forget(kept_fault *kept)
+{
+    vecenv_fault *fault = &kept->fault;
     free((char *)fault->message);
     free((char *)fault->stack);
-    *fault = (vecenv_fault){0};
+    free((uint32_t *)fault->truncated_envs);
+    if (fault->record && *fault->record) {
+        free((char *)fault->record);
+    }
+    *kept = (kept_fault){0};
+}
+
+static kept_fault *find_fault(const vecenv_pool *pool, uint64_t id)
+{
+    kept_fault *kept = id && pool->faults ? &pool->faults[id % pool->fault_capacity] : NULL;
+    return kept && kept->fault.id == id ? kept : NULL;
 }
 
 uint64_t fault_record(vecenv_pool *pool, const worker_link *link, const notice *death,
@@ -191,12 +302,13 @@ uint64_t fault_record(vecenv_pool *pool, const worker_link *link, const notice *
     if (find_typed(buffer_bytes(&link->complaint), "traceback", VECENV_STRING, &traceback)) {
         stack = (vecenv_bytes){traceback.data, traceback.size};
     }
-    /* The phase came through shared memory. */
-    uint32_t phase = death->phase <= VECENV_PHASE_CLOSE ? death->phase : VECENV_PHASE_IDLE;
-    vecenv_fault fault = {
+    bool is_restarted = !death->gave_up && pool->op != VECENV_OP_START;
+    bool recovers = is_restarted && pool->config.on_fault == VECENV_FAULT_RESTART;
+    kept_fault kept = {.death = *death};
+    kept.fault = (vecenv_fault){
         .id = pool->fault_count + 1,
-        .status = classify(death),
-        .phase = death->cause == CAUSE_BAD_START ? VECENV_PHASE_START : (vecenv_phase)phase,
+        .status = fault_status_of(death),
+        .phase = phase_of(death),
         .worker = link->index,
         .first_env = link->first_env,
         .env_count = link->env_count,
@@ -204,18 +316,59 @@ uint64_t fault_record(vecenv_pool *pool, const worker_link *link, const notice *
         .signal = death->signal,
         .exit_code = death->cause == CAUSE_NO_FORK ? -1 : death->exit_code,
         .rss_bytes = death->rss_bytes,
-        .restarted = !death->gave_up && pool->op != VECENV_OP_START,
+        .restarted = is_restarted,
+        .message = malloc(TEXT_SIZE),
         .stack = strndup(stack.size ? (const char *)stack.data : "", stack.size),
+        .recovery = recovers ? VECENV_RECOVERY_PENDING : VECENV_RECOVERY_NONE,
+        .record = "",
     };
-    fault.message = fault.stack ? describe(pool, death, &fault) : NULL;
-    if (!fault.message) {
-        forget(&fault);
+    if (!kept.fault.message || !kept.fault.stack) {
+        forget(&kept);
         return 0;
     }
-    vecenv_fault *place = &pool->faults[fault.id % pool->fault_capacity];
+    text facts = {0};
+    say_facts(&facts, pool, link, death);
+    write_message(pool, &kept, &facts);
+    kept_fault *place = &pool->faults[kept.fault.id % pool->fault_capacity];
     forget(place);
-    *place = fault;
+    *place = kept;
     return ++pool->fault_count;
+}
+
+void fault_note_repeat(vecenv_pool *pool, const worker_link *link)
+{
+    kept_fault *kept = find_fault(pool, link->fault);
+    text facts = facts_of_fault(kept);
+    kept->is_repeat = true;
+    if (pool->crash_dir) {
+        text outcome = {0};
+        char *path = crash_record_save(pool, link, facts.data, &outcome);
+        kept->fault.record = path ? path : "";
+        say(&facts, "%s", outcome.data);
+    }
+    write_message(pool, kept, &facts);
+}
+
+void fault_settle(vecenv_pool *pool, const worker_link *link, uint64_t id)
+{
+    kept_fault *kept = find_fault(pool, id);
+    if (!kept || kept->fault.worker != link->index ||
+        kept->fault.recovery != VECENV_RECOVERY_PENDING) {
+        return;
+    }
+    const recovery *outcome = &link->recovery;
+    vecenv_fault *fault = &kept->fault;
+    fault->recovery = outcome->lost_count ? VECENV_RECOVERY_TRUNCATED : VECENV_RECOVERY_REPLAYED;
+    fault->steps_compared = outcome->steps_compared;
+    vecenv_buffer truncated = {0};
+    buffer_append(&truncated, outcome->truncated.data, outcome->truncated.size);
+    fault->truncated_envs = (const uint32_t *)truncated.data;
+    fault->truncated_count = (uint32_t)(truncated.size / sizeof(uint32_t));
+    if (truncated.failed || outcome->truncated.failed) {
+        pool_out_of_memory(pool);
+    }
+    text facts = facts_of_fault(kept);
+    write_message(pool, kept, &facts);
 }
 
 vecenv_status fault_raise(vecenv_pool *pool, uint64_t id)
@@ -246,13 +399,13 @@ uint64_t vecenv_fault_count(vecenv_pool *pool)
 {
     if (pool->owner == getpid()) {
         dispatch_notices(pool, false);
+        recovery_advance(pool);
     }
     return pool->fault_count;
 }
 
 const vecenv_fault *vecenv_get_fault(const vecenv_pool *pool, uint64_t id)
 {
-    const vecenv_fault *fault =
-        id && pool->faults ? &pool->faults[id % pool->fault_capacity] : NULL;
-    return fault && fault->id == id ? fault : NULL;
+    const kept_fault *kept = find_fault(pool, id);
+    return kept ? &kept->fault : NULL;
 }

@@ -71,6 +71,7 @@ static bool is_sound(vecenv_pool *pool, worker_link *link, stream_state state)
 static void send(vecenv_pool *pool, worker_link *link, enum message_kind kind,
                  const vecenv_buffer *body)
 {
+    link->sent = kind;
     link_set_state(pool, link, kind == COMMAND_CONFIGURE ? LINK_CONFIGURING : LINK_BUSY);
     is_sound(pool, link,
              body->failed ? STREAM_NO_MEMORY
@@ -83,7 +84,8 @@ void link_configure(vecenv_pool *pool, worker_link *link)
     vecenv_buffer body = {0};
     write_encoded(&body, buffer_bytes(&pool->description));
     write_integer(&body, pool->config.num_envs);
-    restore_write(pool, link, &body);
+    write_boolean(&body, pool->config.replay);
+    journal_write_past(pool, link, NULL, &body);
     send(pool, link, COMMAND_CONFIGURE, &body);
     vecenv_buffer_free(&body);
 }
@@ -97,29 +99,68 @@ void link_send_command(vecenv_pool *pool, worker_link *link)
     send(pool, link, kinds[pool->op], &link->command);
 }
 
-/* Also finds the reply's first error. */
-static bool check_reply(const worker_link *link, vecenv_bytes *error)
+typedef struct reply {
+    vecenv_bytes records;
+    vecenv_bytes notes;
+    vecenv_bytes error; /* the first */
+} reply;
+
+static bool is_sound_note(const worker_link *link, const record *note)
 {
-    uint32_t kind = link->stream.frame.kind;
-    if (kind != REPLY_DONE && !(kind == REPLY_STEPPED && link->state == LINK_BUSY)) {
+    size_t units = link->journal.unit_count;
+    switch (note->part) {
+    case NOTE_OUTCOME:
+        return note->value.size == sizeof(double) ||
+               note->value.size == sizeof(double) + units * sizeof(unit_digest);
+    case NOTE_DRAWS:
+    case NOTE_METHOD:
+        return true;
+    case NOTE_SAVED_AT_RESET:
+    case NOTE_SAVED_AT_END:
+        return note->env < units && is_one_value(note->value);
+    case NOTE_FORBIDDEN:
+        return note->env < units;
+    case NOTE_VERDICT:
+        return note->env < units && note->value.size >= sizeof(replay_verdict);
+    default:
         return false;
     }
-    for (vecenv_bytes in = buffer_bytes(&link->stream.message); in.size > 0;) {
+}
+
+static bool read_reply(const worker_link *link, reply *out)
+{
+    uint32_t kind = link->stream.frame.kind;
+    bool may_be_partial = link->state == LINK_BUSY && link->sent <= COMMAND_STEP;
+    if (kind != REPLY_DONE &&
+        !((kind == REPLY_STEPPED || kind == REPLY_RETIRING) && may_be_partial)) {
+        return false;
+    }
+    vecenv_bytes in = buffer_bytes(&link->stream.message);
+    *out = (reply){.records = {in.data, 0}, .notes = in};
+    for (bool has_note = false; in.size > 0;) {
         record next;
-        if (!record_take(&in, &next) || next.env >= link->env_count ||
-            next.part >= VECENV_PART_COUNT || !is_one_value(next.value)) {
+        if (!record_take(&in, &next) || next.env >= link->env_count) {
             return false;
         }
-        if (next.part == VECENV_PART_ERROR && error->size == 0) {
-            *error = next.value;
+        has_note |= next.part >= VECENV_PART_COUNT;
+        if (has_note ? !is_sound_note(link, &next) : !is_one_value(next.value)) {
+            return false;
+        }
+        if (!has_note) {
+            out->records.size += out->notes.size - in.size;
+            out->notes = in;
+        }
+        if (next.part == VECENV_PART_ERROR && out->error.size == 0) {
+            out->error = next.value;
         }
     }
     return true;
 }
 
-static void keep_records(vecenv_pool *pool, worker_link *link)
+static void keep_records(vecenv_pool *pool, worker_link *link, const reply *answer)
 {
     vecenv_buffer *message = &link->stream.message;
+    message->size = answer->records.size;
     if (link->records.size == 0) {
         vecenv_buffer empty = link->records;
         link->records = *message;
@@ -132,50 +173,62 @@ static void keep_records(vecenv_pool *pool, worker_link *link)
     }
 }
 
-static link_event take_start_reply(vecenv_pool *pool, worker_link *link, vecenv_bytes error)
+static link_event take_start_reply(vecenv_pool *pool, worker_link *link, const reply *answer)
 {
     bool is_greeting = link->state == LINK_GREETING;
     link_set_state(pool, link, is_greeting ? LINK_GREETED : LINK_IDLE);
     if (pool->op == VECENV_OP_START) {
-        keep_records(pool, link);
-        if (error.size > 0) {
+        journal_take_checkpoints(pool, link, answer->notes);
+        keep_records(pool, link, answer);
+        if (answer->error.size > 0) {
             pool_break(pool, result_collect(pool));
         }
         return LINK_ANSWERED;
     }
-    if (error.size > 0) {
-        buffer_append(&link->complaint, error.data, error.size);
+    if (answer->error.size > 0) {
+        buffer_append(&link->complaint, answer->error.data, answer->error.size);
         link_kill(pool, link, CAUSE_BAD_START, 0);
     } else if (is_greeting) {
         link_configure(pool, link);
+    } else {
+        recovery_take_verdicts(pool, link, answer->notes);
+        journal_take_checkpoints(pool, link, answer->notes);
     }
     return LINK_MOVED;
 }
 
 static link_event take_reply(vecenv_pool *pool, worker_link *link)
 {
-    vecenv_bytes error = {0};
-    if (!check_reply(link, &error)) {
+    reply answer;
+    if (!read_reply(link, &answer)) {
         link_kill(pool, link, CAUSE_CORRUPT, 0);
         return LINK_MOVED;
     }
     if (link->state != LINK_BUSY) {
-        return take_start_reply(pool, link, error);
+        return take_start_reply(pool, link, &answer);
     }
+    uint32_t kind = link->stream.frame.kind;
     bool wanted = !link->stale;
-    if (wanted) {
-        keep_records(pool, link);
-    } else if (link->stale_set_attr.size > 0) {
-        restore_note_attributes(pool, link, &link->stale_set_attr,
-                                buffer_bytes(&link->stream.message));
-        vecenv_buffer_free(&link->stale_set_attr);
+    if (kind != REPLY_STEPPED) {
+        journal_add(pool, link, answer.records, answer.notes);
     }
-    if (link->stream.frame.kind == REPLY_STEPPED) {
+    if (wanted) {
+        keep_records(pool, link, &answer);
+    }
+    if (kind == REPLY_STEPPED) {
         link->stepped = wanted;
         wake_later(pool, link);
         return LINK_MOVED;
     }
     link->stale = link->stepped = false;
+    link->recovery.setbacks = link->recovery.pardons = 0;
+    if (kind == REPLY_RETIRING) {
+        if (wanted) {
+            episodes_pause(pool, link);
+        }
+        link_kill(pool, link, CAUSE_RECYCLED, 0);
+        return LINK_MOVED;
+    }
     link_set_state(pool, link, LINK_IDLE);
     return wanted ? LINK_ANSWERED : LINK_MOVED;
 }

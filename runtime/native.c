@@ -3,11 +3,10 @@
 
 #include <dlfcn.h>
 #include <stdlib.h>
-#include <sys/random.h>
+#include <unistd.h>
 
 #include "envs/builtin.h"
-#include "ipc/buffer.h"
-#include "ipc/clock.h"
+#include "runtime/protocol.h"
 
 #define BUILTIN_PREFIX "native/"
 #define SNAPSHOT_ATTRIBUTE "snapshot"
@@ -128,24 +127,23 @@ static void flush_infos(native *self)
     self->has_infos = false;
 }
 
-static int64_t random_seed(uint32_t env)
-{
-    uint64_t entropy = (uint64_t)(clock_now() * 1e9) + env;
-    (void)!getrandom(&entropy, sizeof entropy, GRND_NONBLOCK);
-    return (int64_t)(entropy >> 1);
-}
-
 static int64_t seed_for(native *self, uint32_t env, vecenv_bytes encoded)
 {
     vecenv_value seed;
     if (encoded.size == 0 || !vecenv_read(&encoded, &seed) || seed.type == VECENV_NONE) {
-        return self->started[env] ? VECENV_NO_SEED : random_seed(env);
+        return VECENV_NO_SEED;
     }
     if (seed.type != VECENV_INTEGER || seed.integer < 0) {
         native_fail(self, env, "ValueError", "a seed must be an integer from 0 to 2^63 - 1");
         return VECENV_NO_SEED;
     }
     return seed.integer;
+}
+
+static void mark_started(native *self, uint32_t env)
+{
+    self->unstarted -= !self->started[env];
+    self->started[env] = 1;
 }
 
 static void reset(void *argument, const vecenv_work *work)
@@ -172,8 +170,9 @@ static void reset(void *argument, const vecenv_work *work)
     flush_infos(self);
     for (uint32_t env = 0; self->unstarted > 0 && !self->failed && env < self->host.num_envs;
          env++) {
-        self->unstarted -= work->active[env] && !self->started[env];
-        self->started[env] |= work->active[env];
+        if (work->active[env]) {
+            mark_started(self, env);
+        }
     }
 }
 
@@ -220,15 +219,54 @@ static void answer(native *self, uint32_t env, const vecenv_value *value)
     vecenv_worker_end(self->worker);
 }
 
-static void save_snapshot(native *self, uint32_t env)
+static vecenv_bytes take_snapshot(native *self, uint32_t env)
 {
-    size_t size = self->plugin->save(self->block, env, NULL, 0);
-    void *snapshot = allocate(self, size, 1);
-    if (snapshot) {
-        self->plugin->save(self->block, env, snapshot, size);
-        answer(self, env, &(vecenv_value){.type = VECENV_BINARY, .data = snapshot, .size = size});
+    vecenv_buffer *out = &self->snapshot;
+    size_t size = self->plugin->save(self->block, env, out->data, out->capacity);
+    if (size > out->capacity) {
+        if (!buffer_grow(out, size)) {
+            _exit(EXIT_NO_RESOURCES);
+        }
+        self->plugin->save(self->block, env, out->data, out->capacity);
     }
-    free(snapshot);
+    return (vecenv_bytes){out->data, size};
+}
+
+static bool save(void *argument, uint32_t env, vecenv_buffer *out)
+{
+    native *self = argument;
+    if (!self->plugin->save || !self->plugin->restore) {
+        return false;
+    }
+    if (self->started[env]) {
+        write_binary(out, take_snapshot(self, env));
+    } else {
+        write_none(out);
+    }
+    return true;
+}
+
+static bool load_snapshot(native *self, uint32_t env, vecenv_bytes encoded)
+{
+    vecenv_value value;
+    bool is_loaded = self->plugin->restore && read_typed(&encoded, VECENV_BINARY, &value) &&
+                     self->plugin->restore(self->block, env, value.data, value.size);
+    if (!is_loaded) {
+        native_fail(self, env, "ValueError", "that is not a snapshot of %s", self->name);
+    }
+    return is_loaded;
+}
+
+static void restore(void *argument, uint32_t env, vecenv_bytes state)
+{
+    if (load_snapshot(argument, env, state)) {
+        mark_started(argument, env);
+    }
+}
+
+static void set_replaying(void *argument, bool is_replaying)
+{
+    ((native *)argument)->is_replaying = is_replaying;
 }
 
 static void call(void *argument, uint32_t env, const char *name, vecenv_bytes arguments)
@@ -237,7 +275,9 @@ static void call(void *argument, uint32_t env, const char *name, vecenv_bytes ar
     vecenv_value value = {0};
     (void)arguments;
     if (self->plugin->save && strcmp(name, SNAPSHOT_ATTRIBUTE) == 0) {
-        save_snapshot(self, env);
+        vecenv_bytes bytes = take_snapshot(self, env);
+        answer(self, env,
+               &(vecenv_value){.type = VECENV_BINARY, .data = bytes.data, .size = bytes.size});
     } else if (self->plugin->get_attr && self->plugin->get_attr(self->block, env, name, &value)) {
         answer(self, env, &value);
     } else {
@@ -252,10 +292,7 @@ static void set_attr(void *argument, uint32_t env, const char *name, vecenv_byte
     vecenv_value value = {0};
     native_read(encoded, &value);
     if (plugin->restore && strcmp(name, SNAPSHOT_ATTRIBUTE) == 0) {
-        if (value.type != VECENV_BINARY ||
-            !plugin->restore(self->block, env, value.data, value.size)) {
-            native_fail(self, env, "ValueError", "that is not a snapshot of %s", self->name);
-        }
+        load_snapshot(self, env, encoded);
     } else if (!plugin->set_attr || !plugin->set_attr(self->block, env, name, &value)) {
         native_fail(self, env, "AttributeError", "%s has no attribute '%s' to set", self->name,
                     name);
@@ -270,12 +307,36 @@ static void close_block(void *argument)
     }
 }
 
-int native_run(vecenv_worker *worker, const vecenv_seat *seat, const char *name,
-               vecenv_bytes options)
+static vecenv_driver driver_for(vecenv_worker *worker, const vecenv_seat *seat, const char *name,
+                                vecenv_bytes options)
 {
     /* Like the worker, it lasts as long as the process. */
     static native self;
     self = (native){.host = native_host(seat), .worker = worker, .name = name, .options = options};
-    vecenv_driver driver = {&self, open_block, configure, reset, step, call, set_attr, close_block};
+    return (vecenv_driver){.self = &self,
+                           .is_block = true,
+                           .open = open_block,
+                           .configure = configure,
+                           .reset = reset,
+                           .step = step,
+                           .call = call,
+                           .set_attr = set_attr,
+                           .close = close_block,
+                           .save = save,
+                           .restore = restore,
+                           .set_replaying = set_replaying};
+}
+
+int native_run(vecenv_worker *worker, const vecenv_seat *seat, const char *name,
+               vecenv_bytes options)
+{
+    vecenv_driver driver = driver_for(worker, seat, name, options);
     return vecenv_worker_run(worker, &driver);
+}
+
+bool native_reproduce(vecenv_record *saved)
+{
+    vecenv_worker *worker = vecenv_worker_alone(&saved->seat);
+    vecenv_driver driver = driver_for(worker, &saved->seat, saved->env, saved->recipe);
+    return vecenv_worker_reproduce(worker, &driver, saved);
 }

@@ -25,6 +25,7 @@ typedef struct native {
     const vecenv_plugin *plugin;
     void *block;
     bool failed;
+    bool is_replaying;
 
     vecenv_bytes options;
     vecenv_buffer options_asked; /* names, while the block is being created */
@@ -37,6 +38,7 @@ typedef struct native {
     bool has_infos;
     uint8_t *started;
     uint32_t unstarted;
+    vecenv_buffer snapshot;
     int64_t *seeds;
     void **actions; /* aligned copies of the columns */
 } native;
@@ -60,5 +62,6 @@ void native_flush_info(native *self, uint32_t env, vecenv_part part);
 /* Runs a worker for a built-in env or a plug-in, and returns the exit code for the process. */
 int native_run(vecenv_worker *worker, const vecenv_seat *seat, const char *name,
                vecenv_bytes options);
+bool native_reproduce(vecenv_record *saved);
 
 #endif

@@ -39,6 +39,16 @@ static void enter(vecenv_host *host, uint32_t env)
     vecenv_worker_enter(((native *)host)->worker, env);
 }
 
+static bool is_replaying(vecenv_host *host)
+{
+    return ((native *)host)->is_replaying;
+}
+
+static void forbid_replay(vecenv_host *host)
+{
+    vecenv_worker_forbid_replay(((native *)host)->worker, 0);
+}
+
 bool native_read(vecenv_bytes encoded, vecenv_value *value)
 {
     bool is_read = vecenv_read(&encoded, value);
@@ -246,5 +256,7 @@ vecenv_host native_host(const vecenv_seat *seat)
                          .add_action = add_action,
                          .info = info,
                          .fail = fail,
-                         .enter = enter};
+                         .enter = enter,
+                         .is_replaying = is_replaying,
+                         .forbid_replay = forbid_replay};
 }

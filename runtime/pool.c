@@ -2,13 +2,16 @@
 #include "runtime/pool.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/random.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "ipc/clock.h"
+#include "runtime/memory.h"
 
 vecenv_status pool_fail(vecenv_pool *pool, vecenv_status status, const char *format, ...)
 {
@@ -65,8 +68,14 @@ static const char *config_problem(const vecenv_config *config)
         return "autoreset or on_fault is not one of its enum's values";
     }
     if (!(config->start_timeout >= 0 && config->reset_timeout >= 0 && config->step_timeout >= 0 &&
-          config->heartbeat_timeout >= 0)) {
-        return "a timeout must be a number of seconds, or 0 for none";
+          config->heartbeat_timeout >= 0 && config->stall_warning >= 0)) {
+        return "a timeout or stall_warning must be a number of seconds, or 0 for none";
+    }
+    if (config->replay && !(config->replay_bytes > 0 && config->replay_seconds > 0)) {
+        return "replay_bytes and replay_seconds must be positive";
+    }
+    if (config->crash_dir && !config->replay) {
+        return "crash_dir needs replay, since a record is made from the journal";
     }
     if (config->env && options.size > 0 &&
         !(is_one_value(options) && read_typed(&options, VECENV_MAP, &header))) {
@@ -94,9 +103,22 @@ static bool allocate_tables(vecenv_pool *pool)
            pool->histories && pool->fault_ids;
 }
 
+/* A container does not refuse memory that it lacks; it kills whoever asks. */
+static bool has_room_for(const vecenv_pool *pool, size_t size)
+{
+    enum { SURE_TO_FIT = 8 << 20 };
+    if (!pool->config.memory_check || size < SURE_TO_FIT) {
+        return true;
+    }
+    memory_scope scope;
+    memory_scope_find(&scope, "");
+    memory_facts room = memory_headroom(&scope);
+    return room.total == 0 || size <= room.left;
+}
+
 static vecenv_status share(vecenv_pool *pool, size_t offset, size_t size, mapping *map)
 {
-    int error = segment_reserve(pool->segment, offset, size);
+    int error = has_room_for(pool, size) ? segment_reserve(pool->segment, offset, size) : ENOMEM;
     error = error ? error : segment_map(pool->segment, offset, size, map);
     if (error == ENOMEM || error == ENOSPC || error == EFBIG) {
         return pool_fail(pool, VECENV_E_MEMORY_BUDGET,
@@ -110,7 +132,7 @@ static vecenv_status share(vecenv_pool *pool, size_t offset, size_t size, mappin
                  : VECENV_OK;
 }
 
-static void fill_tables(vecenv_pool *pool)
+static bool fill_tables(vecenv_pool *pool)
 {
     uint32_t workers = pool->config.num_workers;
     uint32_t envs = pool->config.num_envs;
@@ -125,13 +147,42 @@ static void fill_tables(vecenv_pool *pool)
                                        .first_env = first_env,
                                        .env_count = first_env_of(i + 1, workers, envs) - first_env,
                                        .channel = channel_at(pool->control, i, workers)};
+        if (!journal_open(pool, &pool->links[i])) {
+            return false;
+        }
     }
-    uint64_t entropy = (uint64_t)(clock_now() * 1e9);
-    (void)!getrandom(&entropy, sizeof entropy, GRND_NONBLOCK);
+    pool->entropy = (uint64_t)(clock_now() * 1e9);
+    (void)!getrandom(&pool->entropy, sizeof pool->entropy, GRND_NONBLOCK);
     for (uint32_t env = 0; env < envs; env++) {
-        pool->histories[env].seed_basis = entropy;
+        pool->histories[env].seed_basis = pool->entropy;
     }
     pool->spinner = spinner_for(workers + 1);
+    return true;
+}
+
+/* Both paths are made absolute, since the caller may change its folder. */
+static vecenv_status prepare_crash_dir(vecenv_pool *pool)
+{
+    const vecenv_config *config = &pool->config;
+    char path[PATH_MAX];
+    if ((mkdir(config->crash_dir, 0777) != 0 && errno != EEXIST) ||
+        snprintf(path, sizeof path, "%s/.", config->crash_dir) < 0 || access(path, W_OK) != 0 ||
+        !realpath(config->crash_dir, path)) {
+        return pool_fail(pool, VECENV_E_SYSTEM, "cannot write to crash_dir %s: %s",
+                         config->crash_dir, strerror(errno));
+    }
+    pool->crash_dir = strdup(path);
+    const char *env = config->env ? config->env : "";
+    pool->env_name = strdup(realpath(env, path) ? path : env);
+    vecenv_set_recipe(pool, config->env ? config->options : (vecenv_bytes){0});
+    return pool->crash_dir && pool->env_name && !pool->recipe.failed ? VECENV_OK
+                                                                     : pool_out_of_memory(pool);
+}
+
+void vecenv_set_recipe(vecenv_pool *pool, vecenv_bytes recipe)
+{
+    buffer_clear(&pool->recipe);
+    buffer_append(&pool->recipe, recipe.data, recipe.size);
 }
 
 static vecenv_status post_settings(vecenv_pool *pool)
@@ -145,7 +196,10 @@ static vecenv_status post_settings(vecenv_pool *pool)
                               .start_timeout = config->start_timeout,
                               .reset_timeout = config->reset_timeout,
                               .step_timeout = config->step_timeout,
-                              .heartbeat_timeout = config->heartbeat_timeout};
+                              .heartbeat_timeout = config->heartbeat_timeout,
+                              .stall_warning = config->stall_warning,
+                              .memory_limit = config->memory_limit,
+                              .memory_check = config->memory_check};
     vecenv_buffer tail = {0};
     write_name(&tail, config->env ? config->env : "");
     buffer_append(&tail, config->options.data, config->options.size);
@@ -185,11 +239,13 @@ static vecenv_status build(vecenv_pool *pool, const vecenv_config *given)
     }
     vecenv_status status =
         share(pool, 0, channel_offset(config->num_workers, config->num_workers), &pool->control);
+    if (status == VECENV_OK && config->crash_dir) {
+        status = prepare_crash_dir(pool);
+    }
     if (status != VECENV_OK) {
         return status;
     }
-    fill_tables(pool);
-    return post_settings(pool);
+    return fill_tables(pool) ? post_settings(pool) : pool_out_of_memory(pool);
 }
 
 vecenv_status vecenv_create(const vecenv_config *config, vecenv_pool **out)
@@ -202,7 +258,7 @@ vecenv_status vecenv_create(const vecenv_config *config, vecenv_pool **out)
     pool->owner = getpid();
     pool->segment = pool->supervisor_socket = pool->mailbox.socket = -1;
     vecenv_status status = build(pool, config);
-    pool->config.env = pool->config.worker_program = NULL;
+    pool->config.env = pool->config.worker_program = pool->config.crash_dir = NULL;
     pool->config.options = (vecenv_bytes){0};
     return status == VECENV_OK ? status : pool_break(pool, status);
 }
@@ -256,10 +312,12 @@ static void free_tables(vecenv_pool *pool)
         vecenv_buffer_free(&link->command);
         vecenv_buffer_free(&link->records);
         vecenv_buffer_free(&link->complaint);
-        vecenv_buffer_free(&link->stale_set_attr);
+        vecenv_buffer_free(&link->stale_command);
+        vecenv_buffer_free(&link->recovery.truncated);
+        journal_free(&link->journal);
     }
     for (uint32_t env = 0; pool->histories && env < pool->config.num_envs; env++) {
-        vecenv_buffer_free(&pool->histories[env].attributes);
+        vecenv_buffer_free(&pool->histories[env].orders);
         vecenv_buffer_free(&pool->histories[env].objects);
     }
     for (size_t part = 0; part < VECENV_PART_COUNT; part++) {
@@ -290,6 +348,9 @@ void vecenv_close(vecenv_pool *pool)
     space_free(&pool->observation);
     space_free(&pool->action);
     vecenv_buffer_free(&pool->description);
+    vecenv_buffer_free(&pool->recipe);
+    free(pool->crash_dir);
+    free(pool->env_name);
     free(pool);
 }
 

@@ -1,29 +1,80 @@
 /* The learner's private state.
  *
  * A request goes through request.c (check and encode it), dispatch.c (drive it to its end),
- * episodes.c (what each env does, and what a death costs it) and link.c (one worker's rings).
+ * episodes.c (what each env does) and link.c (one worker's rings). journal.c remembers it, and
+ * recovery.c takes over when a worker dies.
  */
 #ifndef RUNTIME_POOL_H
 #define RUNTIME_POOL_H
 
 #include "ipc/mailbox.h"
 #include "ipc/stream.h"
-#include "runtime/protocol.h"
+#include "runtime/past.h"
 #include "runtime/shared.h"
 #include "runtime/space.h"
+#include "runtime/text.h"
 
-enum { MESSAGE_SIZE = 1024 };
+enum { MESSAGE_SIZE = TEXT_SIZE + 256 };
 
 typedef enum link_state {
     LINK_DOWN,        /* no process yet */
     LINK_GREETING,    /* building its envs */
     LINK_GREETED,     /* waiting for the pool's first layout */
-    LINK_CONFIGURING, /* mapping the slots, and taking the saved attributes */
+    LINK_CONFIGURING, /* mapping the slots, and replaying the past */
     LINK_IDLE,
     LINK_BUSY,
     LINK_DOOMED, /* to be killed; it may still write */
     LINK_GONE,   /* not to be replaced */
 } link_state;
+
+/* A point in a journal. Each field counts from the pool's start. */
+typedef struct journal_mark {
+    uint64_t number;
+    uint64_t bytes;
+    double seconds;
+} journal_mark;
+
+/* What is saved and replayed as one: a Python env, or a native block. */
+typedef struct journal_unit {
+    vecenv_buffer checkpoint; /* empty while it can be replayed from its construction */
+    journal_mark start;
+    bool starts_at_reset;
+    bool is_forbidden;
+    loss loss; /* until its next checkpoint */
+} journal_unit;
+
+/* A worker's commands since the oldest checkpoint of its units. */
+typedef struct journal {
+    vecenv_buffer entries; /* they end at `end` */
+    journal_mark oldest;
+    journal_mark end;
+    journal_unit *units;
+    uint32_t unit_count;
+    bool is_needed; /* some unit can be replayed */
+    bool has_new_orders;
+} journal;
+
+typedef struct recovery {
+    bool is_awaited;      /* the replacement has yet to say which envs it brought back */
+    uint64_t first_fault; /* the first that is still pending, or 0 */
+    bool is_recycling;
+    notice recycled;
+
+    /* What decides how much is given up at the next death */
+    bool was_interrupted; /* in the request under way */
+    bool was_starved;     /* of memory, with no progress since */
+    uint32_t setbacks;
+    uint32_t pardons;
+    bool is_bare; /* even the checkpoints were given up */
+
+    /* For the message */
+    uint64_t steps_compared;
+    vecenv_buffer truncated; /* env ids */
+    uint32_t lost_count;
+    uint32_t first_lost;
+    replay_verdict verdict; /* of the first env that was lost */
+    char detail[256];
+} recovery;
 
 /* One worker, and each replacement of it in turn. */
 typedef struct worker_link {
@@ -37,6 +88,7 @@ typedef struct worker_link {
     stream stream;
 
     vecenv_buffer command; /* kept until it is answered, to be sent again to a replacement */
+    enum message_kind sent;
     vecenv_buffer records; /* its share of the result */
     bool owes;             /* the request still needs this link */
     bool planned;          /* the command's tasks are up to date */
@@ -44,7 +96,10 @@ typedef struct worker_link {
     bool stale;            /* busy with a request that was discarded */
 
     double stale_since;
-    vecenv_buffer stale_set_attr; /* that request, if a replacement will need its values */
+    vecenv_buffer stale_command; /* for the journal */
+
+    journal journal;
+    recovery recovery;
 
     uint64_t fault;          /* its latest */
     bool fault_raised;       /* a call has failed with it */
@@ -57,24 +112,34 @@ typedef struct worker_link {
 typedef enum env_state {
     ENV_FRESH, /* never reset */
     ENV_RUNNING,
-    ENV_DONE,   /* next-step autoreset: its next step is a reset */
-    ENV_LOST,   /* its worker died mid-episode: report a truncation */
-    ENV_ENDED,  /* its worker died after the episode's last step, in the same-step autoreset */
-    ENV_UNSEEN, /* it may have moved on from what the caller saw: only a reset will do */
+    ENV_DONE,    /* next-step autoreset: its next step is a reset */
+    ENV_LOST,    /* its worker died mid-episode: report a truncation */
+    ENV_ENDED,   /* its worker ended between the episode's last step and its same-step reset */
+    ENV_STEPPED, /* its worker retired after this request's step, whose results stand */
+    ENV_UNSEEN,  /* it may have moved on from what the caller saw: only a reset will do */
 } env_state;
 
 /* What is rarely needed about an env. */
 typedef struct env_history {
     uint64_t untold_fault;
+    bool is_lost; /* it was not brought back, and the caller has yet to hear so */
     uint64_t seed_basis;
-    vecenv_buffer attributes; /* names and values, in the order that they were last set */
-    vecenv_buffer objects;    /* of its last good observation */
+    vecenv_buffer orders;
+    vecenv_buffer objects; /* of its last good observation */
 } env_history;
+
+typedef struct kept_fault {
+    vecenv_fault fault;
+    notice death;
+    size_t facts_size; /* of the message; the rest follows from the recovery */
+    bool is_repeat;
+} kept_fault;
 
 struct vecenv_pool {
     vecenv_config config;
     bool is_native;
     pid_t owner;
+    uint64_t entropy;
     vecenv_status broken; /* once set, every request fails with it */
     char message[MESSAGE_SIZE];
     char broken_message[MESSAGE_SIZE];
@@ -118,9 +183,16 @@ struct vecenv_pool {
     uint64_t *fault_ids;
     bool has_fault_ids;
 
-    vecenv_fault *faults; /* a ring, indexed by id */
+    kept_fault *faults; /* a ring, indexed by id */
     size_t fault_capacity;
     uint64_t fault_count;
+    double next_start_warning;
+
+    /* For crash records */
+    char *crash_dir;
+    char *env_name;
+    vecenv_buffer recipe;
+    uint32_t records_saved;
 };
 
 static inline uint32_t target_slot(const vecenv_pool *pool)
@@ -131,6 +203,22 @@ static inline uint32_t target_slot(const vecenv_pool *pool)
 static inline uint8_t *link_tasks(const worker_link *link)
 {
     return link->command.data + sizeof(command_head);
+}
+
+static inline uint32_t link_end(const worker_link *link)
+{
+    return link->first_env + link->env_count;
+}
+
+static inline journal_unit *unit_of_env(const worker_link *link, uint32_t env)
+{
+    return &link->journal.units[link->journal.unit_count > 1 ? env - link->first_env : 0];
+}
+
+/* The command that the worker is busy with. */
+static inline vecenv_bytes link_command(const worker_link *link)
+{
+    return buffer_bytes(link->stale ? &link->stale_command : &link->command);
 }
 
 /* pool.c */
@@ -159,6 +247,9 @@ vecenv_status shutdown_wait(vecenv_pool *pool, double timeout);
 void dispatch_begin(vecenv_pool *pool, vecenv_op op);
 void dispatch_discard(vecenv_pool *pool);
 
+/* The request needs nothing more of this link. */
+void dispatch_release(vecenv_pool *pool, worker_link *link);
+
 /* Reads the supervisor's notices, if `always` or if it has signalled any. */
 void dispatch_notices(vecenv_pool *pool, bool always);
 
@@ -171,7 +262,6 @@ vecenv_status result_collect(vecenv_pool *pool);
 
 /* Makes the slot that the request wrote to the last good one. */
 void result_commit_batch(vecenv_pool *pool);
-void error_summarize(vecenv_bytes error, char *text, size_t size);
 
 /* link.c */
 
@@ -191,23 +281,87 @@ void link_wake_workers(vecenv_pool *pool);
 /* Fills in the command's tasks. False if there is nothing for the worker to do. */
 bool episodes_plan(vecenv_pool *pool, worker_link *link);
 void episodes_settle(vecenv_pool *pool, worker_link *link);
-void episodes_lose(vecenv_pool *pool, worker_link *link);
+
+/* The worker has stepped its envs, and left their resets to a replacement. */
+void episodes_pause(vecenv_pool *pool, worker_link *link);
+
+/* After a death: the envs that are marked as lost give up their episodes, and the others are to do
+ * the request again. */
+void episodes_resume(vecenv_pool *pool, worker_link *link);
 
 /* The caller will never see what the request did. */
 void episodes_forfeit(vecenv_pool *pool);
 
-/* restore.c: what a replacement is given */
+/* journal.c */
 
-void restore_note_seeds(vecenv_pool *pool, const vecenv_request *request);
-void restore_note_attributes(vecenv_pool *pool, const worker_link *link, vecenv_buffer *command,
-                             vecenv_bytes records);
-void restore_write(const vecenv_pool *pool, const worker_link *link, vecenv_buffer *out);
+bool journal_open(const vecenv_pool *pool, worker_link *link);
+void journal_free(journal *self);
+
+/* Adds the command that was just answered. */
+void journal_add(vecenv_pool *pool, worker_link *link, vecenv_bytes records, vecenv_bytes notes);
+
+/* For notes that came with no command. */
+void journal_take_checkpoints(vecenv_pool *pool, worker_link *link, vecenv_bytes notes);
+bool journal_is_filling(const vecenv_pool *pool, const journal *self);
+uint64_t journal_byte_limit(const vecenv_pool *pool);
+
+/* To be called after a unit's loss was set. */
+void journal_trim(journal *self);
+
+/* `last` is a command that was never answered, or NULL. */
+void journal_write_past(const vecenv_pool *pool, const worker_link *link, const journal_entry *last,
+                        vecenv_buffer *out);
+
+/* orders.c: what outlives the checkpoints */
+
+void orders_note_seeds(vecenv_pool *pool, const vecenv_request *request);
+void orders_add(vecenv_pool *pool, uint32_t env, const standing_order *order);
+
+/* Drops the orders that are superseded or past the bounds; or with `no_calls`, every call. */
+void orders_tidy(vecenv_pool *pool, uint32_t env, bool no_calls);
+void orders_write_env(const vecenv_pool *pool, const worker_link *link, uint32_t env,
+                      vecenv_buffer *out);
+
+/* recovery.c */
+
+void recovery_begin(vecenv_pool *pool, worker_link *link, const notice *death, vecenv_bytes stack);
+void recovery_take_verdicts(vecenv_pool *pool, worker_link *link, vecenv_bytes notes);
+
+/* Gives the link's pending faults their recovery, unless that is still to be found out. */
+void recovery_conclude(vecenv_pool *pool, worker_link *link);
+
+/* Lets replacements get on with their start while the caller waits for nothing. */
+void recovery_advance(vecenv_pool *pool);
+
+/* A fresh env's answer to a call would be wrong. Returns the fault to raise instead, once, or 0. */
+uint64_t recovery_blocks_call(vecenv_pool *pool, worker_link *link, const uint8_t *mask);
+
+/* crash_record.c */
+
+/* Says in `outcome` where it went, or why it did not. Returns the path, to be freed, or NULL. */
+char *crash_record_save(vecenv_pool *pool, const worker_link *link, const char *message,
+                        text *outcome);
+
+/* events.c */
+
+void event_from_notice(vecenv_pool *pool, const worker_link *link, const notice *news,
+                       vecenv_bytes stack);
+void event_recycled(vecenv_pool *pool, const worker_link *link);
 
 /* fault.c */
+
+/* "worker 3 (pid 4121, env 3)" and " in step 12, at env 3" */
+void say_worker(text *out, const worker_link *link, pid_t pid);
+void say_where(text *out, const vecenv_pool *pool, const worker_link *link, const notice *news);
+vecenv_status fault_status_of(const notice *death);
 
 /* Returns the new fault's id, or 0 without memory. */
 uint64_t fault_record(vecenv_pool *pool, const worker_link *link, const notice *death,
                       vecenv_bytes stack);
+
+/* The same crash would happen again: saves its record, if the caller wants them. */
+void fault_note_repeat(vecenv_pool *pool, const worker_link *link);
+void fault_settle(vecenv_pool *pool, const worker_link *link, uint64_t id);
 
 /* Fails the request with a fault. */
 vecenv_status fault_raise(vecenv_pool *pool, uint64_t id);

@@ -9,23 +9,68 @@
 /* Learner and worker, through the rings.
  *
  * A worker first sends REPLY_DONE with its envs' descriptions, and then answers each command
- * with one REPLY_DONE. A reply's body is a run of records.
+ * with one REPLY_DONE. A reply's body is a run of records: the envs' parts, and then the notes.
  */
 enum message_kind {
-    /* Values: the pool's description, its env count, and for each env a spare seed (or none) and
-     * a count of attributes, each a name and a value. */
+    /* Values: the pool's description, its env count, whether to take notes, and the past (see
+     * past.h). */
     COMMAND_CONFIGURE,
     /* These begin with a command_head and an env_task byte for each env. Values: a name, the
-     * options, the action columns, and an argument for each env if has_arguments. */
-    COMMAND_RESET,
-    COMMAND_STEP,
-    COMMAND_CALL,
-    COMMAND_SET_ATTR,
+     * options, the action columns, and an argument for each env if has_arguments.
+     * Crash records hold these numbers, and those of env_task. */
+    COMMAND_RESET = 1,
+    COMMAND_STEP = 2,
+    COMMAND_CALL = 3,
+    COMMAND_SET_ATTR = 4,
     /* Same-step autoreset: the steps are done and the resets are about to begin. It lets a
      * finished episode outlive a death in its reset. */
     REPLY_STEPPED,
     REPLY_DONE,
+    /* In place of REPLY_DONE, from a worker that holds too much memory: the steps are done, the
+     * envs that are due a reset are saved, and their resets are left to a replacement. */
+    REPLY_RETIRING,
 };
+
+/* What a worker tells the journal. A unit is one Python env, or a whole native block. */
+enum note_kind {
+    NOTE_OUTCOME = VECENV_PART_COUNT, /* a double of seconds spent, and each unit's digest */
+    NOTE_DRAWS,                       /* how the shared generators moved; see generators.h */
+    NOTE_METHOD,                      /* this env's call ran a method */
+    NOTE_SAVED_AT_RESET,              /* a unit's checkpoint, from just before its reset */
+    NOTE_SAVED_AT_END,                /* a unit's checkpoint, from after the command */
+    NOTE_FORBIDDEN,                   /* this unit must never be replayed */
+    NOTE_VERDICT,                     /* a unit's replay_verdict */
+    NOTE_END,
+};
+
+/* What a command gave for a unit. */
+typedef struct unit_digest {
+    uint32_t outcome; /* rewards, flags and final observations */
+    uint32_t observation;
+} unit_digest;
+
+/* Why a unit is not replayed. */
+typedef enum loss {
+    LOSS_NONE,
+    /* Found by the replacement */
+    LOSS_OBSERVATION,
+    LOSS_OUTCOME,
+    LOSS_RAISED,
+    /* Known to the learner */
+    LOSS_UNWANTED, /* replay is off, or faults are raised */
+    LOSS_FORBIDDEN,
+    LOSS_BYTES,
+    LOSS_SECONDS,
+    LOSS_DIED_AGAIN,
+    LOSS_DIED_IN_REPLAY,
+    LOSS_EARLIER,
+} loss;
+
+/* Text that explains it may follow. */
+typedef struct replay_verdict {
+    uint64_t steps; /* that matched */
+    uint64_t loss;
+} replay_verdict;
 
 /* The learner decides what each env does, so a replacement needs no memory of episodes. */
 enum env_task {
@@ -40,7 +85,8 @@ typedef struct command_head {
     uint32_t action_count;
     uint8_t has_arguments;
     uint8_t reset_finished;
-    uint8_t unused[2];
+    uint8_t wants_checkpoints; /* the journal is filling up */
+    uint8_t unused;
 } command_head;
 
 typedef struct record_head {
@@ -69,7 +115,7 @@ static inline bool record_take(vecenv_bytes *in, record *next)
 }
 
 /* Returns the mark that record_end needs once the value is written. */
-static inline size_t record_begin(vecenv_buffer *out, uint32_t env, vecenv_part part)
+static inline size_t record_begin(vecenv_buffer *out, uint32_t env, uint32_t part)
 {
     size_t mark = out->size;
     buffer_append(out, &(record_head){.env = env, .part = part}, sizeof(record_head));
@@ -82,6 +128,13 @@ static inline void record_end(vecenv_buffer *out, size_t mark)
         uint64_t size = out->size - mark - sizeof(record_head);
         memcpy(out->data + mark + offsetof(record_head, size), &size, sizeof size);
     }
+}
+
+static inline void record_append(vecenv_buffer *out, uint32_t env, uint32_t part,
+                                 vecenv_bytes value)
+{
+    buffer_append(out, &(record_head){env, part, value.size}, sizeof(record_head));
+    buffer_append(out, value.data, value.size);
 }
 
 /* Learner and supervisor, through a socket that no worker can reach. */
@@ -97,6 +150,9 @@ typedef struct pool_settings {
     double reset_timeout;
     double step_timeout;
     double heartbeat_timeout;
+    double stall_warning;
+    uint64_t memory_limit;
+    uint64_t memory_check;
 } pool_settings;
 
 typedef enum notice_kind {
@@ -107,7 +163,10 @@ typedef enum notice_kind {
     NOTICE_SHUTDOWN, /* with a grace of `seconds`: 0 for the defaults, negative for none */
     /* To the learner */
     NOTICE_SPAWNED,
-    NOTICE_DIED, /* its tail is the stack */
+    NOTICE_DIED,       /* its tail is the stack */
+    NOTICE_STALLED,    /* for `seconds`; likewise */
+    NOTICE_MEMORY_LOW, /* `env` is the worker that grows most, or NO_ENV if workers do not */
+    NOTICE_NO_ROOM,    /* each env takes memory.held, and `env` of them are built */
 } notice_kind;
 
 typedef enum death_cause {
@@ -119,7 +178,19 @@ typedef enum death_cause {
     CAUSE_RAISED,    /* an exception that the user counts as a crash */
     CAUSE_BAD_START, /* a replacement could not build or restore its envs */
     CAUSE_NO_FORK,   /* exit_code is the errno */
+    CAUSE_KERNEL_OOM,
+    CAUSE_MEMORY_LIMIT,
+    CAUSE_RECYCLED, /* it asked to be replaced, and closed its envs */
 } death_cause;
+
+/* Bytes, or 0 where unknown. */
+typedef struct memory_facts {
+    uint64_t held;
+    double growth; /* a second */
+    uint64_t left;
+    uint64_t total;
+    uint64_t is_container;
+} memory_facts;
 
 typedef struct notice {
     uint32_t kind;
@@ -134,6 +205,8 @@ typedef struct notice {
     uint32_t gave_up;
     uint64_t rss_bytes;
     double seconds;
+    double cpu_share;
+    memory_facts memory;
 } notice;
 
 /* Workers share one sparse file for their stacks, so the supervisor needs no descriptor each. */

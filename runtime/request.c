@@ -85,20 +85,12 @@ static vecenv_status check_arguments(vecenv_pool *pool, const vecenv_request *re
     return VECENV_OK;
 }
 
-/* A fresh env's answer to a call would be wrong, so the first call after a death fails. */
 static uint64_t fault_blocking_call(vecenv_pool *pool, const uint8_t *mask)
 {
     uint64_t first = 0;
     for (uint32_t i = 0; i < pool->config.num_workers; i++) {
-        worker_link *link = &pool->links[i];
-        for (uint32_t env = link->first_env;
-             link->disturbed && !link->fault_raised && env < link->first_env + link->env_count;
-             env++) {
-            if ((!mask || mask[env]) && pool->histories[env].untold_fault) {
-                link->fault_raised = true;
-                first = first ? first : link->fault;
-            }
-        }
+        uint64_t fault = recovery_blocks_call(pool, &pool->links[i], mask);
+        first = first ? first : fault;
     }
     return first;
 }
@@ -135,6 +127,7 @@ static bool encode(vecenv_pool *pool, worker_link *link, const vecenv_request *r
         .action_count = (uint32_t)request->action_count,
         .has_arguments = request->argument_count > 0 || request->op >= VECENV_OP_CALL,
         .reset_finished = is_step && pool->config.autoreset == VECENV_AUTORESET_SAME_STEP,
+        .wants_checkpoints = journal_is_filling(pool, &link->journal),
     };
     vecenv_buffer *out = &link->command;
     buffer_clear(out);
@@ -176,7 +169,7 @@ static vecenv_status begin(vecenv_pool *pool, const vecenv_request *request)
         pool->selected[env] = request->mask[env] != 0;
     }
     if (request->op == VECENV_OP_RESET) {
-        restore_note_seeds(pool, request);
+        orders_note_seeds(pool, request);
     }
     dispatch_begin(pool, request->op);
     return VECENV_OK;

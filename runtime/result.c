@@ -1,6 +1,4 @@
 /* Turns the links' records and the slot into the result that the caller sees. */
-#include <stdio.h>
-
 #include "runtime/pool.h"
 
 static void clear_parts(vecenv_pool *pool)
@@ -23,20 +21,6 @@ void result_clear(vecenv_pool *pool)
         pool->has_fault_ids = false;
     }
     pool->result = (vecenv_result){0};
-}
-
-void error_summarize(vecenv_bytes error, char *text, size_t size)
-{
-    vecenv_value type;
-    vecenv_value message;
-    if (find_typed(error, "type", VECENV_STRING, &type) &&
-        find_typed(error, "message", VECENV_STRING, &message)) {
-        snprintf(text, size, "%.*s: %.*s", (int)(type.size < size ? type.size : size),
-                 (const char *)type.data, (int)(message.size < size ? message.size : size),
-                 (const char *)message.data);
-    } else {
-        snprintf(text, size, "an error with no description");
-    }
 }
 
 static const vecenv_bytes *part_if_used(const vecenv_pool *pool, vecenv_part part)
@@ -64,9 +48,9 @@ vecenv_status result_collect(vecenv_pool *pool)
     result->errors = part_if_used(pool, VECENV_PART_ERROR);
     for (uint32_t env = 0; result->errors && env < pool->config.num_envs; env++) {
         if (result->errors[env].size > 0) {
-            char summary[MESSAGE_SIZE - 64];
-            error_summarize(result->errors[env], summary, sizeof summary);
-            return pool_fail(pool, VECENV_E_ENV, "env %u raised %s", env, summary);
+            text summary = {0};
+            say_error(&summary, result->errors[env]);
+            return pool_fail(pool, VECENV_E_ENV, "env %u raised %s", env, summary.data);
         }
     }
     return VECENV_OK;

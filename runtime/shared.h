@@ -44,6 +44,8 @@ typedef struct shared_status {
     _Atomic uint32_t phase;
     _Atomic int32_t env; /* within the worker, or NO_ENV */
     _Atomic uint32_t raised;
+    _Atomic uint32_t replaying;
+    _Atomic int32_t beat_thread;
     _Atomic uint64_t steps;
 } shared_status;
 
@@ -56,6 +58,7 @@ typedef struct shared_channel {
     _Atomic uint32_t condemned;                /* likewise */
     _Atomic uint32_t worker_asleep;            /* worker */
     _Atomic uint32_t learner_asleep;           /* set by the learner, cleared by the worker */
+    _Atomic uint64_t ceiling; /* supervisor: anonymous bytes that it should retire before, or 0 */
 
     ring_shared commands;
     ring_shared replies;

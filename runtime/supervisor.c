@@ -30,7 +30,7 @@ static void alert_learner(const supervisor *self)
     bell_ring(&hall_of(self)->learner_bell, BELL_EVERYONE);
 }
 
-static void tell_learner(supervisor *self, const notice *news, vecenv_bytes tail)
+void tell_learner(supervisor *self, const notice *news, vecenv_bytes tail)
 {
     if (!self->closing) {
         mailbox_post(&self->mailbox, news, sizeof *news, tail);
@@ -45,6 +45,7 @@ static void release(supervisor *self)
     segment_unmap(&self->control);
     vecenv_buffer_free(&self->strays);
     vecenv_buffer_free(&self->children);
+    vecenv_buffer_free(&self->descendants);
     free(self->seats);
 }
 
@@ -62,17 +63,20 @@ static double backoff(uint32_t deaths_in_a_row)
 static void vacate(supervisor *self, seat *place)
 {
     char stack[STACK_KEPT];
-    size_t size = read_stack(self, place, stack);
+    size_t size = take_stack(self, place, stack);
     fallocate(self->stacks, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
               (off_t)place->death.worker * STACK_STRIDE, STACK_STRIDE);
     place->death.kind = NOTICE_DIED;
-    place->death.gave_up = ++place->deaths_in_a_row > self->settings.max_restarts;
+    bool is_recycled = place->death.cause == CAUSE_RECYCLED;
+    place->deaths_in_a_row += !is_recycled;
+    place->death.gave_up = place->deaths_in_a_row > self->settings.max_restarts;
     place->state = place->death.gave_up ? SEAT_RETIRED : SEAT_VACANT;
-    place->due = clock_now() + backoff(place->deaths_in_a_row);
+    place->due = clock_now() + (is_recycled ? 0 : backoff(place->deaths_in_a_row));
+    self->headroom.has_marks = false;
     tell_learner(self, &place->death, (vecenv_bytes){(const uint8_t *)stack, size});
 }
 
-static void record_exit(const supervisor *self, seat *place, int status, const struct rusage *usage)
+static void record_exit(supervisor *self, seat *place, int status, const struct rusage *usage)
 {
     if (place->state == SEAT_RUNNING) {
         record_activity(self, place);
@@ -82,6 +86,9 @@ static void record_exit(const supervisor *self, seat *place, int status, const s
     place->death.signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
     place->death.exit_code = WIFSIGNALED(status) ? -1 : WEXITSTATUS(status);
     place->death.rss_bytes = (uint64_t)usage->ru_maxrss * 1024;
+    if (place->state == SEAT_RUNNING && place->death.signal == SIGKILL) {
+        oom_examine(self, place);
+    }
 }
 
 static void reap(supervisor *self)
@@ -124,6 +131,7 @@ static void become_worker(supervisor *self, uint32_t worker, pid_t parent, vecen
     if (getppid() != parent) {
         _exit(EXIT_NOT_STARTED);
     }
+    oom_volunteer();
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
@@ -159,6 +167,8 @@ static bool spawn(supervisor *self, uint32_t worker, vecenv_seat *out)
     memset(status_of(self, place), 0, sizeof(shared_status));
     atomic_store(&status_of(self, place)->env, NO_ENV);
     atomic_store(&channel_of(self, place)->condemned, 0);
+    atomic_store(&channel_of(self, place)->closing, 0);
+    footprint_begin(self, place);
     pid_t parent = getpid();
     pid_t pid = self->hooks->fork_process();
     if (pid == 0) {
@@ -237,16 +247,24 @@ static bool must_end(const supervisor *self)
 
 /* The loop */
 
+/* A native worker is ready within a millisecond or two. */
+static double admission_tick(const supervisor *self)
+{
+    return self->hooks->may_start_rest ? hurried_tick : hurried_tick / 5;
+}
+
 /* Returns the seconds until there is more to do, and in `vacancy` a seat to fill now, or -1. */
 static double survey(supervisor *self, double elapsed, int64_t *vacancy)
 {
+    oom_watch(self);
+    double pause = self->rest_may_start ? watch_period(self) : admission_tick(self);
+    pause = sooner(pause, sooner(footprints_enforce_limit(self), headroom_watch(self)));
     double now = clock_now();
-    double pause = self->rest_may_start ? watch_period(self) : hurried_tick;
     *vacancy = -1;
     for (uint32_t i = self->settings.num_workers; i-- > 0;) {
         seat *place = &self->seats[i];
         watch_seat(self, place, elapsed);
-        if (place->state == SEAT_CONDEMNED) {
+        if (place->state == SEAT_CONDEMNED || place->stall.awaits_stack) {
             pause = sooner(pause, 4 * hurried_tick);
         } else if (may_fill(self, i)) {
             pause = sooner(pause, place->due - now);
@@ -265,7 +283,7 @@ static bool run(supervisor *self, vecenv_seat *out)
             return false;
         }
         if (!self->rest_may_start && !self->closing) {
-            self->rest_may_start = self->hooks->may_start_rest(self->hooks->self);
+            self->rest_may_start = admission_opens(self);
         }
         double now = clock_now();
         int64_t vacancy;
@@ -323,6 +341,7 @@ static bool set_up(supervisor *self, vecenv_bytes *tail)
     if (strncmp(self->settings.version, VECENV_VERSION, sizeof self->settings.version) != 0) {
         return false;
     }
+    memory_scope_find(&self->scope, "");
     uint32_t count = self->settings.num_workers;
     self->seats = calloc(count, sizeof *self->seats);
     self->stacks = segment_create(SEGMENT_LABEL "-stacks");
@@ -339,7 +358,7 @@ bool vecenv_supervise(vecenv_tether tether, const vecenv_supervisor_hooks *hooks
                         .mailbox = {.socket = descriptor_move_up(tether.socket)},
                         .segment = descriptor_move_up(tether.segment),
                         .stacks = -1,
-                        .rest_may_start = !hooks->may_start_rest};
+                        .close_grace = default_close_grace};
     vecenv_bytes tail = {0};
     if (set_up(&self, &tail)) {
         launch = (vecenv_buffer){0};

@@ -1,19 +1,52 @@
 /* The supervisor's state. supervisor.c starts and replaces workers, watch.c finds late and silent
- * ones, and strays.c ends what they leave behind. */
+ * ones, and strays.c ends what they leave behind. The rest watch their memory. */
 #ifndef RUNTIME_SUPERVISOR_H
 #define RUNTIME_SUPERVISOR_H
 
+#include <unistd.h>
+
 #include "ipc/mailbox.h"
-#include "runtime/protocol.h"
+#include "runtime/memory.h"
 #include "runtime/shared.h"
+
+#define NEVER 1e9 /* seconds */
 
 typedef enum seat_state {
     SEAT_VACANT,    /* a worker is due at `due` */
     SEAT_RUNNING,   /* the states from here to SEAT_KILLED have a process */
-    SEAT_CONDEMNED, /* asked for its stack, and to be killed at `due` */
+    SEAT_CONDEMNED, /* asked for its stack, and to be killed once that is in */
+    SEAT_LEAVING,   /* closing its envs, to be recycled */
     SEAT_KILLED,
     SEAT_RETIRED,
 } seat_state;
+
+/* In bytes. Anonymous memory is cheap to look at; what is really held is dear to measure, and in
+ * between is taken to move with it. */
+typedef struct footprint {
+    uint64_t inherited;
+    uint64_t worker_anonymous;
+    uint64_t anonymous; /* with its descendants, like all below */
+    uint64_t measured;
+    uint64_t measured_anonymous;
+    double next_measure;
+
+    /* From the first look after its first step */
+    double settled_at;
+    uint64_t settled_anonymous;
+    uint64_t first_held;
+    uint64_t marks[2];
+
+    uint64_t limit_ceiling; /* each is 0 if there is none */
+    uint64_t headroom_ceiling;
+} footprint;
+
+typedef struct stall {
+    double next_report; /* in seconds of being stuck */
+    double since;
+    double cpu_seconds; /* at that time */
+    bool awaits_stack;
+    notice news;
+} stall;
 
 typedef struct seat {
     seat_state state;
@@ -27,10 +60,51 @@ typedef struct seat {
     uint32_t activity;
     double silent;
     double stuck;
+    size_t stack_start; /* earlier ones have been reported */
     size_t stack_size;
+    double stack_due;
 
+    stall stall;
+    footprint footprint;
+    bool may_be_oom_victim;
     notice death; /* filled in as the facts become known */
 } seat;
+
+enum { TREND_COUNT = 3, TREND_POINTS = 4 };
+
+typedef struct trend {
+    double times[TREND_POINTS];
+    double lefts[TREND_POINTS];
+    size_t count;
+} trend;
+
+typedef struct headroom {
+    memory_facts room;
+    double next_look;
+    trend trends[TREND_COUNT];
+    uint64_t marks[2];
+    bool has_marks;
+    bool has_warned;
+} headroom;
+
+typedef struct oom_tally {
+    uint64_t kills;
+    uint64_t unclaimed;
+    double expiry;
+    double next_count;
+    bool is_own;
+} oom_tally;
+
+/* What the first worker has shown so far. */
+typedef struct admission {
+    bool hook_agrees;
+    bool has_refused;
+    uint32_t built;
+    uint32_t first_built;
+    uint64_t first_held;
+    uint64_t anonymous;
+    double grew_at;
+} admission;
 
 typedef struct supervisor {
     pool_settings settings;
@@ -49,6 +123,13 @@ typedef struct supervisor {
     vecenv_buffer strays; /* pids of adopted processes that may belong to a living worker */
     vecenv_buffer children;
     double next_census;
+
+    memory_scope scope;
+    vecenv_buffer descendants;
+    double next_limit_look;
+    headroom headroom;
+    oom_tally oom;
+    admission admission;
 } supervisor;
 
 static inline bool seat_has_process(const seat *self)
@@ -76,6 +157,10 @@ static inline seat *seat_of(const supervisor *self, pid_t pid)
     return NULL;
 }
 
+/* supervisor.c */
+
+void tell_learner(supervisor *self, const notice *news, vecenv_bytes tail);
+
 /* watch.c */
 
 /* How often to look at the workers, and how often they beat. */
@@ -88,7 +173,45 @@ void condemn(supervisor *self, seat *place, death_cause cause, double seconds);
 
 /* Notes what the worker is doing, for the report of its death. */
 void record_activity(const supervisor *self, seat *place);
-size_t read_stack(const supervisor *self, const seat *place, char text[STACK_KEPT]);
+
+/* A worker answers by writing its stack, which is complete once it has stopped growing. */
+bool ask_for_stack(seat *place, pid_t thread);
+bool stack_is_complete(const supervisor *self, seat *place);
+size_t take_stack(const supervisor *self, seat *place, char text[STACK_KEPT]);
+
+/* stalls.c */
+
+void watch_stall(supervisor *self, seat *place, bool may_stall);
+
+/* footprints.c. Here and below, a double is the seconds until there is more to do. */
+
+void footprint_begin(supervisor *self, seat *place);
+void footprint_look(supervisor *self, seat *place);
+uint64_t footprint_measure(supervisor *self, seat *place);
+uint64_t footprint_estimate(const footprint *own);
+
+/* The ceiling that leaves the worker `room` bytes to grow. */
+uint64_t footprint_ceiling(const footprint *own, double room);
+void footprint_publish_ceiling(const supervisor *self, const seat *place);
+double footprints_enforce_limit(supervisor *self);
+
+/* headroom.c */
+
+double headroom_watch(supervisor *self);
+bool headroom_is_short(const memory_facts *room);
+
+/* oom.c */
+
+/* In a worker: asks the kernel to kill it sooner than the learner. */
+void oom_volunteer(void);
+void oom_watch(supervisor *self);
+
+/* After a SIGKILL that was not the supervisor's. */
+void oom_examine(supervisor *self, seat *place);
+
+/* admission.c */
+
+bool admission_opens(supervisor *self);
 
 /* strays.c */
 

@@ -1,6 +1,7 @@
 /* Deadlines and heartbeats. Time is counted in short capped ticks, because the clock runs on
  * while the whole job is suspended, and that is no worker's fault. */
 #include <signal.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "ipc/clock.h"
@@ -28,8 +29,8 @@ double watch_period(const supervisor *self)
 {
     const pool_settings *settings = &self->settings;
     const double limits[] = {settings->start_timeout, settings->reset_timeout,
-                             settings->step_timeout, settings->heartbeat_timeout,
-                             self->closing ? self->busy_grace : 0};
+                             settings->step_timeout,  settings->heartbeat_timeout,
+                             settings->stall_warning, self->closing ? self->busy_grace : 0};
     double period = longest_tick;
     for (size_t i = 0; i < sizeof limits / sizeof limits[0]; i++) {
         period = within(period, limits[i], 0.1);
@@ -40,20 +41,63 @@ double watch_period(const supervisor *self)
 void record_activity(const supervisor *self, seat *place)
 {
     const shared_status *status = status_of(self, place);
-    place->death.phase = atomic_load(&status->phase);
+    place->death.phase =
+        atomic_load(&status->replaying) ? VECENV_PHASE_REPLAY : atomic_load(&status->phase);
     place->death.env = atomic_load(&status->env);
 }
 
-size_t read_stack(const supervisor *self, const seat *place, char text[STACK_KEPT])
+static size_t read_stack(const supervisor *self, const seat *place, size_t from,
+                         char text[STACK_KEPT])
 {
-    ssize_t size = pread(self->stacks, text, STACK_KEPT, (off_t)place->death.worker * STACK_STRIDE);
+    off_t start = (off_t)place->death.worker * STACK_STRIDE + (off_t)from;
+    ssize_t size =
+        from + STACK_KEPT <= STACK_STRIDE ? pread(self->stacks, text, STACK_KEPT, start) : 0;
     return size > 0 ? strnlen(text, (size_t)size) : 0;
+}
+
+size_t take_stack(const supervisor *self, seat *place, char text[STACK_KEPT])
+{
+    size_t start = place->stack_start;
+    for (size_t size; (size = read_stack(self, place, place->stack_start, text)) > 0;) {
+        place->stack_start += size;
+    }
+    return read_stack(self, place, start, text);
+}
+
+bool ask_for_stack(seat *place, pid_t thread)
+{
+    place->stack_size = 0;
+    place->stack_due = clock_now() + stack_patience;
+    return place->stack_start < STACK_STRIDE / 2 && thread > 0 &&
+           syscall(SYS_tgkill, place->pid, thread, vecenv_stack_signal()) == 0;
+}
+
+bool stack_is_complete(const supervisor *self, seat *place)
+{
+    char text[STACK_KEPT];
+    size_t before = place->stack_size;
+    place->stack_size = read_stack(self, place, place->stack_start, text);
+    return (before > 0 && place->stack_size == before) || clock_now() >= place->stack_due;
 }
 
 static void kill_now(seat *place)
 {
     kill(place->pid, SIGKILL);
     place->state = SEAT_KILLED;
+}
+
+static void dismiss(supervisor *self, seat *place)
+{
+    const footprint *own = &place->footprint;
+    double growth = place->death.memory.growth;
+    bool is_for_headroom = atomic_load(&channel_of(self, place)->ceiling) == own->headroom_ceiling;
+    place->death.memory = is_for_headroom ? memory_headroom(&self->scope) : (memory_facts){0};
+    place->death.memory.growth = growth;
+    place->death.memory.held = footprint_measure(self, place);
+    place->state = SEAT_LEAVING;
+    place->stuck = 0;
+    atomic_store(&channel_of(self, place)->closing, SUPERVISORS_ORDER);
+    bell_ring(&((shared_hall *)self->control.base)->workers, bell_group(place->death.worker));
 }
 
 void condemn(supervisor *self, seat *place, death_cause cause, double seconds)
@@ -64,26 +108,17 @@ void condemn(supervisor *self, seat *place, death_cause cause, double seconds)
     record_activity(self, place);
     place->death.cause = cause;
     place->death.seconds = seconds;
+    if (cause == CAUSE_RECYCLED) {
+        dismiss(self, place);
+        return;
+    }
     if (self->closing || (cause != CAUSE_DEADLINE && cause != CAUSE_ABANDONED)) {
         kill_now(place);
         return;
     }
     atomic_store(&channel_of(self, place)->condemned, SUPERVISORS_ORDER);
-    kill(place->pid, vecenv_stack_signal());
+    ask_for_stack(place, place->pid);
     place->state = SEAT_CONDEMNED;
-    place->stack_size = 0;
-    place->due = clock_now() + stack_patience;
-}
-
-/* The stack is complete once it has stopped growing. */
-static void await_stack(const supervisor *self, seat *place)
-{
-    char text[STACK_KEPT];
-    size_t size = read_stack(self, place, text);
-    if ((size > 0 && size == place->stack_size) || clock_now() >= place->due) {
-        kill_now(place);
-    }
-    place->stack_size = size;
 }
 
 static double deadline_of(const supervisor *self, uint32_t phase)
@@ -112,8 +147,10 @@ static bool silence_is_excused(const seat *place)
 
 void watch_seat(supervisor *self, seat *place, double elapsed)
 {
-    if (place->state == SEAT_CONDEMNED) {
-        await_stack(self, place);
+    place->stuck += place->state == SEAT_LEAVING ? elapsed : 0;
+    if ((place->state == SEAT_CONDEMNED && stack_is_complete(self, place)) ||
+        (place->state == SEAT_LEAVING && place->stuck >= self->close_grace)) {
+        kill_now(place);
     }
     if (place->state != SEAT_RUNNING) {
         return;
@@ -139,5 +176,7 @@ void watch_seat(supervisor *self, seat *place, double elapsed)
         } else {
             condemn(self, place, CAUSE_SILENT, longest_silence);
         }
+    } else if (self->settings.stall_warning > 0) {
+        watch_stall(self, place, deadline == 0 && phase != VECENV_PHASE_IDLE && !self->closing);
     }
 }

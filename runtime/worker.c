@@ -2,71 +2,48 @@
 #include "runtime/worker.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
-enum { NO_PART = -1, SEED_SIZE = 9 };
-
-struct vecenv_worker {
-    worker_port port;
-    const vecenv_driver *driver;
-    uint32_t env_count;
-    vecenv_phase phase;
-    uint64_t steps;
-
-    space observation;
-    slot slots[SLOT_COUNT];
-    size_t action_capacity;
-
-    /* One of each for every env */
-    uint8_t *active;
-    vecenv_bytes *arguments;
-    /* A replacement seeds an env's first reset, so that it does not repeat its predecessor. */
-    struct spare_seed {
-        uint8_t bytes[SEED_SIZE];
-        uint8_t size;
-    } *spare_seeds;
-
-    vecenv_value *actions;
-    vecenv_buffer reply;
-    ssize_t open_part;
-    bool has_error;
-};
-
-typedef struct command {
-    command_head head;
-    const uint8_t *tasks;
-    const char *name;
-    vecenv_bytes options;
-} command;
-
-static void require(bool condition, int exit_code)
-{
-    if (!condition) {
-        _exit(exit_code);
-    }
-}
-
-static void *allocate(size_t count, size_t size)
+void *worker_allocate(size_t count, size_t size)
 {
     void *memory = calloc(count + 1, size);
     require(memory != NULL, EXIT_NO_RESOURCES);
     return memory;
 }
 
+/* Never freed: the heartbeat reads it until the process ends. */
+static vecenv_worker *new_worker(uint32_t env_count)
+{
+    vecenv_worker *worker = worker_allocate(0, sizeof *worker);
+    worker->env_count = env_count;
+    worker->open_part = NO_PART;
+    worker->active = worker_allocate(env_count, sizeof *worker->active);
+    worker->arguments = worker_allocate(env_count, sizeof *worker->arguments);
+    worker->owed_seeds = worker_allocate(env_count, sizeof *worker->owed_seeds);
+    worker->encoded_seeds = worker_allocate(env_count, sizeof *worker->encoded_seeds);
+    return worker;
+}
+
 vecenv_worker *vecenv_worker_attach(const vecenv_seat *seat)
 {
-    /* Never freed: the heartbeat reads it until the process ends. */
-    vecenv_worker *worker = allocate(0, sizeof *worker);
-    if (!port_attach(&worker->port, seat)) {
-        free(worker);
-        return NULL;
-    }
-    worker->env_count = seat->env_count;
-    worker->open_part = NO_PART;
-    worker->active = allocate(seat->env_count, sizeof *worker->active);
-    worker->arguments = allocate(seat->env_count, sizeof *worker->arguments);
-    worker->spare_seeds = allocate(seat->env_count, sizeof *worker->spare_seeds);
+    static vecenv_worker *worker;
+    worker = new_worker(seat->env_count);
+    return port_attach(&worker->port, seat) ? worker : NULL;
+}
+
+vecenv_worker *vecenv_worker_alone(const vecenv_seat *seat)
+{
+    static shared_channel unread;
+    vecenv_worker *worker = new_worker(seat->env_count);
+    worker->port = (worker_port){.seat = *seat, .channel = &unread, .stack_file = STDERR_FILENO};
     return worker;
+}
+
+void worker_adopt_driver(vecenv_worker *worker, const vecenv_driver *driver)
+{
+    worker->driver = driver;
+    worker->unit_count = driver->is_block ? 1 : worker->env_count;
+    worker->units = worker_allocate(worker->unit_count, sizeof *worker->units);
+    worker->digests = worker_allocate(worker->unit_count, sizeof *worker->digests);
 }
 
 int vecenv_worker_stack_file(const vecenv_worker *worker)
@@ -83,9 +60,19 @@ void vecenv_worker_crash(vecenv_worker *worker)
 void vecenv_worker_enter(vecenv_worker *worker, uint32_t env)
 {
     port_enter(&worker->port, worker->phase, (int32_t)env);
+    if (!worker->follows_draws) {
+        return;
+    }
+    uint64_t turn = env + (worker->phase == VECENV_PHASE_RESET ? worker->env_count : 0);
+    if (worker->past_draws) {
+        generators_repeat_draws(&worker->generators, turn, worker->past_draws);
+        generators_impose(&worker->generators);
+    } else {
+        generators_note_draws(&worker->generators, turn, &worker->draws);
+    }
 }
 
-static void enter_phase(vecenv_worker *worker, vecenv_phase phase)
+void worker_enter_phase(vecenv_worker *worker, vecenv_phase phase)
 {
     worker->phase = phase;
     port_enter(&worker->port, phase, NO_ENV);
@@ -115,93 +102,81 @@ void vecenv_worker_end(vecenv_worker *worker)
     worker->open_part = NO_PART;
 }
 
+void worker_clear_reply(vecenv_worker *worker)
+{
+    drop_open_part(worker);
+    buffer_clear(&worker->reply);
+    worker->has_error = false;
+}
+
 static bool reply(vecenv_worker *worker, enum message_kind kind)
 {
     drop_open_part(worker);
+    if (kind != REPLY_STEPPED) {
+        buffer_append(&worker->reply, worker->notes.data, worker->notes.size);
+        require(!worker->reply.failed && !worker->notes.failed, EXIT_NO_RESOURCES);
+        worker->notes.size = 0;
+    }
     /* No deadline applies to a wait for the learner, which may be in no hurry. */
-    enter_phase(worker, VECENV_PHASE_IDLE);
+    worker_enter_phase(worker, VECENV_PHASE_IDLE);
     bool sent = port_send(&worker->port, kind, buffer_bytes(&worker->reply));
-    buffer_clear(&worker->reply);
-    worker->has_error = false;
+    worker_clear_reply(worker);
     return sent;
 }
 
-static vecenv_bytes take_value(vecenv_bytes *in)
+void worker_describe(vecenv_worker *worker, vecenv_bytes description)
 {
-    vecenv_bytes value;
-    require(vecenv_take(in, &value), EXIT_CORRUPT);
-    return value;
+    space action = {0};
+    require(space_parse(&worker->observation, description, "observation_space") == VECENV_OK &&
+                space_parse(&action, description, "action_space") == VECENV_OK,
+            EXIT_NO_RESOURCES);
+    worker->action_capacity = action.leaf_count;
+    worker->actions = worker_allocate(action.leaf_count, sizeof *worker->actions);
+    space_free(&action);
+    worker->driver->configure(worker->driver->self, description, worker->observation.leaves,
+                              worker->observation.leaf_count);
 }
 
-static size_t take_count(vecenv_bytes *in)
-{
-    vecenv_value count;
-    require(read_typed(in, VECENV_INTEGER, &count), EXIT_CORRUPT);
-    return (size_t)count.integer;
-}
-
-static const char *take_name(vecenv_bytes *in)
-{
-    const char *name = read_name(in);
-    require(name != NULL, EXIT_CORRUPT);
-    return name;
-}
-
-static bool is_none(vecenv_bytes value)
-{
-    vecenv_value token;
-    return !vecenv_read(&value, &token) || token.type == VECENV_NONE;
-}
-
-static void map_slots(vecenv_worker *worker, vecenv_bytes description, uint32_t num_envs)
+static void map_slots(vecenv_worker *worker)
 {
     vecenv_seat *seat = &worker->port.seat;
-    space action = {0};
+    const space *observation = &worker->observation;
     mapping map;
     require(
-        space_parse(&worker->observation, description, "observation_space") == VECENV_OK &&
-            space_parse(&action, description, "action_space") == VECENV_OK &&
-            segment_map(seat->segment, channel_offset(seat->num_workers, seat->num_workers),
-                        SLOT_COUNT * slot_size(&worker->observation, num_envs), &map) == 0 &&
-            slots_locate(worker->slots, map.base, &worker->observation, num_envs, seat->first_env),
+        segment_map(seat->segment, channel_offset(seat->num_workers, seat->num_workers),
+                    SLOT_COUNT * slot_size(observation, worker->pool_envs), &map) == 0 &&
+            slots_locate(worker->slots, map.base, observation, worker->pool_envs, seat->first_env),
         EXIT_NO_RESOURCES);
     descriptor_close(&seat->segment);
-    worker->action_capacity = action.leaf_count;
-    worker->actions = allocate(action.leaf_count, sizeof *worker->actions);
-    space_free(&action);
 }
 
 static void configure(vecenv_worker *worker, vecenv_bytes in)
 {
-    const vecenv_driver *driver = worker->driver;
-    enter_phase(worker, VECENV_PHASE_START);
+    worker_enter_phase(worker, VECENV_PHASE_START);
     vecenv_bytes description = take_value(&in);
-    map_slots(worker, description, (uint32_t)take_count(&in));
-    driver->configure(driver->self, description, worker->observation.leaves,
-                      worker->observation.leaf_count);
-    for (uint32_t env = 0; env < worker->env_count && !worker->has_error; env++) {
-        vecenv_bytes seed = take_value(&in);
-        require(seed.size <= SEED_SIZE, EXIT_CORRUPT);
-        memcpy(worker->spare_seeds[env].bytes, seed.data, seed.size);
-        worker->spare_seeds[env].size = is_none(seed) ? 0 : (uint8_t)seed.size;
-        for (size_t count = take_count(&in); count > 0; count--) {
-            const char *name = take_name(&in);
-            vecenv_worker_enter(worker, env);
-            driver->set_attr(driver->self, env, name, take_value(&in));
-        }
+    worker->pool_envs = (uint32_t)take_typed(&in, VECENV_INTEGER).integer;
+    worker->takes_notes = take_typed(&in, VECENV_BOOLEAN).integer;
+    worker_describe(worker, description);
+    map_slots(worker);
+    if (!worker->has_error) {
+        replay_past(worker, in);
+    }
+    if (!worker->has_error && worker->takes_notes) {
+        checkpoints_begin(worker);
     }
 }
 
-static command read_command(vecenv_worker *worker, vecenv_bytes in)
+command worker_read_command(vecenv_worker *worker, const journal_entry *entry)
 {
-    command self;
-    const uint8_t *head = bytes_take(&in, sizeof self.head);
-    self.tasks = bytes_take(&in, worker->env_count);
-    require(head && self.tasks && worker->actions, EXIT_CORRUPT);
-    memcpy(&self.head, head, sizeof self.head);
-    require(self.head.slot < SLOT_COUNT && self.head.action_count <= worker->action_capacity,
+    vecenv_bytes in = entry->operands;
+    command self = {.kind = entry->kind,
+                    .head = entry->head,
+                    .tasks = entry->tasks.data,
+                    .name = read_name(&in)};
+    require(self.name && worker->actions && entry->tasks.size == worker->env_count &&
+                self.head.slot < SLOT_COUNT && self.head.action_count <= worker->action_capacity,
             EXIT_CORRUPT);
-    self.name = take_name(&in);
+    self.out = &worker->slots[self.head.slot];
     self.options = take_value(&in);
     for (size_t i = 0; i < self.head.action_count; i++) {
         vecenv_value *column = &worker->actions[i];
@@ -227,14 +202,17 @@ static bool activate(vecenv_worker *worker, const uint8_t *tasks, uint8_t first,
     return any;
 }
 
-static bool activate_finished(vecenv_worker *worker, const slot *out)
+/* After the steps: adds the envs that they finished to those whose task is a reset. */
+static bool activate_finished(vecenv_worker *worker, const command *order)
 {
     uint8_t *restrict active = worker->active;
-    const uint8_t *terminated = out->terminated;
-    const uint8_t *truncated = out->truncated;
+    const uint8_t *terminated = order->out->terminated;
+    const uint8_t *truncated = order->out->truncated;
+    const uint8_t *tasks = order->tasks;
     uint8_t any = 0;
     for (size_t env = 0, count = worker->env_count; env < count; env++) {
         active[env] &= (terminated[env] | truncated[env]) != 0;
+        active[env] |= tasks[env] >= TASK_RESET;
         any |= active[env];
     }
     return any;
@@ -248,7 +226,7 @@ static uint32_t next_active(const vecenv_worker *worker, uint32_t from)
 
 static vecenv_work work_on(const vecenv_worker *worker, const command *order)
 {
-    const slot *out = &worker->slots[order->head.slot];
+    const slot *out = order->out;
     return (vecenv_work){.active = worker->active,
                          .observations = out->observations,
                          .rewards = out->rewards,
@@ -256,47 +234,62 @@ static vecenv_work work_on(const vecenv_worker *worker, const command *order)
                          .truncated = out->truncated};
 }
 
-/* An autoreset is not `explicit`: the command's arguments are then actions, not seeds. */
-static void reset_active(vecenv_worker *worker, const command *order, bool explicit)
+static vecenv_bytes owed_seed(vecenv_worker *worker, uint32_t env)
 {
+    if (worker->owed_seeds[env] == VECENV_NO_SEED) {
+        return (vecenv_bytes){0};
+    }
+    vecenv_buffer encoded = {.data = worker->encoded_seeds[env], .capacity = SEED_SIZE};
+    write_integer(&encoded, worker->owed_seeds[env]);
+    return buffer_bytes(&encoded);
+}
+
+void worker_reset(vecenv_worker *worker, const command *order)
+{
+    /* In an autoreset, the command's arguments are actions, not seeds. */
+    bool is_explicit = order->kind == COMMAND_RESET;
     vecenv_work work = work_on(worker, order);
     work.arguments = worker->arguments;
-    work.options = explicit ? order->options : (vecenv_bytes){0};
+    work.options = is_explicit ? order->options : (vecenv_bytes){0};
     for (uint32_t env = next_active(worker, 0); env < worker->env_count;
          env = next_active(worker, env + 1)) {
-        struct spare_seed *spare = &worker->spare_seeds[env];
-        if (!explicit || !order->head.has_arguments || is_none(worker->arguments[env])) {
-            worker->arguments[env] = (vecenv_bytes){spare->bytes, spare->size};
+        if (!is_explicit || !order->head.has_arguments || is_none(worker->arguments[env])) {
+            worker->arguments[env] = owed_seed(worker, env);
         }
-        spare->size = 0;
         if (order->tasks[env] == TASK_RESET) {
             work.rewards[env] = 0;
             work.terminated[env] = work.truncated[env] = 0;
         }
     }
-    enter_phase(worker, VECENV_PHASE_RESET);
+    worker_enter_phase(worker, VECENV_PHASE_RESET);
     worker->driver->reset(worker->driver->self, &work);
-}
-
-static void step_active(vecenv_worker *worker, const command *order)
-{
-    vecenv_work work = work_on(worker, order);
-    work.arguments = order->head.has_arguments ? worker->arguments : NULL;
-    work.actions = worker->actions;
-    work.action_count = order->head.action_count;
-    work.keep_final = order->head.reset_finished;
-    enter_phase(worker, VECENV_PHASE_STEP);
-    worker->driver->step(worker->driver->self, &work);
-    atomic_store_explicit(&worker->port.channel->status.steps, ++worker->steps,
-                          memory_order_relaxed);
-    if (work.keep_final && !worker->has_error &&
-        activate_finished(worker, &worker->slots[order->head.slot]) &&
-        reply(worker, REPLY_STEPPED)) {
-        reset_active(worker, order, false);
+    drop_open_part(worker);
+    for (uint32_t env = next_active(worker, 0); env < worker->env_count && !worker->has_error;
+         env = next_active(worker, env + 1)) {
+        worker->owed_seeds[env] = VECENV_NO_SEED;
     }
 }
 
-static void call_each(vecenv_worker *worker, const command *order, bool is_set)
+bool worker_step(vecenv_worker *worker, const command *order)
+{
+    if (activate(worker, order->tasks, TASK_RUN, TASK_RUN)) {
+        vecenv_work work = work_on(worker, order);
+        work.arguments = order->head.has_arguments ? worker->arguments : NULL;
+        work.actions = worker->actions;
+        work.action_count = order->head.action_count;
+        work.keep_final = order->head.reset_finished;
+        worker_enter_phase(worker, VECENV_PHASE_STEP);
+        worker->driver->step(worker->driver->self, &work);
+        drop_open_part(worker);
+        /* In a replay, one env's error is no reason to spoil its siblings. */
+        if (work.keep_final && (!worker->has_error || worker->past_draws)) {
+            return activate_finished(worker, order);
+        }
+    }
+    return activate(worker, order->tasks, TASK_RESET, TASK_REOPEN);
+}
+
+void worker_call(vecenv_worker *worker, const command *order)
 {
     const vecenv_driver *driver = worker->driver;
     require(order->head.has_arguments, EXIT_CORRUPT);
@@ -304,45 +297,70 @@ static void call_each(vecenv_worker *worker, const command *order, bool is_set)
     for (uint32_t env = 0; env < worker->env_count; env++) {
         if (order->tasks[env] == TASK_RUN) {
             vecenv_worker_enter(worker, env);
-            (is_set ? driver->set_attr : driver->call)(driver->self, env, order->name,
-                                                       worker->arguments[env]);
+            (order->kind == COMMAND_CALL ? driver->call : driver->set_attr)(
+                driver->self, env, order->name, worker->arguments[env]);
         }
     }
+    drop_open_part(worker);
 }
 
-static void obey(vecenv_worker *worker, enum message_kind kind, vecenv_bytes body)
+static enum message_kind move_envs(vecenv_worker *worker, const command *order)
+{
+    bool has_resets = worker_step(worker, order);
+    if (order->kind == COMMAND_STEP) {
+        atomic_store_explicit(&worker->port.channel->status.steps, ++worker->steps,
+                              memory_order_relaxed);
+    }
+    if (checkpoints_retire(worker, has_resets)) {
+        return REPLY_RETIRING;
+    }
+    if (has_resets && order->head.reset_finished && !worker->has_error) {
+        notes_digest_records(worker);
+        has_resets = reply(worker, REPLY_STEPPED);
+    }
+    if (has_resets) {
+        checkpoints_before_resets(worker, order);
+        worker_reset(worker, order);
+    }
+    return REPLY_DONE;
+}
+
+/* Returns the kind of the reply. */
+static enum message_kind obey(vecenv_worker *worker, enum message_kind kind, vecenv_bytes body)
 {
     if (kind == COMMAND_CONFIGURE) {
         configure(worker, body);
-        return;
+        return REPLY_DONE;
     }
-    command order = read_command(worker, body);
+    journal_entry entry;
+    require(entry_of_command(kind, body, worker->env_count, &entry), EXIT_CORRUPT);
+    command order = worker_read_command(worker, &entry);
+    enum message_kind answer = REPLY_DONE;
+    notes_begin(worker);
     if (kind == COMMAND_CALL || kind == COMMAND_SET_ATTR) {
-        call_each(worker, &order, kind == COMMAND_SET_ATTR);
-        return;
+        worker_call(worker, &order);
+    } else {
+        answer = move_envs(worker, &order);
     }
-    if (activate(worker, order.tasks, TASK_RUN, TASK_RUN)) {
-        step_active(worker, &order);
-    }
-    if (activate(worker, order.tasks, TASK_RESET, TASK_REOPEN)) {
-        reset_active(worker, &order, kind == COMMAND_RESET);
-    }
+    notes_end(worker, &order);
+    return answer;
 }
 
 int vecenv_worker_run(vecenv_worker *worker, const vecenv_driver *driver)
 {
-    worker->driver = driver;
-    enter_phase(worker, VECENV_PHASE_START);
+    worker_adopt_driver(worker, driver);
+    worker_enter_phase(worker, VECENV_PHASE_START);
     driver->open(driver->self);
-    enter_phase(worker, VECENV_PHASE_IDLE);
+    worker_enter_phase(worker, VECENV_PHASE_IDLE);
     if (port_await_admission(&worker->port)) {
         const stream *in = &worker->port.stream;
-        while (reply(worker, REPLY_DONE) && port_receive(&worker->port)) {
-            obey(worker, (enum message_kind)in->frame.kind, buffer_bytes(&in->message));
+        for (enum message_kind answer = REPLY_DONE;
+             reply(worker, answer) && port_receive(&worker->port);) {
+            answer = obey(worker, (enum message_kind)in->frame.kind, buffer_bytes(&in->message));
         }
     }
-    enter_phase(worker, VECENV_PHASE_CLOSE);
+    worker_enter_phase(worker, VECENV_PHASE_CLOSE);
     driver->close(driver->self);
-    enter_phase(worker, VECENV_PHASE_IDLE);
+    worker_enter_phase(worker, VECENV_PHASE_IDLE);
     return EXIT_SUCCESS;
 }

@@ -1,10 +1,14 @@
-/* The worker's side of a channel. worker_port.c moves its messages; worker.c acts on them. */
+/* A worker. worker_port.c moves its messages, worker.c acts on them, notes.c says what the journal
+ * needs to know, and replay.c repeats a predecessor's past. */
 #ifndef RUNTIME_WORKER_H
 #define RUNTIME_WORKER_H
 
+#include <unistd.h>
+
 #include "ipc/stream.h"
+#include "runtime/generators.h"
 #include "runtime/homing.h"
-#include "runtime/protocol.h"
+#include "runtime/past.h"
 #include "runtime/shared.h"
 #include "runtime/space.h"
 
@@ -18,6 +22,146 @@ typedef struct worker_port {
     uint32_t activity;
     int stack_file;
 } worker_port;
+
+enum { SEED_SIZE = 9, NO_PART = -1 };
+
+/* What a worker keeps about an env, or about a native block. */
+typedef struct worker_unit {
+    bool has_raised; /* in this command */
+    bool is_forbidden;
+    bool saves_every_reset;
+    bool needs_checkpoint;
+    double due;         /* for the next one */
+    uint64_t anonymous; /* the worker's memory at the last one */
+} worker_unit;
+
+/* The worker's own memory, which it looks at only when the supervisor has set a ceiling. */
+typedef struct memory_trail {
+    uint64_t anonymous;
+    uint64_t stride; /* the most that it has grown between two looks, of late */
+    uint64_t chances;
+    double next_look;
+} memory_trail;
+
+struct vecenv_worker {
+    worker_port port;
+    const vecenv_driver *driver;
+    uint32_t env_count;
+    uint32_t pool_envs;
+    vecenv_phase phase;
+    uint64_t steps;
+
+    space observation;
+    slot slots[SLOT_COUNT];
+    size_t action_capacity;
+
+    /* One of each for every env */
+    uint8_t *active;
+    vecenv_bytes *arguments;
+    /* For its next reset that is given none; or VECENV_NO_SEED. */
+    int64_t *owed_seeds;
+    uint8_t (*encoded_seeds)[SEED_SIZE];
+
+    vecenv_value *actions;
+    vecenv_buffer reply;
+    ssize_t open_part;
+    bool has_error;
+
+    bool takes_notes;
+    uint32_t unit_count;
+    worker_unit *units;
+    unit_digest *digests;
+    vecenv_buffer notes;
+    double began; /* this command */
+    double unsaved_work;
+    generators generators;
+    bool follows_draws;
+    vecenv_buffer draws;
+    vecenv_bytes *past_draws; /* while it replays a command */
+    memory_trail memory;
+};
+
+typedef struct command {
+    enum message_kind kind;
+    command_head head;
+    const uint8_t *tasks;
+    const char *name;
+    vecenv_bytes options;
+    const slot *out;
+} command;
+
+static inline void require(bool condition, int exit_code)
+{
+    if (!condition) {
+        _exit(exit_code);
+    }
+}
+
+static inline vecenv_bytes take_value(vecenv_bytes *in)
+{
+    vecenv_bytes value;
+    require(vecenv_take(in, &value), EXIT_CORRUPT);
+    return value;
+}
+
+static inline vecenv_value take_typed(vecenv_bytes *in, vecenv_type type)
+{
+    vecenv_value value;
+    require(read_typed(in, type, &value), EXIT_CORRUPT);
+    return value;
+}
+
+static inline uint32_t unit_of(const vecenv_worker *worker, uint32_t env)
+{
+    return worker->driver->is_block ? 0 : env;
+}
+
+/* A unit's envs begin at its own index. */
+static inline uint32_t unit_end(const vecenv_worker *worker, uint32_t unit)
+{
+    return worker->driver->is_block ? worker->env_count : unit + 1;
+}
+
+/* worker.c */
+
+void *worker_allocate(size_t count, size_t size);
+void worker_enter_phase(vecenv_worker *worker, vecenv_phase phase);
+void worker_adopt_driver(vecenv_worker *worker, const vecenv_driver *driver);
+void worker_describe(vecenv_worker *worker, vecenv_bytes description);
+void worker_clear_reply(vecenv_worker *worker);
+
+/* Also fills in the worker's actions and arguments. */
+command worker_read_command(vecenv_worker *worker, const journal_entry *entry);
+
+/* A reset or a step has two halves. The first steps envs and leaves those active that are due a
+ * reset, if there are any. The second resets them. */
+bool worker_step(vecenv_worker *worker, const command *order);
+void worker_reset(vecenv_worker *worker, const command *order);
+void worker_call(vecenv_worker *worker, const command *order);
+
+/* notes.c */
+
+void notes_begin(vecenv_worker *worker);
+
+/* The first is for each reply's records, and the second for the slot once the command is over. */
+void notes_digest_records(vecenv_worker *worker);
+void notes_digest_rows(vecenv_worker *worker, const command *order);
+void notes_end(vecenv_worker *worker, const command *order);
+
+/* checkpoints.c */
+
+void checkpoints_begin(vecenv_worker *worker);
+void checkpoints_before_resets(vecenv_worker *worker, const command *order);
+void checkpoints_after_command(vecenv_worker *worker, bool is_wanted);
+
+/* Between a command's halves. If it is time to retire, this has taken the checkpoints. */
+bool checkpoints_retire(vecenv_worker *worker, bool has_resets);
+
+/* replay.c */
+
+void replay_past(vecenv_worker *worker, vecenv_bytes past);
+
+/* worker_port.c */
 
 /* Maps the channel and starts the heartbeat. */
 bool port_attach(worker_port *port, const vecenv_seat *seat);

@@ -3,12 +3,13 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "runtime/native.h"
 #include "runtime/protocol.h"
 
-enum { MOST_FRAMES = 64, SIGNAL_STACK_SIZE = 128 << 10, EXIT_USAGE = 64 };
+enum { MOST_FRAMES = 64, SIGNAL_STACK_SIZE = 128 << 10, EXIT_USAGE = 64, EXIT_BAD_RECORD = 65 };
 
 typedef struct launch {
     const char *env;
@@ -20,6 +21,10 @@ static int stack_file = -1;
 static void write_stack(int signal_number)
 {
     void *frames[MOST_FRAMES];
+    /* A thread can trace only itself, and the heartbeat's stack is of no interest. */
+    if (signal_number == vecenv_stack_signal() && syscall(SYS_gettid) != getpid()) {
+        return;
+    }
     /* Safe here, because main has already made backtrace load its unwinder. */
     backtrace_symbols_fd(frames, backtrace(frames, MOST_FRAMES), stack_file);
     if (signal_number != vecenv_stack_signal()) {
@@ -30,7 +35,7 @@ static void write_stack(int signal_number)
 static void write_stack_on_signals(const vecenv_worker *worker)
 {
     static char signal_stack[SIGNAL_STACK_SIZE];
-    const int signals[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, vecenv_stack_signal()};
+    const int signals[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT};
     struct sigaction action = {.sa_handler = write_stack,
                                .sa_flags = (int)(SA_ONSTACK | SA_RESETHAND | SA_NODEFER)};
     stack_file = vecenv_worker_stack_file(worker);
@@ -38,6 +43,8 @@ static void write_stack_on_signals(const vecenv_worker *worker)
     for (size_t i = 0; i < sizeof signals / sizeof signals[0]; i++) {
         sigaction(signals[i], &action, NULL);
     }
+    action.sa_flags = SA_ONSTACK | SA_RESTART;
+    sigaction(vecenv_stack_signal(), &action, NULL);
 }
 
 static bool remember_launch(void *self, const char *env, vecenv_bytes options)
@@ -46,14 +53,36 @@ static bool remember_launch(void *self, const char *env, vecenv_bytes options)
     return true;
 }
 
+static int reproduce(const char *path)
+{
+    static vecenv_record saved;
+    if (!vecenv_record_open(path, &saved)) {
+        fprintf(stderr, "%s\n", saved.problem);
+        return EXIT_BAD_RECORD;
+    }
+    if (!*saved.env) {
+        fprintf(stderr, "%s is of Python envs; run `vecenv replay` on it\n", path);
+        return EXIT_BAD_RECORD;
+    }
+    fprintf(stderr, "Reproducing: %s\n", saved.message);
+    bool is_uneventful = native_reproduce(&saved);
+    fprintf(stderr, "%s\n", saved.problem);
+    return is_uneventful ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
 int main(int argc, char **argv)
 {
     if (argc == 2 && strcmp(argv[1], "--version") == 0) {
         puts("vecenv-worker " VECENV_VERSION);
         return EXIT_SUCCESS;
     }
+    if (argc == 3 && strcmp(argv[1], "--replay") == 0) {
+        return reproduce(argv[2]);
+    }
     if (argc != 2 || strcmp(argv[1], "--supervise") != 0) {
-        fputs("vecenv-worker runs native envs for libvecenv, which starts it by itself.\n", stderr);
+        fputs("vecenv-worker runs native envs for libvecenv, which starts it by itself.\n"
+              "vecenv-worker --replay FILE reproduces a native env's crash record.\n",
+              stderr);
         return EXIT_USAGE;
     }
     void *frame;

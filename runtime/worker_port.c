@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "ipc/clock.h"
@@ -36,6 +37,7 @@ static void die_with_supervisor(void)
 static void *beat(void *argument)
 {
     const worker_port *port = argument;
+    atomic_store(&port->channel->status.beat_thread, (int32_t)syscall(SYS_gettid));
     for (uint32_t count = 1;; count++) {
         atomic_store_explicit(&port->channel->status.beat, count, memory_order_relaxed);
         clock_sleep(port->seat.beat_period);
@@ -50,6 +52,7 @@ static bool start_heartbeat(worker_port *port)
     sigset_t before;
     sigfillset(&blocked);
     sigdelset(&blocked, orphan_signal());
+    sigdelset(&blocked, vecenv_stack_signal());
     pthread_sigmask(SIG_SETMASK, &blocked, &before);
     pthread_t thread;
     bool started = pthread_create(&thread, NULL, beat, port) == 0;

@@ -32,6 +32,9 @@ vecenv_status vecenv_launch_native(vecenv_pool *pool, const char *program, char 
 vecenv_status vecenv_launch_fork(vecenv_pool *pool, pid_t (*fork_process)(void),
                                  vecenv_tether *tether);
 
+/* What a crash record needs to build the binding's envs again: one encoded value. */
+void vecenv_set_recipe(vecenv_pool *pool, vecenv_bytes recipe);
+
 /* What num_workers = 0 stands for. */
 uint32_t vecenv_usable_cores(void);
 
@@ -95,8 +98,18 @@ typedef struct vecenv_work {
     uint8_t *truncated;
 } vecenv_work;
 
+/* The memory of a random generator that all envs of a process share. Any draw must change its
+ * first or its last 16 bytes. */
+typedef struct vecenv_generator {
+    uint8_t *state;
+    size_t size;
+} vecenv_generator;
+
 typedef struct vecenv_driver {
     void *self;
+    /* Its envs are saved and replayed all together, and can be saved between any two steps.
+     * Otherwise each is saved by itself, just before a reset. */
+    bool is_block;
     /* Builds the envs. Env 0 must give its description as its value; the others may. */
     void (*open)(void *self);
     /* Gives the pool's description, which is that of its first env. */
@@ -107,6 +120,14 @@ typedef struct vecenv_driver {
     void (*call)(void *self, uint32_t env, const char *name, vecenv_bytes arguments);
     void (*set_attr)(void *self, uint32_t env, const char *name, vecenv_bytes value);
     void (*close)(void *self);
+
+    /* Writes one value. False, with nothing written, if the env cannot be saved. */
+    bool (*save)(void *self, uint32_t env, vecenv_buffer *out);
+    void (*restore)(void *self, uint32_t env, vecenv_bytes state);
+    /* Optional. Told when a replacement begins and ends repeating the past. */
+    void (*set_replaying)(void *self, bool is_replaying);
+    /* Optional. The env's episode is lost, and it must not repeat its random numbers. */
+    void (*start_afresh)(void *self, uint32_t env, int64_t seed);
 } vecenv_driver;
 
 /* Maps the worker's part of the segment and starts its heartbeat. NULL on failure. */
@@ -122,6 +143,14 @@ void vecenv_worker_enter(vecenv_worker *worker, uint32_t env);
 vecenv_buffer *vecenv_worker_begin(vecenv_worker *worker, uint32_t env, vecenv_part part);
 void vecenv_worker_end(vecenv_worker *worker);
 
+/* In a call: it runs a method, and so must be journalled. Reading an attribute need not be. */
+void vecenv_worker_note_method(vecenv_worker *worker, uint32_t env);
+
+/* These three are for open and configure. */
+void vecenv_worker_forbid_replay(vecenv_worker *worker, uint32_t env);
+void vecenv_worker_save_every_reset(vecenv_worker *worker, uint32_t env);
+void vecenv_worker_add_generator(vecenv_worker *worker, vecenv_generator generator);
+
 /* Ends the process over an exception that counts as a crash, once its stack has been written. */
 _Noreturn void vecenv_worker_crash(vecenv_worker *worker);
 
@@ -129,5 +158,30 @@ _Noreturn void vecenv_worker_crash(vecenv_worker *worker);
  * sends the signal before it kills a late worker; the driver may answer by writing its stack. */
 int vecenv_worker_stack_file(const vecenv_worker *worker);
 int vecenv_stack_signal(void);
+
+/* Crash records */
+
+/* It points into `file`, but for the problem. */
+typedef struct vecenv_record {
+    vecenv_buffer file;
+    const char *env;     /* a native env's name, or "" */
+    const char *message; /* the fault's */
+    vecenv_bytes recipe; /* a native env's options, or the binding's recipe */
+    vecenv_seat seat;
+    vecenv_bytes description;
+    vecenv_bytes past;
+    char problem[512];
+} vecenv_record;
+
+/* False, with a problem, if the file is not a whole record. Free `file` either way. */
+bool vecenv_record_open(const char *path, vecenv_record *record);
+
+/* A worker with no pool, for vecenv_worker_reproduce. */
+vecenv_worker *vecenv_worker_alone(const vecenv_seat *seat);
+
+/* Builds the envs and repeats the record. If the process survives that, `problem` says what
+ * happened instead, and the result is true unless it was an error or a difference. */
+bool vecenv_worker_reproduce(vecenv_worker *worker, const vecenv_driver *driver,
+                             vecenv_record *record);
 
 #endif

@@ -55,6 +55,12 @@ struct vecenv_host {
 
     /* Optional: name the env being worked on, for fault messages, and give it a fresh deadline. */
     void (*enter)(vecenv_host *host, uint32_t env);
+
+    /* True while a replacement repeats what its predecessor did: skip logs and the like. */
+    bool (*is_replaying)(vecenv_host *host);
+
+    /* In create: never repeat this block's steps, since they act on the outside world. */
+    void (*forbid_replay)(vecenv_host *host);
 };
 
 /* The items of a list, tuple or map that came from host->option or to set_attr, for vecenv_read. */
@@ -93,8 +99,9 @@ typedef struct vecenv_plugin {
     bool (*get_attr)(void *block, uint32_t env, const char *name, vecenv_value *value);
     bool (*set_attr)(void *block, uint32_t env, const char *name, const vecenv_value *value);
 
-    /* One env's whole state, its generator included; the attribute "snapshot". save returns the
-     * size that it needs, and writes only if that fits. restore refuses with false. */
+    /* One env's whole state, its generator included: the attribute "snapshot", and the checkpoint
+     * for replay. save returns the size that it needs, and writes only if that fits. restore
+     * refuses with false. The bytes may be unaligned. */
     size_t (*save)(void *block, uint32_t env, void *snapshot, size_t capacity);
     bool (*restore)(void *block, uint32_t env, const void *snapshot, size_t size);
 } vecenv_plugin;

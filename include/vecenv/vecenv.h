@@ -34,12 +34,12 @@ typedef enum vecenv_status {
     VECENV_E_CLOSED = 7,
     VECENV_E_NO_MEMORY = 8,
     VECENV_E_SYSTEM = 9,
-    VECENV_E_MEMORY_BUDGET = 10,   /* the batch does not fit in shared memory */
+    VECENV_E_MEMORY_BUDGET = 10,   /* the batch or the workers will not fit in memory */
     VECENV_E_SUPERVISOR_LOST = 11, /* the pool can only be closed */
     VECENV_E_RESTART_LIMIT = 12,   /* the pool can only be closed */
     VECENV_E_WORKER_CRASH = 32,    /* a fatal signal of its own, or an exit */
     VECENV_E_WORKER_KILLED = 33,   /* killed from outside */
-    VECENV_E_WORKER_OOM = 34,      /* reserved: an OOM kill is reported as KILLED */
+    VECENV_E_WORKER_OOM = 34,      /* the kernel's OOM killer, or memory_limit */
     VECENV_E_WORKER_TIMEOUT = 35,  /* alive, but past a deadline */
     VECENV_E_WORKER_FROZEN = 36,   /* no heartbeat */
 } vecenv_status;
@@ -53,9 +53,22 @@ typedef enum vecenv_autoreset {
 } vecenv_autoreset;
 
 typedef enum vecenv_on_fault {
-    VECENV_FAULT_RESTART = 0, /* the request succeeds; lost episodes are truncated */
+    VECENV_FAULT_RESTART = 0, /* the request succeeds; episodes are replayed or truncated */
     VECENV_FAULT_RAISE = 1,   /* the request fails with the fault's status; reset to go on */
 } vecenv_on_fault;
+
+typedef enum vecenv_event_kind {
+    VECENV_EVENT_STALL = 0,      /* an operation is taking far too long; nothing is killed */
+    VECENV_EVENT_MEMORY_LOW = 1, /* memory will run out at this rate; once for a pool */
+    VECENV_EVENT_RECYCLED = 2,   /* a worker that grew was replaced, and nothing was lost */
+} vecenv_event_kind;
+
+/* Something to log that is not a fault. Later releases may add kinds. */
+typedef struct vecenv_event {
+    vecenv_event_kind kind;
+    const char *message;
+    const char *stack; /* "" if there is none */
+} vecenv_event;
 
 typedef struct vecenv_config {
     size_t size;
@@ -72,6 +85,17 @@ typedef struct vecenv_config {
     double step_timeout;
     double heartbeat_timeout;
     const char *worker_program; /* NULL: the vecenv-worker that came with this library */
+
+    uint64_t replay_bytes; /* of journal, shared out equally among the workers */
+    double replay_seconds; /* of work that one replacement may have to repeat */
+    const char *crash_dir; /* where to save a crash that repeats; NULL: nowhere */
+    uint64_t memory_limit; /* bytes that a worker and its children may hold; 0: none */
+    double stall_warning;  /* seconds before an operation with no deadline is reported; 0: never */
+    bool replay;           /* bring a replacement to the state of the envs that were lost */
+    bool memory_check;     /* watch the headroom of the container or the machine */
+    /* Optional. Runs inside your calls on the pool, and must not make one itself. */
+    void (*on_event)(void *context, const vecenv_event *event);
+    void *event_context;
 } vecenv_config;
 
 static inline vecenv_config vecenv_default_config(void)
@@ -85,6 +109,11 @@ static inline vecenv_config vecenv_default_config(void)
     config.num_envs = 1;
     config.max_restarts = 5;
     config.heartbeat_timeout = 60;
+    config.replay_bytes = (uint64_t)256 << 20;
+    config.replay_seconds = 300;
+    config.stall_warning = 30;
+    config.replay = true;
+    config.memory_check = true;
     return config;
 }
 
@@ -134,7 +163,15 @@ typedef enum vecenv_phase {
     VECENV_PHASE_STEP = 3,
     VECENV_PHASE_CALL = 4,
     VECENV_PHASE_CLOSE = 5,
+    VECENV_PHASE_REPLAY = 6,
 } vecenv_phase;
+
+typedef enum vecenv_recovery {
+    VECENV_RECOVERY_NONE = 0,      /* the fault was raised, or the worker was given up */
+    VECENV_RECOVERY_PENDING = 1,   /* not yet known; the fault's message will change with it */
+    VECENV_RECOVERY_REPLAYED = 2,  /* every env gave its recorded outputs again, and went on */
+    VECENV_RECOVERY_TRUNCATED = 3, /* at least one env had to start afresh */
+} vecenv_recovery;
 
 typedef struct vecenv_fault {
     uint64_t id; /* counts from 1 */
@@ -150,9 +187,15 @@ typedef struct vecenv_fault {
     bool restarted;
     const char *message;
     const char *stack; /* "" if there is none */
+    vecenv_recovery recovery;
+    uint32_t truncated_count; /* the envs whose episodes it cut short */
+    const uint32_t *truncated_envs;
+    uint64_t steps_compared; /* on replay, summed over the envs */
+    const char *record;      /* the path of its crash record, or "" */
 } vecenv_fault;
 
-/* Takes in the supervisor's latest reports, and returns the id of the newest fault, or 0. */
+/* Takes in the supervisor's latest reports, moves replacements along without waiting for them, and
+ * returns the id of the newest fault, or 0. */
 uint64_t vecenv_fault_count(vecenv_pool *pool);
 
 /* NULL once newer faults have pushed it out: a pool keeps 64, and 8 more for each worker.

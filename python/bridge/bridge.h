@@ -87,6 +87,12 @@ PyObject *decode_each(const vecenv_bytes *values, size_t count);
 /* Batches the envs' infos into Gymnasium's dict of columns and masks. */
 PyObject *merge_infos(const vecenv_result *result, uint32_t num_envs);
 
+/* driver.c */
+
+/* Its functions take the GIL, so the caller must let go of it first. */
+const vecenv_driver *python_driver_for(vecenv_worker *worker, uint32_t env_count, PyObject *host,
+                                       PyObject *dumps);
+
 /* processes.c */
 
 pid_t fork_python(void);

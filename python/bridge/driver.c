@@ -1,7 +1,5 @@
 /* Drives Python envs from the worker loop. The usual step runs no Python but the env's own; for
  * everything unusual it asks the host, a vecenv._host.EnvHost. */
-#include <signal.h>
-
 #include "bridge.h"
 
 typedef struct python_driver {
@@ -17,6 +15,7 @@ typedef struct python_driver {
     PyObject *envs;
     PyObject *split;
     PyObject *join;
+    const char *is_on_trial; /* for each env: its resets go through the host */
     PyObject *dumps;
     PyObject *step_name;
 } python_driver;
@@ -186,11 +185,15 @@ static PyObject *unpack(python_driver *self, PyObject *result, Py_ssize_t size)
 static bool reset_env(python_driver *self, const vecenv_work *work, uint32_t env)
 {
     /* An autoreset has no options at all, as opposed to options of None. */
-    PyObject *result =
-        work->options.size == 0 && work->arguments[env].size == 0
-            ? PyObject_CallMethod(PyList_GetItem(self->envs, env), "reset", NULL)
-            : PyObject_CallMethod(self->host, "reset", "INN", env, decode(work->arguments[env]),
-                                  decode(work->options));
+    PyObject *result;
+    if (work->options.size > 0 || work->arguments[env].size > 0) {
+        result = PyObject_CallMethod(self->host, "reset", "INN", env, decode(work->arguments[env]),
+                                     decode(work->options));
+    } else if (self->is_on_trial[env]) {
+        result = PyObject_CallMethod(self->host, "autoreset", "I", env);
+    } else {
+        result = PyObject_CallMethod(PyList_GetItem(self->envs, env), "reset", NULL);
+    }
     result = unpack(self, result, 2);
     bool is_good = result && write_observation(self, work, env, PyTuple_GetItem(result, 0)) &&
                    write_info(self, env, PyTuple_GetItem(result, 1));
@@ -311,6 +314,33 @@ static void open_envs(void *argument)
     give_gil(self);
 }
 
+static bool adopt_plan(python_driver *self)
+{
+    PyObject *is_on_trial;
+    PyObject *regions;
+    PyObject *wishes;
+    if (!PyArg_UnpackTuple(self->plan, "plan", 6, 6, &self->envs, &self->split, &self->join,
+                           &is_on_trial, &regions, &wishes)) {
+        return false;
+    }
+    self->is_on_trial = PyByteArray_AsString(is_on_trial);
+    for (Py_ssize_t i = 0; i < PyList_Size(regions); i++) {
+        PyObject *region = PyList_GetItem(regions, i);
+        vecenv_worker_add_generator(
+            self->worker, (vecenv_generator){PyLong_AsVoidPtr(PyTuple_GetItem(region, 0)),
+                                             PyLong_AsSize_t(PyTuple_GetItem(region, 1))});
+    }
+    for (uint32_t env = 0; env < PyList_Size(wishes); env++) {
+        if (PyTuple_GetItem(PyList_GetItem(wishes, env), 0) == Py_True) {
+            vecenv_worker_forbid_replay(self->worker, env);
+        }
+        if (PyTuple_GetItem(PyList_GetItem(wishes, env), 1) == Py_True) {
+            vecenv_worker_save_every_reset(self->worker, env);
+        }
+    }
+    return true;
+}
+
 static void configure(void *argument, vecenv_bytes description, const vecenv_leaf *leaves,
                       size_t leaf_count)
 {
@@ -318,8 +348,7 @@ static void configure(void *argument, vecenv_bytes description, const vecenv_lea
     self->leaves = leaves;
     self->leaf_count = leaf_count;
     self->plan = PyObject_CallMethod(self->host, "configure", "(N)", decode(description));
-    if (!self->plan ||
-        !PyArg_UnpackTuple(self->plan, "plan", 3, 3, &self->envs, &self->split, &self->join)) {
+    if (!self->plan || !adopt_plan(self)) {
         report_exception(self, 0);
     }
     give_gil(self);
@@ -328,7 +357,13 @@ static void configure(void *argument, vecenv_bytes description, const vecenv_lea
 static void call(void *argument, uint32_t env, const char *name, vecenv_bytes arguments)
 {
     python_driver *self = take_gil(argument);
-    answer(self, env, PyObject_CallMethod(self->host, "call", "IsN", env, name, decode(arguments)));
+    PyObject *value = PyObject_CallMethod(self->host, "find", "Is", env, name);
+    if (value && PyCallable_Check(value)) {
+        vecenv_worker_note_method(self->worker, env);
+        value =
+            PyObject_CallMethod(self->host, "call", "IsNN", env, name, value, decode(arguments));
+    }
+    answer(self, env, value);
     give_gil(self);
 }
 
@@ -337,6 +372,48 @@ static void set_attr(void *argument, uint32_t env, const char *name, vecenv_byte
     python_driver *self = take_gil(argument);
     answer(self, env, PyObject_CallMethod(self->host, "set_attr", "IsN", env, name, decode(value)));
     give_gil(self);
+}
+
+static bool save(void *argument, uint32_t env, vecenv_buffer *out)
+{
+    python_driver *self = take_gil(argument);
+    PyObject *state = PyObject_CallMethod(self->host, "save", "I", env);
+    bool is_saved = state && state != Py_None && encode(state, self->dumps, out);
+    if (PyErr_Occurred()) {
+        PyErr_Print();
+    }
+    release(state);
+    give_gil(self);
+    return is_saved;
+}
+
+/* For a method of the host that has nothing to say. */
+static void finish(python_driver *self, uint32_t env, PyObject *result)
+{
+    if (!result) {
+        report_exception(self, env);
+    }
+    release(result);
+    give_gil(self);
+}
+
+static void restore(void *argument, uint32_t env, vecenv_bytes state)
+{
+    python_driver *self = take_gil(argument);
+    finish(self, env, PyObject_CallMethod(self->host, "restore", "IN", env, decode(state)));
+}
+
+static void set_replaying(void *argument, bool is_replaying)
+{
+    python_driver *self = take_gil(argument);
+    finish(self, 0,
+           PyObject_CallMethod(self->host, "set_replaying", "N", PyBool_FromLong(is_replaying)));
+}
+
+static void start_afresh(void *argument, uint32_t env, int64_t seed)
+{
+    python_driver *self = take_gil(argument);
+    finish(self, env, PyObject_CallMethod(self->host, "start_afresh", "IL", env, (long long)seed));
 }
 
 static void close_envs(void *argument)
@@ -353,45 +430,27 @@ static void close_envs(void *argument)
     give_gil(self);
 }
 
-static python_driver this_worker;
-
-/* Native code that calls exit() leaves a Python stack too. */
-static void write_stack_at_exit(void)
+const vecenv_driver *python_driver_for(vecenv_worker *worker, uint32_t env_count, PyObject *host,
+                                       PyObject *dumps)
 {
-    raise(vecenv_stack_signal());
-}
-
-/* Starts the heartbeat, and returns the descriptor and the signal for stacks. */
-EXPORT PyObject *bridge_attach(PyObject *fields)
-{
-    vecenv_seat seat;
-    if (!PyArg_ParseTuple(fields, "iiIIIIId", &seat.segment, &seat.stacks, &seat.worker,
-                          &seat.num_workers, &seat.first_env, &seat.env_count, &seat.restarts,
-                          &seat.beat_period)) {
-        return NULL;
-    }
-    this_worker =
-        (python_driver){.worker = vecenv_worker_attach(&seat), .env_count = seat.env_count};
-    if (!this_worker.worker) {
-        return PyErr_Format(PyExc_OSError, "worker %u could not map its channel or start a thread",
-                            seat.worker);
-    }
-    atexit(write_stack_at_exit);
-    return Py_BuildValue("ii", vecenv_worker_stack_file(this_worker.worker), vecenv_stack_signal());
-}
-
-EXPORT PyObject *bridge_work(PyObject *host, PyObject *dumps)
-{
-    python_driver *self = &this_worker;
-    self->host = host;
-    self->dumps = dumps;
-    self->step_name = PyUnicode_InternFromString("step");
-    if (!self->step_name) {
-        return NULL;
-    }
-    vecenv_driver driver = {self, open_envs, configure, reset, step, call, set_attr, close_envs};
-    give_gil(self);
-    int code = vecenv_worker_run(self->worker, &driver);
-    take_gil(self);
-    return PyLong_FromLong(code);
+    static python_driver self;
+    static const vecenv_driver driver = {.self = &self,
+                                         .open = open_envs,
+                                         .configure = configure,
+                                         .reset = reset,
+                                         .step = step,
+                                         .call = call,
+                                         .set_attr = set_attr,
+                                         .close = close_envs,
+                                         .save = save,
+                                         .restore = restore,
+                                         .set_replaying = set_replaying,
+                                         .start_afresh = start_afresh};
+    self = (python_driver){.worker = worker,
+                           .env_count = env_count,
+                           .host = host,
+                           .thread = PyThreadState_Get(),
+                           .dumps = dumps,
+                           .step_name = PyUnicode_InternFromString("step")};
+    return self.step_name ? &driver : NULL;
 }

@@ -9,7 +9,25 @@ typedef struct learner {
     PyObject *submissions; /* a bytearray of one byte, which changes with each request sent */
     PyObject *shapes;      /* of the observation columns, and last of the rewards */
     PyObject *targets;     /* with copy=False, the arrays that every batch is written to */
+    vecenv_buffer events;  /* the message and the stack of each that is yet to be logged */
 } learner;
+
+enum { MOST_EVENT_BYTES = 1 << 20 };
+
+/* It may run without the GIL. */
+static void keep_event(void *context, const vecenv_event *event)
+{
+    vecenv_buffer *events = &((learner *)context)->events;
+    const char *texts[] = {event->message, event->stack};
+    if (events->size < MOST_EVENT_BYTES) {
+        vecenv_write(events, &(vecenv_value){.type = VECENV_TUPLE, .size = 2});
+        for (size_t i = 0; i < 2; i++) {
+            vecenv_write(
+                events,
+                &(vecenv_value){.type = VECENV_BINARY, .data = texts[i], .size = strlen(texts[i])});
+        }
+    }
+}
 
 static void destroy(PyObject *capsule)
 {
@@ -19,6 +37,7 @@ static void destroy(PyObject *capsule)
     release(self->submissions);
     release(self->shapes);
     release(self->targets);
+    vecenv_buffer_free(&self->events);
     free(self);
 }
 
@@ -27,34 +46,58 @@ static learner *learner_of(PyObject *capsule)
     return PyCapsule_GetPointer(capsule, CAPSULE_NAME);
 }
 
-/* Returns the handle and a status. */
-EXPORT PyObject *bridge_create(PyObject *settings, PyObject *options, PyObject *dumps,
-                               PyObject *submissions)
+static bool read_settings(PyObject *settings, vecenv_config *config)
 {
-    vecenv_config config = vecenv_default_config();
-    vecenv_buffer encoded = {0};
-    if (!PyArg_ParseTuple(settings, "zIIIIIIdddd", &config.env, &config.num_envs,
-                          &config.num_workers, &config.autoreset, &config.on_fault,
-                          &config.max_restarts, &config.max_concurrency, &config.start_timeout,
-                          &config.reset_timeout, &config.step_timeout, &config.heartbeat_timeout) ||
-        !encode_info(options, dumps, &encoded)) {
-        vecenv_buffer_free(&encoded);
-        return NULL;
+    int replay;
+    int memory_check;
+    unsigned long long replay_bytes;
+    unsigned long long memory_limit;
+    if (!PyArg_ParseTuple(settings, "zIIIIIIddddpKdyKpd", &config->env, &config->num_envs,
+                          &config->num_workers, &config->autoreset, &config->on_fault,
+                          &config->max_restarts, &config->max_concurrency, &config->start_timeout,
+                          &config->reset_timeout, &config->step_timeout, &config->heartbeat_timeout,
+                          &replay, &replay_bytes, &config->replay_seconds, &config->crash_dir,
+                          &memory_limit, &memory_check, &config->stall_warning)) {
+        return false;
     }
-    config.options = (vecenv_bytes){encoded.data, encoded.size};
-    vecenv_pool *pool;
-    vecenv_status status = vecenv_create(&config, &pool);
-    vecenv_buffer_free(&encoded);
-    learner *self = pool ? calloc(1, sizeof *self) : NULL;
+    config->replay = replay;
+    config->replay_bytes = replay_bytes;
+    config->crash_dir = *config->crash_dir ? config->crash_dir : NULL;
+    config->memory_limit = memory_limit;
+    config->memory_check = memory_check;
+    return true;
+}
+
+/* Returns the handle and a status. */
+EXPORT PyObject *bridge_create(PyObject *settings, PyObject *options, PyObject *recipe,
+                               PyObject *dumps, PyObject *submissions)
+{
+    learner *self = calloc(1, sizeof *self);
     PyObject *capsule = self ? PyCapsule_New(self, CAPSULE_NAME, destroy) : NULL;
     if (!capsule) {
-        vecenv_close(pool);
         free(self);
         return PyErr_NoMemory();
     }
-    *self = (learner){
-        .pool = pool, .dumps = new_reference(dumps), .submissions = new_reference(submissions)};
-    return Py_BuildValue("Ni", capsule, status);
+    *self = (learner){.dumps = new_reference(dumps), .submissions = new_reference(submissions)};
+    vecenv_config config = vecenv_default_config();
+    vecenv_buffer encoded = {0};
+    vecenv_buffer encoded_recipe = {0};
+    PyObject *result = NULL;
+    if (read_settings(settings, &config) && encode_info(options, dumps, &encoded) &&
+        encode(recipe, dumps, &encoded_recipe)) {
+        config.options = (vecenv_bytes){encoded.data, encoded.size};
+        config.on_event = keep_event;
+        config.event_context = self;
+        vecenv_status status = vecenv_create(&config, &self->pool);
+        if (self->pool && recipe != Py_None) {
+            vecenv_set_recipe(self->pool, (vecenv_bytes){encoded_recipe.data, encoded_recipe.size});
+        }
+        result = self->pool ? Py_BuildValue("Oi", capsule, status) : PyErr_NoMemory();
+    }
+    vecenv_buffer_free(&encoded);
+    vecenv_buffer_free(&encoded_recipe);
+    release(capsule);
+    return result;
 }
 
 /* From a list of bytes, which must outlive the result. */
@@ -177,7 +220,7 @@ static PyObject *observation_columns(const learner *self, const vecenv_result *r
     return columns;
 }
 
-enum { COLUMNS, REWARDS, TERMINATED, TRUNCATED, FAULT_IDS, INFOS, OBJECTS, BATCH_SIZE };
+enum { COLUMNS, REWARDS, TERMINATED, TRUNCATED, FAULT_IDS, HAS_EVENTS, INFOS, OBJECTS, BATCH_SIZE };
 
 /* In this order, because the last two may run Python code, and that may close the pool. */
 static PyObject *batch_part(const learner *self, const vecenv_result *result, int part)
@@ -197,6 +240,8 @@ static PyObject *batch_part(const learner *self, const vecenv_result *result, in
         return result->fault_ids
                    ? new_column(shape, result->fault_ids, count * sizeof(uint64_t), VECENV_UINT64)
                    : new_reference(Py_None);
+    case HAS_EVENTS:
+        return PyBool_FromLong(self->events.size > 0);
     case INFOS:
         return merge_infos(result, (uint32_t)count);
     default:
@@ -408,14 +453,37 @@ EXPORT PyObject *bridge_faults(PyObject *capsule, PyObject *last_seen)
             continue;
         }
         PyObject *fields = Py_BuildValue(
-            "KIsIIiiiKiyy", (unsigned long long)id, fault->status, vecenv_phase_name(fault->phase),
-            fault->first_env, fault->env_count, fault->pid, fault->signal, fault->exit_code,
-            (unsigned long long)fault->rss_bytes, fault->restarted, fault->message, fault->stack);
+            "KIsIIiiiKIy#Kyyy", (unsigned long long)id, fault->status,
+            vecenv_phase_name(fault->phase), fault->first_env, fault->env_count, fault->pid,
+            fault->signal, fault->exit_code, (unsigned long long)fault->rss_bytes, fault->recovery,
+            fault->truncated_count ? (const char *)fault->truncated_envs : "",
+            (Py_ssize_t)(fault->truncated_count * sizeof(uint32_t)),
+            (unsigned long long)fault->steps_compared, fault->message, fault->stack, fault->record);
         if (!fields || PyList_Append(list, fields) != 0) {
             release(list);
             list = NULL;
         }
         release(fields);
     }
+    return list;
+}
+
+/* Takes the events that have come in. */
+EXPORT PyObject *bridge_events(PyObject *capsule)
+{
+    learner *self = learner_of(capsule);
+    vecenv_buffer events = self->events;
+    self->events = (vecenv_buffer){0};
+    vecenv_bytes in = {events.data, events.size};
+    PyObject *list = PyList_New(0);
+    for (vecenv_bytes encoded; list && vecenv_take(&in, &encoded);) {
+        PyObject *event = decode(encoded);
+        if (!event || PyList_Append(list, event) != 0) {
+            release(list);
+            list = NULL;
+        }
+        release(event);
+    }
+    vecenv_buffer_free(&events);
     return list;
 }

@@ -1,5 +1,6 @@
-/* Runs the supervisor inside an interpreter. */
+/* Runs the supervisor, a worker or a crash record inside an interpreter. */
 #include <errno.h>
+#include <signal.h>
 #include <unistd.h>
 
 #include "bridge.h"
@@ -41,6 +42,14 @@ static bool may_start_rest(void *hooks)
     return truth_of(PyObject_CallMethod(hooks, "may_start_rest", NULL), true);
 }
 
+#define SEAT_FORMAT "iiIIIIId"
+
+static PyObject *seat_fields(const vecenv_seat *seat)
+{
+    return Py_BuildValue(SEAT_FORMAT, seat->segment, seat->stacks, seat->worker, seat->num_workers,
+                         seat->first_env, seat->env_count, seat->restarts, seat->beat_period);
+}
+
 /* Returns None when the pool is over, or a seat as a tuple in each new worker. */
 EXPORT PyObject *bridge_supervise(PyObject *descriptors, PyObject *python_hooks)
 {
@@ -53,6 +62,77 @@ EXPORT PyObject *bridge_supervise(PyObject *descriptors, PyObject *python_hooks)
     if (!vecenv_supervise(tether, &hooks, &seat)) {
         return new_reference(Py_None);
     }
-    return Py_BuildValue("iiIIIIId", seat.segment, seat.stacks, seat.worker, seat.num_workers,
-                         seat.first_env, seat.env_count, seat.restarts, seat.beat_period);
+    return seat_fields(&seat);
+}
+
+static vecenv_worker *this_worker;
+static uint32_t env_count;
+
+/* Native code that calls exit() leaves a Python stack too. */
+static void write_stack_at_exit(void)
+{
+    raise(vecenv_stack_signal());
+}
+
+/* Starts the heartbeat, and returns the descriptor and the signal for stacks. */
+EXPORT PyObject *bridge_attach(PyObject *fields)
+{
+    vecenv_seat seat;
+    if (!PyArg_ParseTuple(fields, SEAT_FORMAT, &seat.segment, &seat.stacks, &seat.worker,
+                          &seat.num_workers, &seat.first_env, &seat.env_count, &seat.restarts,
+                          &seat.beat_period)) {
+        return NULL;
+    }
+    this_worker = vecenv_worker_attach(&seat);
+    env_count = seat.env_count;
+    if (!this_worker) {
+        return PyErr_Format(PyExc_OSError, "worker %u could not map its channel or start a thread",
+                            seat.worker);
+    }
+    atexit(write_stack_at_exit);
+    return Py_BuildValue("ii", vecenv_worker_stack_file(this_worker), vecenv_stack_signal());
+}
+
+EXPORT PyObject *bridge_work(PyObject *host, PyObject *dumps)
+{
+    const vecenv_driver *driver = python_driver_for(this_worker, env_count, host, dumps);
+    if (!driver) {
+        return NULL;
+    }
+    PyThreadState *thread = PyEval_SaveThread();
+    int code = vecenv_worker_run(this_worker, driver);
+    PyEval_RestoreThread(thread);
+    return PyLong_FromLong(code);
+}
+
+/* A process reproduces one record at most. */
+static vecenv_record this_record;
+
+/* Returns its env, its message, its recipe and its seat. */
+EXPORT PyObject *bridge_open_record(PyObject *path)
+{
+    vecenv_record *saved = &this_record;
+    vecenv_buffer_free(&saved->file);
+    if (!vecenv_record_open(PyBytes_AsString(path), saved)) {
+        return PyErr_Format(PyExc_ValueError, "%s", saved->problem);
+    }
+    return Py_BuildValue("yyNN", saved->env, saved->message,
+                         decode(*saved->env ? (vecenv_bytes){0} : saved->recipe),
+                         seat_fields(&saved->seat));
+}
+
+/* Returns whether nothing went wrong, and what happened. */
+EXPORT PyObject *bridge_reproduce(PyObject *host, PyObject *dumps)
+{
+    vecenv_record *saved = &this_record;
+    this_worker = vecenv_worker_alone(&saved->seat);
+    const vecenv_driver *driver =
+        python_driver_for(this_worker, saved->seat.env_count, host, dumps);
+    if (!driver) {
+        return NULL;
+    }
+    PyThreadState *thread = PyEval_SaveThread();
+    bool is_uneventful = vecenv_worker_reproduce(this_worker, driver, saved);
+    PyEval_RestoreThread(thread);
+    return Py_BuildValue("Ny", PyBool_FromLong(is_uneventful), saved->problem);
 }

@@ -13,6 +13,7 @@ from vecenv._errors import (
     WorkerTimeoutError,
 )
 from vecenv._make import make_vec
+from vecenv._recovery import is_replaying
 from vecenv._vector_env import AsyncVectorEnv
 
 __version__: str = _bridge.VERSION
@@ -28,6 +29,7 @@ __all__ = [
     "WorkerKilledError",
     "WorkerOOMError",
     "WorkerTimeoutError",
+    "is_replaying",
     "make_vec",
 ]
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import enum
 import numbers
 import operator
+import os
+import re
 from typing import Any
 
 import gymnasium
@@ -21,6 +23,7 @@ AutoresetMode: Any = getattr(gymnasium.vector, "AutoresetMode", None) or enum.En
 AUTORESET_MODES = (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED)
 
 _LARGEST_COUNT = 2**31 - 1
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])(ib|i|b)?|b)?")
 
 
 def count(name: str, value: Any, least: int) -> int:
@@ -36,6 +39,40 @@ def seconds(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real) or not float(value) > 0:
         raise ValueError(f"`{name}` must be a positive number of seconds or None, not {value!r}.")
     return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, (bool, np.bool_)):
+        raise TypeError(f"`{name}` must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def size(name: str, value: Any) -> int:
+    """In "2GiB" and "2g" a gigabyte is 2**30 bytes; in "2 GB" it is 10**9."""
+    amount = None
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip().lower())):
+        number, prefix, suffix = match.groups()
+        power = "kmgt".index(prefix) + 1 if prefix else 0
+        amount = float(number) * (1000 if suffix == "b" else 1024) ** power
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+        amount = float(value)
+    if amount is None or not 1 <= amount < 2**63:
+        raise ValueError(
+            f'`{name}` must be a positive number of bytes, or a size such as "2GiB", "2 GB" or '
+            f'"2g", not {value!r}.'
+        )
+    return int(amount)
+
+
+def folder(name: str, value: Any) -> bytes:
+    """Makes it. None becomes no path."""
+    if value is None:
+        return b""
+    if not isinstance(value, (str, os.PathLike)):
+        raise TypeError(f"`{name}` must be a path or None, not {value!r}.")
+    path = os.path.expanduser(value)
+    os.makedirs(path, exist_ok=True)
+    return os.fsencode(path)
 
 
 def closing_grace(timeout: Any, terminate: bool) -> float:

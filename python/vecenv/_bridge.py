@@ -43,6 +43,15 @@ class Status(enum.IntEnum):
     WORKER_FROZEN = 36
 
 
+class Recovery(enum.IntEnum):
+    """vecenv_recovery."""
+
+    NONE = 0
+    PENDING = 1
+    REPLAYED = 2
+    TRUNCATED = 3
+
+
 class Op(enum.IntEnum):
     """vecenv_op."""
 
@@ -73,7 +82,7 @@ def _function(name: str, argument_count: int) -> Callable[..., Any]:
     return function
 
 
-create = _function("create", 4)
+create = _function("create", 5)
 launch_program = _function("launch_program", 3)
 launch_fork = _function("launch_fork", 1)
 set_targets = _function("set_targets", 2)
@@ -87,9 +96,12 @@ state = _function("state", 1)
 errors = _function("errors", 1)
 worker_pids = _function("worker_pids", 1)
 faults = _function("faults", 2)
+events = _function("events", 1)
 supervise = _function("supervise", 2)
 attach = _function("attach", 1)
 work = _function("work", 2)
+open_record = _function("open_record", 1)
+reproduce = _function("reproduce", 2)
 
 VERSION: str = _function("init", 1)(
     (

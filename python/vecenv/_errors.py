@@ -15,10 +15,14 @@ class WorkerError(VecEnvError):
         pid: Its process id.
         signal: The signal that ended it, or None.
         exit_code: The code that it exited with, or None.
-        phase: What it was doing: "start", "idle", "reset", "step", "call" or "close".
+        phase: What it was doing: "start", "idle", "reset", "step", "call" or "replay".
         rss_bytes: Its peak resident memory.
         stack: Its stack at the crash or the deadline, or None.
-        recovery: "truncated" if the run went on with a replacement, else None.
+        recovery: "replayed" if every env was brought back, "truncated" if any had to start afresh.
+            None if the fault was raised, and until the replacement has finished.
+        truncated_env_ids: The envs whose episodes it cut short.
+        steps_compared: How many steps the replay matched, summed over the envs.
+        record: The path of its crash record, or None.
     """
 
     def __init__(
@@ -33,6 +37,9 @@ class WorkerError(VecEnvError):
         rss_bytes: int | None = None,
         stack: str | None = None,
         recovery: str | None = None,
+        truncated_env_ids: tuple[int, ...] = (),
+        steps_compared: int = 0,
+        record: str | None = None,
     ) -> None:
         super().__init__(message)
         self.env_ids = env_ids
@@ -43,6 +50,9 @@ class WorkerError(VecEnvError):
         self.rss_bytes = rss_bytes
         self.stack = stack
         self.recovery = recovery
+        self.truncated_env_ids = truncated_env_ids
+        self.steps_compared = steps_compared
+        self.record = record
 
     def __str__(self) -> str:
         message = super().__str__()
@@ -58,7 +68,7 @@ class WorkerKilledError(WorkerError):
 
 
 class WorkerOOMError(WorkerError):
-    """Reserved for kills for lack of memory, which are reported as `WorkerKilledError`."""
+    """The kernel killed the worker for lack of memory, or it passed `memory_limit`."""
 
 
 class WorkerTimeoutError(WorkerError):
@@ -74,4 +84,4 @@ class RestartLimitError(VecEnvError):
 
 
 class MemoryBudgetError(VecEnvError):
-    """The batch does not fit in memory."""
+    """The envs, or their batch, will not fit in memory."""

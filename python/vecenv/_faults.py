@@ -1,19 +1,23 @@
-"""The C pool's faults, as WorkerErrors."""
+"""The C pool's faults as WorkerErrors, and its events as log lines."""
 
 from __future__ import annotations
 
 import collections
 import logging
+import os
 import re
 import signal
-from typing import Any
+import time
+from typing import NamedTuple
 
 from vecenv import _errors
-from vecenv._bridge import Status
+from vecenv._bridge import Recovery, Status
 
 _log = logging.getLogger("vecenv")
 
 _KEPT = 1000
+_FRESH_SECONDS = 2.0
+_RECOVERIES: dict[int, str] = {Recovery.REPLAYED: "replayed", Recovery.TRUNCATED: "truncated"}
 _CLASSES: dict[int, type[_errors.WorkerError]] = {
     Status.WORKER_CRASH: _errors.WorkerCrashError,
     Status.WORKER_KILLED: _errors.WorkerKilledError,
@@ -28,42 +32,97 @@ _NOISE = re.compile(
 )
 
 
+class Fault(NamedTuple):
+    """vecenv_fault, in the order that the bridge gives it."""
+
+    id: int
+    status: int
+    phase: str
+    first_env: int
+    env_count: int
+    pid: int
+    signal: int
+    exit_code: int
+    rss_bytes: int
+    recovery: int
+    truncated_envs: bytes
+    steps_compared: int
+    message: bytes
+    stack: bytes
+    record: bytes
+
+
+def _readable(stack: bytes) -> str:
+    return _NOISE.sub("", stack.decode(errors="replace")).strip()
+
+
+def log_event(message: bytes, stack: bytes) -> None:
+    _log.warning("%s", f"{message.decode(errors='replace')}\n{_readable(stack)}".strip())
+
+
 class FaultLog:
-    def __init__(self, recovers: bool, num_workers: int) -> None:
-        self.last_id = 0
-        self._recovers = recovers
+    def __init__(self, num_workers: int) -> None:
+        self._last_id = 0
         self._capacity = max(_KEPT, 8 * num_workers)
         self._by_id: collections.OrderedDict[int, _errors.WorkerError] = collections.OrderedDict()
+        self._pending_since: dict[int, float] = {}
 
     def __getitem__(self, fault_id: int) -> _errors.WorkerError:
-        return self._by_id.get(fault_id) or self._by_id[self.last_id]
+        return self._by_id.get(fault_id) or self._by_id[self._last_id]
 
     def latest(self) -> list[_errors.WorkerError]:
         return list(self._by_id.values())
 
-    def add(self, fields: tuple[Any, ...]) -> None:
-        fault_id, status, phase, first, count, pid, number, code, rss, restarted = fields[:-2]
-        message, stack = (text.decode(errors="replace") for text in fields[-2:])
-        error = _CLASSES[status](
-            message,
-            env_ids=tuple(range(first, first + count)),
-            pid=pid or None,
-            signal=_signal_named(number) if number else None,
-            exit_code=code if code >= 0 else None,
-            phase=phase,
-            rss_bytes=rss,
-            stack=_NOISE.sub("", stack).strip() or None,
-            recovery="truncated" if restarted and self._recovers else None,
-        )
+    def last_settled_id(self) -> int:
+        """No fault up to this one will change."""
+        return min(self._pending_since, default=self._last_id + 1) - 1
+
+    def has_fresh_pending(self) -> bool:
+        now = time.monotonic()
+        return any(now - since < _FRESH_SECONDS for since in self._pending_since.values())
+
+    def update(self, fault: Fault) -> None:
+        if fault.id > self._last_id:
+            self._add(fault)
+        elif fault.id not in self._pending_since:
+            return
+        error = self._by_id[fault.id]
+        error.args = (fault.message.decode(errors="replace"),)
+        error.recovery = _RECOVERIES.get(fault.recovery)
+        error.truncated_env_ids = tuple(memoryview(fault.truncated_envs).cast("I"))
+        error.steps_compared = fault.steps_compared
+        error.record = os.fsdecode(fault.record) or None
+        if fault.recovery != Recovery.PENDING:
+            del self._pending_since[fault.id]
+        if error.recovery:
+            _log_fault(error)
+
+    def _add(self, fault: Fault) -> None:
         if self._by_id:
             # If it was raised, its traceback would keep the caller's variables alive.
-            self._by_id[self.last_id].__traceback__ = None
-        self._by_id[fault_id] = error
-        self.last_id = fault_id
+            self._by_id[self._last_id].__traceback__ = None
+        self._by_id[fault.id] = _CLASSES[fault.status](
+            env_ids=tuple(range(fault.first_env, fault.first_env + fault.env_count)),
+            pid=fault.pid or None,
+            signal=_signal_named(fault.signal) if fault.signal else None,
+            exit_code=fault.exit_code if fault.exit_code >= 0 else None,
+            phase=fault.phase,
+            rss_bytes=fault.rss_bytes,
+            stack=_readable(fault.stack) or None,
+        )
+        self._last_id = fault.id
+        self._pending_since[fault.id] = time.monotonic()
         if len(self._by_id) > self._capacity:
-            self._by_id.popitem(last=False)
-        if error.recovery:
-            _log.warning("%s: %s", type(error).__name__, str(error))
+            self._pending_since.pop(self._by_id.popitem(last=False)[0], None)
+
+    def log_pending(self) -> None:
+        """For when the pool closes first."""
+        while self._pending_since:
+            _log_fault(self._by_id[self._pending_since.popitem()[0]])
+
+
+def _log_fault(error: _errors.WorkerError) -> None:
+    _log.warning("%s: %s", type(error).__name__, str(error))
 
 
 def _signal_named(number: int) -> int:

@@ -12,11 +12,13 @@ from typing import Any, Callable
 import gymnasium
 import numpy as np
 
-from vecenv import _random_streams
+from vecenv import _random_streams, _recovery
+from vecenv._adapters import MutedLogs
 from vecenv._coerce import coerce
 from vecenv._layout import Layout, name_of
 from vecenv._pickling import describe_error, dumps_for_learner, format_error, pack_traits
 from vecenv._plan import Plan, Seat
+from vecenv._recovery import EnvRecovery, Order
 from vecenv._spaces import Description, describe
 
 _NOT_FOR_CALL = ("reset", "step", "close")
@@ -34,8 +36,9 @@ def flush_streams() -> None:
 
 
 def _register(registrations: list[bytes]) -> None:
-    # An env's own package may register it once more when it is imported.
-    warnings.filterwarnings("ignore", message=".*Overriding environment")
+    if registrations:
+        # An env's own package may register it once more when it is imported.
+        warnings.filterwarnings("ignore", message=".*Overriding environment")
     for pickled in registrations:
         with contextlib.suppress(Exception):
             spec = pickle.loads(pickled)
@@ -56,14 +59,26 @@ def _portable(metadata: dict[str, Any]) -> dict[str, Any]:
 class EnvHost:
     """`env` counts from 0 within the worker."""
 
-    def __init__(self, seat: Seat, plan: Plan, stack_file: int, around_first: Callable[[], Any]):
+    is_alone = False  # it reproduces a crash record
+
+    def __init__(
+        self,
+        seat: Seat,
+        plan: Plan,
+        stack_file: int,
+        around_first: Callable[[], Any] = contextlib.nullcontext,
+    ) -> None:
         self._seat = seat
         self._plan = plan
         self._stack_file = stack_file
         self._around_first = around_first
         self._envs: list[Any] = []
-        # A replacement has to start an episode before it can show one.
-        self._cannot_render = set(range(seat.env_count if seat.restarts else 0))
+        self._recoveries: list[EnvRecovery] = []
+        self._logs = MutedLogs(is_writable=not self.is_alone)
+        # An env that starts afresh has to begin an episode before it can show one.
+        self._cannot_render: set[int] = set()
+        # Set from a restore until the env has been through a reset. The driver reads it too.
+        self._is_on_trial = bytearray(seat.env_count)
         self._identities: set[int] = set()
         self._restart_on: tuple[type[BaseException], ...] = ()
         self._not_a_crash: BaseException | None = None
@@ -71,16 +86,22 @@ class EnvHost:
     def _load(self, item: Any) -> Any:
         return item if self._plan.method == "fork" else pickle.loads(item)
 
+    def _make(self, env: int, follows_another: bool) -> Any:
+        with self._logs.opening() if follows_another else contextlib.nullcontext():
+            return self._load(self._plan.factories[self._seat.first_env + env])()
+
     def build(self, env: int) -> Description:
         plan, seat = self._plan, self._seat
         with self._around_first() if env == 0 else contextlib.nullcontext():
-            if env == 0 and plan.method != "fork":
-                _random_streams.before_factories(plan.entropy, seat)
+            if env == 0:
+                _random_streams.before_factories(plan, seat)
                 _register(plan.registrations)
-            made = self._load(plan.factories[seat.first_env + env])()
+            made = self._make(env, seat.restarts > 0 or self.is_alone)
         self._adopt(made)
         if env == seat.env_count - 1:
-            _random_streams.after_factories(plan.entropy, seat)
+            _random_streams.after_factories(plan, seat)
+            # Only now, since a factory may change an object that it shares with earlier ones.
+            self._recoveries = [EnvRecovery(own) for own in self._envs if plan.replay]
         traits = {"observation_space": made.observation_space, "action_space": made.action_space}
         description: Description = {}
         if seat.first_env + env == 0:
@@ -102,14 +123,17 @@ class EnvHost:
         self._identities.add(identity)
         self._envs.append(made)
 
-    def configure(self, description: Description) -> tuple[Any, Any, Any]:
-        self._restart_on = self._load(self._plan.restart_on)
+    def configure(self, description: Description) -> tuple[Any, ...]:
+        self._restart_on = () if self.is_alone else self._load(self._plan.restart_on)
         self._observation = Layout(description["observation_space"])
         self._action = Layout(description["action_space"])
         return (
             self._envs,
             None if self._observation.is_one_leaf else self._split_observation,
             None if self._action.is_one_leaf else self._join_actions,
+            self._is_on_trial,
+            _random_streams.regions() if self._plan.replay else [],
+            [(own.forbids_replay, own.saves_every_reset) for own in self._recoveries],
         )
 
     def _subject(self, env: int) -> str:
@@ -139,24 +163,96 @@ class EnvHost:
         return tuple(result)
 
     def reset(self, env: int, seed: Any, options: Any) -> Any:
-        self._cannot_render.discard(env)
-        return self._envs[env].reset(seed=seed, options=options)
+        return self._reset(env, seed=seed, options=options)
 
-    def call(self, env: int, name: str, arguments: Any) -> Any:
+    def autoreset(self, env: int) -> Any:
+        return self._reset(env)
+
+    def _reset(self, env: int, **kwargs: Any) -> Any:
+        self._cannot_render.discard(env)
+        if not self._is_on_trial[env]:
+            return self._envs[env].reset(**kwargs)
+        try:
+            result = self._envs[env].reset(**kwargs)
+        except Exception as error:
+            if _recovery.is_replaying():
+                raise
+            result = self._reset_rebuilt(env, error, kwargs)
+        self._is_on_trial[env] = False
+        self._recoveries[env].end_trial()
+        return result
+
+    def _reset_rebuilt(self, env: int, error: Exception, kwargs: dict[str, Any]) -> Any:
+        """What it was restored to may name a connection, say, that died with its predecessor."""
+        warnings.warn(
+            f"env {self._seat.first_env + env} could not reset after its checkpoint was restored "
+            f"({error!r}). It is built again, and only its wrappers keep their state. To keep an "
+            "attribute out of checkpoints, name it in `vecenv_exclude`.",
+            stacklevel=1,
+        )
+        self._is_on_trial[env] = False
+        with contextlib.suppress(Exception):
+            self._envs[env].close()
+        self._envs[env] = self._make(env, follows_another=True)
+        self._recoveries[env].try_again(self._envs[env])
+        self._logs.unmute()
+        return self._envs[env].reset(**kwargs)
+
+    def _obey(self, env: int, order: Order, may_wait: bool) -> Any:
+        if _recovery.is_replaying() and self._recoveries:
+            return self._recoveries[env].obey(order, may_wait)
+        return order(self._envs[env])
+
+    def find(self, env: int, name: str) -> Any:
+        """The attribute that a call names. The driver calls it through `call`, if it is callable."""
         try:
             if name in _NOT_FOR_CALL:
                 raise ValueError(f"`call` cannot run `{name}`. Use the vector env's own `{name}`.")
-            attribute = self._envs[env].get_wrapper_attr(name)
+            return self._envs[env].get_wrapper_attr(name)
         except (AttributeError, ValueError) as error:
             self._not_a_crash = error
             raise
+
+    def call(self, env: int, name: str, method: Any, arguments: Any) -> Any:
+        args, kwargs = arguments or ((), {})
+        if _recovery.is_replaying():
+            # Nobody wants the result, which may be a frame.
+            self._obey(env, lambda own: own.get_wrapper_attr(name)(*args, **kwargs), may_wait=True)
+            return None
         if name == "render" and env in self._cannot_render:
             self.reset(env, None, None)
-        args, kwargs = arguments or ((), {})
-        return attribute(*args, **kwargs) if callable(attribute) else attribute
+            method = self.find(env, name)
+        return method(*args, **kwargs)
 
     def set_attr(self, env: int, name: str, value: Any) -> None:
-        self._envs[env].set_wrapper_attr(name, value)
+        self._obey(env, lambda own: own.set_wrapper_attr(name, value), may_wait=False)
+
+    def save(self, env: int) -> Any:
+        # Packed envs are saved at different times, so no one of them can speak for these.
+        is_alone = self._seat.env_count == 1
+        return self._recoveries[env].save(_random_streams.save_extras() if is_alone else None)
+
+    def restore(self, env: int, state: Any) -> None:
+        checkpoint, extras = state
+        self._is_on_trial[env] = True
+        self._recoveries[env].restore(checkpoint)
+        if extras:
+            _random_streams.restore_extras(extras)
+
+    def start_afresh(self, env: int, seed: int) -> None:
+        self._cannot_render.add(env)
+        _random_streams.start_afresh(self._plan, self._seat)
+        if self._recoveries:
+            self._recoveries[env].start_afresh(seed)
+
+    def set_replaying(self, is_replaying: bool) -> None:
+        _recovery.set_replaying(is_replaying)
+        if not is_replaying and self._seat.restarts > 0:
+            for env, own in enumerate(self._recoveries):
+                own.end_replay()
+                if not self._is_on_trial[env]:
+                    own.end_trial()
+            self._logs.unmute()
 
     def close(self, env: int) -> None:
         if env < len(self._envs):
@@ -166,6 +262,8 @@ class EnvHost:
     def describe_error(self, error: BaseException) -> dict[str, Any] | None:
         """None if the worker is to die of it."""
         is_crash = isinstance(error, self._restart_on) and error is not self._not_a_crash
+        # In a replay it is either a difference, or a call's failure that no longer matters.
+        is_crash &= not _recovery.is_replaying()
         if not (is_crash or isinstance(error, SystemExit)):
             return describe_error(error)
         os.write(self._stack_file, format_error(error).encode(errors="replace"))

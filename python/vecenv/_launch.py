@@ -16,7 +16,7 @@ from typing import Any, Callable, Optional, Union
 import cloudpickle
 import gymnasium
 
-from vecenv import _bridge, _environment, _random_streams, _supervisor
+from vecenv import _bridge, _crash_records, _environment, _random_streams, _supervisor
 from vecenv._environment import Variables
 from vecenv._host import flush_streams
 from vecenv._plan import Plan, python_command
@@ -91,6 +91,16 @@ def _pickled_registrations() -> list[bytes]:
     return pickled
 
 
+def _recipe(plan: Plan) -> dict[str, Any]:
+    if plan.method != "fork":
+        return _crash_records.recipe_of(plan, plan.factories, plan.registrations)
+    try:
+        factories = _pickled_factories(plan.factories)
+    except Exception as error:
+        raise TypeError(f"`crash_dir` needs factories that can be pickled: {error}") from error
+    return _crash_records.recipe_of(plan, factories, _pickled_registrations())
+
+
 def _each_workers_variables(worker_env: WorkerEnv, num_workers: int) -> list[Variables]:
     if callable(worker_env):
         return [_environment.checked(worker_env(index)) for index in range(num_workers)]
@@ -151,8 +161,11 @@ def launch(
         entropy=_random_streams.learner_entropy(),
         argv=list(sys.argv),
         authkey=bytes(multiprocessing.current_process().authkey),
+        replay=settings.replay,
+        secret=os.urandom(16),
     )
+    recipe = _recipe(plan) if settings.crash_dir else None
     if method == "fork":
-        return _launch_fork(Pool(settings, {}), plan)
-    pool = Pool(settings, {"plan": pickle.dumps(plan)})
+        return _launch_fork(Pool(settings, {}, recipe), plan)
+    pool = Pool(settings, {"plan": pickle.dumps(plan)}, recipe)
     return _launch_program(pool, python_command("_supervisor"), common or {})

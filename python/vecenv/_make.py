@@ -23,9 +23,10 @@ _OWN_KEYWORDS = frozenset(inspect.signature(AsyncVectorEnv.__init__).parameters)
     "env_fns",
 }
 # Kept from envs, so that giving them a meaning here will not change a program that works.
-_RESERVED_KEYWORDS = frozenset({"replay", "memory_limit", "batch_size", "gpus", "device"})
+_RESERVED_KEYWORDS = frozenset({"batch_size", "gpus", "device"})
 
 
+# Crash records name this function.
 def _make_one(spec: registration.EnvSpec, kwargs: Any, wrappers: Sequence[Wrapper]) -> Any:
     env = gymnasium.make(spec, **kwargs)
     for wrapper in wrappers:

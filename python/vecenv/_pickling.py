@@ -15,7 +15,7 @@ import sys
 import traceback
 import types
 import zlib
-from typing import Any
+from typing import Any, Callable
 
 import cloudpickle
 from gymnasium.error import ResetNeeded
@@ -42,6 +42,7 @@ def _class_at(address: int, name: str) -> type | None:
     return None
 
 
+# Crash records name this function.
 def _original(module: str, name: str, address: int, trust_name: bool, copy: bytes | None) -> Any:
     named: Any = sys.modules.get(module)
     for part in name.split("."):
@@ -79,6 +80,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
 
+class _NamingPickler(_Pickler):
+    name_of: Callable[[Any], Any]
+
+    def persistent_id(self, obj: Any) -> Any:
+        return self.name_of(obj)
+
+
 def _dumps(value: Any, to_learner: bool) -> bytes:
     file = io.BytesIO()
     pickler = _Pickler(file)
@@ -89,6 +97,13 @@ def _dumps(value: Any, to_learner: bool) -> bytes:
 
 def dumps_for_worker(value: Any) -> bytes:
     return _dumps(value, to_learner=False)
+
+
+def pickler_for_worker(file: io.BytesIO, name_of: Callable[[Any], Any]) -> Any:
+    """An object for which `name_of` has a name is pickled as that persistent id."""
+    pickler = _NamingPickler(file)
+    pickler.name_of = name_of
+    return pickler
 
 
 def dumps_for_learner(value: Any) -> bytes:

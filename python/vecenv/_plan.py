@@ -27,6 +27,9 @@ class Plan:
     entropy: int
     argv: list[str]
     authkey: bytes
+    replay: bool
+    secret: bytes  # from which unseeded generators get their seeds
+    forked_state: Any = None  # in a crash record, NumPy's global state at the fork
 
 
 class Seat(NamedTuple):

@@ -15,7 +15,7 @@ from gymnasium import error as gym_error
 
 from vecenv import _bridge, _errors
 from vecenv._bridge import Op, Status
-from vecenv._faults import FaultLog
+from vecenv._faults import Fault, FaultLog, log_event
 from vecenv._pickling import dumps_for_worker, rebuild_error
 
 # Signal handlers and other threads get their turn between slices of a wait.
@@ -51,6 +51,13 @@ class Settings(NamedTuple):
     reset_timeout: float
     step_timeout: float
     heartbeat_timeout: float
+    replay: bool
+    replay_bytes: int
+    replay_seconds: float
+    crash_dir: bytes
+    memory_limit: int
+    memory_check: bool
+    stall_warning: float
 
 
 class _Lifetime:
@@ -83,15 +90,15 @@ class _Lifetime:
 
 
 class Pool:
-    def __init__(self, settings: Settings, options: dict[str, Any]) -> None:
+    def __init__(self, settings: Settings, options: dict[str, Any], recipe: Any = None) -> None:
         self.submissions = bytearray(1)
         self.handle, status = _bridge.create(
-            tuple(settings), options, dumps_for_worker, self.submissions
+            tuple(settings), options, recipe, dumps_for_worker, self.submissions
         )
         self.lifetime = _Lifetime(self.handle)
         self._lock = self.lifetime.lock
         self._is_waiting = False
-        self.faults = FaultLog(not settings.raises, settings.num_workers)
+        self.faults = FaultLog(settings.num_workers)
         self.check(status)
 
     def check(self, status: int) -> None:
@@ -120,9 +127,22 @@ class Pool:
         return _PLAIN_ERRORS.get(status, _errors.VecEnvError)(message)
 
     def update_faults(self) -> None:
+        """Also logs them, and the events."""
         with self._lock:
-            for fields in _bridge.faults(self.handle, self.faults.last_id):
-                self.faults.add(fields)
+            for fields in _bridge.faults(self.handle, self.faults.last_settled_id()):
+                self.faults.update(Fault(*fields))
+            for message, stack in _bridge.events(self.handle):
+                log_event(message, stack)
+
+    def await_recoveries(self) -> None:
+        """A replacement needs the learner's attention, which between calls it does not have."""
+        self.update_faults()
+        while self.faults.has_fresh_pending() and self._is_quiet():
+            time.sleep(0.001)
+            self.update_faults()
+
+    def _is_quiet(self) -> bool:
+        return not self.lifetime.is_closing and not self.pending()
 
     def pending(self) -> str | None:
         with self._lock:
@@ -187,6 +207,7 @@ class Pool:
                 return outcome
             if outcome != Status.PENDING:
                 raise self._error_for(outcome)
+            self.update_faults()
             if left <= _SLICE:
                 name = self.pending()
                 raise multiprocessing.TimeoutError(

@@ -1,15 +1,25 @@
-"""Gives each worker its own stream from NumPy's global generator."""
+"""A worker's global random generators: their seeds, and where their states are."""
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import hashlib
+import os
 import pickle
 import random
+import struct
+import sys
 from typing import Any
 
 import numpy as np
 
-from vecenv._plan import Seat
+from vecenv._plan import Plan, Seat
+
+Region = tuple[int, int]
+
+_NOWHERE = (0, 0)
+_entropy_state = ctypes.create_string_buffer(16)
 
 
 def learner_entropy() -> int:
@@ -22,9 +32,9 @@ def _bit_generator() -> Any:
     return np.random.mtrand._rand._bit_generator
 
 
-def _seed(entropy: int, seat: Seat, use: int) -> int:
+def _seed(plan: Plan, seat: Seat, use: int, restarts: int) -> int:
     """Distinct for every use, worker and replacement in a pool."""
-    return (entropy + use + 3 * (seat.worker + seat.num_workers * seat.restarts)) % 2**32
+    return (plan.entropy + use + 3 * (seat.worker + seat.num_workers * restarts)) % 2**32
 
 
 def watch_for_seeding() -> None:
@@ -34,16 +44,103 @@ def watch_for_seeding() -> None:
     np.random.set_state(state)
 
 
-def before_factories(entropy: int, seat: Seat) -> None:
-    """For a clean interpreter, whose generator a fork server's workers would otherwise share."""
-    np.random.seed(_seed(entropy, seat, 0))
-    watch_for_seeding()
+def _next_entropy(bits: int) -> int:
+    stream = hashlib.shake_128(_entropy_state.raw).digest(16 + (bits + 7) // 8)
+    _entropy_state.raw = stream[:16]
+    return int.from_bytes(stream[16:], "little") >> (-bits % 8)
 
 
-def after_factories(entropy: int, seat: Seat) -> None:
-    """A factory's own seed stands, except in a replacement, which would repeat its past."""
-    was_seeded = _bit_generator()._seed_seq is None
-    if not was_seeded or seat.restarts > 0:
-        np.random.seed(_seed(entropy, seat, 1))
-    if seat.restarts > 0:
-        random.seed(_seed(entropy, seat, 2))
+def _set_entropy(plan: Plan, seat: Seat, restarts: int) -> None:
+    _entropy_state.raw = hashlib.shake_128(
+        plan.secret + struct.pack("II", seat.worker, restarts)
+    ).digest(16)
+
+
+def _make_entropy_repeatable(plan: Plan, seat: Seat) -> None:
+    """Generators that nobody seeds get seeds as unpredictable as before, but a replacement's get
+    the same ones again."""
+    seeder: Any = np.random.bit_generator
+    _set_entropy(plan, seat, 0)
+    os.register_at_fork(
+        after_in_child=functools.partial(setattr, seeder, "randbits", seeder.randbits)
+    )
+    seeder.randbits = _next_entropy
+    random.seed(_next_entropy(128))
+
+
+def before_factories(plan: Plan, seat: Seat) -> None:
+    """With replay, a replacement's factories draw what the first worker's did."""
+    if plan.method != "fork":
+        # A fork server's workers would otherwise share one stream.
+        np.random.seed(_seed(plan, seat, 0, 0 if plan.replay else seat.restarts))
+        if plan.forked_state:
+            np.random.set_state(plan.forked_state)
+        watch_for_seeding()
+    if plan.replay:
+        _make_entropy_repeatable(plan, seat)
+
+
+def after_factories(plan: Plan, seat: Seat) -> None:
+    """A factory's own seed stands."""
+    if _bit_generator()._seed_seq is not None:
+        np.random.seed(_seed(plan, seat, 1, 0))
+
+
+def start_afresh(plan: Plan, seat: Seat) -> None:
+    """For a replacement that lost an episode, and must not repeat its past."""
+    np.random.seed(_seed(plan, seat, 1, seat.restarts))
+    random.seed(_seed(plan, seat, 2, seat.restarts))
+    _set_entropy(plan, seat, seat.restarts)
+    if _torch_generator():
+        _torch_generator().manual_seed(_seed(plan, seat, 2, seat.restarts))
+
+
+def reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, (random.Random, np.random.RandomState)):
+        generator.seed(seed % 2**32)
+    else:
+        bits = getattr(generator, "bit_generator", generator)
+        bits.state = type(bits)(seed).state
+
+
+def _region_holding(owner: Any, expected: bytes, before: int = 0) -> Region:
+    """Finds a state within its object by its bytes, so that no layout is taken on trust."""
+    offset = ctypes.string_at(id(owner), type(owner).__basicsize__).find(expected)
+    return (id(owner) + offset - before, before + len(expected)) if offset >= before else _NOWHERE
+
+
+@functools.lru_cache(maxsize=1)
+def _regions(bits: Any) -> list[Region]:
+    *words, index = random.getstate()[1]
+    python = _region_holding(random._inst, struct.pack("i624I", index, *words))
+    twister = spare_normal = _NOWHERE
+    if type(bits) is np.random.MT19937:
+        state: Any = np.random.get_state()
+        twister = _region_holding(bits, state[1].tobytes() + struct.pack("i", state[2]))
+        telltale = 0.123456789
+        np.random.set_state((*state[:3], 1, telltale))
+        spare_normal = _region_holding(np.random.mtrand._rand, struct.pack("d", telltale), 8)
+        np.random.set_state(state)
+    return [twister, spare_normal, python, (ctypes.addressof(_entropy_state), 16)]
+
+
+def regions() -> list[Region]:
+    """The address and size of each global state. C copies and compares them in nanoseconds, where
+    `get_state` takes as long as ten steps. Crash records rely on their order."""
+    return _regions(_bit_generator())
+
+
+def _torch_generator() -> Any:
+    return getattr(sys.modules.get("torch"), "default_generator", None)
+
+
+def save_extras() -> list[Any]:
+    """The global state that is in none of the regions."""
+    torch = _torch_generator()
+    return [random._inst.gauss_next, torch and torch.get_state().numpy()]  # type: ignore[attr-defined]
+
+
+def restore_extras(extras: list[Any]) -> None:
+    random._inst.gauss_next, torch_state = extras  # type: ignore[attr-defined]
+    if torch_state is not None and _torch_generator():
+        _torch_generator().set_state(sys.modules["torch"].from_numpy(torch_state))

@@ -39,6 +39,8 @@ class _Hooks:
         if self.plan.method == "fork":
             _environment.limit_loaded_libraries()
             _random_streams.watch_for_seeding()
+        if self.plan.replay and self.plan.method != "spawn":
+            _random_streams.regions()
         _prepare_for_forking()
         return True
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import os
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
@@ -30,14 +32,22 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
 
     Args:
         num_workers: None for a process for each env; an int, or "auto" for one a core, packs them.
-        on_fault: "restart" truncates a dead worker's episodes and goes on; "raise" raises its
-            `WorkerError`, after which `reset` works.
+        on_fault: "restart" replaces a dead worker and goes on; "raise" raises its `WorkerError`,
+            after which `reset` works.
+        replay: Bring a replacement to the lost envs' state. Otherwise their episodes are truncated.
+        replay_bytes: The most that the journal may hold, for all workers together.
+        replay_seconds: The most work that one replacement may repeat.
+        crash_dir: A folder in which to save a crash that repeats, for `vecenv replay`.
         restart_on: Exception types that count as a crash of the env.
         max_restarts: For each worker, in a row with no finished episode or 100 new steps.
         step_timeout: Seconds for one env's step, before its worker is killed.
         reset_timeout: The same for a reset.
         start_timeout: The same for building an env.
         heartbeat_timeout: Seconds that a worker may be frozen.
+        stall_warning: Seconds before an operation with no deadline is logged, with its stack.
+        memory_limit: What a worker and its children may hold: bytes, or a size such as "2GiB".
+        memory_check: Refuse envs that will not fit, warn when memory will run out, and recycle
+            the workers that are using it up.
         worker_env: Environment variables, or a function from a worker's index to them.
     """
 
@@ -55,12 +65,19 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         *,
         num_workers: int | Literal["auto"] | None = None,
         on_fault: Literal["restart", "raise"] = "restart",
+        replay: bool = True,
+        replay_bytes: int | str = "256MiB",
+        replay_seconds: float = 300,
+        crash_dir: str | os.PathLike[str] | None = None,
         restart_on: type[BaseException] | Sequence[type[BaseException]] = (),
         max_restarts: int = 5,
         step_timeout: float | None = None,
         reset_timeout: float | None = None,
         start_timeout: float | None = None,
         heartbeat_timeout: float | None = 60,
+        stall_warning: float | None = 30,
+        memory_limit: int | str | None = None,
+        memory_check: bool = True,
         worker_env: _launch.WorkerEnv = None,
     ) -> None:
         if worker is not None:
@@ -97,6 +114,15 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
             reset_timeout=_arguments.seconds("reset_timeout", reset_timeout),
             step_timeout=_arguments.seconds("step_timeout", step_timeout),
             heartbeat_timeout=_arguments.seconds("heartbeat_timeout", heartbeat_timeout),
+            replay=_arguments.flag("replay", replay),
+            replay_bytes=_arguments.size("replay_bytes", replay_bytes),
+            replay_seconds=_arguments.seconds("replay_seconds", replay_seconds) or math.inf,
+            crash_dir=_arguments.folder("crash_dir", crash_dir),
+            memory_limit=(
+                0 if memory_limit is None else _arguments.size("memory_limit", memory_limit)
+            ),
+            memory_check=_arguments.flag("memory_check", memory_check),
+            stall_warning=_arguments.seconds("stall_warning", stall_warning),
         )
         restart_on = _arguments.exception_types(restart_on)
         self._pool: Pool = _launch.launch(settings, env_fns, context, worker_env, restart_on)
@@ -104,6 +130,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         self._finalizer = weakref.finalize(self, self._pool.lifetime.close)
         try:
             self._adopt_spaces(self._pool.wait(), is_native=settings.env is not None)
+            self._pool.update_faults()
         except BaseException as error:
             self._pool.lifetime.close(0.0 if isinstance(error, Exception) else -1.0)
             raise
@@ -138,7 +165,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
     @property
     def faults(self) -> list[WorkerError]:
         """The latest faults, oldest first. At least 1,000 are kept."""
-        self._pool.update_faults()
+        self._pool.await_recoveries()
         return self._pool.faults.latest()
 
     @property
@@ -207,12 +234,13 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         return self._deliver(self._wait_for("step", timeout))
 
     def _deliver(self, batch: tuple[Any, ...]) -> Step:
-        columns, rewards, terminated, truncated, fault_ids, infos, objects = batch
+        columns, rewards, terminated, truncated, fault_ids, has_events, infos, objects = batch
         self.observations = (
             columns[0] if self._is_one_leaf else self._observations.assemble(columns, objects)
         )
-        if fault_ids is not None:
+        if has_events or fault_ids is not None:
             self._pool.update_faults()
+        if fault_ids is not None:
             log = self._pool.faults
             faults = {env: log[id_] for env, id_ in enumerate(fault_ids.tolist()) if id_}
             add_faults(infos, faults, self.num_envs)
@@ -300,6 +328,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
             whatever_happens.callback(self._finalizer.detach)
             whatever_happens.callback(self._pool.lifetime.close, grace)
             self._pool.update_faults()
+            self._pool.faults.log_pending()
             pending = self._pool.pending()
             if pending:
                 warnings.warn(f"Closing while a `{pending}` is still pending.", stacklevel=3)

@@ -1,0 +1,30 @@
+"""The `vecenv` command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from vecenv import _bridge, _crash_records
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="vecenv")
+    parser.add_argument("--version", action="version", version=f"vecenv {_bridge.VERSION}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    replay = commands.add_parser(
+        "replay",
+        help="reproduce a crash from its record",
+        description="Reproduces a crash in this one process, from a record that crash_dir saved. "
+        "A record holds pickles or names a plug-in, so it can run any code: use only those that "
+        "you trust.",
+        epilog="For a crash in native code: gdb -ex run --args python -m vecenv replay FILE",
+    )
+    replay.add_argument("file", metavar="FILE")
+    replay.add_argument("--pdb", action="store_true", help="debug the exception that an env raises")
+    arguments = parser.parse_args()
+    return _crash_records.reproduce(arguments.file, arguments.pdb)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

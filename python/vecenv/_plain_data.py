@@ -1,0 +1,165 @@
+"""What counts as plain data: values that mean the same in another process."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import functools
+import random
+import sys
+import sysconfig
+import types
+from collections.abc import Container
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+ATTRIBUTE_BYTES = 4 << 20
+DEEPEST = 16
+_ITEM_BYTES = 32
+
+SCALARS = frozenset({type(None), bool, int, float, complex, range})
+SEQUENCES = (list, tuple, set, frozenset, collections.deque)
+GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
+_BUILT_IN = frozenset({dict, *SEQUENCES})
+_NAMESPACES = ("SimpleNamespace", "Namespace")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+class _Empty:
+    pass
+
+
+def is_constant(value: Any) -> bool:
+    kind = type(value)
+    return kind in SCALARS or issubclass(kind, (str, bytes, np.generic, np.dtype, enum.Enum, type))
+
+
+def is_own_generator(value: Any) -> bool:
+    """The global ones are the worker's, and are saved apart from any env."""
+    return (
+        issubclass(type(value), GENERATORS)
+        and type(value) is not random.SystemRandom
+        and value is not np.random.mtrand._rand
+        and value is not random._inst
+    )
+
+
+def is_own_array(value: Any) -> bool:
+    """Not a window on a simulator's memory, or on memory that other processes share."""
+    if type(value) is not np.ndarray or value.dtype.hasobject:
+        return False
+    owner = value.base
+    while isinstance(owner, (np.ndarray, memoryview)):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    return owner is None or type(owner) in (bytes, bytearray)
+
+
+def _is_from_standard_library(kind: type) -> bool:
+    if kind.__module__ == "__main__":
+        return False
+    module = sys.modules.get(kind.__module__)
+    file = getattr(module, "__file__", None)
+    if file is None:
+        return kind.__module__ in sys.builtin_module_names
+    return file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+
+
+@functools.lru_cache(maxsize=1024)
+def is_layer(kind: type) -> bool:
+    """An env or a wrapper."""
+    return hasattr(kind, "step") and hasattr(kind, "reset") and bool(kind.__dictoffset__)
+
+
+@functools.lru_cache(maxsize=1024)
+def has_plain_attributes(kind: type) -> bool:
+    """Whether to look inside its instances. What can be closed owns something outside Python, and
+    its attributes describe that."""
+    if not kind.__dictoffset__ or issubclass(kind, (type, gymnasium.envs.registration.EnvSpec)):
+        return False
+    if is_layer(kind) or hasattr(kind, "vecenv_save"):
+        return True
+    if _is_from_standard_library(kind):
+        return kind.__name__ in _NAMESPACES
+    return not any(hasattr(kind, name) for name in ("close", "__del__", "__enter__"))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_only_attributes(kind: type) -> bool:
+    if issubclass(kind, gymnasium.Space) or kind is types.SimpleNamespace:
+        return True
+    ways = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
+    return (
+        has_plain_attributes(kind)
+        and not is_layer(kind)
+        and kind.__basicsize__ <= _Empty.__basicsize__
+        and all(getattr(kind, name, None) is getattr(_Empty, name, None) for name in ways)
+    )
+
+
+class NotPlain(Exception):
+    pass
+
+
+class TooLarge(Exception):
+    pass
+
+
+class Scales:
+    """Weighs values. Objects whose ids are `known` will be referred to, and weigh nothing."""
+
+    def __init__(self, known: Container[int]) -> None:
+        self._known = known
+        # Whether everything so far can go to the standard pickler as it is.
+        self.is_simple = True
+
+    def weigh(self, value: Any) -> int:
+        self._left = ATTRIBUTE_BYTES
+        self._seen: set[int] = set()
+        self._add(value, 0)
+        return ATTRIBUTE_BYTES - self._left
+
+    def _charge(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise TooLarge
+
+    def _add(self, value: Any, depth: int) -> None:
+        kind = type(value)
+        if kind in SCALARS or id(value) in self._seen or isinstance(value, np.generic):
+            return
+        if kind is str or kind is bytes:
+            self._charge(len(value))
+        elif id(value) in self._known or is_constant(value):
+            self.is_simple = False
+        elif kind is bytearray or is_own_array(value):
+            self._charge(value.nbytes if kind is np.ndarray else len(value))
+        elif is_own_generator(value):
+            self.is_simple &= kind in GENERATORS
+        else:
+            self._add_parts(value, depth)
+
+    def _add_parts(self, value: Any, depth: int) -> None:
+        parts: Any
+        if isinstance(value, dict):
+            parts = (value.keys(), value.values())
+        elif isinstance(value, SEQUENCES):
+            parts = (value,)
+        elif type(value) is np.ndarray and value.dtype == object:
+            parts = (value.ravel(),)
+        elif type(value) is types.MethodType:
+            parts = ((value.__self__,),)
+        elif _is_only_attributes(type(value)):
+            parts = (vars(value).values(),)
+        else:
+            raise NotPlain
+        if depth >= DEEPEST:
+            raise TooLarge
+        self.is_simple &= type(value) in _BUILT_IN
+        self._seen.add(id(value))
+        for items in parts:
+            self._charge(_ITEM_BYTES * len(items))
+            if not SCALARS.issuperset(map(type, items)):
+                for item in items:
+                    self._add(item, depth + 1)

@@ -1,0 +1,174 @@
+/* When a worker takes checkpoints, and when it takes its last and retires. */
+#include "ipc/clock.h"
+#include "runtime/memory.h"
+#include "runtime/worker.h"
+
+/* A checkpoint holds up the whole batch, so this share of the time is for all envs together. */
+static const double checkpoint_share = 0.015;
+/* Seconds for which an unused share is kept. A short run is then saved at every reset. */
+static const double longest_credit = 3;
+static const double shortest_block_interval = 0.01;
+static const double block_look_period = 0.001;
+
+enum { NOTABLE_GROWTH = 1 << 20 };
+
+void vecenv_worker_forbid_replay(vecenv_worker *worker, uint32_t env)
+{
+    worker->units[unit_of(worker, env)].is_forbidden = true;
+}
+
+void vecenv_worker_save_every_reset(vecenv_worker *worker, uint32_t env)
+{
+    worker->units[unit_of(worker, env)].saves_every_reset = true;
+}
+
+/* An env that cannot be saved spoils the checkpoint, unless it `may_be_blank`. */
+static bool save(vecenv_worker *worker, uint32_t index, enum note_kind kind, bool may_be_blank)
+{
+    const vecenv_driver *driver = worker->driver;
+    worker_unit *unit = &worker->units[index];
+    vecenv_buffer *out = &worker->notes;
+    uint32_t end = unit_end(worker, index);
+    /* A slow hook is no fault of the step before it. */
+    port_enter(&worker->port, VECENV_PHASE_RESET, driver->is_block ? NO_ENV : (int32_t)index);
+    size_t mark = record_begin(out, index, kind);
+    write_header(out, VECENV_LIST, 1 + 2 * (size_t)(end - index));
+    generators_write(&worker->generators, out);
+    for (uint32_t env = index; env < end; env++) {
+        if (worker->owed_seeds[env] == VECENV_NO_SEED) {
+            write_none(out);
+        } else {
+            write_integer(out, worker->owed_seeds[env]);
+        }
+        if (driver->save(driver->self, env, out)) {
+            continue;
+        }
+        if (!may_be_blank) {
+            out->size = mark;
+            return false;
+        }
+        write_none(out);
+    }
+    record_end(out, mark);
+    unit->needs_checkpoint = false;
+    unit->anonymous = worker->memory.anonymous;
+    return true;
+}
+
+void checkpoints_begin(vecenv_worker *worker)
+{
+    worker->follows_draws = worker->env_count > 1 && worker->generators.count > 0;
+    for (uint32_t unit = 0; unit < worker->unit_count; unit++) {
+        if (worker->units[unit].is_forbidden) {
+            record_append(&worker->notes, unit, NOTE_FORBIDDEN, (vecenv_bytes){0});
+        }
+    }
+    if (worker->units[0].needs_checkpoint) {
+        checkpoints_after_command(worker, true);
+    }
+}
+
+/* The nearest thing to a checkpoint for a plug-in that has no save. */
+static bool reseeds_whole_block(const vecenv_worker *worker, const command *order)
+{
+    bool has_seeds = order->kind == COMMAND_RESET && order->head.has_arguments;
+    for (uint32_t env = 0; env < worker->env_count; env++) {
+        if (!worker->active[env] || (worker->owed_seeds[env] == VECENV_NO_SEED &&
+                                     (!has_seeds || is_none(worker->arguments[env])))) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* A replay would repeat the leak along with the episodes. */
+static bool has_grown_since_checkpoint(const vecenv_worker *worker, const worker_unit *unit)
+{
+    return worker->memory.anonymous > unit->anonymous + NOTABLE_GROWTH;
+}
+
+static void save_if_due(vecenv_worker *worker, uint32_t env, bool is_wanted)
+{
+    worker_unit *unit = &worker->units[env];
+    is_wanted |= unit->needs_checkpoint || unit->saves_every_reset ||
+                 has_grown_since_checkpoint(worker, unit);
+    if (is_wanted || worker->began >= unit->due) {
+        double began = clock_now();
+        save(worker, env, NOTE_SAVED_AT_RESET, false);
+        double rest = (clock_now() - began) * worker->pool_envs / checkpoint_share;
+        unit->due = later(sooner(unit->due, began), began - longest_credit) + rest;
+    }
+}
+
+void checkpoints_before_resets(vecenv_worker *worker, const command *order)
+{
+    if (!worker->takes_notes) {
+        return;
+    }
+    if (worker->driver->is_block) {
+        if (reseeds_whole_block(worker, order)) {
+            save(worker, 0, NOTE_SAVED_AT_RESET, true);
+        }
+        return;
+    }
+    for (uint32_t env = 0; env < worker->env_count; env++) {
+        if (worker->active[env]) {
+            save_if_due(worker, env, order->head.wants_checkpoints);
+        }
+    }
+}
+
+void checkpoints_after_command(vecenv_worker *worker, bool is_wanted)
+{
+    worker_unit *block = &worker->units[0];
+    if (worker->driver->is_block &&
+        (is_wanted || block->needs_checkpoint || has_grown_since_checkpoint(worker, block) ||
+         worker->unsaved_work >= later(block->due, shortest_block_interval))) {
+        double began = clock_now();
+        save(worker, 0, NOTE_SAVED_AT_END, false);
+        /* Sending it costs about as much again. A block's `due` counts seconds of its own work. */
+        block->due = 2 * (clock_now() - began) / checkpoint_share;
+        worker->unsaved_work = 0;
+    }
+}
+
+/* True if the worker may well reach its ceiling before its next chance to retire. */
+static bool is_near_ceiling(vecenv_worker *worker)
+{
+    memory_trail *trail = &worker->memory;
+    uint64_t ceiling = atomic_load_explicit(&worker->port.channel->ceiling, memory_order_relaxed);
+    trail->chances++;
+    if (ceiling == 0) {
+        trail->anonymous = 0;
+        return false;
+    }
+    if (worker->began < trail->next_look) {
+        return false;
+    }
+    trail->next_look = worker->driver->is_block ? worker->began + block_look_period : 0;
+    uint64_t before = trail->anonymous;
+    trail->anonymous = memory_anonymous(getpid());
+    trail->stride -= trail->stride / 8;
+    /* A first episode loads much that later ones reuse. */
+    if (trail->chances > 2 && before > 0 && trail->anonymous > before + trail->stride) {
+        trail->stride = trail->anonymous - before;
+    }
+    return worker->steps > 0 && trail->anonymous + trail->stride + trail->stride / 2 >= ceiling;
+}
+
+bool checkpoints_retire(vecenv_worker *worker, bool has_resets)
+{
+    bool is_block = worker->driver->is_block;
+    bool has_chance = is_block ? !worker->units[0].is_forbidden : has_resets;
+    if (!worker->takes_notes || worker->has_error || !has_chance || !is_near_ceiling(worker)) {
+        return false;
+    }
+    size_t mark = worker->notes.size;
+    for (uint32_t unit = 0; unit < worker->unit_count; unit++) {
+        if ((is_block || worker->active[unit]) && !save(worker, unit, NOTE_SAVED_AT_END, false)) {
+            worker->notes.size = mark;
+            return false;
+        }
+    }
+    return true;
+}

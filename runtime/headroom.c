@@ -1,0 +1,175 @@
+/* Watches the memory that the container or the machine has left: warns when it will run out, and
+ * has workers retire if it is they who are using it up. */
+#include "ipc/clock.h"
+#include "runtime/supervisor.h"
+
+#define MIB ((double)(1 << 20))
+#define GIB ((double)(1 << 30))
+
+/* Growth is looked for over seconds, minutes and hours. Each horizon is this many spacings. */
+static const double trend_spacings[TREND_COUNT] = {0.3, 5, 100};
+static const double horizon_spacings = 100;
+static const double fastest_growth = 2 * GIB; /* a second; it sets how often to look */
+static const double least_worker_growth = 8 * MIB;
+
+/* What is to be left when a worker retires. */
+static double reserve_of(const memory_facts *room)
+{
+    return sooner((double)room->total / 10, 2 * GIB);
+}
+
+/* The slowest rate of the trend's intervals, so that a single leap is no growth. */
+static double sustained_growth(trend *self, double spacing, double now, double left)
+{
+    if (self->count == 0 || now - self->times[self->count - 1] >= spacing) {
+        if (self->count == TREND_POINTS) {
+            memmove(self->times, self->times + 1, --self->count * sizeof(double));
+            memmove(self->lefts, self->lefts + 1, self->count * sizeof(double));
+        }
+        self->times[self->count] = now;
+        self->lefts[self->count++] = left;
+    }
+    double growth = self->count == TREND_POINTS ? NEVER * NEVER : 0;
+    for (size_t i = 1; i < self->count; i++) {
+        growth = sooner(growth, (self->lefts[i - 1] - self->lefts[i]) /
+                                    (self->times[i] - self->times[i - 1]));
+    }
+    return growth;
+}
+
+static double growth_of(const seat *place)
+{
+    const footprint *own = &place->footprint;
+    bool counts = place->state == SEAT_RUNNING && own->settled_at > 0;
+    return counts ? later((double)own->anonymous - (double)own->marks[0], 0) : 0;
+}
+
+/* The marks are set each time that another reserve's worth is used up, and growth is counted from
+ * the last but one. So it is always the latest use that is put down to someone. */
+static void move_marks(supervisor *self, bool is_afresh)
+{
+    headroom *watch = &self->headroom;
+    watch->marks[0] = is_afresh ? watch->room.left : watch->marks[1];
+    watch->marks[1] = watch->room.left;
+    for (uint32_t i = 0; i < self->settings.num_workers; i++) {
+        footprint *own = &self->seats[i].footprint;
+        own->marks[0] = is_afresh ? own->anonymous : own->marks[1];
+        own->marks[1] = own->anonymous;
+    }
+    watch->has_marks = true;
+}
+
+/* The worker that has grown most, if the workers account for most of the latest use. */
+static const seat *find_culprit(const supervisor *self)
+{
+    const seat *most = &self->seats[0];
+    double sum = 0;
+    for (uint32_t i = 0; i < self->settings.num_workers; i++) {
+        sum += growth_of(&self->seats[i]);
+        most = growth_of(&self->seats[i]) > growth_of(most) ? &self->seats[i] : most;
+    }
+    double used = (double)self->headroom.marks[0] - (double)self->headroom.room.left;
+    return used > 0 && sum >= used / 2 ? most : NULL;
+}
+
+static bool is_guilty(const seat *place, const seat *culprit)
+{
+    const footprint *own = &place->footprint;
+    return culprit && growth_of(place) > 0 && growth_of(place) >= growth_of(culprit) / 2 &&
+           (double)own->anonymous >= (double)own->settled_anonymous + least_worker_growth;
+}
+
+static void set_ceilings(supervisor *self, const seat *culprit)
+{
+    const memory_facts *room = &self->headroom.room;
+    double growth = 0;
+    for (uint32_t i = 0; i < self->settings.num_workers; i++) {
+        growth += growth_of(&self->seats[i]);
+    }
+    for (uint32_t i = 0; i < self->settings.num_workers; i++) {
+        seat *place = &self->seats[i];
+        footprint *own = &place->footprint;
+        double spare = (double)room->left - reserve_of(room);
+        own->headroom_ceiling = is_guilty(place, culprit)
+                                    ? footprint_ceiling(own, spare * growth_of(place) / growth)
+                                    : 0;
+        if (place->state == SEAT_RUNNING) {
+            footprint_publish_ceiling(self, place);
+        }
+    }
+}
+
+static void warn(supervisor *self, double growth, const seat *culprit)
+{
+    notice news = {.kind = NOTICE_MEMORY_LOW,
+                   .env = culprit ? (int32_t)(culprit - self->seats) : NO_ENV,
+                   .memory = self->headroom.room};
+    news.memory.growth = growth;
+    tell_learner(self, &news, (vecenv_bytes){0});
+    self->headroom.has_warned = true;
+}
+
+/* The rate at which memory will run out within a horizon, or 0. */
+static double alarming_growth(headroom *watch, double now)
+{
+    double left = (double)watch->room.left;
+    double alarming = 0;
+    for (size_t i = 0; i < TREND_COUNT; i++) {
+        double growth = sustained_growth(&watch->trends[i], trend_spacings[i], now, left);
+        if (growth > 0 && left <= growth * trend_spacings[i] * horizon_spacings) {
+            alarming = later(alarming, growth);
+        }
+    }
+    return alarming;
+}
+
+static void look(supervisor *self, double now)
+{
+    headroom *watch = &self->headroom;
+    watch->room = memory_headroom(&self->scope);
+    double growth = alarming_growth(watch, now);
+    /* Workers are looked at only once half is gone, since that costs more. */
+    bool is_tight = watch->room.left < watch->room.total / 2;
+    if (!is_tight) {
+        if (watch->has_marks) {
+            set_ceilings(self, NULL);
+        }
+        watch->has_marks = false;
+        return;
+    }
+    for (uint32_t i = 0; i < self->settings.num_workers; i++) {
+        if (self->seats[i].state == SEAT_RUNNING) {
+            footprint_look(self, &self->seats[i]);
+        }
+    }
+    bool is_afresh = !watch->has_marks;
+    if (is_afresh ||
+        (double)watch->room.left + reserve_of(&watch->room) < (double)watch->marks[1]) {
+        move_marks(self, is_afresh);
+    }
+    const seat *culprit = find_culprit(self);
+    set_ceilings(self, culprit);
+    if (growth > 0 && !watch->has_warned && watch->marks[0] > watch->room.left) {
+        warn(self, growth, culprit);
+    }
+}
+
+double headroom_watch(supervisor *self)
+{
+    headroom *watch = &self->headroom;
+    double began = clock_now();
+    if (!self->settings.memory_check || !self->replacing || self->closing) {
+        return NEVER;
+    }
+    if (began >= watch->next_look) {
+        look(self, began);
+        double rest = later((double)watch->room.left / fastest_growth, (clock_now() - began) * 50);
+        watch->next_look = began + sooner(later(rest, 0.05), 2);
+    }
+    return watch->next_look - clock_now();
+}
+
+bool headroom_is_short(const memory_facts *room)
+{
+    return room->total > 0 && (double)room->left < reserve_of(room);
+}

@@ -1,0 +1,196 @@
+#include "runtime/memory.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "runtime/children.h"
+
+enum { FILE_SIZE = 16 << 10, KIB = 1024 };
+
+/* The number after `key` at the start of a line. */
+static bool find_number(const char *content, const char *key, uint64_t *number)
+{
+    size_t size = strlen(key);
+    for (const char *at = content; (at = strstr(at, key)); at += size) {
+        if ((at == content || at[-1] == '\n') && (at[size] == ' ' || at[size] == '\t')) {
+            *number = strtoull(at + size, NULL, 10);
+            return true;
+        }
+    }
+    return false;
+}
+
+static uint64_t number_in(const char *content, const char *key)
+{
+    uint64_t number = 0;
+    find_number(content, key, &number);
+    return number;
+}
+
+static FILE *open_under(const char *root, const char *path)
+{
+    char whole[PATH_MAX];
+    snprintf(whole, sizeof whole, "%s%s", root, path);
+    return fopen(whole, "re");
+}
+
+static bool lists_memory(char *names)
+{
+    for (const char *name; (name = strsep(&names, ",\n"));) {
+        if (strcmp(name, "memory") == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Lines are "id:controllers:path". A version 1 memory controller wins, as it does in the kernel. */
+static int find_own_cgroup(const char *root, char path[PATH_MAX])
+{
+    FILE *file = open_under(root, "/proc/self/cgroup");
+    int version = 0;
+    for (char line[PATH_MAX]; file && version != 1 && fgets(line, sizeof line, file);) {
+        char *rest = line;
+        strsep(&rest, ":");
+        char *controllers = strsep(&rest, ":");
+        int found = !rest ? 0 : !*controllers ? 2 : lists_memory(controllers);
+        if (found) {
+            version = found;
+            snprintf(path, PATH_MAX, "%s", strsep(&rest, "\n"));
+        }
+    }
+    if (file) {
+        fclose(file);
+    }
+    return version;
+}
+
+/* "id parent device root point options... - type source options" */
+static bool match_mount(memory_scope *scope, char *line, int version, const char *path)
+{
+    char *tail = strstr(line, version == 2 ? " - cgroup2 " : " - cgroup ");
+    if (!tail || (version == 1 && !lists_memory(strrchr(tail, ' ') + 1))) {
+        return false;
+    }
+    const char *fields[5];
+    for (size_t i = 0; i < 5; i++) {
+        fields[i] = line ? strsep(&line, " ") : "";
+    }
+    /* In a container, the mount may show only the container's own part of the tree. */
+    size_t hidden = strcmp(fields[3], "/") == 0 ? 0 : strlen(fields[3]);
+    bool is_below =
+        strncmp(path, fields[3], hidden) == 0 && path[hidden] == '/' && path[hidden + 1];
+    snprintf(scope->folder, sizeof scope->folder, "%s%s%s", scope->root, fields[4],
+             is_below ? path + hidden : "");
+    scope->mount_size = strlen(scope->root) + strlen(fields[4]);
+    return true;
+}
+
+void memory_scope_find(memory_scope *scope, const char *root)
+{
+    *scope = (memory_scope){.root = root};
+    char path[PATH_MAX];
+    int version = find_own_cgroup(root, path);
+    FILE *file = version ? open_under(root, "/proc/self/mountinfo") : NULL;
+    for (char line[2 * PATH_MAX]; file && !scope->version && fgets(line, sizeof line, file);) {
+        scope->version = match_mount(scope, line, version, path) ? version : 0;
+    }
+    if (file) {
+        fclose(file);
+    }
+}
+
+/* A level is the length of a cgroup's folder: the process's own, and then each ancestor's. */
+static size_t own_level(const memory_scope *scope)
+{
+    return scope->version ? strlen(scope->folder) : 0;
+}
+
+static size_t level_above(const memory_scope *scope, size_t level)
+{
+    const char *slash = level > scope->mount_size ? memrchr(scope->folder, '/', level) : NULL;
+    return slash ? (size_t)(slash - scope->folder) : 0;
+}
+
+static bool read_at(const memory_scope *scope, size_t level, const char *name,
+                    char content[FILE_SIZE])
+{
+    return read_text(content, FILE_SIZE, "%.*s/memory.%s", (int)level, scope->folder, name);
+}
+
+static void tighten(const memory_scope *scope, size_t level, uint64_t machine, memory_facts *room)
+{
+    char content[FILE_SIZE];
+    bool is_old = scope->version == 1;
+    read_at(scope, level, is_old ? "limit_in_bytes" : "max", content);
+    uint64_t limit = strtoull(content, NULL, 10);
+    if (limit == 0 || (machine > 0 && limit >= machine) ||
+        !read_at(scope, level, is_old ? "usage_in_bytes" : "current", content)) {
+        return;
+    }
+    uint64_t used = strtoull(content, NULL, 10);
+    read_at(scope, level, "stat", content);
+    uint64_t cache = number_in(content, is_old ? "total_inactive_file" : "inactive_file") +
+                     number_in(content, is_old ? "total_active_file" : "active_file") +
+                     number_in(content, "slab_reclaimable");
+    used -= cache < used ? cache : used;
+    uint64_t left = limit > used ? limit - used : 0;
+    if (room->total == 0 || left < room->left) {
+        *room = (memory_facts){.left = left, .total = limit, .is_container = true};
+    }
+}
+
+memory_facts memory_headroom(const memory_scope *scope)
+{
+    char content[FILE_SIZE];
+    memory_facts room = {0};
+    read_text(content, sizeof content, "%s/proc/meminfo", scope->root);
+    if (find_number(content, "MemAvailable:", &room.left)) {
+        room.left = (room.left + number_in(content, "SwapFree:")) * KIB;
+        room.total = (number_in(content, "MemTotal:") + number_in(content, "SwapTotal:")) * KIB;
+    }
+    uint64_t machine = room.total;
+    for (size_t level = own_level(scope); level > 0; level = level_above(scope, level)) {
+        tighten(scope, level, machine, &room);
+    }
+    return room;
+}
+
+uint64_t memory_oom_kills(const memory_scope *scope, bool *is_own)
+{
+    char content[FILE_SIZE];
+    uint64_t kills = 0;
+    *is_own = true;
+    for (size_t level = own_level(scope); level > 0; level = level_above(scope, level)) {
+        read_at(scope, level, scope->version == 1 ? "oom_control" : "events", content);
+        if (find_number(content, "oom_kill", &kills)) {
+            return kills;
+        }
+    }
+    *is_own = false;
+    read_text(content, sizeof content, "%s/proc/vmstat", scope->root);
+    return number_in(content, "oom_kill");
+}
+
+uint64_t memory_anonymous(pid_t pid)
+{
+    /* In pages: size, resident, and those of them that are of files or shared. */
+    char content[128];
+    char *at = content;
+    read_text(content, sizeof content, "/proc/%d/statm", (int)pid);
+    strtoull(at, &at, 10);
+    uint64_t resident = strtoull(at, &at, 10);
+    uint64_t shared = strtoull(at, &at, 10);
+    return resident > shared ? (resident - shared) * (uint64_t)sysconf(_SC_PAGESIZE) : 0;
+}
+
+uint64_t memory_held(pid_t pid, uint64_t inherited)
+{
+    char content[4096];
+    bool is_exact = read_text(content, sizeof content, "/proc/%d/smaps_rollup", (int)pid);
+    uint64_t own = (number_in(content, "Private_Dirty:") + number_in(content, "SwapPss:")) * KIB;
+    /* What it has allocated stops being private once it forks a child of its own. */
+    uint64_t anonymous = is_exact ? number_in(content, "Anonymous:") * KIB : memory_anonymous(pid);
+    return anonymous > inherited && anonymous - inherited > own ? anonymous - inherited : own;
+}

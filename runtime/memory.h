@@ -1,0 +1,34 @@
+/* What the kernel says about memory: of the cgroup or the machine, and of a process. */
+#ifndef RUNTIME_MEMORY_H
+#define RUNTIME_MEMORY_H
+
+#include <limits.h>
+#include <sys/types.h>
+
+#include "runtime/protocol.h"
+
+/* Where this process's memory is accounted. */
+typedef struct memory_scope {
+    const char *root;      /* goes before every path; "" but in tests */
+    int version;           /* of cgroups; 0 if there is no memory controller */
+    char folder[PATH_MAX]; /* of its own cgroup */
+    size_t mount_size;     /* of the part of that which is the mount point */
+} memory_scope;
+
+void memory_scope_find(memory_scope *scope, const char *root);
+
+/* Fills in `left`, `total` and `is_container` for the tightest of the limits that apply. Cache that
+ * the kernel can reclaim counts as left. */
+memory_facts memory_headroom(const memory_scope *scope);
+
+/* The kernel's OOM kills so far. Unless `is_own`, they may have been anywhere on the machine. */
+uint64_t memory_oom_kills(const memory_scope *scope, bool *is_own);
+
+/* Cheap, but it counts the pages that came through a fork. */
+uint64_t memory_anonymous(pid_t pid);
+
+/* What ending the process would free. It costs about 8 ms for each GiB that is mapped. `inherited`
+ * is the anonymous memory that it was forked with. */
+uint64_t memory_held(pid_t pid, uint64_t inherited);
+
+#endif

@@ -1,0 +1,124 @@
+/* What a worker tells the journal about each command: how long it took, and what came out. */
+#include "ipc/clock.h"
+#include "runtime/digest.h"
+#include "runtime/worker.h"
+
+/* What a unit gave in a command that raised is of no account. */
+static const unit_digest raised = {UINT32_MAX, UINT32_MAX};
+
+void vecenv_worker_note_method(vecenv_worker *worker, uint32_t env)
+{
+    if (worker->takes_notes && !atomic_load(&worker->port.channel->status.replaying)) {
+        record_append(&worker->notes, env, NOTE_METHOD, (vecenv_bytes){0});
+    }
+}
+
+void vecenv_worker_add_generator(vecenv_worker *worker, vecenv_generator generator)
+{
+    require(generators_add(&worker->generators, generator), EXIT_NO_RESOURCES);
+}
+
+void notes_begin(vecenv_worker *worker)
+{
+    if (worker->takes_notes) {
+        worker->began = clock_now();
+        memset(worker->digests, 0, worker->unit_count * sizeof *worker->digests);
+    }
+}
+
+void notes_digest_records(vecenv_worker *worker)
+{
+    vecenv_bytes in = buffer_bytes(&worker->reply);
+    for (record next; worker->takes_notes && record_take(&in, &next);) {
+        uint32_t unit = unit_of(worker, next.env);
+        unit_digest *own = &worker->digests[unit];
+        if (next.part == VECENV_PART_OBJECTS) {
+            own->observation = digest_bytes(own->observation, next.value.data, next.value.size);
+        } else if (next.part == VECENV_PART_FINAL_OBSERVATION) {
+            own->outcome = digest_bytes(own->outcome, next.value.data, next.value.size);
+        } else if (next.part == VECENV_PART_ERROR) {
+            worker->units[unit].has_raised = true;
+        }
+    }
+}
+
+static void digest_observations(vecenv_worker *worker, const slot *out, uint32_t env, size_t rows)
+{
+    uint32_t *digest = &worker->digests[unit_of(worker, env)].observation;
+    for (size_t i = 0; i < worker->observation.leaf_count; i++) {
+        size_t size = worker->observation.leaves[i].row_size;
+        *digest =
+            digest_bytes(*digest, (const uint8_t *)out->observations[i] + env * size, rows * size);
+    }
+}
+
+static void digest_whole_block(vecenv_worker *worker, const slot *out)
+{
+    uint32_t *digest = &worker->digests[0].outcome;
+    digest_observations(worker, out, 0, worker->env_count);
+    *digest = digest_bytes(*digest, out->rewards, worker->env_count * sizeof(double));
+    *digest = digest_bytes(*digest, out->terminated, worker->env_count);
+    *digest = digest_bytes(*digest, out->truncated, worker->env_count);
+}
+
+static void digest_row(vecenv_worker *worker, const command *order, uint32_t env)
+{
+    const slot *out = order->out;
+    digest_observations(worker, out, env, 1);
+    if (order->tasks[env] != TASK_REOPEN) {
+        uint32_t *digest = &worker->digests[unit_of(worker, env)].outcome;
+        uint64_t reward;
+        memcpy(&reward, &out->rewards[env], sizeof reward);
+        uint64_t flags = (uint64_t)out->terminated[env] << 8 | out->truncated[env];
+        *digest = (uint32_t)mix(flags << 32 | *digest, reward);
+    }
+}
+
+void notes_digest_rows(vecenv_worker *worker, const command *order)
+{
+    if (worker->driver->is_block && !memchr(order->tasks, TASK_SKIP, worker->env_count) &&
+        !memchr(order->tasks, TASK_REOPEN, worker->env_count)) {
+        digest_whole_block(worker, order->out);
+    } else {
+        for (uint32_t env = 0; env < worker->env_count; env++) {
+            if (order->tasks[env] != TASK_SKIP) {
+                digest_row(worker, order, env);
+            }
+        }
+    }
+    for (uint32_t i = 0; worker->has_error && i < worker->unit_count; i++) {
+        worker_unit *unit = &worker->units[i];
+        worker->digests[i] = unit->has_raised ? raised : worker->digests[i];
+        unit->has_raised = false;
+        /* An error cuts a command short, which a replay of only some envs would not repeat. */
+        unit->needs_checkpoint = true;
+    }
+}
+
+void notes_end(vecenv_worker *worker, const command *order)
+{
+    if (!worker->takes_notes) {
+        return;
+    }
+    bool moves_envs = order->kind == COMMAND_RESET || order->kind == COMMAND_STEP;
+    if (moves_envs) {
+        notes_digest_records(worker);
+        notes_digest_rows(worker, order);
+    }
+    if (worker->follows_draws) {
+        generators_note_draws(&worker->generators, 2 * (uint64_t)worker->env_count, &worker->draws);
+    }
+    if (worker->draws.size > 0 || worker->draws.failed) {
+        require(!worker->draws.failed, EXIT_NO_RESOURCES);
+        record_append(&worker->notes, 0, NOTE_DRAWS, buffer_bytes(&worker->draws));
+        buffer_clear(&worker->draws);
+    }
+    double seconds = clock_now() - worker->began;
+    size_t mark = record_begin(&worker->notes, 0, NOTE_OUTCOME);
+    buffer_append(&worker->notes, &seconds, sizeof seconds);
+    buffer_append(&worker->notes, worker->digests,
+                  moves_envs ? worker->unit_count * sizeof *worker->digests : 0);
+    record_end(&worker->notes, mark);
+    worker->unsaved_work += seconds;
+    checkpoints_after_command(worker, order->head.wants_checkpoints);
+}

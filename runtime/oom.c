@@ -1,0 +1,78 @@
+/* Tells the kernel's OOM kills from other SIGKILLs, which look the same to a parent.
+ *
+ * The kernel counts its kills, and raises the count just before it sends the signal. A rise is put
+ * down to a worker that is dying when it is seen, or at the next look; after that it was someone
+ * else's.
+ */
+#include <fcntl.h>
+
+#include "ipc/clock.h"
+#include "runtime/children.h"
+#include "runtime/supervisor.h"
+
+static const double count_period = 0.25;
+
+void oom_volunteer(void)
+{
+    int file = open("/proc/self/oom_score_adj", O_WRONLY | O_CLOEXEC);
+    if (file >= 0) {
+        (void)!write(file, "1000", 4);
+        close(file);
+    }
+}
+
+static void count_kills(supervisor *self)
+{
+    oom_tally *tally = &self->oom;
+    uint64_t kills = memory_oom_kills(&self->scope, &tally->is_own);
+    if (tally->next_count > 0 && kills > tally->kills) {
+        tally->unclaimed += kills - tally->kills;
+        tally->expiry = clock_now() + count_period;
+    }
+    tally->kills = kills;
+    tally->next_count = clock_now() + count_period;
+}
+
+static void claim(oom_tally *tally, seat *place)
+{
+    if (tally->unclaimed > 0 && !place->may_be_oom_victim) {
+        tally->unclaimed--;
+        place->may_be_oom_victim = true;
+    }
+}
+
+void oom_watch(supervisor *self)
+{
+    oom_tally *tally = &self->oom;
+    if (clock_now() < tally->next_count) {
+        return;
+    }
+    count_kills(self);
+    for (uint32_t i = 0; tally->unclaimed > 0 && i < self->settings.num_workers; i++) {
+        if (self->seats[i].state == SEAT_RUNNING && process_is_being_killed(self->seats[i].pid)) {
+            claim(tally, &self->seats[i]);
+        }
+    }
+    if (clock_now() >= tally->expiry) {
+        tally->unclaimed = 0;
+    }
+}
+
+void oom_examine(supervisor *self, seat *place)
+{
+    count_kills(self);
+    claim(&self->oom, place);
+    if (!place->may_be_oom_victim) {
+        return;
+    }
+    /* The machine's count also rises for a kill in any container, so the machine must have been
+     * short of memory too. What the worker held is free again by now. */
+    memory_facts room = memory_headroom(&self->scope);
+    memory_facts before = room;
+    before.left -= before.left < place->death.rss_bytes ? before.left : place->death.rss_bytes;
+    if (self->oom.is_own || headroom_is_short(&before) || headroom_is_short(&self->headroom.room)) {
+        room.growth = place->death.memory.growth;
+        place->death.cause = CAUSE_KERNEL_OOM;
+        place->death.memory = room;
+    }
+}

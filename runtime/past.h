@@ -1,0 +1,53 @@
+/* The past: all that a replacement needs to become its predecessor. The learner writes it, and
+ * replay.c acts on it. Crash records store it, so a change here needs a new record version.
+ *
+ * It is a list of three lists, whose items are lists of these fields:
+ *
+ *   units     the number of the first command to repeat; whether the checkpoint was taken within
+ *             that command, at the unit's reset; whether to replay it at all; the checkpoint, or
+ *             none for a unit that is as it was built
+ *   envs      a seed for its very first reset, or none; a seed for a fresh start, or none in the
+ *             first process; whether it is to start afresh whatever the replay finds; its orders
+ *   commands  a journal_entry
+ *
+ * An order is a set_attr or a call, which outlives the checkpoints: the command's number, its kind,
+ * the name, and the value or the arguments.
+ *
+ * A checkpoint is a list: the shared generators' states, and for each env of the unit the seed
+ * that its next reset is owed, or none, and what the driver saved.
+ */
+#ifndef RUNTIME_PAST_H
+#define RUNTIME_PAST_H
+
+#include "runtime/protocol.h"
+
+enum { UNIT_FIELDS = 4, ENV_FIELDS = 4, ORDER_FIELDS = 4, ENTRY_FIELDS = 9 };
+
+typedef struct journal_entry {
+    uint64_t number;
+    enum message_kind kind;
+    command_head head; /* its action_count, has_arguments and reset_finished */
+    vecenv_bytes tasks;
+    vecenv_bytes operands; /* the command's values */
+    vecenv_bytes digests;  /* a unit_digest for each unit; nothing if there is none to compare */
+    vecenv_bytes draws;
+} journal_entry;
+
+typedef struct standing_order {
+    uint64_t number;
+    enum message_kind kind;
+    const char *name;
+    vecenv_bytes value;
+} standing_order;
+
+void entry_write(vecenv_buffer *out, const journal_entry *entry);
+bool entry_take(vecenv_bytes *in, journal_entry *entry);
+
+/* Fills in all but the number, the digests and the draws from a command as it is sent. */
+bool entry_of_command(enum message_kind kind, vecenv_bytes command, uint32_t env_count,
+                      journal_entry *entry);
+
+void order_write(vecenv_buffer *out, const standing_order *order);
+bool order_take(vecenv_bytes *in, standing_order *order);
+
+#endif

@@ -1,0 +1,63 @@
+/* Reports an operation that has no deadline and takes far too long, without disturbing it. */
+#include "ipc/clock.h"
+#include "runtime/children.h"
+#include "runtime/supervisor.h"
+
+/* A signal would cut a sleeping system call short. So a worker that is asleep, and whose stack is
+ * therefore at rest, is asked through its heartbeat thread. */
+static bool ask_gently(const supervisor *self, seat *place)
+{
+    char state = process_state(place->pid);
+    pid_t thread = state == 'R' ? place->pid : atomic_load(&status_of(self, place)->beat_thread);
+    return state != 't' && state != 'T' && ask_for_stack(place, thread);
+}
+
+static void report(supervisor *self, seat *place)
+{
+    char stack[STACK_KEPT];
+    size_t size = take_stack(self, place, stack);
+    tell_learner(self, &place->stall.news, (vecenv_bytes){(const uint8_t *)stack, size});
+    place->stall.awaits_stack = false;
+}
+
+static void begin_report(supervisor *self, seat *place)
+{
+    stall *own = &place->stall;
+    record_activity(self, place);
+    own->news = place->death;
+    own->news.kind = NOTICE_STALLED;
+    own->news.seconds = place->stuck;
+    own->news.cpu_share = (process_cpu_seconds(place->pid) - own->cpu_seconds) /
+                          later(clock_now() - own->since, 1e-3);
+    memory_facts room = memory_headroom(&self->scope);
+    own->news.memory = headroom_is_short(&room) ? room : (memory_facts){0};
+    own->awaits_stack = ask_gently(self, place);
+    if (!own->awaits_stack) {
+        report(self, place);
+    }
+}
+
+void watch_stall(supervisor *self, seat *place, bool may_stall)
+{
+    stall *own = &place->stall;
+    if (own->awaits_stack) {
+        if (stack_is_complete(self, place)) {
+            report(self, place);
+        }
+        return;
+    }
+    if (!may_stall || place->stuck == 0 || own->next_report == 0) {
+        own->next_report = self->settings.stall_warning;
+        own->since = 0;
+        return;
+    }
+    /* CPU use is taken over the second half of the wait. */
+    if (own->since == 0 && place->stuck >= own->next_report / 2) {
+        own->since = clock_now();
+        own->cpu_seconds = process_cpu_seconds(place->pid);
+    } else if (place->stuck >= own->next_report) {
+        begin_report(self, place);
+        own->next_report = 2 * place->stuck;
+        own->since = 0;
+    }
+}

@@ -1,0 +1,34 @@
+/* Sentences for people. What does not fit is cut off. */
+#ifndef RUNTIME_TEXT_H
+#define RUNTIME_TEXT_H
+
+#include "runtime/protocol.h"
+
+enum { TEXT_SIZE = 1536 };
+
+typedef struct text {
+    char data[TEXT_SIZE];
+    size_t size;
+} text;
+
+__attribute__((format(printf, 2, 3))) void say(text *out, const char *format, ...);
+
+/* "1.9 GiB", "12 min" */
+void say_bytes(text *out, double bytes);
+void say_duration(text *out, double seconds);
+
+/* "the container allows 16.0 GiB" */
+void say_capacity(text *out, const memory_facts *memory);
+
+/* An env's encoded error, as its type and message. */
+void say_error(text *out, vecenv_bytes error);
+
+/* What a replay found, as a predicate: "gave another observation on replay, after 3 steps". */
+void say_verdict(text *out, replay_verdict verdict, const char *detail);
+
+static inline const char *plural(uint64_t count)
+{
+    return count == 1 ? "" : "s";
+}
+
+#endif
