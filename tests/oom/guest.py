@@ -1,0 +1,65 @@
+"""Runs the scenarios and prints their verdicts. It is the guest's process 1.
+
+Usage: guest.py GUEST TEXT C_LEARNER FILLER
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import signal
+import sys
+import termios
+import textwrap
+import time
+import traceback
+from pathlib import Path
+
+import machine
+import python_learner
+import scenarios
+
+SECONDS_FOR_A_SCENARIO = 90
+
+
+def give_up(signal_number, frame):
+    raise TimeoutError(f"The scenario took more than {SECONDS_FOR_A_SCENARIO} s.")
+
+
+def run(case: scenarios.Case, serve, filler: Path) -> None:
+    began = time.monotonic()
+    lab = scenarios.Lab(case.cgroups, case.api, serve, filler)
+    verdict, details = "PASS", ""
+    signal.alarm(SECONDS_FOR_A_SCENARIO)
+    try:
+        with contextlib.closing(lab):
+            case.function(lab, **case.arguments)
+    except Exception:
+        verdict, details = "FAIL", traceback.format_exc() + lab.transcript()
+    signal.alarm(0)
+    print(f"{verdict} {case.name} ({time.monotonic() - began:.1f} s)")
+    print(textwrap.indent(details, "    | "), end="", flush=True)
+
+
+def main(guest: str, only: str, c_learner: str, filler: str) -> None:
+    if os.getpid() != 1 or not Path("/guest/command").exists():
+        sys.exit("This exhausts the machine's memory, so it runs only under `make test-oom`.")
+    machine.set_oom_score_adj(-1000)
+    signal.signal(signal.SIGALRM, give_up)
+    # Imports are slow under emulation, so each Python learner is a fork of this process.
+    gc.freeze()
+    machine.pin_own_pages()
+    serve = {"c": lambda: os.execv(c_learner, [c_learner]), "python": python_learner.serve}
+    for cgroups in scenarios.GUESTS[guest]:
+        machine.mount_cgroups(cgroups)
+        for case in scenarios.cases(guest, only):
+            if case.cgroups == cgroups:
+                run(case, serve[case.api], Path(filler))
+    print(scenarios.CLOSING_MARKER, flush=True)
+    termios.tcdrain(sys.stdout)
+    os.execv("/guest/busybox", ["reboot", "-f"])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

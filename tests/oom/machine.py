@@ -1,0 +1,172 @@
+"""The guest's cgroups, processes and OOM kills, as its root sees them."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import os
+import signal
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Callable
+
+MIB = 1 << 20
+CGROUP_FOLDER = Path("/sys/fs/cgroup")
+ROOTS = {"v2": CGROUP_FOLDER, "v1": CGROUP_FOLDER / "memory"}
+CLONE_NEWNS, CLONE_NEWCGROUP, MS_BIND, MNT_DETACH = 0x20000, 0x2000000, 0x1000, 2
+PR_SET_DUMPABLE = 4
+MCL_CURRENT, MCL_ONFAULT = 1, 4
+NOBODY = 65534
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_numbers = itertools.count()
+
+
+def _call(function: str, *arguments) -> None:
+    encoded = [os.fsencode(each) if isinstance(each, (str, Path)) else each for each in arguments]
+    if getattr(_libc, function)(*encoded) != 0:
+        raise OSError(ctypes.get_errno(), f"{function}{arguments} failed")
+
+
+def _mount(kind: str, folder: Path, options: str = "") -> None:
+    folder.mkdir(exist_ok=True)
+    _call("mount", kind, folder, kind, 0, options)
+
+
+def mount_cgroups(version: str) -> None:
+    if version == "v2":
+        _mount("cgroup2", CGROUP_FOLDER)
+    elif version == "v1":
+        # systemd's hybrid layout, in which a v2 hierarchy with no controller is a decoy.
+        _mount("tmpfs", CGROUP_FOLDER)
+        _mount("cgroup2", CGROUP_FOLDER / "unified")
+        _mount("cgroup", CGROUP_FOLDER / "cpu,cpuacct", "cpu,cpuacct")
+        _mount("cgroup", ROOTS["v1"], "memory")
+
+
+def _field(file: str, name: str) -> int:
+    lines = Path(file).read_text().splitlines()
+    return next(int(words[1]) for words in map(str.split, lines) if words[0] == name)
+
+
+def oom_kills() -> int:
+    return _field("/proc/vmstat", "oom_kill")
+
+
+def available_memory() -> int:
+    return _field("/proc/meminfo", "MemAvailable:") * 1024
+
+
+def set_oom_score_adj(value: int) -> None:
+    Path("/proc/self/oom_score_adj").write_text(str(value))
+
+
+def pin_own_pages() -> None:
+    """Without this, a machine that is nearly full rereads Python's code from 9p for a minute."""
+    _call("mlockall", MCL_CURRENT | MCL_ONFAULT)
+
+
+def drop_privileges() -> None:
+    """Becomes the project's owner, who can read its files, or nobody if that is root."""
+    user = os.stat(__file__).st_uid or NOBODY
+    os.setgroups([])
+    os.setgid(user)
+    os.setuid(user)
+    # An exec would do this. Without it, root would go on owning the files in /proc/self.
+    _call("prctl", PR_SET_DUMPABLE, 1, 0, 0, 0)
+
+
+class Cgroup:
+    """A new memory cgroup. With `dies_whole`, v2 kills all of its processes at an OOM."""
+
+    def __init__(
+        self,
+        version: str,
+        limit: int | None = None,
+        parent: Cgroup | None = None,
+        dies_whole: bool = False,
+    ) -> None:
+        self.version = version
+        above = parent.path if parent else ROOTS[version]
+        if version == "v2":
+            (above / "cgroup.subtree_control").write_text("+memory")
+        self.path = above / f"job-{next(_numbers)}"
+        self.path.mkdir()
+        if limit:
+            self._file(v2="memory.max", v1="memory.limit_in_bytes").write_text(str(limit))
+        if dies_whole and version == "v2":
+            (self.path / "memory.oom.group").write_text("1")
+
+    def _file(self, **names: str) -> Path:
+        return self.path / names[self.version]
+
+    def usage(self) -> int:
+        return int(self._file(v2="memory.current", v1="memory.usage_in_bytes").read_text())
+
+    def join(self) -> None:
+        (self.path / "cgroup.procs").write_text("0")
+
+    @contextlib.contextmanager
+    def visited(self) -> Iterator[None]:
+        self.join()
+        try:
+            yield
+        finally:
+            (ROOTS[self.version] / "cgroup.procs").write_text("0")
+
+    def contain(self) -> None:
+        """Hides all that is above this cgroup from the caller, in the way that Docker does."""
+        root = ROOTS[self.version]
+        if self.version == "v2":
+            _call("unshare", CLONE_NEWNS | CLONE_NEWCGROUP)
+            _call("umount2", root, MNT_DETACH)
+            _mount("cgroup2", root)
+        else:
+            _call("unshare", CLONE_NEWNS)
+            Path("/guest/cgroup").mkdir(exist_ok=True)
+            _call("mount", self.path, "/guest/cgroup", None, MS_BIND, None)
+            _call("umount2", root, MNT_DETACH)
+            _call("mount", "/guest/cgroup", root, None, MS_BIND, None)
+            _call("umount2", "/guest/cgroup", MNT_DETACH)
+
+
+def start(work: Callable[[], object], cgroup: Cgroup | None) -> int:
+    """Runs `work` in a child process, and returns its pid."""
+    pid = os.fork()
+    if pid:
+        return pid
+    try:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        set_oom_score_adj(0)
+        if cgroup:
+            cgroup.join()
+        work()
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def oom_kill_a_stranger(cgroup: Cgroup | None) -> None:
+    """Returns once the kernel has killed a new process, and no other, for lack of memory."""
+
+    def hoard() -> None:
+        set_oom_score_adj(1000)
+        kept = []
+        while True:
+            kept.append(b"x" * MIB)
+
+    before = oom_kills()
+    _, status = os.waitpid(start(hoard, cgroup), 0)
+    assert os.waitstatus_to_exitcode(status) == -signal.SIGKILL
+    assert oom_kills() == before + 1
+
+
+def reap_all() -> None:
+    """Process 1 inherits every orphan, so this returns only when a pool has left none behind."""
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.wait()

@@ -1,0 +1,138 @@
+"""The learner that uses the Python class, with Python envs. learner.py lists its commands."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+
+import gymnasium
+import numpy as np
+
+import vecenv
+
+KINDS = {
+    vecenv.WorkerOOMError: "oom",
+    vecenv.WorkerKilledError: "killed",
+    vecenv.MemoryBudgetError: "budget",
+}
+EVENTS = {"memory will run out": "low", "recycled": "recycled"}
+
+
+class Synthetic(gymnasium.Env):
+    """As much of native/Synthetic-v0 as the scenarios use. A leak recurs in every replacement."""
+
+    def __init__(
+        self,
+        index,
+        episode_length=100,
+        failure="none",
+        fail_in="step",
+        fail_at=1,
+        fail_env=0,
+        fail_times=-1,
+        leak_bytes=1 << 20,
+    ):
+        assert fail_times == -1
+        self.observation_space = gymnasium.spaces.Box(0, np.inf, (1,), np.float32)
+        self.action_space = gymnasium.spaces.Discrete(2)
+        self.episode_length = episode_length
+        self.leaks_in = fail_in if failure == "leak" and fail_env in (-1, index) else None
+        self.visits_left = fail_at
+        self.leak_bytes = leak_bytes
+        self.leaked = []
+        self.visit("start")
+
+    def visit(self, place):
+        if place == self.leaks_in:
+            self.visits_left -= 1
+            if self.visits_left <= 0:
+                self.leaked.append(b"x" * self.leak_bytes)
+
+    def observe(self):
+        return np.array([self.tag + self.steps], np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.tag, self.steps = self.np_random.integers(1 << 20), 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.steps += 1
+        self.visit("step")
+        return self.observe(), 1.0 + action, self.steps >= self.episode_length, False, {}
+
+
+def say(*words) -> None:
+    os.write(1, " ".join(map(str, words)).replace("\n", " ").encode() + b"\n")
+
+
+def kind_of(error: Exception) -> str:
+    return KINDS.get(type(error), type(error).__name__)
+
+
+class EventReporter(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        kinds = [kind for words, kind in EVENTS.items() if words in message]
+        if kinds and record.levelno == logging.WARNING:
+            say("event", kinds[0], message)
+        else:
+            say("log", message)
+
+
+class Commands:
+    def __init__(self) -> None:
+        self.steps = 0
+        self.faults_told = 0
+        self.kept = []
+        self.envs = None
+
+    def open(self, num_envs, memory_check, *words):
+        pairs = (word.split("=") for word in words)
+        options = {name: value if value.isalpha() else int(value) for name, value in pairs}
+        context = options.pop("context", "fork")
+        factories = [functools.partial(Synthetic, i, **options) for i in range(int(num_envs))]
+        self.envs = vecenv.AsyncVectorEnv(
+            factories, context=context, memory_check=memory_check == "1"
+        )
+        self.envs.reset(seed=0)
+        return []
+
+    def step(self):
+        self.steps += 1
+        actions = np.full(self.envs.num_envs, self.steps % 2)
+        *columns, _ = self.envs.step(actions)
+        return [
+            f"{observation[0]:.0f},{reward:.0f},{int(terminated)},{int(truncated)}"
+            for observation, reward, terminated, truncated in zip(*columns)
+        ]
+
+    def pids(self):
+        return self.envs.worker_pids
+
+    def grow(self, size):
+        self.kept.append(b"x" * int(size))
+        return []
+
+    def close(self):
+        self.envs.close()
+        return []
+
+    def tell_faults(self) -> None:
+        for fault in self.envs.faults[self.faults_told :] if self.envs else []:
+            say("fault", kind_of(fault), fault.recovery, fault.pid, fault)
+            self.faults_told += 1
+
+
+def serve() -> None:
+    logging.getLogger("vecenv").addHandler(EventReporter())
+    commands = Commands()
+    for line in os.fdopen(0, closefd=False):
+        name, *arguments = line.split()
+        try:
+            answer = ["ok", *getattr(commands, name)(*arguments)]
+        except Exception as error:
+            answer = ["error", kind_of(error), error]
+        commands.tell_faults()
+        say(*answer)
