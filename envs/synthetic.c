@@ -17,6 +17,10 @@ static const char *const failures[] = {"none", "segfault", "abort", "exit",
 enum place { IN_STEP, IN_RESET, IN_START, IN_CALL, IN_CLOSE, PLACE_COUNT };
 static const char *const places[] = {"step", "reset", "start", "call", "close", NULL};
 
+enum replay { EXACT, FORBIDDEN, OTHER_OBSERVATION, OTHER_REWARD };
+static const char *const replays[] = {"exact", "forbidden", "other_observation", "other_reward",
+                                      NULL};
+
 /* Small enough that a float32 holds the tag plus the step exactly. */
 enum { TAG_COUNT = 1 << 20, EXIT_CODE = 3, EVERY = -1 };
 
@@ -42,6 +46,7 @@ typedef struct settings {
     int64_t fail_env;
     int64_t fail_times;
     int64_t leak_bytes;
+    int replay;
 } settings;
 
 typedef struct block {
@@ -112,6 +117,7 @@ static bool read_settings(vecenv_host *host, settings *out)
            option_integer(host, "fail_at", 1, INT32_MAX, &out->fail_at) &&
            option_integer(host, "fail_env", EVERY, INT32_MAX, &out->fail_env) &&
            option_integer(host, "fail_times", EVERY, INT32_MAX, &out->fail_times) &&
+           option_choice(host, "replay_is", replays, &out->replay) &&
            option_integer(host, "leak_bytes", sizeof(void *), INT32_MAX, &out->leak_bytes);
 }
 
@@ -123,6 +129,9 @@ static void *create(vecenv_host *host)
         return NULL;
     }
     self->host = host;
+    if (self->settings.replay == FORBIDDEN) {
+        host->forbid_replay(host);
+    }
     host->add_observation(host, &(vecenv_space){.size = sizeof(vecenv_space),
                                                 .dtype = VECENV_FLOAT32,
                                                 .ndim = 1,
@@ -149,13 +158,18 @@ static void destroy(void *argument)
     free(self);
 }
 
+static bool strays(const block *self, enum replay how)
+{
+    return self->settings.replay == (int)how && self->host->is_replaying(self->host);
+}
+
 /* The failure comes halfway through the observation, so that it tears the write. */
 static void observe(block *self, const vecenv_io *io, uint32_t row, enum place place)
 {
     const state *env = &self->envs[row].state;
     size_t size = (size_t)self->settings.obs_size;
     float *observation = (float *)io->observations[0] + row * size;
-    float value = (float)(env->tag + env->step);
+    float value = (float)(env->tag + env->step + strays(self, OTHER_OBSERVATION));
     for (size_t i = 0; i < size / 2; i++) {
         observation[i] = value;
     }
@@ -207,7 +221,7 @@ static void step(void *argument, const vecenv_io *io)
             continue;
         }
         env->step++;
-        io->rewards[row] = env->reward + (double)actions[row];
+        io->rewards[row] = env->reward + (double)(actions[row] + strays(self, OTHER_REWARD));
         io->terminated[row] = env->step >= self->settings.episode_length;
         io->truncated[row] = 0;
         observe(self, io, row, IN_STEP);

@@ -4,10 +4,10 @@
 #include "runtime/worker.h"
 
 /* A checkpoint holds up the whole batch, so this share of the time is for all envs together. */
-static const double checkpoint_share = 0.015;
+static const double checkpoint_share = 0.01;
 /* Seconds for which an unused share is kept. A short run is then saved at every reset. */
 static const double longest_credit = 3;
-static const double shortest_block_interval = 0.01;
+static const double shortest_block_interval = 0.001;
 static const double block_look_period = 0.001;
 
 enum { NOTABLE_GROWTH = 1 << 20 };

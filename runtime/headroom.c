@@ -10,7 +10,7 @@
 static const double trend_spacings[TREND_COUNT] = {0.3, 5, 100};
 static const double horizon_spacings = 100;
 static const double fastest_growth = 2 * GIB; /* a second; it sets how often to look */
-static const double least_worker_growth = 8 * MIB;
+static const double least_leak = 8 * MIB;
 
 /* What is to be left when a worker retires. */
 static double reserve_of(const memory_facts *room)
@@ -59,7 +59,7 @@ static void move_marks(supervisor *self, bool is_afresh)
     watch->has_marks = true;
 }
 
-/* The worker that has grown most, if the workers account for most of the latest use. */
+/* The worker that has grown most, if the workers have a large part in the latest use. */
 static const seat *find_culprit(const supervisor *self)
 {
     const seat *most = &self->seats[0];
@@ -69,23 +69,29 @@ static const seat *find_culprit(const supervisor *self)
         most = growth_of(&self->seats[i]) > growth_of(most) ? &self->seats[i] : most;
     }
     double used = (double)self->headroom.marks[0] - (double)self->headroom.room.left;
-    return used > 0 && sum >= used / 2 ? most : NULL;
+    return used > 0 && sum >= used / 4 ? most : NULL;
 }
 
 static bool is_guilty(const seat *place, const seat *culprit)
 {
-    const footprint *own = &place->footprint;
-    return culprit && growth_of(place) > 0 && growth_of(place) >= growth_of(culprit) / 2 &&
-           (double)own->anonymous >= (double)own->settled_anonymous + least_worker_growth;
+    return culprit && growth_of(place) > 0 && growth_of(place) >= growth_of(culprit) / 2;
 }
 
 static void set_ceilings(supervisor *self, const seat *culprit)
 {
     const memory_facts *room = &self->headroom.room;
     double growth = 0;
+    double leaked = 0;
     for (uint32_t i = 0; i < self->settings.num_workers; i++) {
-        growth += growth_of(&self->seats[i]);
+        const seat *place = &self->seats[i];
+        growth += growth_of(place);
+        if (is_guilty(place, culprit)) {
+            leaked +=
+                (double)place->footprint.anonymous - (double)place->footprint.settled_anonymous;
+        }
     }
+    /* Every worker grows a little as it warms up, and recycling would not win that back. */
+    culprit = leaked >= later(least_leak, reserve_of(room) / 2) ? culprit : NULL;
     for (uint32_t i = 0; i < self->settings.num_workers; i++) {
         seat *place = &self->seats[i];
         footprint *own = &place->footprint;
@@ -160,6 +166,13 @@ double headroom_watch(supervisor *self)
     double began = clock_now();
     if (!self->settings.memory_check || !self->replacing || self->closing) {
         return NEVER;
+    }
+    for (uint32_t i = 0; i < self->settings.num_workers; i++) {
+        seat *place = &self->seats[i];
+        if (place->state == SEAT_RUNNING && place->footprint.settled_at == 0 &&
+            atomic_load_explicit(&status_of(self, place)->steps, memory_order_relaxed) > 0) {
+            footprint_look(self, place);
+        }
     }
     if (began >= watch->next_look) {
         look(self, began);

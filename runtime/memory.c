@@ -157,20 +157,23 @@ memory_facts memory_headroom(const memory_scope *scope)
     return room;
 }
 
-uint64_t memory_oom_kills(const memory_scope *scope, bool *is_own)
+oom_counts memory_oom_counts(const memory_scope *scope)
 {
     char content[FILE_SIZE];
-    uint64_t kills = 0;
-    *is_own = true;
+    oom_counts counts = {0};
     for (size_t level = own_level(scope); level > 0; level = level_above(scope, level)) {
         read_at(scope, level, scope->version == 1 ? "oom_control" : "events", content);
-        if (find_number(content, "oom_kill", &kills)) {
-            return kills;
+        counts.are_own = find_number(content, "oom_kill", &counts.kills);
+        if (counts.are_own) {
+            return counts;
         }
     }
-    *is_own = false;
     read_text(content, sizeof content, "%s/proc/vmstat", scope->root);
-    return number_in(content, "oom_kill");
+    counts.kills = number_in(content, "oom_kill");
+    for (const char *at = content; (at = strstr(at, "\nallocstall")) && (at = strchr(at, ' '));) {
+        counts.stalls += strtoull(at, NULL, 10);
+    }
+    return counts;
 }
 
 uint64_t memory_anonymous(pid_t pid)

@@ -21,8 +21,13 @@ void memory_scope_find(memory_scope *scope, const char *root);
  * the kernel can reclaim counts as left. */
 memory_facts memory_headroom(const memory_scope *scope);
 
-/* The kernel's OOM kills so far. Unless `is_own`, they may have been anywhere on the machine. */
-uint64_t memory_oom_kills(const memory_scope *scope, bool *is_own);
+typedef struct oom_counts {
+    uint64_t kills;
+    bool are_own;    /* they were in this cgroup; otherwise anywhere on the machine */
+    uint64_t stalls; /* otherwise, how often the machine itself has had no page to give */
+} oom_counts;
+
+oom_counts memory_oom_counts(const memory_scope *scope);
 
 /* Cheap, but it counts the pages that came through a fork. */
 uint64_t memory_anonymous(pid_t pid);

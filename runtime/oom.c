@@ -24,20 +24,25 @@ void oom_volunteer(void)
 static void count_kills(supervisor *self)
 {
     oom_tally *tally = &self->oom;
-    uint64_t kills = memory_oom_kills(&self->scope, &tally->is_own);
-    if (tally->next_count > 0 && kills > tally->kills) {
-        tally->unclaimed += kills - tally->kills;
+    oom_counts counts = memory_oom_counts(&self->scope);
+    bool is_first = tally->next_count == 0;
+    bool is_stalling = !is_first && counts.stalls > tally->counts.stalls;
+    /* The machine's count also rises for a kill in any container, which causes no such stall. */
+    if (!is_first && counts.kills > tally->counts.kills &&
+        (counts.are_own || is_stalling || tally->was_stalling)) {
+        tally->unclaimed += counts.kills - tally->counts.kills;
         tally->expiry = clock_now() + count_period;
     }
-    tally->kills = kills;
+    tally->counts = counts;
+    tally->was_stalling = is_stalling;
     tally->next_count = clock_now() + count_period;
 }
 
 static void claim(oom_tally *tally, seat *place)
 {
-    if (tally->unclaimed > 0 && !place->may_be_oom_victim) {
+    if (tally->unclaimed > 0 && !place->is_oom_victim) {
         tally->unclaimed--;
-        place->may_be_oom_victim = true;
+        place->is_oom_victim = true;
     }
 }
 
@@ -62,15 +67,8 @@ void oom_examine(supervisor *self, seat *place)
 {
     count_kills(self);
     claim(&self->oom, place);
-    if (!place->may_be_oom_victim) {
-        return;
-    }
-    /* The machine's count also rises for a kill in any container, so the machine must have been
-     * short of memory too. What the worker held is free again by now. */
-    memory_facts room = memory_headroom(&self->scope);
-    memory_facts before = room;
-    before.left -= before.left < place->death.rss_bytes ? before.left : place->death.rss_bytes;
-    if (self->oom.is_own || headroom_is_short(&before) || headroom_is_short(&self->headroom.room)) {
+    if (place->is_oom_victim) {
+        memory_facts room = memory_headroom(&self->scope);
         room.growth = place->death.memory.growth;
         place->death.cause = CAUSE_KERNEL_OOM;
         place->death.memory = room;

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "ipc/clock.h"
 #include "runtime/text.h"
 #include "runtime/worker.h"
 
@@ -356,8 +357,10 @@ void replay_past(vecenv_worker *worker, vecenv_bytes past)
 {
     replay self = new_replay(worker);
     if (read_past(&self, &past)) {
+        double began = clock_now();
         set_replaying(worker, true);
         repeat_all(&self, past);
+        worker->unsaved_work = clock_now() - began;
     }
     finish_units(&self);
     start_lost_envs_afresh(&self);

@@ -66,7 +66,7 @@ typedef struct seat {
 
     stall stall;
     footprint footprint;
-    bool may_be_oom_victim;
+    bool is_oom_victim;
     notice death; /* filled in as the facts become known */
 } seat;
 
@@ -88,11 +88,11 @@ typedef struct headroom {
 } headroom;
 
 typedef struct oom_tally {
-    uint64_t kills;
+    oom_counts counts;
+    bool was_stalling; /* between the last two counts */
     uint64_t unclaimed;
     double expiry;
     double next_count;
-    bool is_own;
 } oom_tally;
 
 /* What the first worker has shown so far. */

@@ -91,7 +91,7 @@ static void dismiss(supervisor *self, seat *place)
     const footprint *own = &place->footprint;
     double growth = place->death.memory.growth;
     bool is_for_headroom = atomic_load(&channel_of(self, place)->ceiling) == own->headroom_ceiling;
-    place->death.memory = is_for_headroom ? memory_headroom(&self->scope) : (memory_facts){0};
+    place->death.memory = is_for_headroom ? self->headroom.room : (memory_facts){0};
     place->death.memory.growth = growth;
     place->death.memory.held = footprint_measure(self, place);
     place->state = SEAT_LEAVING;

@@ -1,6 +1,6 @@
 # Targets for working on vecenv. Each installs what it needs.
 
-.PHONY: venv demo bench test test-c test-python test-sanitizers lint format criterion
+.PHONY: venv demo bench soak test test-c test-python test-sanitizers lint format criterion
 
 JOBS := $(shell nproc)
 VENV_PYTHON := $(VENV)/bin/python
@@ -15,15 +15,23 @@ $(VENV)/develops: $(VENV)/runs
 	$(VENV_PYTHON) -m pip install --quiet --editable '.[dev]'
 	touch $@
 
-venv: $(VENV)/develops ## make the virtual environment for development
+# Only its Monitor wrapper is tested, and that does without torch.
+$(VENV)/peers: | $(VENV)/develops
+	$(VENV_PYTHON) -m pip install --quiet --no-deps --target $@ stable-baselines3==2.9.2
+
+venv: $(VENV)/develops $(VENV)/peers ## make the virtual environment for development
 	@$(MAKE) --no-print-directory -s -j$(JOBS) package
 
 demo: $(VENV)/runs ## step real envs, kill a worker, and compare speeds
 	@$(MAKE) --no-print-directory -s -j$(JOBS) package
 	$(VENV_PYTHON) examples/demo.py
 
-bench: venv ## measure speed, memory, start-up and idle cost beside Gymnasium
+bench: venv ## measure speed, memory, start-up, idle cost and recovery
 	$(VENV_PYTHON) bench/run.py
+	$(VENV_PYTHON) bench/recovery.py
+
+soak: venv ## survive 10,000 random faults, and check every transition
+	$(VENV_PYTHON) tests/python/soak.py --faults 10000
 
 test: venv ## run the C tests and the Python tests
 	@$(MAKE) --no-print-directory test-c test-python -j1
@@ -32,14 +40,16 @@ test-python: venv ## run the Python tests
 	@scripts/system-packages pkg-config
 	$(VENV_PYTHON) -m pytest
 
+include tests/oom/oom.mk
+
 # The C tests
 
 SABOTAGE := $(foreach name,malloc calloc realloc free strdup strndup mmap fork memfd_create \
 	socketpair posix_fallocate pthread_create posix_spawnp,-Wl,--wrap=$(name))
 TEST_OBJECTS := $(call objects,$(wildcard tests/c/*.c))
 TEST_PLUGINS := $(patsubst tests/c/plugins/%.c,$(BUILD)/%.so,$(wildcard tests/c/plugins/*.c))
-WATCHED_SOURCES := $(wildcard runtime/worker.c runtime/worker_port.c runtime/native.c ipc/ring.c \
-	ipc/stream.c envs/synthetic.c)
+WATCHED_SOURCES := $(wildcard runtime/worker.c runtime/worker_port.c runtime/native.c runtime/replay.c \
+	runtime/checkpoints.c ipc/ring.c ipc/stream.c envs/synthetic.c)
 
 $(BUILD)/watched/%.o: %.c Makefile
 	@mkdir -p $(@D)
@@ -85,7 +95,7 @@ test-sanitizers: criterion ## run the C tests under ASan and UBSan, and the ring
 	setarch -R build/address/c-tests; status=$$?; ! grep -sh '' $(REPORT).* && exit $$status
 
 C_FILES := $(wildcard $(addsuffix /*.[ch],include/vecenv ipc runtime envs python/bridge examples \
-	tests/c tests/c/plugins tests/c/programs))
+	tests/c tests/c/plugins tests/c/programs tests/oom))
 
 lint: venv criterion ## run clang-format, clang-tidy, ruff and mypy
 	$(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)

@@ -117,9 +117,12 @@ class Branch(Node):
         self.is_object = is_object
         self.excluded = excluded_names(value) if is_object else ()
 
+    def members_of(self, value: Any) -> dict[Any, Any]:
+        return value.__dict__ if self.is_object else members(value)  # type: ignore[no-any-return]
+
     def compare(self, value: Any, changes: Changes) -> None:
         before = self.content
-        now = value.__dict__ if self.is_object else members(value)
+        now = self.members_of(value)
         differing = []
         for key, item in list(now.items()):
             old = before.get(key, ABSENT)
@@ -137,6 +140,17 @@ class Branch(Node):
             changes.found += differing
         elif differing or list(before) != list(now):
             changes.found.append((self.path, value, self, True))
+
+
+class SpaceBranch(Branch):
+    """Of a space, only its generator and its parts are followed. Bounds can be large."""
+
+    __slots__ = ()
+    KEYS = ("_np_random", "spaces")
+
+    def members_of(self, value: Any) -> dict[Any, Any]:
+        attributes = value.__dict__
+        return {key: attributes[key] for key in self.KEYS if key in attributes}
 
 
 def members(value: Any) -> dict[Any, Any]:
@@ -208,7 +222,9 @@ class Baseline:
             return Generator(value, path)
         left = self._left
         try:
-            return Table(value, path, self._copy_table(value, 0))
+            table = self._copy_table(value, 0)
+            # A tuple of constants is one itself, and other objects may be the very same tuple.
+            return value if table is value else Table(value, path, table)
         except plain.NotPlain:
             self._left = left
         is_object = plain.is_layer(type(value)) or not isinstance(
@@ -223,24 +239,23 @@ class Baseline:
         count = len(vars(value) if is_object else value)
         if not is_layer and (depth > plain.DEEPEST or count > self._left):
             return Node(value, path)
-        items = members(value)
-        if not all(plain.is_constant(key) or type(key) is tuple for key in items):
+        kind = SpaceBranch if isinstance(value, gymnasium.Space) else Branch
+        branch = kind(value, path, is_object)
+        items = branch.members_of(value)
+        if not is_object and not all(plain.is_constant(key) or type(key) is tuple for key in items):
             return Node(value, path)
         self._seen.add(id(value))
         self._left -= count
-        branch = Branch(value, path, is_object)
         if is_layer:
             self.layers.append(path)
         if is_object:
             self.objects.append(path)
-            _keep_attributes_fast(items)
-        is_space = isinstance(value, gymnasium.Space)
+            _keep_attributes_fast(vars(value))
         for key, item in list(items.items()):
             if is_layer:
                 self._left = _MOST_ITEMS
-            if is_space and not isinstance(item, (dict, tuple, *plain.GENERATORS)):
-                # Bounds can be large, and do not change.
-                branch.content[key] = item if plain.is_constant(item) else Node(item, (*path, key))
+            if type(item) in plain.SCALARS and key not in branch.excluded:
+                branch.content[key] = item
             elif key not in branch.excluded:
                 branch.content[key] = self._describe(
                     item, (*path, key), 0 if is_layer else depth + 1

@@ -21,11 +21,9 @@ from vecenv import _plain_data as plain
 from vecenv._adapters import Adapter, adapter_for
 from vecenv._baseline import ABSENT, Baseline, Changes, Node, Path, Table, content_of, fill, find
 from vecenv._baseline import members as members_of
-from vecenv._pickling import dumps_for_worker, pickler_for_worker
+from vecenv._pickling import dumps_for_worker, dumps_quickly, pickler_for_worker
 
 ENV_BYTES = 16 << 20
-# The same on every Python that we support.
-_PROTOCOL = 4
 
 
 def _was_empty(old: Any) -> bool:
@@ -86,7 +84,7 @@ class Checkpoints:
             except (plain.NotPlain, plain.TooLarge) as reason:
                 skipped.append((path, type(reason) is plain.NotPlain and _was_empty(old)))
         if scales.is_simple:
-            pickled = pickle.dumps(saved, _PROTOCOL)
+            pickled = dumps_quickly(saved)
         else:
             pickled = _dumps_with_paths(saved, changes.in_place)
         hooks = {path: own.save(find(self._env, path)) for path, own in self.adapters.items()}

@@ -127,16 +127,20 @@ class Scales:
 
     def _add(self, value: Any, depth: int) -> None:
         kind = type(value)
-        if kind in SCALARS or id(value) in self._seen or isinstance(value, np.generic):
+        if kind in SCALARS or id(value) in self._seen:
             return
-        if kind is str or kind is bytes:
-            self._charge(len(value))
-        elif id(value) in self._known or is_constant(value):
+        if id(value) in self._known:
             self.is_simple = False
-        elif kind is bytearray or is_own_array(value):
-            self._charge(value.nbytes if kind is np.ndarray else len(value))
+        elif kind in _BUILT_IN:
+            self._add_parts(value, depth)
+        elif is_own_array(value):
+            self._charge(value.nbytes)
+        elif kind in (str, bytes, bytearray):
+            self._charge(len(value))
         elif is_own_generator(value):
             self.is_simple &= kind in GENERATORS
+        elif is_constant(value):
+            self.is_simple &= isinstance(value, np.generic)
         else:
             self._add_parts(value, depth)
 

@@ -250,6 +250,13 @@ vecenv_status model_step(model *self)
     return status;
 }
 
+void run_steps(model *run, int count)
+{
+    for (int step = 0; step < count; step++) {
+        EXPECT_OK(run->pool, model_step(run));
+    }
+}
+
 static int count_descriptors(void)
 {
     DIR *folder = opendir("/proc/self/fd");

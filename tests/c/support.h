@@ -67,6 +67,7 @@ typedef struct model {
 model model_of(vecenv_pool *pool, vecenv_autoreset autoreset, int64_t episode_length);
 vecenv_status model_reset(model *self, int64_t seed);
 vecenv_status model_step(model *self);
+void run_steps(model *run, int count);
 
 /* Between these two, no descriptor, child process or mapping of a segment may be left behind. */
 int begin_leak_check(void);

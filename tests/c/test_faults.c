@@ -1,4 +1,4 @@
-/* Each way that a worker can fail, and what follows. */
+/* Each way that a worker can fail, and what follows without replay. */
 #include <stdio.h>
 #include <sys/ptrace.h>
 
@@ -7,11 +7,11 @@
 
 TestSuite(faults, .timeout = TIME_LIMIT);
 
-static void run_steps(model *run, int count)
+static vecenv_config unreplayed(uint32_t num_envs, uint32_t num_workers, const char *options)
 {
-    for (int step = 0; step < count; step++) {
-        EXPECT_OK(run->pool, model_step(run));
-    }
+    vecenv_config config = synthetic(num_envs, num_workers, options);
+    config.replay = false;
+    return config;
 }
 
 static const struct {
@@ -31,7 +31,7 @@ static void expect_truncation(size_t kind, vecenv_autoreset mode)
 {
     char options[96];
     snprintf(options, sizeof options, "failure=%s fail_env=3 fail_at=2", failures[kind].name);
-    vecenv_config config = synthetic(4, 2, options);
+    vecenv_config config = unreplayed(4, 2, options);
     config.autoreset = mode;
     config.step_timeout = failures[kind].status == VECENV_E_WORKER_TIMEOUT ? 1 : 0;
     vecenv_pool *pool = open_pool(config);
@@ -77,7 +77,7 @@ Test(faults, a_failure_in_a_reset_or_an_autoreset_ends_no_episode)
             char options[96];
             snprintf(options, sizeof options,
                      "failure=abort fail_in=reset fail_at=%d episode_length=2", at);
-            vecenv_config config = synthetic(2, 1, options);
+            vecenv_config config = unreplayed(2, 1, options);
             config.autoreset = (vecenv_autoreset)mode;
             vecenv_pool *pool = open_pool(config);
             model run = model_of(pool, config.autoreset, 2);
@@ -92,7 +92,7 @@ Test(faults, a_failure_in_a_reset_or_an_autoreset_ends_no_episode)
 
 Test(faults, a_call_fails_once_and_attributes_hold)
 {
-    vecenv_pool *pool = open_pool(synthetic(2, 2, ""));
+    vecenv_pool *pool = open_pool(unreplayed(2, 2, ""));
     model run = model_of(pool, VECENV_AUTORESET_NEXT_STEP, 100);
     EXPECT_OK(pool, set_reward(pool, 3));
     EXPECT_OK(pool, set_reward(pool, run.reward = 7));
@@ -111,7 +111,7 @@ Test(faults, a_replacement_repeats_no_stream_but_a_seeded_run_repeats_itself)
 {
     float starts[2][8];
     for (int run = 0; run < 2; run++) {
-        vecenv_pool *pool = open_pool(synthetic(2, 1, ""));
+        vecenv_pool *pool = open_pool(unreplayed(2, 1, ""));
         for (size_t death = 0; death < 4; death++) {
             EXPECT_OK(pool, vecenv_reset(pool, death ? VECENV_NO_SEED : 5));
             starts[run][2 * death] = observation_of(pool, 0);
@@ -130,7 +130,7 @@ Test(faults, a_replacement_repeats_no_stream_but_a_seeded_run_repeats_itself)
 
 Test(faults, raising_restarts_the_worker_and_asks_for_a_reset)
 {
-    vecenv_config config = synthetic(2, 2, "failure=segfault");
+    vecenv_config config = unreplayed(2, 2, "failure=segfault");
     config.on_fault = VECENV_FAULT_RAISE;
     vecenv_pool *pool = open_pool(config);
     model run = model_of(pool, config.autoreset, 100);
@@ -145,7 +145,7 @@ Test(faults, raising_restarts_the_worker_and_asks_for_a_reset)
 
 Test(faults, a_crash_loop_backs_off_and_then_gives_up)
 {
-    vecenv_config config = synthetic(2, 2, "failure=abort fail_in=reset fail_times=-1");
+    vecenv_config config = unreplayed(2, 2, "failure=abort fail_in=reset fail_times=-1");
     config.max_restarts = 4;
     vecenv_pool *pool = open_pool(config);
     double began = clock_now();
@@ -162,7 +162,7 @@ Test(faults, a_finished_episode_or_100_steps_renew_the_budget)
     const int64_t lengths[] = {5, 1000, 1000};
     const int steps[] = {7, 102, 101};
     for (int i = 0; i < 3; i++) {
-        vecenv_config config = synthetic(1, 1, i ? "episode_length=1000" : "episode_length=5");
+        vecenv_config config = unreplayed(1, 1, i ? "episode_length=1000" : "episode_length=5");
         config.max_restarts = 1;
         vecenv_pool *pool = open_pool(config);
         model run = model_of(pool, config.autoreset, lengths[i]);
@@ -178,7 +178,7 @@ Test(faults, a_finished_episode_or_100_steps_renew_the_budget)
 
 Test(faults, a_stopped_worker_is_frozen)
 {
-    vecenv_config config = synthetic(2, 2, "");
+    vecenv_config config = unreplayed(2, 2, "");
     config.heartbeat_timeout = 1;
     vecenv_pool *pool = open_pool(config);
     model run = model_of(pool, config.autoreset, 100);
@@ -194,7 +194,7 @@ Test(faults, a_stopped_worker_is_frozen)
 
 Test(faults, a_worker_under_a_debugger_is_spared)
 {
-    vecenv_config config = synthetic(2, 2, "");
+    vecenv_config config = unreplayed(2, 2, "");
     config.heartbeat_timeout = 0.5;
     vecenv_pool *pool = open_pool(config);
     pid_t debugged = pid_of(pool, 0);
@@ -219,7 +219,7 @@ Test(faults, a_worker_under_a_debugger_is_spared)
 
 Test(faults, a_slow_reset_and_a_slow_start_have_deadlines)
 {
-    vecenv_config config = synthetic(1, 1, "failure=hang fail_in=reset");
+    vecenv_config config = unreplayed(1, 1, "failure=hang fail_in=reset");
     config.reset_timeout = 1;
     vecenv_pool *pool = open_pool(config);
     EXPECT_OK(pool, vecenv_reset(pool, 0));
@@ -227,7 +227,7 @@ Test(faults, a_slow_reset_and_a_slow_start_have_deadlines)
     vecenv_close(pool);
 
     int descriptors = begin_leak_check();
-    config = synthetic(3, 3, "failure=hang fail_in=start fail_env=2");
+    config = unreplayed(3, 3, "failure=hang fail_in=start fail_env=2");
     config.start_timeout = 1;
     EXPECT_STATUS(pool, vecenv_open(&config, &pool), VECENV_E_WORKER_TIMEOUT);
     cr_assert(last_fault(pool)->worker == 2 && vecenv_fault_count(pool) == 1);
@@ -237,7 +237,7 @@ Test(faults, a_slow_reset_and_a_slow_start_have_deadlines)
 
 Test(faults, a_deadline_is_for_one_env_and_not_for_its_worker)
 {
-    vecenv_config config = synthetic(8, 1, "step_cost=0.2");
+    vecenv_config config = unreplayed(8, 1, "step_cost=0.2");
     config.step_timeout = 1.5;
     vecenv_pool *pool = open_pool(config);
     model run = model_of(pool, config.autoreset, 100);
@@ -249,7 +249,7 @@ Test(faults, a_deadline_is_for_one_env_and_not_for_its_worker)
 
 Test(faults, a_leak_shows_in_the_faults_memory)
 {
-    vecenv_pool *pool = open_pool(synthetic(1, 1, "failure=leak leak_bytes=4194304"));
+    vecenv_pool *pool = open_pool(unreplayed(1, 1, "failure=leak leak_bytes=4194304"));
     model run = model_of(pool, VECENV_AUTORESET_NEXT_STEP, 100);
     EXPECT_OK(pool, model_reset(&run, 1));
     run_steps(&run, 20);
@@ -261,7 +261,7 @@ Test(faults, a_leak_shows_in_the_faults_memory)
 Test(faults, an_episode_that_ends_before_a_crash_in_its_autoreset_is_progress)
 {
     vecenv_config config =
-        synthetic(1, 1, "failure=abort fail_in=reset fail_at=2 fail_times=-1 episode_length=2");
+        unreplayed(1, 1, "failure=abort fail_in=reset fail_at=2 fail_times=-1 episode_length=2");
     config.autoreset = VECENV_AUTORESET_SAME_STEP;
     config.max_restarts = 2;
     vecenv_pool *pool = open_pool(config);
@@ -286,7 +286,7 @@ static pid_t strand(vecenv_pool *pool, vecenv_request request)
 
 Test(faults, a_discarded_call_does_not_fail_the_reset)
 {
-    vecenv_pool *pool = open_pool(synthetic(1, 1, ""));
+    vecenv_pool *pool = open_pool(unreplayed(1, 1, ""));
     strand(pool, (vecenv_request){.op = VECENV_OP_CALL, .name = "reward"});
     kill_worker(pool, 0, SIGKILL);
     EXPECT_OK(pool, vecenv_reset(pool, 0));
@@ -295,7 +295,7 @@ Test(faults, a_discarded_call_does_not_fail_the_reset)
 
 Test(faults, a_discarded_set_attr_holds_in_a_replacement_too)
 {
-    vecenv_pool *pool = open_pool(synthetic(1, 1, ""));
+    vecenv_pool *pool = open_pool(unreplayed(1, 1, ""));
     vecenv_bytes seven = {(const uint8_t *)"\7", 1};
     kill(strand(pool, (vecenv_request){.op = VECENV_OP_SET_ATTR,
                                        .name = "reward",
@@ -312,7 +312,7 @@ Test(faults, a_discarded_set_attr_holds_in_a_replacement_too)
 
 Test(faults, a_stuck_discarded_request_is_given_up_however_the_caller_waits)
 {
-    vecenv_config config = synthetic(1, 1, "failure=hang fail_in=reset");
+    vecenv_config config = unreplayed(1, 1, "failure=hang fail_in=reset");
     config.step_timeout = 0.5;
     vecenv_pool *pool = open_pool(config);
     vecenv_request reset = {.size = sizeof reset, .op = VECENV_OP_RESET};

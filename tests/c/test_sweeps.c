@@ -6,7 +6,7 @@
 
 TestSuite(sweeps, .timeout = 600);
 
-/* A death may fail the first start or a call. Anything else must go through. */
+/* A death may fail the first start, or without replay a call. Anything else must go through. */
 static vecenv_status live(vecenv_config config, vecenv_pool **pool, uint64_t *faults)
 {
     vecenv_status status = vecenv_open(&config, pool);
@@ -25,6 +25,14 @@ static vecenv_status live(vecenv_config config, vecenv_pool **pool, uint64_t *fa
         }
     }
     *faults = vecenv_fault_count(*pool);
+    /* Only a second death in the same command may cost an episode. */
+    for (uint64_t id = 1; config.replay && status == VECENV_OK && id <= *faults; id++) {
+        const vecenv_fault *fault = vecenv_get_fault(*pool, id);
+        cr_assert(fault->recovery != VECENV_RECOVERY_TRUNCATED ||
+                      (*faults > 1 && strstr(fault->message, "died again")),
+                  "%s", fault->message);
+    }
+    cr_assert(!config.replay || *faults > 1 || run.truncations == 0);
     cr_assert_lt(status, VECENV_E_WORKER_CRASH, "%s", vecenv_error_message(*pool));
     return status;
 }
@@ -34,12 +42,13 @@ typedef struct tally {
     int survived; /* runs that went on to their end through an extra fault */
 } tally;
 
-static tally sweep(sabotage_kind kind, vecenv_autoreset mode, bool with_restart)
+static tally sweep(sabotage_kind kind, vecenv_autoreset mode, bool with_restart, bool replay)
 {
     sabotage *plan = sabotage_share();
     vecenv_config config = synthetic(
         2, 1, with_restart ? "episode_length=2 failure=exit fail_at=2" : "episode_length=2");
     config.autoreset = mode;
+    config.replay = replay;
     config.worker_program = built("sabotaged-worker");
     for (tally count = {0};; count.points++) {
         int descriptors = begin_leak_check();
@@ -66,8 +75,10 @@ static tally sweep(sabotage_kind kind, vecenv_autoreset mode, bool with_restart)
 
 static void expect_kills_survived(vecenv_autoreset mode, bool with_restart)
 {
-    tally count = sweep(SABOTAGE_KILL_WORKER, mode, with_restart);
-    cr_assert_gt(count.survived, 300, "%d of %d", count.survived, count.points);
+    for (int replay = 0; replay < 2; replay++) {
+        tally count = sweep(SABOTAGE_KILL_WORKER, mode, with_restart, replay);
+        cr_assert_gt(count.survived, 300, "%d of %d", count.survived, count.points);
+    }
 }
 
 Test(sweeps, a_worker_and_its_replacement_may_die_anywhere_under_next_step)
@@ -87,12 +98,13 @@ Test(sweeps, a_worker_may_die_anywhere_with_no_autoreset)
 
 Test(sweeps, any_allocation_map_or_spawn_may_fail_in_the_learner)
 {
-    cr_assert_gt(sweep(SABOTAGE_LEARNER_RESOURCES, VECENV_AUTORESET_SAME_STEP, true).points, 30);
+    cr_assert_gt(sweep(SABOTAGE_LEARNER_RESOURCES, VECENV_AUTORESET_SAME_STEP, true, true).points,
+                 30);
 }
 
 Test(sweeps, any_allocation_map_or_fork_may_fail_in_the_supervisor_or_a_worker)
 {
-    tally count = sweep(SABOTAGE_PROGRAM_RESOURCES, VECENV_AUTORESET_SAME_STEP, true);
+    tally count = sweep(SABOTAGE_PROGRAM_RESOURCES, VECENV_AUTORESET_SAME_STEP, true, true);
     cr_assert_gt(count.survived, 20, "%d of %d", count.survived, count.points);
 }
 

@@ -1,6 +1,8 @@
 """Envs that do what a test tells them to, and strict comparisons."""
 
+import ctypes
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -36,6 +38,14 @@ def kill_worker(envs, env, number=9):
     before = len(envs.faults)
     os.kill(envs.worker_pids[env], number)
     return wait_until(lambda: envs.faults[before:])[0]
+
+
+def be_killed():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def segfault():
+    ctypes.string_at(0)
 
 
 def once(name, deed):

@@ -1,9 +1,11 @@
-"""A worker dies, hangs or freezes."""
+"""A worker dies, hangs or freezes. With no replay, its episodes are truncated."""
 
 import ctypes
+import functools
 import logging
 import os
 import pickle
+import random
 import signal
 import subprocess
 import sys
@@ -22,12 +24,14 @@ from support import (
     Counter,
     Fixed,
     assert_identical,
+    be_killed,
     block_until,
     counters,
     forever,
     is_gone,
     kill_worker,
     once,
+    segfault,
     start_script,
     wait_until,
 )
@@ -35,12 +39,9 @@ from support import (
 ONLY_ENV_2 = [False, False, True, False]
 
 
-def be_killed():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def segfault():
-    ctypes.string_at(0)
+@pytest.fixture
+def make(make):
+    return functools.partial(make, replay=False)
 
 
 def abort():
@@ -356,20 +357,24 @@ def test_attributes_hold_across_restarts(make):
     assert rewards.tolist() == [1, 2, 3, 4] and terminated.all()
 
 
-def test_a_replacement_repeats_no_random_stream(make):
+@pytest.mark.parametrize("replay", [False, True])
+def test_a_replacement_that_starts_afresh_repeats_no_random_stream(make, replay):
     def factory():
         np.random.seed(0)
         env = Counter()
         env.reset(seed=0)
+        env.vecenv_replay = False
+        env.own = np.random.default_rng()
+        env.draw = lambda: (np.random.random(), random.random(), env.own.random())
         return env
 
-    envs = make(factory, 1)
+    envs = make(factory, 1, replay=replay)
     tags, draws = set(), set()
     for _ in range(4):
         tags.add(envs.reset()[0][0, 0])
-        draws.add(envs.call("run", lambda: np.random.random())[0])
+        draws.update(envs.call("draw")[0])
         kill_worker(envs, 0)
-    assert len(tags) == len(draws) == 4
+    assert len(tags) == 4 and len(draws) == 12
 
 
 def test_a_restart_does_not_fork_the_learner(make):

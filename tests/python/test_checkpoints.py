@@ -1,0 +1,299 @@
+"""What a checkpoint carries to a replacement, and what it leaves behind."""
+
+import collections
+import dataclasses
+import enum
+import gc
+import itertools
+import multiprocessing
+import os
+import weakref
+
+import gymnasium
+import numpy as np
+import pytest
+
+import vecenv
+from support import Counter, assert_identical, kill_worker
+from vecenv._checkpoint import Checkpoints
+
+
+class Color(enum.Enum):
+    RED = 1
+    BLUE = 2
+
+
+@dataclasses.dataclass
+class Card:
+    rank: int
+    color: Color = Color.RED
+
+
+class Handle:
+    """Stands for a simulator: not plain data."""
+
+    def __init__(self):
+        self.values = []
+
+    def close(self):
+        pass
+
+
+class Holder(Counter):
+    def __init__(self, **attributes):
+        super().__init__()
+        vars(self).update(attributes)
+
+
+def carried(make_attributes, change):
+    """A new env that was given the checkpoint of a changed one."""
+    old, new = Holder(**make_attributes()), Holder(**make_attributes())
+    checkpoints = Checkpoints(old)
+    change(old)
+    Checkpoints(new).restore(checkpoints.save(), set())
+    return new
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        2**70,
+        np.float32(0.1),
+        "text",
+        bytearray(b"x"),
+        (1, [2.0, None]),
+        {(0, 1): {"a": np.arange(6).reshape(2, 3).T}},
+        frozenset([1]),
+        collections.deque([1, 2], maxlen=5),
+        collections.Counter("aab"),
+        collections.OrderedDict(b=1, a=2),
+        np.array([("a", 1.0)], "U3,f4"),
+        np.array([None, [1]], object),
+        [Card(3, Color.BLUE)],
+        gymnasium.spaces.Discrete(7),
+    ],
+    ids=repr,
+)
+def test_plain_data(value):
+    assert_identical(carried(lambda: {"x": 0}, lambda env: setattr(env, "x", value)).x, value)
+
+
+def test_changes_in_place_keep_objects_and_their_sharing():
+    def attributes():
+        grid, deck = np.zeros((300, 300)), [Card(1), Card(2), Card(3)]
+        table = {0: {1: [(1.0, 2)]}}
+        return {"grid": grid, "row": grid[1], "deck": deck, "table": table, "top": None, "gone": 1}
+
+    def change(env):
+        env.grid[1, 2] = 5
+        env.deck.reverse()
+        env.deck[1].rank = 9
+        env.top, env.middle = env.deck[0], env.deck[1]
+        env.table[0][1].append(3)
+        env.choose = env.poke
+        del env.gone
+
+    env = carried(attributes, change)
+    assert env.row[2] == 5 and env.row.base is env.grid
+    assert [card.rank for card in env.deck] == [3, 9, 1]
+    assert env.top is env.deck[0] and env.middle is env.deck[1]
+    assert env.table == {0: {1: [(1.0, 2), 3]}} and not hasattr(env, "gone")
+    assert env.choose.__self__ is env
+
+
+def test_what_the_factory_made_for_its_own_process_stays():
+    ports = itertools.count(5000)
+    env = carried(lambda: {"port": next(ports), "done": 0}, lambda env: setattr(env, "done", 1))
+    assert (env.port, env.done) == (5001, 1)
+
+
+def test_a_leak_is_left_behind():
+    def change(env):
+        env.frames += [np.ones(1 << 20, np.uint8) for _ in range(5)]
+        env.numbers = list(range(1_000_000))
+        env.kept = np.ones(3 << 20, np.uint8)
+        env.loop = [1]
+        env.loop.append(env.loop)
+        for index in range(10):
+            setattr(env, f"part{index}", bytes([index]) * (3 << 20))
+
+    env = carried(lambda: {"frames": []}, change)
+    assert env.frames == [] and not hasattr(env, "numbers") and env.kept.all()
+    assert env.loop[1] is env.loop
+    assert sum(name.startswith("part") for name in vars(env)) == 4
+
+
+def test_a_baseline_keeps_nothing_alive():
+    env = Holder(simulator=Handle(), cards=[Card(1)])
+    references = weakref.ref(env.simulator), weakref.ref(env.cards[0])
+    checkpoints = Checkpoints(env)
+    checkpoints.save()
+    gc.disable()
+    try:
+        env.simulator = env.cards = None
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_memory_that_is_shared_with_the_learner_is_not_rolled_back(make):
+    level = np.frombuffer(multiprocessing.RawArray("d", 1))
+    envs = make(lambda: Holder(level=level), 1)
+    level[0] = 1
+    envs.reset()
+    level[0] = 2
+    assert kill_worker(envs, 0).recovery == "replayed" and level[0] == 2
+
+
+def killed_after_resets(envs, resets=3):
+    for _ in range(resets):
+        envs.reset()
+        envs.step([0])
+    return kill_worker(envs, 0)
+
+
+def test_hooks_carry_what_is_not_plain(make, context):
+    class Hooked(Counter):
+        def __init__(self):
+            super().__init__(reset=lambda: self.simulator.values.append(1))
+            self.simulator = Handle()
+
+        def step(self, action):
+            return super().step(action)[0], len(self.simulator.values), False, False, {}
+
+    class Saved(Hooked):
+        def vecenv_save(self):
+            return self.simulator.values
+
+        def vecenv_restore(self, state):
+            self.simulator.values = state
+
+    envs = make(Saved, 1, context=context)
+    assert killed_after_resets(envs).recovery == "replayed" and envs.step([0])[1] == 3
+    assert killed_after_resets(make(Hooked, 1, replay_bytes=400)).recovery == "truncated"
+
+
+def test_a_hook_that_fails_harms_no_run_and_half_a_hook_is_refused(make):
+    class Half(Counter):
+        def vecenv_save(self):
+            raise OSError("cannot save")
+
+    with pytest.raises(TypeError, match="Half has `vecenv_save`, but no `vecenv_restore`"):
+        make(Half)
+    Half.vecenv_restore = print
+    assert killed_after_resets(make(Half, 1)).steps_compared == 3
+
+
+class Lazy(Counter):
+    """Builds its simulator in its first reset."""
+
+    def __init__(self):
+        super().__init__()
+        self.is_built = False
+        self.simulator = None
+
+    def reset(self, **kwargs):
+        if not self.is_built:
+            self.simulator, self.is_built = Handle(), True
+        self.simulator.values[:1] = [0]
+        return super().reset(**kwargs)
+
+    def load(self, value):
+        self.simulator.values.append(value)
+
+    def loaded(self):
+        return self.simulator.values[1:]
+
+
+def test_a_simulator_that_is_built_late(make):
+    envs = make(Lazy, 1)
+    envs.reset()
+    envs.call("load", "terrain")
+    assert killed_after_resets(envs).recovery == "replayed"
+    assert envs.call("loaded") == (["terrain"],) and envs.get_attr("resets") == (4,)
+
+
+@pytest.mark.parametrize("excluded", [(), ("connection",)])
+def test_a_handle_that_looks_like_plain_data(make, excluded):
+    class Client(Counter):
+        vecenv_exclude = excluded
+        connection = None
+
+        def reset(self, **kwargs):
+            self.connection = self.connection or os.getpid()
+            if self.connection != os.getpid():
+                raise ConnectionError
+            return super().reset(**kwargs)
+
+    envs = make(lambda: gymnasium.wrappers.RecordEpisodeStatistics(Client(length=1)), 1)
+    envs.set_attr("reward", 4.0)
+    assert killed_after_resets(envs).recovery == ("replayed" if excluded else "truncated")
+    envs.reset()
+    assert envs.step([0])[1] == 4 and envs.get_attr("episode_count")[0] >= 3
+
+
+class Hidden(Counter):
+    """Its methods change what no checkpoint can see."""
+
+    def __init__(self):
+        super().__init__()
+        self.simulator = Handle()
+        self.path = None
+
+    def put(self, value):
+        self.simulator.values.append(value)
+
+    other = render = put
+
+    @property
+    def values(self):
+        self.simulator.values.append("read")
+        return self.simulator.values[:-1]
+
+    def reset(self, **kwargs):
+        self.path = None
+        return super().reset(**kwargs)
+
+
+def test_calls_outlive_checkpoints_but_reads_and_renders_do_not(make):
+    envs = make(Hidden, 1)
+    envs.call("put", "seed")
+    envs.set_attr("path", "video.mp4")
+    envs.reset()
+    envs.call("render", "old frame")
+    envs.call_each("put", [["level"]])
+    envs.reset()
+    envs.get_attr("values")
+    envs.call("render", "frame")
+    envs.call("put", "push")
+    kill_worker(envs, 0)
+    assert envs.get_attr("values") == (["seed", "level", "frame", "push"],)
+    assert envs.get_attr("path") == (None,)
+
+
+def test_calls_that_outlive_checkpoints_are_bounded(make):
+    envs = make(Hidden, 1)
+    envs.call("other", "once")
+    for index in range(500):
+        envs.call("put", index)
+    envs.call("put", bytes(17 << 20))
+    envs.reset()
+    kill_worker(envs, 0)
+    assert envs.get_attr("values") == (["once", *range(436, 500)],)
+
+
+def test_an_attribute_that_is_set_mid_episode_is_set_there_again(make):
+    envs = make(Counter, 1)
+    envs.reset()
+    for reward in (2.0, 3.0, 4.0):
+        envs.step([0])
+        envs.set_attr("reward", reward)
+    fault = kill_worker(envs, 0)
+    assert (fault.recovery, fault.steps_compared) == ("replayed", 3)
+    assert envs.step([0])[1] == 4
+
+
+def test_is_replaying_is_false_at_all_other_times(make):
+    envs = make(Counter, 1)
+    killed_after_resets(envs)
+    assert envs.call("run", vecenv.is_replaying) == (False,) and not vecenv.is_replaying()

@@ -1,0 +1,290 @@
+"""A run whose workers are killed gives the same data as one that was left alone."""
+
+import mmap
+import random
+
+import ale_py
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces, wrappers
+
+import vecenv
+from support import Counter, assert_identical, be_killed, kill_worker
+
+gymnasium.register_envs(ale_py)
+
+PHASES = ("start", "idle", "reset", "step", "call", "replay")
+NUM_ENVS = 3
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class Trigger:
+    """Flags in memory that all workers share, each of which kills once."""
+
+    def __init__(self):
+        self.flags = mmap.mmap(-1, len(PHASES))
+
+    def arm(self, phase):
+        self.flags[PHASES.index(phase)] = 1
+
+    def is_armed(self):
+        return any(self.flags[:])
+
+    def fire(self, phase):
+        index = PHASES.index("replay" if vecenv.is_replaying() else phase)
+        if self.flags[index]:
+            self.flags[index] = 0
+            be_killed()
+
+
+class Victim(gymnasium.Wrapper):
+    """Dies once the env under it has done its work."""
+
+    def __init__(self, env, fire):
+        super().__init__(env)
+        self.fire = fire
+        fire("start")
+
+    def reset(self, **kwargs):
+        result = self.env.reset(**kwargs)
+        self.fire("reset")
+        return result
+
+    def step(self, action):
+        result = self.env.step(action)
+        self.fire("step")
+        return result
+
+    def draw(self):
+        number = self.unwrapped.np_random.random()
+        self.fire("call")
+        return number
+
+
+class Curriculum(gymnasium.Env):
+    """Gets harder as it is played, and draws from every kind of generator."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (5,), np.float64)
+
+    def __init__(self):
+        self.action_space = spaces.Discrete(3)
+        self.level = 0
+        self.scores = {}
+        self.layouts = random.Random(7)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            np.random.seed(seed)
+            random.seed(seed)
+            self.action_space.seed(seed)
+        self.level += sum(self.scores.values()) % 2
+        self.left = 4 + self.layouts.randrange(5)
+        return self.observe(), {"level": self.level}
+
+    def observe(self):
+        draws = np.random.randn(), random.random(), self.np_random.random()
+        return np.array([*draws, self.action_space.sample(), self.level])
+
+    def step(self, action):
+        self.left -= 1
+        self.scores[self.level] = self.scores.get(self.level, 0) + int(action)
+        return self.observe(), self.scores[self.level], self.left == 0, False, {}
+
+
+class Average:
+    def __init__(self):
+        self.values = np.zeros(3)
+        self.count = 0
+
+
+class Curiosity(gymnasium.Wrapper):
+    """A user's own wrapper, with state of many kinds."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.visits = {}
+        self.seen = set()
+        self.average = Average()
+        self.view = self.average.values
+
+    def step(self, action):
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        cell = tuple(np.round(observation, 1).tolist())
+        self.visits[cell] = self.visits.get(cell, 0) + 1
+        self.seen.add(cell[0])
+        self.view[self.average.count % 3] += observation[0]
+        self.average.count += 1
+        reward += 1 / self.visits[cell] + len(self.seen) + self.average.values.sum()
+        return observation, reward, terminated, truncated, {**info, "count": self.average.count}
+
+
+def short(name, **kwargs):
+    return lambda: gymnasium.make(name, max_episode_steps=9, **kwargs)
+
+
+def normalized_cheetah():
+    env = wrappers.RecordEpisodeStatistics(short("HalfCheetah-v5")())
+    return wrappers.NormalizeReward(wrappers.NormalizeObservation(env))
+
+
+def preprocessed_breakout():
+    env = gymnasium.make("ALE/Breakout-v5", frameskip=1)
+    env = wrappers.AtariPreprocessing(env, terminal_on_life_loss=True)
+    return wrappers.TimeLimit(wrappers.FrameStackObservation(env, 4), 9)
+
+
+FACTORIES = {
+    "CartPole": short("CartPole-v1"),
+    "Pendulum": short("Pendulum-v1"),
+    "FrozenLake": short("FrozenLake-v1"),
+    "Blackjack": short("Blackjack-v1"),
+    "LunarLander": short("LunarLander-v3", enable_wind=True),
+    "Ant": short("Ant-v5"),
+    "normalized HalfCheetah": normalized_cheetah,
+    "Pong": lambda: gymnasium.make("ALE/Pong-v5", max_episode_steps=30),
+    "Curriculum": Curriculum,
+    "Curiosity": lambda: Curiosity(short("CartPole-v1")()),
+}
+OTHER_FACTORIES = {
+    "Acrobot": short("Acrobot-v1"),
+    "MountainCar": short("MountainCarContinuous-v0"),
+    "Taxi": short(next(name for name in gymnasium.registry if name.startswith("Taxi"))),
+    "Hopper": short("Hopper-v5"),
+    "Reacher": short("Reacher-v5"),
+    "preprocessed Breakout": preprocessed_breakout,
+}
+
+
+def comparable(infos):
+    """Less the faults and the wall-clock times."""
+    return {
+        key: comparable(value) if isinstance(value, dict) else value
+        for key, value in infos.items()
+        if key not in ("fault", "_fault", "t")
+    }
+
+
+def assert_same_step(ours, theirs):
+    assert_identical((*ours[:-1], comparable(ours[-1])), (*theirs[:-1], comparable(theirs[-1])))
+
+
+def step_both(disturbed, calm):
+    actions = calm.action_space.sample()
+    expected = calm.step(actions)
+    assert_same_step(disturbed.step(actions), expected)
+    done = expected[2] | expected[3]
+    if done.any() and calm.autoreset_mode.value == "Disabled":
+        assert_same_step(*(envs.reset(options={"reset_mask": done}) for envs in (disturbed, calm)))
+
+
+def run_with_kills(make, factory, **options):
+    trigger = Trigger()
+    disturbed, calm = (
+        make(
+            [
+                lambda: Victim(factory(), str),
+                lambda fire=fire: Victim(factory(), fire),
+                lambda: Victim(factory(), str),
+            ],
+            max_restarts=10,
+            **options,
+        )
+        for fire in (trigger.fire, str)
+    )
+    calm.action_space.seed(0)
+    assert_same_step(disturbed.reset(seed=1), calm.reset(seed=1))
+    for phases in (["step"], ["reset"], ["call"], ["start", "replay"]):
+        for _ in range(11):
+            step_both(disturbed, calm)
+        for phase in phases:
+            trigger.arm(phase)
+        if "start" in phases:
+            kill_worker(disturbed, 1)
+        assert disturbed.call("draw") == calm.call("draw")
+        while trigger.is_armed():
+            step_both(disturbed, calm)
+    for _ in range(40):
+        step_both(disturbed, calm)
+    faults = disturbed.faults
+    assert sorted(fault.phase for fault in faults) == sorted(PHASES)
+    assert {(type(fault), fault.recovery) for fault in faults} == {
+        (vecenv.WorkerKilledError, "replayed")
+    }
+    assert max(fault.steps_compared for fault in faults) > 0
+
+
+@pytest.mark.parametrize("num_workers", [None, 1])
+@pytest.mark.parametrize("name", FACTORIES)
+def test_kills_in_every_phase_change_nothing(make, mode, name, num_workers):
+    run_with_kills(make, FACTORIES[name], autoreset_mode=mode, num_workers=num_workers)
+
+
+@pytest.mark.parametrize("name", OTHER_FACTORIES)
+def test_more_envs(make, name):
+    run_with_kills(make, OTHER_FACTORIES[name], num_workers=1)
+
+
+@pytest.mark.parametrize("num_workers", [1, NUM_ENVS])
+@pytest.mark.parametrize("name", ["native/CartPole-v1", "native/Synthetic-v0"])
+def test_native_envs(closing, mode, name, num_workers):
+    """tests/c/test_sweeps.c kills a native worker at every function call of every phase."""
+    disturbed, calm = (
+        closing(vecenv.make_vec(name, NUM_ENVS, autoreset_mode=mode, num_workers=num_workers))
+        for _ in range(2)
+    )
+    assert_same_step(disturbed.reset(seed=1), calm.reset(seed=1))
+    for _ in range(5):
+        kill_worker(disturbed, 1)
+        for _ in range(210):
+            step_both(disturbed, calm)
+    assert [fault.recovery for fault in disturbed.faults] == ["replayed"] * 5
+
+
+class Unseeded(Counter):
+    def __init__(self):
+        super().__init__(length=4)
+        generator = np.random.default_rng()
+        self.hidden = lambda: generator.integers(2**30)
+        self.constant = np.random.randint(2**30) + random.randrange(2**30) + self.hidden()
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        draws = np.random.default_rng().random(), np.random.random(), random.random()
+        return observation, self.constant + sum(draws), *rest
+
+
+@pytest.mark.parametrize("num_workers", [None, 1])
+def test_an_env_that_nobody_seeded(make, context, num_workers):
+    envs = make(Unseeded, 3, context=context, num_workers=num_workers)
+    envs.reset()
+    rewards = []
+    for _ in range(3):
+        rewards += [envs.step([0] * 3)[1] for _ in range(6)]
+        assert kill_worker(envs, 1).recovery == "replayed"
+    rewards = np.concatenate([*rewards, make(Unseeded, 3).reset()[0][:, 0]])
+    assert len(set(rewards[rewards != 0])) == np.count_nonzero(rewards)
+
+
+def test_variable_size_observations_and_discarded_steps(make):
+    class Words(Counter):
+        observation_space = spaces.Text(99)
+
+        def reset(self, **kwargs):
+            self.text = str(super().reset(**kwargs)[0][0])
+            return self.text, {}
+
+        def step(self, action):
+            self.total = getattr(self, "total", 0) + 1
+            return f"{self.text}{self.total}", 0, False, False, {}
+
+    disturbed, calm = make(Words), make(Words)
+    for envs in (disturbed, calm):
+        envs.reset(seed=0)
+        envs.step_async([0] * 4)
+        envs._pool.abandon()
+        envs.reset()
+        envs.step([0] * 4)
+    assert kill_worker(disturbed, 0).recovery == "replayed"
+    assert_same_step(disturbed.step([0] * 4), calm.step([0] * 4))

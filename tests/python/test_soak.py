@@ -1,0 +1,12 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.timeout(600)
+def test_a_short_soak():
+    command = [sys.executable, Path(__file__).with_name("soak.py"), "--faults", "400"]
+    output = subprocess.check_output(command, text=True)
+    assert int(output.split()[-5]) >= 400 and "truncated" in output

@@ -1,0 +1,84 @@
+"""An operation with no deadline that takes far too long is logged, and left alone."""
+
+import ctypes
+import logging
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from support import ZEROS, Counter, block_until, counters, segfault, wait_until
+
+
+@pytest.fixture
+def heard():
+    """The stalls that were logged. The file "go" appears with the third of those that are stuck."""
+
+    class Listener(logging.Handler):
+        def emit(self, record):
+            if "stuck_" in record.getMessage():
+                messages.append(record.getMessage())
+            if len(messages) == 3:
+                Path("go").touch()
+
+    messages, listener = [], Listener()
+    logging.getLogger("vecenv").addHandler(listener)
+    yield messages
+    logging.getLogger("vecenv").removeHandler(listener)
+
+
+def stuck_spinning():
+    while not os.path.exists("go"):
+        sum(range(10**6))
+
+
+def stuck_asleep():
+    # A signal would end this sleep early, and nothing in Python would try it again.
+    while not os.path.exists("go"):
+        assert ctypes.CDLL(None).usleep(900_000) == 0
+
+
+@pytest.mark.parametrize("deed", [stuck_spinning, stuck_asleep])
+def test_a_stuck_step(make, heard, deed):
+    envs = make(counters(step=deed), num_workers=2, stall_warning=0.3)
+    envs.reset()
+    pids = envs.worker_pids
+    assert envs.step(ZEROS)[1].all() and envs.faults == [] and envs.worker_pids == pids
+    pattern = (
+        rf"worker 1 \(pid {pids[2]}, envs 2 to 3\) .* ([\d.]+) s in step 1, at env 2, using (\d+)%"
+    )
+    facts = [[float(n) for n in re.match(pattern, message).groups()] for message in heard]
+    assert facts[1][0] >= 0.6 and facts[2][0] >= 1.2
+    assert (facts[2][1] > 5) == (deed is stuck_spinning)
+    assert all(message.count(deed.__name__) == 1 for message in heard)
+
+
+def test_a_start_that_never_ends_names_the_workers(make, heard):
+    make([Counter, lambda: Counter(start=stuck_asleep)] * 2, stall_warning=0.3)
+    assert "while starting" in heard[2] and "Workers that are not ready: 1, 3." in heard[2]
+
+
+def test_a_later_crash_has_only_its_own_stack(make, heard):
+    envs = make(counters(poke=stuck_asleep, step=segfault), stall_warning=0.1, replay=False)
+    envs.reset()
+    envs.call("poke")
+    stack = envs.step(ZEROS)[4]["fault"][2].stack
+    assert "in a call" in heard[0] and "segfault" in stack and "stuck_asleep" not in stack
+
+
+def test_a_deadline_or_none_turns_the_warning_off(make, caplog):
+    factories = counters(step=lambda: block_until("go"))
+    quiet = [
+        make(factories, step_timeout=100, stall_warning=0.1),
+        make(factories, stall_warning=None),
+    ]
+    loud = make([lambda: Counter(step=lambda: block_until("go"))], stall_warning=1)
+    for envs in (*quiet, loud):
+        envs.reset()
+        envs.step_async([0] * envs.num_envs)
+    wait_until(lambda: loud.faults or "env 0) has been busy for 1" in caplog.text)
+    Path("go").touch()
+    for envs in (*quiet, loud):
+        envs.step_wait()
+    assert not re.search(r"env 2\) has been busy .* in step", caplog.text)
