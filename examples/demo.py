@@ -17,22 +17,24 @@ FACTORIES = [lambda: gymnasium.make("CartPole-v1")] * NUM_ENVS
 
 
 def survive_a_kill() -> None:
-    envs = vecenv.AsyncVectorEnv(FACTORIES)
+    envs, twin = vecenv.AsyncVectorEnv(FACTORIES), gymnasium.vector.SyncVectorEnv(FACTORIES)
     envs.reset(seed=0)
-    episodes = 0
+    twin.reset(seed=0)
+    same = 0
     for step in range(1, 301):
         if step == 5:
             pid = envs.worker_pids[3]
             assert pid is not None
             print(f"step {step}: kill -9 {pid}, the worker of env 3")
             os.kill(pid, signal.SIGKILL)
-        _, _, terminated, truncated, infos = envs.step(envs.action_space.sample())
-        if "fault" in infos:
-            fault = infos["fault"][3]
-            print(f"step {step}: truncated[3] is {truncated[3]}, and infos['fault'][3] is a")
-            print(f"    {type(fault).__name__}: {fault}")
-        episodes += int(terminated[3])
-    print(f"step 300: env 3 has finished {episodes} episodes, now in pid {envs.worker_pids[3]}")
+        actions = envs.action_space.sample()
+        ours: Any = envs.step(actions)
+        theirs: Any = twin.step(actions)
+        if "fault" in ours[4]:
+            fault = ours[4]["fault"][3]
+            print(f"step {step}: infos['fault'][3] is a\n    {type(fault).__name__}: {fault}")
+        same += all((ours[part] == theirs[part]).all() for part in range(4))
+    print(f"{same} of 300 batches were the same as Gymnasium's, whose envs were left alone")
     envs.close()
 
 

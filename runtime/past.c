@@ -21,6 +21,53 @@ static bool take_binary(vecenv_bytes *in, vecenv_bytes *bytes)
     return true;
 }
 
+/* A step mostly ends in a column of small int64 actions, which is kept at an eighth of its size. */
+static void write_operands(vecenv_buffer *out, vecenv_bytes operands, size_t count)
+{
+    enum { FEWEST_WORDS = 16 };
+    size_t mark = out->size;
+    if (count >= FEWEST_WORDS && operands.size >= count * sizeof(uint64_t)) {
+        size_t head = operands.size - count * sizeof(uint64_t);
+        const uint8_t *words = operands.data + head;
+        write_binary(out, (vecenv_bytes){operands.data, head});
+        write_binary(out, (vecenv_bytes){words, count});
+        if (out->failed) {
+            return;
+        }
+        uint8_t *restrict bytes = out->data + out->size - count;
+        uint64_t all = 0;
+        for (size_t i = 0; i < count; i++) {
+            uint64_t word;
+            memcpy(&word, words + i * sizeof word, sizeof word);
+            all |= word;
+            bytes[i] = (uint8_t)word;
+        }
+        if (all <= UINT8_MAX) {
+            return;
+        }
+    }
+    out->size = mark;
+    write_binary(out, operands);
+    write_binary(out, (vecenv_bytes){0});
+}
+
+static bool take_operands(vecenv_bytes *in, vecenv_bytes *operands, vecenv_buffer *room)
+{
+    vecenv_bytes small;
+    if (!take_binary(in, operands) || !take_binary(in, &small)) {
+        return false;
+    }
+    if (small.size > 0) {
+        room->size = 0;
+        buffer_append(room, operands->data, operands->size);
+        for (size_t i = 0; i < small.size; i++) {
+            buffer_append(room, &(uint64_t){small.data[i]}, sizeof(uint64_t));
+        }
+        *operands = buffer_bytes(room);
+    }
+    return !room->failed;
+}
+
 void entry_write(vecenv_buffer *out, const journal_entry *entry)
 {
     write_header(out, VECENV_LIST, ENTRY_FIELDS);
@@ -30,12 +77,12 @@ void entry_write(vecenv_buffer *out, const journal_entry *entry)
     write_integer(out, entry->head.has_arguments);
     write_integer(out, entry->head.reset_finished);
     write_binary(out, entry->tasks);
-    write_binary(out, entry->operands);
+    write_operands(out, entry->operands, entry->head.action_count ? entry->tasks.size : 0);
     write_binary(out, entry->digests);
     write_binary(out, entry->draws);
 }
 
-bool entry_take(vecenv_bytes *in, journal_entry *entry)
+bool entry_take(vecenv_bytes *in, journal_entry *entry, vecenv_buffer *room)
 {
     uint64_t fields[5];
     if (!take_integers(in, ENTRY_FIELDS, fields, 5)) {
@@ -46,7 +93,7 @@ bool entry_take(vecenv_bytes *in, journal_entry *entry)
                              .head = {.action_count = (uint32_t)fields[2],
                                       .has_arguments = fields[3] != 0,
                                       .reset_finished = fields[4] != 0}};
-    return take_binary(in, &entry->tasks) && take_binary(in, &entry->operands) &&
+    return take_binary(in, &entry->tasks) && take_operands(in, &entry->operands, room) &&
            take_binary(in, &entry->digests) && take_binary(in, &entry->draws);
 }
 

@@ -8,7 +8,9 @@
  *             none for a unit that is as it was built
  *   envs      a seed for its very first reset, or none; a seed for a fresh start, or none in the
  *             first process; whether it is to start afresh whatever the replay finds; its orders
- *   commands  a journal_entry
+ *   commands  its number; its kind; action_count; has_arguments; reset_finished; the tasks; the
+ *             operands; more of them, in which each byte stands for a 64-bit integer; the digests;
+ *             the draws
  *
  * An order is a set_attr or a call, which outlives the checkpoints: the command's number, its kind,
  * the name, and the value or the arguments.
@@ -21,7 +23,7 @@
 
 #include "runtime/protocol.h"
 
-enum { UNIT_FIELDS = 4, ENV_FIELDS = 4, ORDER_FIELDS = 4, ENTRY_FIELDS = 9 };
+enum { UNIT_FIELDS = 4, ENV_FIELDS = 4, ORDER_FIELDS = 4, ENTRY_FIELDS = 10 };
 
 typedef struct journal_entry {
     uint64_t number;
@@ -41,7 +43,9 @@ typedef struct standing_order {
 } standing_order;
 
 void entry_write(vecenv_buffer *out, const journal_entry *entry);
-bool entry_take(vecenv_bytes *in, journal_entry *entry);
+
+/* The entry's operands may be in `room`. */
+bool entry_take(vecenv_bytes *in, journal_entry *entry, vecenv_buffer *room);
 
 /* Fills in all but the number, the digests and the draws from a command as it is sent. */
 bool entry_of_command(enum message_kind kind, vecenv_bytes command, uint32_t env_count,

@@ -261,11 +261,12 @@ static text repeat_all(replay *self, vecenv_bytes commands)
 {
     vecenv_worker *worker = self->worker;
     text last_error = {0};
+    vecenv_buffer operands = {0};
     uint8_t *rows = worker_allocate(slot_size(&worker->observation, worker->env_count), SLOT_COUNT);
     require(slots_locate(self->scratch, rows, &worker->observation, worker->env_count, 0),
             EXIT_NO_RESOURCES);
     for (journal_entry entry; commands.size > 0 && !self->failed;) {
-        require(entry_take(&commands, &entry), EXIT_CORRUPT);
+        require(entry_take(&commands, &entry, &operands), EXIT_CORRUPT);
         begin_units(self, &entry, false);
         begin_units(self, &entry, true);
         if (self->failed) {
@@ -284,6 +285,7 @@ static text repeat_all(replay *self, vecenv_bytes commands)
     }
     slots_free(self->scratch);
     free(rows);
+    vecenv_buffer_free(&operands);
     return last_error;
 }
 

@@ -11,6 +11,7 @@ import collections
 import copy
 import enum
 import random
+import sys
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -171,9 +172,10 @@ def find(root: Any, path: Path) -> Any:
 def _keep_attributes_fast(attributes: dict[str, Any]) -> None:
     """Once an instance's dict has been asked for, Python 3.11 and 3.12 read its attributes the slow
     way for as long as the dict shares its keys with the class."""
-    items = dict(attributes)
-    attributes.clear()
-    attributes.update(items)
+    if sys.version_info[:2] in ((3, 11), (3, 12)):
+        items = dict(attributes)
+        attributes.clear()
+        attributes.update(items)
 
 
 class Baseline:

@@ -31,6 +31,7 @@ def test_the_docs_python_runs(code):
 
 def test_the_demo():
     output = shell(f"'{sys.executable}' '{ROOT}/examples/demo.py'")
+    assert "300 of 300 batches" in output
     assert "WorkerKilledError" in output and len(re.findall(r"\dx\n", output)) == 3
 
 

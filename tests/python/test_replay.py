@@ -288,3 +288,18 @@ def test_variable_size_observations_and_discarded_steps(make):
         envs.step([0] * 4)
     assert kill_worker(disturbed, 0).recovery == "replayed"
     assert_same_step(disturbed.step([0] * 4), calm.step([0] * 4))
+
+
+@pytest.mark.parametrize("largest", [255, 256, -1])
+def test_actions_of_any_size_come_back_in_a_large_worker(make, largest):
+    class Sum(Counter):
+        def step(self, action):
+            self.state[1] += action
+            return self.state, 0, False, False, {}
+
+    envs = make(Sum, 20, num_workers=1)
+    envs.reset()
+    actions = np.array([*range(19), largest])
+    envs.step(actions)
+    assert kill_worker(envs, 0).steps_compared == 20
+    assert (envs.step(actions)[0][:, 1] == 2 * actions).all()
