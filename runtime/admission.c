@@ -41,7 +41,7 @@ static bool rest_will_fit(supervisor *self)
     uint32_t env_count = first_env_of(1, self->settings.num_workers, num_envs);
     uint32_t built = envs_built(self, env_count);
     footprint_look(self, first);
-    if (built == gate->built) {
+    if (built == 0 || built == gate->built) {
         return has_stopped_growing(gate, first->footprint.anonymous);
     }
     /* The imports that the supervisor has repeated since are paid for only once. */

@@ -102,7 +102,7 @@ static void refuse_for_lack_of_room(vecenv_pool *pool, const notice *news)
     say(&out,
         ". About %llu would fit. Use fewer envs, or fewer workers so that envs share memory; or "
         "turn memory_check off to try anyway.",
-        (unsigned long long)(built + memory->left / memory->held));
+        built + (unsigned long long)memory->left / memory->held);
     pool_break(pool, pool_fail(pool, VECENV_E_MEMORY_BUDGET, "%s", out.data));
 }
 

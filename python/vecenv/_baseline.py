@@ -24,8 +24,8 @@ from vecenv._adapters import excluded_names
 
 Path = tuple[Any, ...]
 
-# For each attribute of an env or a wrapper. What lies beyond is not looked at.
-_MOST_ITEMS = 100_000
+_NODE_BYTES = 200
+_CONTAINERS = (dict, list, tuple, collections.deque)
 _LARGEST_COPIED_ARRAY = 64 << 10
 _TABLES = frozenset({dict, *plain.SEQUENCES})
 
@@ -90,7 +90,7 @@ class Array(Node):
         return array.shape, array.dtype, data if is_small else zlib.crc32(data)
 
     def matches(self, value: Any) -> bool:
-        return value.nbytes <= plain.ATTRIBUTE_BYTES and self.print_of(value) == self.content
+        return bool(value.nbytes <= plain.ATTRIBUTE_BYTES and self.print_of(value) == self.content)
 
     def original(self) -> Any:
         shape, dtype, data = self.content
@@ -119,7 +119,7 @@ class Branch(Node):
         self.excluded = excluded_names(value) if is_object else ()
 
     def members_of(self, value: Any) -> dict[Any, Any]:
-        return value.__dict__ if self.is_object else members(value)  # type: ignore[no-any-return]
+        return value.__dict__ if self.is_object else members(value)
 
     def compare(self, value: Any, changes: Changes) -> None:
         before = self.content
@@ -150,8 +150,7 @@ class SpaceBranch(Branch):
     KEYS = ("_np_random", "spaces")
 
     def members_of(self, value: Any) -> dict[Any, Any]:
-        attributes = value.__dict__
-        return {key: attributes[key] for key in self.KEYS if key in attributes}
+        return {key: getattr(value, key) for key in self.KEYS if hasattr(value, key)}
 
 
 def members(value: Any) -> dict[Any, Any]:
@@ -173,19 +172,20 @@ def _keep_attributes_fast(attributes: dict[str, Any]) -> None:
     """Once an instance's dict has been asked for, Python 3.11 and 3.12 read its attributes the slow
     way for as long as the dict shares its keys with the class."""
     if sys.version_info[:2] in ((3, 11), (3, 12)):
-        items = dict(attributes)
-        attributes.clear()
-        attributes.update(items)
+        # popitem unshares them. The env's threads may be running, so no attribute is ever missing.
+        attributes["_vecenv"] = None
+        attributes.update([attributes.popitem()])
+        del attributes["_vecenv"]
 
 
 class Baseline:
     def __init__(self, env: Any) -> None:
-        self._seen: set[int] = set()
-        self._left = _MOST_ITEMS
         self.layers: list[Path] = []
         self.objects: list[Path] = []
         self.generators: list[Path] = []
-        self._root = self._describe(env, (), 0)
+        self._seen: dict[int, None] = {}
+        self._left = plain.ATTRIBUTE_BYTES
+        self._root = self._describe_attribute(env, (), 0)
         del self._seen
 
     def changes(self, env: Any) -> Changes:
@@ -194,13 +194,32 @@ class Baseline:
         self._root.compare(env, changes)
         return changes
 
+    def _charge(self, size: int, depth: int) -> None:
+        self._left -= size
+        if self._left < 0 or depth > plain.DEEPEST:
+            raise plain.TooLarge
+
+    def _describe_attribute(self, value: Any, path: Path, depth: int) -> Any:
+        """A data set, or anything that objects to being looked at, is left as a bare node."""
+        lists = (self.layers, self.objects, self.generators)
+        sizes, seen, left = [len(paths) for paths in lists], len(self._seen), self._left
+        try:
+            return self._describe(value, path, depth)
+        except Exception:
+            for paths, size in zip(lists, sizes):
+                del paths[size:]
+            while len(self._seen) > seen:
+                self._seen.popitem()
+            self._left = left - _NODE_BYTES
+            return Node(value, path)
+
     def _copy_table(self, value: Any, depth: int) -> Any:
-        if plain.is_constant(value):
-            return value
         kind = type(value)
-        if kind not in _TABLES or depth > plain.DEEPEST or len(value) > self._left:
+        if kind not in _TABLES:
+            if plain.is_constant(value):
+                return value
             raise plain.NotPlain
-        self._left -= len(value)
+        self._charge(plain.ITEM_BYTES * len(value), depth)
         if kind is dict:
             pairs = value.items()
             return {
@@ -215,53 +234,64 @@ class Baseline:
     def _describe(self, value: Any, path: Path, depth: int) -> Any:
         if plain.is_constant(value):
             return value
-        if plain.is_own_array(value) and value.nbytes <= plain.ATTRIBUTE_BYTES:
+        if plain.is_own_array(value):
+            self._charge(value.nbytes, depth)
             return Array(value, path, Array.print_of(value))
-        if type(value) is bytearray and len(value) <= plain.ATTRIBUTE_BYTES:
+        if type(value) is bytearray:
+            self._charge(len(value), depth)
             return Table(value, path, bytearray(value))
         if plain.is_own_generator(value):
             self.generators.append(path)
             return Generator(value, path)
         left = self._left
         try:
-            table = self._copy_table(value, 0)
+            table = self._copy_table(value, depth)
             # A tuple of constants is one itself, and other objects may be the very same tuple.
             return value if table is value else Table(value, path, table)
         except plain.NotPlain:
             self._left = left
-        is_object = plain.is_layer(type(value)) or not isinstance(
-            value, (dict, list, tuple, collections.deque)
-        )
-        if id(value) in self._seen or (is_object and not plain.has_plain_attributes(type(value))):
+        if id(value) in self._seen:
             return Node(value, path)
-        return self._describe_branch(value, path, depth, is_object)
+        if not plain.is_layer(type(value)) and isinstance(value, _CONTAINERS):
+            return self._describe_container(value, path, depth)
+        if plain.has_plain_attributes(type(value)):
+            return self._describe_object(value, path, depth)
+        return Node(value, path)
 
-    def _describe_branch(self, value: Any, path: Path, depth: int, is_object: bool) -> Node:
-        is_layer = plain.is_layer(type(value))
-        count = len(vars(value) if is_object else value)
-        if not is_layer and (depth > plain.DEEPEST or count > self._left):
-            return Node(value, path)
-        kind = SpaceBranch if isinstance(value, gymnasium.Space) else Branch
-        branch = kind(value, path, is_object)
+    def _describe_container(self, value: Any, path: Path, depth: int) -> Node:
+        self._charge(_NODE_BYTES * len(value), depth)
+        self._seen[id(value)] = None
+        branch = Branch(value, path, is_object=False)
+        for key, item in list(members(value).items()):
+            # The key becomes part of a path, which must mean the same in a replacement.
+            self._copy_table(key, depth)
+            branch.content[key] = self._describe(item, (*path, key), depth + 1)
+        return branch
+
+    def _describe_object(self, value: Any, path: Path, depth: int) -> Node:
+        is_layer, is_space = plain.is_layer(type(value)), isinstance(value, gymnasium.Space)
+        branch = (SpaceBranch if is_space else Branch)(value, path, is_object=True)
         items = branch.members_of(value)
-        if not is_object and not all(plain.is_constant(key) or type(key) is tuple for key in items):
-            return Node(value, path)
-        self._seen.add(id(value))
-        self._left -= count
+        self._seen[id(value)] = None
         if is_layer:
             self.layers.append(path)
-        if is_object:
+        else:
+            self._charge(_NODE_BYTES * len(items), depth)
+        if not is_space:
             self.objects.append(path)
-            _keep_attributes_fast(vars(value))
+            _keep_attributes_fast(items)
+        left = self._left
         for key, item in list(items.items()):
-            if is_layer:
-                self._left = _MOST_ITEMS
-            if type(item) in plain.SCALARS and key not in branch.excluded:
+            if key in branch.excluded:
+                continue
+            if type(item) in plain.SCALARS:
                 branch.content[key] = item
-            elif key not in branch.excluded:
-                branch.content[key] = self._describe(
-                    item, (*path, key), 0 if is_layer else depth + 1
-                )
+            elif is_layer:
+                self._left = plain.ATTRIBUTE_BYTES
+                branch.content[key] = self._describe_attribute(item, (*path, key), 0)
+                self._left = left
+            else:
+                branch.content[key] = self._describe_attribute(item, (*path, key), depth + 1)
         return branch
 
 

@@ -204,7 +204,7 @@ class EnvHost:
         return order(self._envs[env])
 
     def find(self, env: int, name: str) -> Any:
-        """The attribute that a call names. The driver calls it through `call`, if it is callable."""
+        """The attribute that a call names. If it is callable, the driver goes on to `call`."""
         try:
             if name in _NOT_FOR_CALL:
                 raise ValueError(f"`call` cannot run `{name}`. Use the vector env's own `{name}`.")

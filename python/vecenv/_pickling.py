@@ -113,7 +113,7 @@ def _array(data: bytes, dtype: str, shape: tuple[int, ...]) -> Any:
 
 
 def _generator(state: dict[str, Any], sequence: dict[str, Any]) -> Any:
-    bits = np.random.PCG64(np.random.SeedSequence(**sequence))
+    bits: Any = np.random.PCG64(np.random.SeedSequence(**sequence))
     bits.state = state
     return np.random.Generator(bits)
 
@@ -126,7 +126,7 @@ def _reduce_array(array: Any) -> Any:
 
 def _reduce_generator(generator: Any) -> Any:
     bits = generator.bit_generator
-    if type(bits) is np.random.PCG64 and type(bits._seed_seq) is np.random.SeedSequence:
+    if (type(bits), type(bits._seed_seq)) == (np.random.PCG64, np.random.SeedSequence):
         return _generator, (bits.state, bits._seed_seq.state)
     return generator.__reduce__()
 

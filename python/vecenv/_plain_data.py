@@ -10,14 +10,14 @@ import sys
 import sysconfig
 import types
 from collections.abc import Container
-from typing import Any
+from typing import Any, Callable
 
 import gymnasium
 import numpy as np
 
 ATTRIBUTE_BYTES = 4 << 20
 DEEPEST = 16
-_ITEM_BYTES = 32
+ITEM_BYTES = 32
 
 SCALARS = frozenset({type(None), bool, int, float, complex, range})
 SEQUENCES = (list, tuple, set, frozenset, collections.deque)
@@ -25,6 +25,10 @@ GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator
 _BUILT_IN = frozenset({dict, *SEQUENCES})
 _NAMESPACES = ("SimpleNamespace", "Namespace")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+def _once_for_each_class(question: Callable[[type], bool]) -> Callable[[type], bool]:
+    return functools.lru_cache(maxsize=1024)(question)
 
 
 class _Empty:
@@ -66,13 +70,13 @@ def _is_from_standard_library(kind: type) -> bool:
     return file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
 
 
-@functools.lru_cache(maxsize=1024)
+@_once_for_each_class
 def is_layer(kind: type) -> bool:
     """An env or a wrapper."""
     return hasattr(kind, "step") and hasattr(kind, "reset") and bool(kind.__dictoffset__)
 
 
-@functools.lru_cache(maxsize=1024)
+@_once_for_each_class
 def has_plain_attributes(kind: type) -> bool:
     """Whether to look inside its instances. What can be closed owns something outside Python, and
     its attributes describe that."""
@@ -85,7 +89,7 @@ def has_plain_attributes(kind: type) -> bool:
     return not any(hasattr(kind, name) for name in ("close", "__del__", "__enter__"))
 
 
-@functools.lru_cache(maxsize=1024)
+@_once_for_each_class
 def _is_only_attributes(kind: type) -> bool:
     if issubclass(kind, gymnasium.Space) or kind is types.SimpleNamespace:
         return True
@@ -163,7 +167,7 @@ class Scales:
         self.is_simple &= type(value) in _BUILT_IN
         self._seen.add(id(value))
         for items in parts:
-            self._charge(_ITEM_BYTES * len(items))
+            self._charge(ITEM_BYTES * len(items))
             if not SCALARS.issuperset(map(type, items)):
                 for item in items:
                     self._add(item, depth + 1)

@@ -42,7 +42,10 @@ class EnvRecovery:
         )
         self._has_warned = False
         self._is_lost = False
-        self.end_trial()
+        # What it has been given since it was built
+        self._orders: list[Order] = []
+        self._waiting: list[Order] = []
+        self._checkpoint: list[Any] | None = None
 
     def _adopt(self, env: Any) -> None:
         self._env = env
@@ -96,9 +99,7 @@ class EnvRecovery:
 
     def end_trial(self) -> None:
         """The env has been through a reset, so what it was given did it no harm."""
-        self._orders: list[Order] = []
-        self._waiting: list[Order] = []
-        self._checkpoint: list[Any] | None = None
+        self._orders, self._waiting, self._checkpoint = [], [], None
 
     def try_again(self, env: Any) -> None:
         """For an env that could not reset after its restore: a new one gets its wrappers' state."""

@@ -7,6 +7,7 @@ import gc
 import itertools
 import multiprocessing
 import os
+import tracemalloc
 import weakref
 
 import gymnasium
@@ -121,6 +122,17 @@ def test_a_leak_is_left_behind():
     assert env.frames == [] and not hasattr(env, "numbers") and env.kept.all()
     assert env.loop[1] is env.loop
     assert sum(name.startswith("part") for name in vars(env)) == 4
+
+
+def test_a_data_set_is_not_copied_and_a_touchy_attribute_is_left_alone():
+    images = [np.zeros(3072, np.uint8) for _ in range(10_000)]
+    tracemalloc.start()
+    env = Holder(images=images, gone=weakref.proxy(Handle()), by_card={Handle(): []}, done=0)
+    checkpoints = Checkpoints(env)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    env.done = 1
+    assert held < 1 << 20 and checkpoints.save()[1:] == [[], [], None]
 
 
 def test_a_baseline_keeps_nothing_alive():

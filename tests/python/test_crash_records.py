@@ -36,7 +36,8 @@ SCRIPT = """
             self.total += int(action)
             if self.is_armed and self.total == self.limit:
                 {deed}
-            return np.array([self.np_random.random(), np.random.random()]), 0, action == 3, False, {{}}
+            draws = np.array([self.np_random.random(), np.random.random()])
+            return draws, 0, action == 3, False, {{}}
 
     envs = vecenv.AsyncVectorEnv([Fragile] * 4, num_workers=2, crash_dir="crashes/new", {options})
     envs.call("arm")

@@ -60,11 +60,11 @@ def test_a_start_that_never_ends_names_the_workers(make, heard):
 
 
 def test_a_later_crash_has_only_its_own_stack(make, heard):
-    envs = make(counters(poke=stuck_asleep, step=segfault), stall_warning=0.1, replay=False)
+    envs = make(counters(poke=stuck_spinning, step=segfault), stall_warning=0.5, replay=False)
     envs.reset()
     envs.call("poke")
     stack = envs.step(ZEROS)[4]["fault"][2].stack
-    assert "in a call" in heard[0] and "segfault" in stack and "stuck_asleep" not in stack
+    assert "in a call" in heard[0] and "segfault" in stack and "stuck_" not in stack
 
 
 def test_a_deadline_or_none_turns_the_warning_off(make, caplog):
