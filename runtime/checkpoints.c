@@ -23,14 +23,13 @@ void vecenv_worker_save_every_reset(vecenv_worker *worker, uint32_t env)
 }
 
 /* An env that cannot be saved spoils the checkpoint, unless it `may_be_blank`. */
-static bool save(vecenv_worker *worker, uint32_t index, enum note_kind kind, bool may_be_blank)
+static bool write_checkpoint(vecenv_worker *worker, uint32_t index, enum note_kind kind,
+                             bool may_be_blank)
 {
     const vecenv_driver *driver = worker->driver;
     worker_unit *unit = &worker->units[index];
     vecenv_buffer *out = &worker->notes;
     uint32_t end = unit_end(worker, index);
-    /* A slow hook is no fault of the step before it. */
-    port_enter(&worker->port, VECENV_PHASE_RESET, driver->is_block ? NO_ENV : (int32_t)index);
     size_t mark = record_begin(out, index, kind);
     write_header(out, VECENV_LIST, 1 + 2 * (size_t)(end - index));
     generators_write(&worker->generators, out);
@@ -53,6 +52,18 @@ static bool save(vecenv_worker *worker, uint32_t index, enum note_kind kind, boo
     unit->needs_checkpoint = false;
     unit->anonymous = worker->memory.anonymous;
     return true;
+}
+
+static bool save(vecenv_worker *worker, uint32_t unit, enum note_kind kind, bool may_be_blank)
+{
+    _Atomic uint32_t *saving = &worker->port.channel->status.saving;
+    int32_t env = worker->driver->is_block ? NO_ENV : (int32_t)unit;
+    atomic_store(saving, 1);
+    port_enter(&worker->port, VECENV_PHASE_RESET, env);
+    bool is_saved = write_checkpoint(worker, unit, kind, may_be_blank);
+    port_enter(&worker->port, VECENV_PHASE_RESET, env);
+    atomic_store(saving, 0);
+    return is_saved;
 }
 
 void checkpoints_begin(vecenv_worker *worker)
@@ -137,7 +148,6 @@ static bool is_near_ceiling(vecenv_worker *worker)
 {
     memory_trail *trail = &worker->memory;
     uint64_t ceiling = atomic_load_explicit(&worker->port.channel->ceiling, memory_order_relaxed);
-    trail->chances++;
     if (ceiling == 0) {
         trail->anonymous = 0;
         return false;
@@ -148,11 +158,11 @@ static bool is_near_ceiling(vecenv_worker *worker)
     trail->next_look = worker->driver->is_block ? worker->began + block_look_period : 0;
     uint64_t before = trail->anonymous;
     trail->anonymous = memory_anonymous(getpid());
-    trail->stride -= trail->stride / 8;
-    /* A first episode loads much that later ones reuse. */
-    if (trail->chances > 2 && before > 0 && trail->anonymous > before + trail->stride) {
-        trail->stride = trail->anonymous - before;
-    }
+    uint64_t growth = before > 0 && trail->anonymous > before ? trail->anonymous - before : 0;
+    /* One leap is something being loaded. Only a second shows what to expect. */
+    uint64_t repeated = growth < trail->leap ? growth : trail->leap;
+    trail->stride = repeated > trail->stride ? repeated : trail->stride - trail->stride / 8;
+    trail->leap = growth > trail->leap ? growth : trail->leap - trail->leap / 8;
     return worker->steps > 0 && trail->anonymous + trail->stride + trail->stride / 2 >= ceiling;
 }
 

@@ -117,13 +117,17 @@ static void settle_env(vecenv_pool *pool, worker_link *link, uint32_t env)
         carry_over(pool, env, true, false);
         return;
     }
+    env_history *history = &pool->histories[env];
+    if (history->strikes > 0 && pool->op == VECENV_OP_STEP && pool->states[env] != ENV_LOST &&
+        (has_finished(pool, env) || ++history->new_steps >= STEPS_TO_PROVE_HEALTH)) {
+        history->strikes = 0;
+    }
     if (pool->op == VECENV_OP_STEP && pool->states[env] == ENV_LOST) {
         pool->states[env] = (uint8_t)truncate_lost(pool, link, env);
     } else {
         bool is_done = resets_next_step(pool) && has_finished(pool, env);
         pool->states[env] = is_done ? ENV_DONE : ENV_RUNNING;
     }
-    env_history *history = &pool->histories[env];
     history->is_lost = false;
     if (history->untold_fault) {
         pool->fault_ids[env] = history->untold_fault;
@@ -174,7 +178,9 @@ void episodes_settle(vecenv_pool *pool, worker_link *link)
     link->disturbed = false;
     for (uint32_t env = link->first_env; env < link_end(link); env++) {
         settle_env(pool, link, env);
-        link->disturbed |= pool->states[env] == ENV_LOST || pool->histories[env].untold_fault;
+        const env_history *history = &pool->histories[env];
+        link->disturbed |=
+            pool->states[env] == ENV_LOST || history->untold_fault || history->strikes;
     }
 }
 

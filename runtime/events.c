@@ -123,17 +123,18 @@ void event_recycled(vecenv_pool *pool, const worker_link *link)
     const notice *death = &link->recovery.recycled;
     text out = {0};
     say_worker(&out, link, death->pid);
-    say(&out, " was recycled, and nothing was lost. It held ");
+    say(&out, " was recycled, and no episode was lost. It held ");
     say_bytes(&out, (double)death->memory.held);
-    if (death->memory.total > 0) {
-        say(&out, " and was growing, with ");
-        say_bytes(&out, (double)death->memory.left);
-        say(&out, " left; ");
-        say_capacity(&out, &death->memory);
-    } else {
-        say(&out, "; memory_limit is ");
-        say_bytes(&out, (double)pool->config.memory_limit);
-    }
+    say_pressure(&out, pool, &death->memory);
     say(&out, ".");
+    for (uint32_t i = 0; i < link->journal.unit_count; i++) {
+        if (link->journal.units[i].has_unkept_calls) {
+            say(&out,
+                " Env %u does not allow replay, so its calls were not made again: what they "
+                "did is gone, unless its checkpoint holds it.",
+                link->first_env + i);
+            break;
+        }
+    }
     emit(pool, VECENV_EVENT_RECYCLED, &out, (vecenv_bytes){0});
 }

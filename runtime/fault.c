@@ -140,10 +140,23 @@ void say_where(text *out, const vecenv_pool *pool, const worker_link *link, cons
     }
 }
 
+void say_pressure(text *out, const vecenv_pool *pool, const memory_facts *memory)
+{
+    if (memory->total > 0) {
+        say(out, ", with ");
+        say_bytes(out, (double)memory->left);
+        say(out, " left; ");
+        say_capacity(out, memory);
+    } else {
+        say(out, "; memory_limit is ");
+        say_bytes(out, (double)pool->config.memory_limit);
+    }
+}
+
 static void say_memory(text *out, const vecenv_pool *pool, const notice *death)
 {
     const memory_facts *memory = &death->memory;
-    bool is_limited = death->cause == CAUSE_MEMORY_LIMIT;
+    bool is_limited = death->cause == CAUSE_MEMORY_LIMIT || death->cause == CAUSE_RECYCLED;
     say(out, is_limited ? " It held " : " It held up to ");
     say_bytes(out, (double)(is_limited ? memory->held : death->rss_bytes));
     if (fault_status_of(death) == VECENV_E_WORKER_OOM && memory->growth >= 1024) {
@@ -152,8 +165,7 @@ static void say_memory(text *out, const vecenv_pool *pool, const notice *death)
         say(out, " a second");
     }
     if (is_limited) {
-        say(out, "; the limit is ");
-        say_bytes(out, (double)pool->config.memory_limit);
+        say_pressure(out, pool, memory);
     } else if (death->cause == CAUSE_KERNEL_OOM && memory->total > 0) {
         say(out, "; ");
         say_capacity(out, memory);
@@ -229,7 +241,10 @@ static void say_recovery(text *out, const vecenv_pool *pool, const vecenv_fault 
                 plural(fault->truncated_count));
         }
         say_loss(out, pool, outcome);
-        say(out, outcome->is_bare ? ". Its checkpoint was given up too." : ".");
+        say(out, outcome->most_strikes >= STRIKES_TO_FORGET ? ". Its checkpoint was given up too."
+                 : outcome->most_strikes >= STRIKES_TO_DISTRUST
+                     ? ". Only its wrappers keep their state."
+                     : ".");
         if (outcome->lost_count < fault->env_count) {
             say(out, " %u replayed.", fault->env_count - outcome->lost_count);
         }

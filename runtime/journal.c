@@ -168,7 +168,8 @@ static void add_orders(vecenv_pool *pool, worker_link *link, const journal_entry
     vecenv_take(&in, &order.value);
     for (uint32_t i = 0; i < link->env_count && vecenv_take(&in, &order.value); i++) {
         uint32_t env = link->first_env + i;
-        const journal_unit *unit = unit_of_env(link, env);
+        journal_unit *unit = unit_of_env(link, env);
+        unit->has_unkept_calls |= entry->tasks.data[i] == TASK_RUN && is_call && unit->is_forbidden;
         if (entry->tasks.data[i] == TASK_RUN && !(is_call && unit->is_forbidden)) {
             orders_add(pool, env, &order);
             link->journal.has_new_orders = true;

@@ -49,8 +49,10 @@ void link_admit(vecenv_pool *pool, worker_link *link, uint32_t generation, pid_t
                 generation);
     link->generation = generation;
     link->pid = pid;
-    link->proved = generation == 0;
-    link->new_steps = 0;
+    if (!link->recovery.is_recycling) {
+        link->proved = generation == 0;
+        link->new_steps = 0;
+    }
     link_set_state(pool, link, LINK_GREETING);
     atomic_store_explicit(&channel->admitted, generation + 1, memory_order_release);
     wake_later(pool, link);

@@ -28,6 +28,11 @@ static uint64_t number_in(const char *content, const char *key)
     return number;
 }
 
+static uint64_t smaller(uint64_t a, uint64_t b)
+{
+    return a < b ? a : b;
+}
+
 static FILE *open_under(const char *root, const char *path)
 {
     char whole[PATH_MAX];
@@ -134,7 +139,7 @@ static void tighten(const memory_scope *scope, size_t level, uint64_t machine, m
     uint64_t cache = number_in(content, is_old ? "total_inactive_file" : "inactive_file") +
                      number_in(content, is_old ? "total_active_file" : "active_file") +
                      number_in(content, "slab_reclaimable");
-    used -= cache < used ? cache : used;
+    used -= smaller(cache, used);
     uint64_t left = limit > used ? limit - used : 0;
     if (room->total == 0 || left < room->left) {
         *room = (memory_facts){.left = left, .total = limit, .is_container = true};
@@ -192,7 +197,13 @@ uint64_t memory_held(pid_t pid, uint64_t inherited)
 {
     char content[4096];
     bool is_exact = read_text(content, sizeof content, "/proc/%d/smaps_rollup", (int)pid);
-    uint64_t own = (number_in(content, "Private_Dirty:") + number_in(content, "SwapPss:")) * KIB;
+    /* A file or shared memory counts as private while no other process maps it. */
+    uint64_t mapped = number_in(content, "Pss_File:") + number_in(content, "Pss_Shmem:");
+    uint64_t dirty = number_in(content, "Private_Dirty:");
+    uint64_t private = dirty + number_in(content, "Private_Clean:");
+    uint64_t own = smaller(smaller(dirty, number_in(content, "Anonymous:")),
+                           private - smaller(mapped, private));
+    own = (own + number_in(content, "SwapPss:")) * KIB;
     /* What it has allocated stops being private once it forks a child of its own. */
     uint64_t anonymous = is_exact ? number_in(content, "Anonymous:") * KIB : memory_anonymous(pid);
     return anonymous > inherited && anonymous - inherited > own ? anonymous - inherited : own;

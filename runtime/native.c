@@ -257,9 +257,9 @@ static bool load_snapshot(native *self, uint32_t env, vecenv_bytes encoded)
     return is_loaded;
 }
 
-static void restore(void *argument, uint32_t env, vecenv_bytes state)
+static void restore(void *argument, uint32_t env, vecenv_bytes state, bool only_wrappers)
 {
-    if (load_snapshot(argument, env, state)) {
+    if (!only_wrappers && load_snapshot(argument, env, state)) {
         mark_started(argument, env);
     }
 }

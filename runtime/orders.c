@@ -109,11 +109,12 @@ void orders_tidy(vecenv_pool *pool, uint32_t env, bool no_calls)
     for (size_t i = count; i-- > 0;) {
         all[i].encoded.size = passes(&bounds, &all[i].order) ? all[i].encoded.size : 0;
     }
-    orders->size = list.failed ? orders->size : 0;
+    vecenv_buffer kept = {.failed = list.failed};
     for (size_t i = 0; i < count; i++) {
-        memmove(orders->data + orders->size, all[i].encoded.data, all[i].encoded.size);
-        orders->size += all[i].encoded.size;
+        buffer_append(&kept, all[i].encoded.data, all[i].encoded.size);
     }
+    vecenv_buffer_free(kept.failed ? &kept : orders);
+    *orders = orders->data ? *orders : kept;
     vecenv_buffer_free(&bounds.names);
     vecenv_buffer_free(&list);
 }
@@ -137,6 +138,7 @@ void orders_write_env(const vecenv_pool *pool, const worker_link *link, uint32_t
     write_seed(out, link->generation > 0,
                mix(mix(history->seed_basis, env), link->generation) >> 33);
     write_boolean(out, history->is_lost);
+    write_boolean(out, history->strikes >= STRIKES_TO_DISTRUST);
     size_t count = 0;
     standing_order order;
     for (vecenv_bytes in = buffer_bytes(&history->orders); order_take(&in, &order);) {

@@ -7,7 +7,8 @@
  *             that command, at the unit's reset; whether to replay it at all; the checkpoint, or
  *             none for a unit that is as it was built
  *   envs      a seed for its very first reset, or none; a seed for a fresh start, or none in the
- *             first process; whether it is to start afresh whatever the replay finds; its orders
+ *             first process; whether it is to start afresh whatever the replay finds; whether to
+ *             restore only its wrappers if it is not replayed; its orders
  *   commands  its number; its kind; action_count; has_arguments; reset_finished; the tasks; the
  *             operands; more of them, in which each byte stands for a 64-bit integer; the digests;
  *             the draws
@@ -23,7 +24,7 @@
 
 #include "runtime/protocol.h"
 
-enum { UNIT_FIELDS = 4, ENV_FIELDS = 4, ORDER_FIELDS = 4, ENTRY_FIELDS = 10 };
+enum { UNIT_FIELDS = 4, ENV_FIELDS = 5, ORDER_FIELDS = 4, ENTRY_FIELDS = 10 };
 
 typedef struct journal_entry {
     uint64_t number;

@@ -40,7 +40,8 @@ typedef struct journal_unit {
     journal_mark start;
     bool starts_at_reset;
     bool is_forbidden;
-    loss loss; /* until its next checkpoint */
+    bool has_unkept_calls; /* for that reason */
+    loss loss;             /* until its next checkpoint */
 } journal_unit;
 
 /* A worker's commands since the oldest checkpoint of its units. */
@@ -65,7 +66,7 @@ typedef struct recovery {
     bool was_starved;     /* of memory, with no progress since */
     uint32_t setbacks;
     uint32_t pardons;
-    bool is_bare; /* even the checkpoints were given up */
+    uint32_t most_strikes;
 
     /* For the message */
     uint64_t steps_compared;
@@ -119,10 +120,15 @@ typedef enum env_state {
     ENV_UNSEEN,  /* it may have moved on from what the caller saw: only a reset will do */
 } env_state;
 
+/* An env that keeps dying gets only its wrappers' state back, and then nothing. */
+enum { STRIKES_TO_DISTRUST = 2, STRIKES_TO_FORGET = 3 };
+
 /* What is rarely needed about an env. */
 typedef struct env_history {
     uint64_t untold_fault;
-    bool is_lost; /* it was not brought back, and the caller has yet to hear so */
+    bool is_lost;     /* it was not brought back, and the caller has yet to hear so */
+    uint32_t strikes; /* how often it was given up, with no progress since */
+    uint32_t new_steps;
     uint64_t seed_basis;
     vecenv_buffer orders;
     vecenv_buffer objects; /* of its last good observation */
@@ -353,6 +359,9 @@ void event_recycled(vecenv_pool *pool, const worker_link *link);
 /* "worker 3 (pid 4121, env 3)" and " in step 12, at env 3" */
 void say_worker(text *out, const worker_link *link, pid_t pid);
 void say_where(text *out, const vecenv_pool *pool, const worker_link *link, const notice *news);
+
+/* "; memory_limit is 2.0 GiB", or what is left of the container. */
+void say_pressure(text *out, const vecenv_pool *pool, const memory_facts *memory);
 vecenv_status fault_status_of(const notice *death);
 
 /* Returns the new fault's id, or 0 without memory. */

@@ -2,6 +2,7 @@
 #ifndef RUNTIME_PROTOCOL_H
 #define RUNTIME_PROTOCOL_H
 
+#include <signal.h>
 #include <vecenv/embed.h>
 
 #include "ipc/buffer.h"
@@ -211,6 +212,12 @@ typedef struct notice {
 
 /* Workers share one sparse file for their stacks, so the supervisor needs no descriptor each. */
 enum { STACK_STRIDE = 16 << 20, STACK_KEPT = 32 << 10 };
+
+/* Sent to a worker's heartbeat thread, for its stack. */
+static inline int stall_signal(void)
+{
+    return SIGRTMAX - 4;
+}
 
 /* A worker's own exit codes, from sysexits.h. */
 enum { EXIT_NOT_STARTED = 69, EXIT_NO_RESOURCES = 71, EXIT_CORRUPT = 76 };

@@ -35,36 +35,50 @@ static void note_reason(recovery *self, uint32_t env, replay_verdict verdict, ve
     }
 }
 
-static void forget_checkpoints(vecenv_pool *pool, worker_link *link)
+static void give_up(vecenv_pool *pool, worker_link *link, uint32_t env, loss reason)
 {
-    for (uint32_t i = 0; i < link->journal.unit_count; i++) {
-        link->recovery.is_bare |= link->journal.units[i].checkpoint.size > 0;
-        vecenv_buffer_free(&link->journal.units[i].checkpoint);
-    }
-    for (uint32_t env = link->first_env; env < link_end(link); env++) {
+    recovery *self = &link->recovery;
+    env_history *history = &pool->histories[env];
+    history->is_lost = true;
+    history->new_steps = 0;
+    loss earlier = unit_of_env(link, env)->loss;
+    note_reason(self, env,
+                (replay_verdict){.loss = earlier && earlier != LOSS_EARLIER ? earlier : reason},
+                (vecenv_bytes){0});
+    if (++history->strikes >= STRIKES_TO_FORGET) {
+        lose_unit(unit_of_env(link, env), reason);
+        vecenv_buffer_free(&unit_of_env(link, env)->checkpoint);
         orders_tidy(pool, env, true);
+    }
+    self->most_strikes =
+        history->strikes > self->most_strikes ? history->strikes : self->most_strikes;
+}
+
+/* Gives up the env that was at work, and if that is not enough, all of them. */
+static void fall_back(vecenv_pool *pool, worker_link *link, const notice *death, loss reason)
+{
+    bool has_culprit = link->recovery.setbacks++ == 0 && link->env_count > 1 &&
+                       (uint32_t)death->env < link->env_count &&
+                       fault_status_of(death) != VECENV_E_WORKER_OOM;
+    uint32_t culprit = link->first_env + (uint32_t)death->env;
+    if (has_culprit && !pool->is_native) {
+        lose_unit(unit_of_env(link, culprit), reason);
+    }
+    /* A block is replayed whole, and its culprit then starts afresh. */
+    if (has_culprit && (!pool->is_native || reason == LOSS_DIED_AGAIN)) {
+        give_up(pool, link, culprit, reason);
+        return;
+    }
+    lose_all(link, reason);
+    for (uint32_t env = link->first_env; env < link_end(link); env++) {
+        give_up(pool, link, env, reason);
     }
 }
 
-/* Gives up the env that was at work; then all envs; then their checkpoints. */
-static void fall_back(vecenv_pool *pool, worker_link *link, const notice *death, loss reason)
+static bool is_distrusted(const vecenv_pool *pool, const worker_link *link, const notice *death)
 {
-    recovery *self = &link->recovery;
-    bool has_culprit = self->setbacks++ == 0 && link->env_count > 1 &&
-                       (uint32_t)death->env < link->env_count &&
-                       fault_status_of(death) != VECENV_E_WORKER_OOM;
-    uint32_t env = link->first_env + (uint32_t)death->env;
-    if (has_culprit && !pool->is_native && unit_of_env(link, env)->loss == LOSS_NONE) {
-        lose_unit(unit_of_env(link, env), reason);
-    } else if (has_culprit && pool->is_native && reason == LOSS_DIED_AGAIN) {
-        /* The block is replayed whole, and this env then starts afresh. */
-        pool->histories[env].is_lost = true;
-        note_reason(self, env, (replay_verdict){.loss = reason}, (vecenv_bytes){0});
-    } else if (link->journal.is_needed) {
-        lose_all(link, reason);
-    } else {
-        forget_checkpoints(pool, link);
-    }
+    uint32_t env = (uint32_t)death->env < link->env_count ? (uint32_t)death->env : 0;
+    return pool->histories[link->first_env + env].strikes >= STRIKES_TO_DISTRUST;
 }
 
 static bool was_at_work(const worker_link *link, const notice *death)
@@ -73,7 +87,7 @@ static bool was_at_work(const worker_link *link, const notice *death)
            link->planned && death->phase >= VECENV_PHASE_RESET && death->phase <= VECENV_PHASE_CALL;
 }
 
-static bool can_be_recorded(const worker_link *link, const notice *death)
+static bool can_be_replayed(const worker_link *link, const notice *death)
 {
     if ((uint32_t)death->env >= link->env_count) {
         return link->journal.is_needed;
@@ -95,8 +109,12 @@ static void judge_death(vecenv_pool *pool, worker_link *link, const notice *deat
     } else if ((is_at_work && self->was_interrupted) || (is_starved && self->was_starved)) {
         reason = LOSS_DIED_AGAIN;
     }
-    bool would_repeat = reason != LOSS_NONE || (raises(pool) && is_at_work && !is_from_outside);
-    if (would_repeat && can_be_recorded(link, death)) {
+    /* Without a retry to tell, any crash of its own counts against an env. */
+    if (is_at_work && !is_from_outside &&
+        (raises(pool) || is_distrusted(pool, link, death) || !can_be_replayed(link, death))) {
+        reason = LOSS_DIED_AGAIN;
+    }
+    if (reason != LOSS_NONE && can_be_replayed(link, death)) {
         fault_note_repeat(pool, link);
     }
     self->was_interrupted |= is_at_work;
@@ -217,12 +235,13 @@ void recovery_begin(vecenv_pool *pool, worker_link *link, const notice *death, v
     if (!self->first_fault) {
         self->verdict = (replay_verdict){0};
         self->steps_compared = 0;
-        self->is_bare = false;
+        self->most_strikes = 0;
     }
     lose_forbidden(link, death);
     if (death->cause == CAUSE_RECYCLED) {
         self->is_recycling = true;
         self->recycled = *death;
+        self->recycled.phase = link->sent == COMMAND_STEP ? VECENV_PHASE_STEP : VECENV_PHASE_RESET;
     } else if (record_fault(pool, link, death, stack) && pool->config.replay &&
                pool->op != VECENV_OP_START) {
         judge_death(pool, link, death);

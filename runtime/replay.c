@@ -21,6 +21,7 @@ typedef struct past_unit {
 typedef struct past_env {
     int64_t fresh_seed;
     bool is_lost;
+    bool is_distrusted;
     vecenv_bytes orders; /* those that it has yet to be given */
 } past_env;
 
@@ -30,6 +31,7 @@ typedef struct replay {
     past_env *envs;
     uint8_t *tasks;
     bool knows_generators;
+    bool is_alone; /* it reproduces a crash record */
     /* The shared slots hold the last good batch, and part of the next. */
     slot scratch[SLOT_COUNT];
     bool failed; /* a set_attr was refused; its error is in the reply */
@@ -52,7 +54,7 @@ static void take_list(vecenv_bytes *in, size_t size)
 static bool read_past(replay *self, vecenv_bytes *in)
 {
     vecenv_worker *worker = self->worker;
-    bool has_checkpoint = false;
+    bool has_past = false;
     take_list(in, 3);
     take_list(in, worker->unit_count);
     for (uint32_t i = 0; i < worker->unit_count; i++) {
@@ -62,7 +64,7 @@ static bool read_past(replay *self, vecenv_bytes *in)
         unit->starts_at_reset = take_typed(in, VECENV_BOOLEAN).integer;
         unit->is_wanted = take_typed(in, VECENV_BOOLEAN).integer;
         unit->checkpoint = take_value(in);
-        has_checkpoint |= !is_none(unit->checkpoint);
+        has_past |= !is_none(unit->checkpoint);
     }
     take_list(in, worker->env_count);
     for (uint32_t i = 0; i < worker->env_count; i++) {
@@ -71,10 +73,11 @@ static bool read_past(replay *self, vecenv_bytes *in)
         worker->owed_seeds[i] = take_seed(in);
         env->fresh_seed = take_seed(in);
         env->is_lost = take_typed(in, VECENV_BOOLEAN).integer;
+        env->is_distrusted = take_typed(in, VECENV_BOOLEAN).integer;
         env->orders = take_value(in);
-        take_typed(&env->orders, VECENV_LIST);
+        has_past |= take_typed(&env->orders, VECENV_LIST).size > 0 && worker->takes_notes;
     }
-    return take_typed(in, VECENV_LIST).size > 0 || has_checkpoint;
+    return take_typed(in, VECENV_LIST).size > 0 || has_past;
 }
 
 static vecenv_bytes error_of(const vecenv_worker *worker, uint32_t unit)
@@ -113,6 +116,31 @@ static void lose(replay *self, uint32_t index, loss reason)
     }
 }
 
+static bool must_stop(const replay *self)
+{
+    return self->failed || port_is_closing(&self->worker->port);
+}
+
+/* A unit may begin halfway through a command, whose records must stay. */
+typedef struct reply_mark {
+    size_t size;
+    bool has_error;
+} reply_mark;
+
+static reply_mark mark_reply(vecenv_worker *worker)
+{
+    reply_mark mark = {worker->reply.size, worker->has_error};
+    worker->has_error = false;
+    return mark;
+}
+
+static void rewind_reply(vecenv_worker *worker, reply_mark mark)
+{
+    worker->open_part = NO_PART;
+    worker->reply.size = mark.size;
+    worker->has_error = mark.has_error;
+}
+
 /* Gives an env its orders from the commands numbered `from` up to, but not including, `end`. */
 static void give_orders(replay *self, uint32_t env, uint64_t from, uint64_t end)
 {
@@ -120,17 +148,18 @@ static void give_orders(replay *self, uint32_t env, uint64_t from, uint64_t end)
     const vecenv_driver *driver = worker->driver;
     standing_order order;
     for (vecenv_bytes in = self->envs[env].orders;
-         !self->failed && order_take(&in, &order) && order.number < end;
+         !must_stop(self) && order_take(&in, &order) && order.number < end;
          self->envs[env].orders = in) {
         if (order.number < from) {
             continue;
         }
-        port_enter(&worker->port, VECENV_PHASE_START, (int32_t)env);
-        (order.kind == COMMAND_CALL ? driver->call : driver->set_attr)(driver->self, env,
-                                                                       order.name, order.value);
-        self->failed = order.kind == COMMAND_SET_ATTR && worker->has_error;
+        bool is_call = order.kind == COMMAND_CALL;
+        reply_mark mark = mark_reply(worker);
+        port_enter(&worker->port, VECENV_PHASE_CALL, (int32_t)env);
+        (is_call ? driver->call : driver->set_attr)(driver->self, env, order.name, order.value);
+        self->failed = !is_call && worker->has_error;
         if (!self->failed) {
-            worker_clear_reply(worker);
+            rewind_reply(worker, mark);
         }
     }
 }
@@ -141,29 +170,32 @@ static bool begin_unit(replay *self, uint32_t index)
     vecenv_worker *worker = self->worker;
     past_unit *unit = &self->units[index];
     uint32_t end = unit_end(worker, index);
-    bool is_first = !self->knows_generators;
-    unit->has_begun = self->knows_generators = true;
+    bool is_first = !self->knows_generators && unit->is_wanted;
+    self->knows_generators |= is_first;
+    unit->has_begun = true;
     for (uint32_t env = index; env < end; env++) {
         give_orders(self, env, 0, unit->start);
     }
     vecenv_bytes in = unit->checkpoint;
-    if (self->failed || is_none(in)) {
+    if (must_stop(self) || is_none(in)) {
         return is_first;
     }
     take_list(&in, 1 + 2 * (size_t)(end - index));
     vecenv_bytes generator_states = take_value(&in);
+    reply_mark mark = mark_reply(worker);
     for (uint32_t env = index; env < end; env++) {
         worker->owed_seeds[env] = take_seed(&in);
         vecenv_bytes state = take_value(&in);
-        port_enter(&worker->port, VECENV_PHASE_START, (int32_t)env);
+        port_enter(&worker->port, VECENV_PHASE_CALL, (int32_t)env);
         if (!is_none(state)) {
-            worker->driver->restore(worker->driver->self, env, state);
+            worker->driver->restore(worker->driver->self, env, state,
+                                    self->envs[env].is_distrusted && !unit->is_wanted);
         }
     }
     if (worker->has_error && unit->is_wanted) {
         lose(self, index, LOSS_RAISED);
     }
-    worker_clear_reply(worker);
+    rewind_reply(worker, mark);
     if (is_first) {
         generators_read(&worker->generators, generator_states);
         generators_impose(&worker->generators);
@@ -171,31 +203,61 @@ static bool begin_unit(replay *self, uint32_t index)
     return is_first;
 }
 
+/* Those that are not replayed come first, so that an object which envs share ends up as the replay
+ * leaves it. */
+static void begin_unreplayed_units(replay *self)
+{
+    for (uint32_t i = 0; i < self->worker->unit_count; i++) {
+        if (!self->units[i].is_wanted) {
+            begin_unit(self, i);
+        }
+    }
+}
+
+static bool is_due(const past_unit *unit, const journal_entry *entry, bool at_reset)
+{
+    return !unit->has_begun && unit->start <= entry->number && unit->starts_at_reset == at_reset;
+}
+
 static bool skips_steps(const past_unit *unit, const journal_entry *entry)
 {
     return unit->starts_at_reset && unit->start == entry->number;
 }
 
-static void begin_units(replay *self, journal_entry *entry, bool at_reset)
+/* Begins the units that were saved before the command, and gives the envs their tasks. */
+static void join_at_start(replay *self, const journal_entry *entry)
 {
     for (uint32_t i = 0; i < self->worker->unit_count; i++) {
-        const past_unit *unit = &self->units[i];
-        if (unit->is_wanted && !unit->has_begun && unit->start <= entry->number &&
-            unit->starts_at_reset == at_reset && begin_unit(self, i) && at_reset) {
-            /* The checkpoint already holds the draws of this command's steps. */
-            generators skipped = {0};
-            generators_repeat_draws(&skipped, self->worker->env_count - 1, &entry->draws);
+        if (is_due(&self->units[i], entry, false)) {
+            begin_unit(self, i);
         }
+    }
+    for (uint32_t env = 0; env < self->worker->env_count; env++) {
+        const past_unit *unit = &self->units[unit_of(self->worker, env)];
+        self->tasks[env] = unit->has_begun && unit->is_wanted ? entry->tasks.data[env] : TASK_SKIP;
     }
 }
 
-static void choose_tasks(replay *self, const journal_entry *entry)
+/* Begins the units that were saved between the command's halves, and has them reset. */
+static bool join_at_reset(replay *self, journal_entry *entry)
 {
-    for (uint32_t env = 0; env < self->worker->env_count; env++) {
-        past_unit *unit = &self->units[unit_of(self->worker, env)];
-        uint8_t task = unit->has_begun && unit->is_wanted ? entry->tasks.data[env] : TASK_SKIP;
-        self->tasks[env] = task == TASK_RUN && skips_steps(unit, entry) ? TASK_REOPEN : task;
+    vecenv_worker *worker = self->worker;
+    bool any = false;
+    for (uint32_t i = 0; i < worker->unit_count; i++) {
+        if (!is_due(&self->units[i], entry, true)) {
+            continue;
+        }
+        if (begin_unit(self, i)) {
+            /* The checkpoint already holds the draws of this command's steps. */
+            generators skipped = {0};
+            generators_repeat_draws(&skipped, worker->env_count - 1, &entry->draws);
+        }
+        for (uint32_t env = i; self->units[i].is_wanted && env < unit_end(worker, i); env++) {
+            self->tasks[env] = TASK_REOPEN;
+            worker->active[env] = any = true;
+        }
     }
+    return any;
 }
 
 static uint64_t count_steps(const replay *self, uint32_t unit)
@@ -233,15 +295,18 @@ static void repeat(replay *self, journal_entry *entry)
 {
     vecenv_worker *worker = self->worker;
     command order = worker_read_command(worker, entry);
-    choose_tasks(self, entry);
+    join_at_start(self, entry);
     order.tasks = self->tasks;
     order.out = &self->scratch[0];
     worker->past_draws = &entry->draws;
     notes_begin(worker);
     if (order.kind == COMMAND_CALL || order.kind == COMMAND_SET_ATTR) {
         worker_call(worker, &order);
-    } else if (worker_step(worker, &order)) {
-        worker_reset(worker, &order);
+    } else {
+        bool has_resets = worker_step(worker, &order);
+        if (join_at_reset(self, entry) || has_resets) {
+            worker_reset(worker, &order);
+        }
     }
     generators_repeat_draws(&worker->generators, UINT64_MAX, &entry->draws);
     worker->past_draws = NULL;
@@ -256,6 +321,15 @@ static void repeat(replay *self, journal_entry *entry)
     }
 }
 
+static void set_replaying(vecenv_worker *worker, bool is_replaying)
+{
+    worker_enter_phase(worker, VECENV_PHASE_START);
+    atomic_store(&worker->port.channel->status.replaying, is_replaying);
+    if (worker->driver->set_replaying) {
+        worker->driver->set_replaying(worker->driver->self, is_replaying);
+    }
+}
+
 /* Returns the last command's first error. */
 static text repeat_all(replay *self, vecenv_bytes commands)
 {
@@ -265,12 +339,12 @@ static text repeat_all(replay *self, vecenv_bytes commands)
     uint8_t *rows = worker_allocate(slot_size(&worker->observation, worker->env_count), SLOT_COUNT);
     require(slots_locate(self->scratch, rows, &worker->observation, worker->env_count, 0),
             EXIT_NO_RESOURCES);
-    for (journal_entry entry; commands.size > 0 && !self->failed;) {
+    for (journal_entry entry; commands.size > 0 && !must_stop(self);) {
         require(entry_take(&commands, &entry, &operands), EXIT_CORRUPT);
-        begin_units(self, &entry, false);
-        begin_units(self, &entry, true);
-        if (self->failed) {
-            break;
+        if (self->is_alone && commands.size == 0 && entry.digests.size == 0) {
+            /* The command that crashed was no replay, and an env may act on the difference. */
+            join_at_start(self, &entry);
+            set_replaying(worker, false);
         }
         worker->follows_draws = worker->env_count > 1 && worker->generators.count > 0;
         repeat(self, &entry);
@@ -281,7 +355,9 @@ static text repeat_all(replay *self, vecenv_bytes commands)
                 say_error(&last_error, error_of(worker, i));
             }
         }
-        worker_clear_reply(worker);
+        if (!self->failed) {
+            worker_clear_reply(worker);
+        }
     }
     slots_free(self->scratch);
     free(rows);
@@ -292,11 +368,6 @@ static text repeat_all(replay *self, vecenv_bytes commands)
 static void finish_units(replay *self)
 {
     vecenv_worker *worker = self->worker;
-    for (uint32_t i = 0; i < worker->unit_count; i++) {
-        if (self->units[i].is_wanted && !self->units[i].has_begun) {
-            begin_unit(self, i);
-        }
-    }
     for (uint32_t i = 0; i < worker->unit_count; i++) {
         past_unit *unit = &self->units[i];
         if (!unit->has_begun) {
@@ -331,15 +402,6 @@ static void start_lost_envs_afresh(replay *self)
     }
 }
 
-static void set_replaying(vecenv_worker *worker, bool is_replaying)
-{
-    worker_enter_phase(worker, VECENV_PHASE_START);
-    atomic_store(&worker->port.channel->status.replaying, is_replaying);
-    if (worker->driver->set_replaying) {
-        worker->driver->set_replaying(worker->driver->self, is_replaying);
-    }
-}
-
 static replay new_replay(vecenv_worker *worker)
 {
     return (replay){.worker = worker,
@@ -361,12 +423,15 @@ void replay_past(vecenv_worker *worker, vecenv_bytes past)
     if (read_past(&self, &past)) {
         double began = clock_now();
         set_replaying(worker, true);
+        begin_unreplayed_units(&self);
         repeat_all(&self, past);
         worker->unsaved_work = clock_now() - began;
     }
     finish_units(&self);
-    start_lost_envs_afresh(&self);
-    set_replaying(worker, false);
+    if (!port_is_closing(&worker->port)) {
+        start_lost_envs_afresh(&self);
+        set_replaying(worker, false);
+    }
     free_replay(&self);
 }
 
@@ -380,12 +445,14 @@ bool vecenv_worker_reproduce(vecenv_worker *worker, const vecenv_driver *driver,
         worker_describe(worker, saved->description);
     }
     replay self = new_replay(worker);
+    self.is_alone = true;
     text raised = {0};
     if (!worker->has_error) {
         vecenv_bytes commands = saved->past;
         worker_clear_reply(worker);
         read_past(&self, &commands);
         set_replaying(worker, true);
+        begin_unreplayed_units(&self);
         raised = repeat_all(&self, commands);
     }
     text out = {0};

@@ -45,6 +45,7 @@ typedef struct shared_status {
     _Atomic int32_t env; /* within the worker, or NO_ENV */
     _Atomic uint32_t raised;
     _Atomic uint32_t replaying;
+    _Atomic uint32_t saving; /* a checkpoint, to which no deadline applies */
     _Atomic int32_t beat_thread;
     _Atomic uint64_t steps;
 } shared_status;

@@ -3,13 +3,15 @@
 #include "runtime/children.h"
 #include "runtime/supervisor.h"
 
-/* A signal would cut a sleeping system call short. So a worker that is asleep, and whose stack is
- * therefore at rest, is asked through its heartbeat thread. */
+static const double stack_patience = 3;
+
+/* A debugger would stop at the signal, and copying the worker takes memory. */
 static bool ask_gently(const supervisor *self, seat *place)
 {
     char state = process_state(place->pid);
-    pid_t thread = state == 'R' ? place->pid : atomic_load(&status_of(self, place)->beat_thread);
-    return state != 't' && state != 'T' && ask_for_stack(place, thread);
+    pid_t thread = atomic_load(&status_of(self, place)->beat_thread);
+    return state != 't' && state != 'T' && place->stall.news.memory.total == 0 &&
+           ask_for_stack(place, thread, stall_signal(), stack_patience);
 }
 
 static void report(supervisor *self, seat *place)
@@ -23,8 +25,8 @@ static void report(supervisor *self, seat *place)
 static void begin_report(supervisor *self, seat *place)
 {
     stall *own = &place->stall;
-    record_activity(self, place);
     own->news = place->death;
+    record_activity(self, place, &own->news);
     own->news.kind = NOTICE_STALLED;
     own->news.seconds = place->stuck;
     own->news.cpu_share = (process_cpu_seconds(place->pid) - own->cpu_seconds) /

@@ -79,7 +79,7 @@ static void vacate(supervisor *self, seat *place)
 static void record_exit(supervisor *self, seat *place, int status, const struct rusage *usage)
 {
     if (place->state == SEAT_RUNNING) {
-        record_activity(self, place);
+        record_activity(self, place, &place->death);
         place->death.cause =
             atomic_load(&status_of(self, place)->raised) ? CAUSE_RAISED : CAUSE_OWN;
     }
@@ -191,7 +191,8 @@ static bool spawn(supervisor *self, uint32_t worker, vecenv_seat *out)
 static bool may_fill(const supervisor *self, uint32_t worker)
 {
     const seat *place = &self->seats[worker];
-    bool allowed = place->spawned > 0 ? self->replacing : worker == 0 || self->rest_may_start;
+    bool allowed = place->spawned > 0 ? self->replacing
+                                      : worker <= self->admission.sample || self->rest_may_start;
     return allowed && place->state == SEAT_VACANT && !self->closing;
 }
 
@@ -264,7 +265,8 @@ static double survey(supervisor *self, double elapsed, int64_t *vacancy)
     for (uint32_t i = self->settings.num_workers; i-- > 0;) {
         seat *place = &self->seats[i];
         watch_seat(self, place, elapsed);
-        if (place->state == SEAT_CONDEMNED || place->stall.awaits_stack) {
+        if (place->state == SEAT_CONDEMNED ||
+            (seat_has_process(place) && place->stall.awaits_stack)) {
             pause = sooner(pause, 4 * hurried_tick);
         } else if (may_fill(self, i)) {
             pause = sooner(pause, place->due - now);

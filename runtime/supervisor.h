@@ -99,6 +99,7 @@ typedef struct oom_tally {
 typedef struct admission {
     bool hook_agrees;
     bool has_refused;
+    uint32_t sample; /* the worker that is being watched */
     uint32_t built;
     uint32_t first_built;
     uint64_t first_held;
@@ -171,11 +172,11 @@ double beat_period(const supervisor *self);
 void watch_seat(supervisor *self, seat *place, double elapsed);
 void condemn(supervisor *self, seat *place, death_cause cause, double seconds);
 
-/* Notes what the worker is doing, for the report of its death. */
-void record_activity(const supervisor *self, seat *place);
+/* Notes what the worker is doing. */
+void record_activity(const supervisor *self, const seat *place, notice *news);
 
 /* A worker answers by writing its stack, which is complete once it has stopped growing. */
-bool ask_for_stack(seat *place, pid_t thread);
+bool ask_for_stack(seat *place, pid_t thread, int signal_number, double patience);
 bool stack_is_complete(const supervisor *self, seat *place);
 size_t take_stack(const supervisor *self, seat *place, char text[STACK_KEPT]);
 

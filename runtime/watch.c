@@ -38,12 +38,12 @@ double watch_period(const supervisor *self)
     return period;
 }
 
-void record_activity(const supervisor *self, seat *place)
+void record_activity(const supervisor *self, const seat *place, notice *news)
 {
     const shared_status *status = status_of(self, place);
-    place->death.phase =
+    news->phase =
         atomic_load(&status->replaying) ? VECENV_PHASE_REPLAY : atomic_load(&status->phase);
-    place->death.env = atomic_load(&status->env);
+    news->env = atomic_load(&status->env);
 }
 
 static size_t read_stack(const supervisor *self, const seat *place, size_t from,
@@ -64,12 +64,12 @@ size_t take_stack(const supervisor *self, seat *place, char text[STACK_KEPT])
     return read_stack(self, place, start, text);
 }
 
-bool ask_for_stack(seat *place, pid_t thread)
+bool ask_for_stack(seat *place, pid_t thread, int signal_number, double patience)
 {
     place->stack_size = 0;
-    place->stack_due = clock_now() + stack_patience;
+    place->stack_due = clock_now() + patience;
     return place->stack_start < STACK_STRIDE / 2 && thread > 0 &&
-           syscall(SYS_tgkill, place->pid, thread, vecenv_stack_signal()) == 0;
+           syscall(SYS_tgkill, place->pid, thread, signal_number) == 0;
 }
 
 bool stack_is_complete(const supervisor *self, seat *place)
@@ -105,7 +105,7 @@ void condemn(supervisor *self, seat *place, death_cause cause, double seconds)
     if (place->state != SEAT_RUNNING) {
         return;
     }
-    record_activity(self, place);
+    record_activity(self, place, &place->death);
     place->death.cause = cause;
     place->death.seconds = seconds;
     if (cause == CAUSE_RECYCLED) {
@@ -117,7 +117,7 @@ void condemn(supervisor *self, seat *place, death_cause cause, double seconds)
         return;
     }
     atomic_store(&channel_of(self, place)->condemned, SUPERVISORS_ORDER);
-    ask_for_stack(place, place->pid);
+    ask_for_stack(place, place->pid, vecenv_stack_signal(), stack_patience);
     place->state = SEAT_CONDEMNED;
 }
 
@@ -151,11 +151,14 @@ void watch_seat(supervisor *self, seat *place, double elapsed)
     if ((place->state == SEAT_CONDEMNED && stack_is_complete(self, place)) ||
         (place->state == SEAT_LEAVING && place->stuck >= self->close_grace)) {
         kill_now(place);
+    } else if (place->state == SEAT_LEAVING) {
+        watch_stall(self, place, !self->closing);
     }
     if (place->state != SEAT_RUNNING) {
         return;
     }
     const shared_status *status = status_of(self, place);
+    bool is_saving = atomic_load(&status->saving) && !self->closing;
     /* Pairs with port_enter. */
     uint32_t phase = atomic_load_explicit(&status->phase, memory_order_acquire);
     uint32_t activity = atomic_load_explicit(&status->activity, memory_order_relaxed);
@@ -165,7 +168,7 @@ void watch_seat(supervisor *self, seat *place, double elapsed)
     place->activity = activity;
     place->beat = beat;
 
-    double deadline = deadline_of(self, phase);
+    double deadline = is_saving ? 0 : deadline_of(self, phase);
     double longest_silence = self->closing ? closing_silence : self->settings.heartbeat_timeout;
     if (deadline > 0 && place->stuck >= deadline) {
         bool is_stopped = process_state(place->pid) == 'T';
@@ -176,7 +179,7 @@ void watch_seat(supervisor *self, seat *place, double elapsed)
         } else {
             condemn(self, place, CAUSE_SILENT, longest_silence);
         }
-    } else if (self->settings.stall_warning > 0) {
+    } else {
         watch_stall(self, place, deadline == 0 && phase != VECENV_PHASE_IDLE && !self->closing);
     }
 }

@@ -38,8 +38,8 @@ typedef struct worker_unit {
 /* The worker's own memory, which it looks at only when the supervisor has set a ceiling. */
 typedef struct memory_trail {
     uint64_t anonymous;
-    uint64_t stride; /* the most that it has grown between two looks, of late */
-    uint64_t chances;
+    uint64_t leap;   /* the most that it has grown between two looks, of late */
+    uint64_t stride; /* the most that it has grown twice */
     double next_look;
 } memory_trail;
 
@@ -170,6 +170,8 @@ bool port_attach(worker_port *port, const vecenv_seat *seat);
 bool port_await_admission(worker_port *port);
 bool port_receive(worker_port *port);
 bool port_send(worker_port *port, enum message_kind kind, vecenv_bytes body);
+
+bool port_is_closing(const worker_port *port);
 
 /* Tells the supervisor what the worker is doing, and restarts the deadline. */
 void port_enter(worker_port *port, vecenv_phase phase, int32_t env);

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "ipc/clock.h"
@@ -34,13 +35,41 @@ static void die_with_supervisor(void)
     }
 }
 
+/* A signal to the env's thread could cut a system call short, and reading the stack of a thread
+ * that runs could crash. So a copy of the process writes it. No fork handler runs, and no SIGCHLD
+ * comes. */
+static void write_stack_from_copy(const worker_port *port)
+{
+    long copy = syscall(SYS_clone, 0, 0, 0, 0, 0);
+    if (copy == 0) {
+        sigset_t wanted;
+        sigemptyset(&wanted);
+        sigaddset(&wanted, vecenv_stack_signal());
+        prctl(PR_SET_DUMPABLE, 0);
+        kill(getpid(), vecenv_stack_signal());
+        sigprocmask(SIG_UNBLOCK, &wanted, NULL);
+        _exit(0);
+    }
+    if (copy > 0) {
+        waitpid((pid_t)copy, NULL, __WALL);
+    }
+    /* The supervisor waits for something, even if there is no stack. */
+    (void)!write(port->stack_file, "\n", 1);
+}
+
 static void *beat(void *argument)
 {
     const worker_port *port = argument;
+    struct timespec period = clock_timespec(port->seat.beat_period);
+    sigset_t requests;
+    sigemptyset(&requests);
+    sigaddset(&requests, stall_signal());
     atomic_store(&port->channel->status.beat_thread, (int32_t)syscall(SYS_gettid));
     for (uint32_t count = 1;; count++) {
         atomic_store_explicit(&port->channel->status.beat, count, memory_order_relaxed);
-        clock_sleep(port->seat.beat_period);
+        if (sigtimedwait(&requests, NULL, &period) == stall_signal()) {
+            write_stack_from_copy(port);
+        }
     }
     return NULL;
 }
@@ -52,7 +81,6 @@ static bool start_heartbeat(worker_port *port)
     sigset_t before;
     sigfillset(&blocked);
     sigdelset(&blocked, orphan_signal());
-    sigdelset(&blocked, vecenv_stack_signal());
     pthread_sigmask(SIG_SETMASK, &blocked, &before);
     pthread_t thread;
     bool started = pthread_create(&thread, NULL, beat, port) == 0;
@@ -117,7 +145,7 @@ static void wake_learner(worker_port *port, bool urgent)
     }
 }
 
-static bool is_closing(const worker_port *port)
+bool port_is_closing(const worker_port *port)
 {
     return atomic_load_explicit(&port->channel->closing, memory_order_relaxed) == SUPERVISORS_ORDER;
 }
@@ -130,7 +158,7 @@ static stream_state attempt_then_sleep(worker_port *port, attempt_function *atte
     atomic_store_explicit(&port->channel->worker_asleep, 1, memory_order_relaxed);
     bell_fence();
     stream_state state = attempt(port);
-    if (state == STREAM_WAITING && !is_closing(port)) {
+    if (state == STREAM_WAITING && !port_is_closing(port)) {
         if (port->stream.in.data) {
             stream_republish(&port->stream);
         }
@@ -143,7 +171,7 @@ static stream_state attempt_then_sleep(worker_port *port, attempt_function *atte
 /* Repeats `attempt`, whose last outcome was `state`, until it is done. */
 static bool persist(worker_port *port, attempt_function *attempt, stream_state state)
 {
-    while (state != STREAM_DONE && !is_closing(port)) {
+    while (state != STREAM_DONE && !port_is_closing(port)) {
         if (state == STREAM_MOVED) {
             wake_learner(port, true);
             spinner_done(&port->spinner);

@@ -123,7 +123,8 @@ typedef struct vecenv_driver {
 
     /* Writes one value. False, with nothing written, if the env cannot be saved. */
     bool (*save)(void *self, uint32_t env, vecenv_buffer *out);
-    void (*restore)(void *self, uint32_t env, vecenv_bytes state);
+    /* With `only_wrappers`, the env's own state is suspected of making it crash. */
+    void (*restore)(void *self, uint32_t env, vecenv_bytes state, bool only_wrappers);
     /* Optional. Told when a replacement begins and ends repeating the past. */
     void (*set_replaying)(void *self, bool is_replaying);
     /* Optional. The env's episode is lost, and it must not repeat its random numbers. */

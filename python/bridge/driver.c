@@ -2,6 +2,8 @@
  * everything unusual it asks the host, a vecenv._host.EnvHost. */
 #include "bridge.h"
 
+enum { FAILED_TRIAL = 255 };
+
 typedef struct python_driver {
     vecenv_worker *worker;
     uint32_t env_count;
@@ -15,7 +17,7 @@ typedef struct python_driver {
     PyObject *envs;
     PyObject *split;
     PyObject *join;
-    const char *is_on_trial; /* for each env: its resets go through the host */
+    uint8_t *trials; /* for each env; while it is not 0, its resets go through the host */
     PyObject *dumps;
     PyObject *step_name;
 } python_driver;
@@ -189,7 +191,7 @@ static bool reset_env(python_driver *self, const vecenv_work *work, uint32_t env
     if (work->options.size > 0 || work->arguments[env].size > 0) {
         result = PyObject_CallMethod(self->host, "reset", "INN", env, decode(work->arguments[env]),
                                      decode(work->options));
-    } else if (self->is_on_trial[env]) {
+    } else if (self->trials[env]) {
         result = PyObject_CallMethod(self->host, "autoreset", "I", env);
     } else {
         result = PyObject_CallMethod(PyList_GetItem(self->envs, env), "reset", NULL);
@@ -293,6 +295,7 @@ static void step(void *argument, const vecenv_work *work)
         if (work->active[env]) {
             vecenv_worker_enter(self->worker, env);
             if (!step_env(self, work, env, rows)) {
+                self->trials[env] = self->trials[env] ? FAILED_TRIAL : 0;
                 report_exception(self, env);
             }
         }
@@ -316,14 +319,14 @@ static void open_envs(void *argument)
 
 static bool adopt_plan(python_driver *self)
 {
-    PyObject *is_on_trial;
+    PyObject *trials;
     PyObject *regions;
     PyObject *wishes;
     if (!PyArg_UnpackTuple(self->plan, "plan", 6, 6, &self->envs, &self->split, &self->join,
-                           &is_on_trial, &regions, &wishes)) {
+                           &trials, &regions, &wishes)) {
         return false;
     }
-    self->is_on_trial = PyByteArray_AsString(is_on_trial);
+    self->trials = (uint8_t *)PyByteArray_AsString(trials);
     for (Py_ssize_t i = 0; i < PyList_Size(regions); i++) {
         PyObject *region = PyList_GetItem(regions, i);
         vecenv_worker_add_generator(
@@ -397,10 +400,12 @@ static void finish(python_driver *self, uint32_t env, PyObject *result)
     give_gil(self);
 }
 
-static void restore(void *argument, uint32_t env, vecenv_bytes state)
+static void restore(void *argument, uint32_t env, vecenv_bytes state, bool only_wrappers)
 {
     python_driver *self = take_gil(argument);
-    finish(self, env, PyObject_CallMethod(self->host, "restore", "IN", env, decode(state)));
+    finish(self, env,
+           PyObject_CallMethod(self->host, "restore", "INN", env, decode(state),
+                               PyBool_FromLong(only_wrappers)));
 }
 
 static void set_replaying(void *argument, bool is_replaying)

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import builtins
 import contextlib
+import functools
 import json
 import os
-from collections.abc import Iterator
 from typing import Any
 
 from gymnasium.wrappers import RecordVideo
-
-_MONITOR_SUFFIX = "monitor.csv"
 
 
 class Adapter:
@@ -57,7 +54,7 @@ class _Video(Adapter):
 
 
 class _Monitor(Adapter):
-    """Stable-Baselines3's. Its log is muted meanwhile, by `MutedLogs`."""
+    """Stable-Baselines3's. Its log is muted meanwhile, by `MutedFiles`."""
 
     saves_every_reset = True
     _saved: tuple[int, int] | None = None
@@ -82,21 +79,23 @@ class _Monitor(Adapter):
                     log.truncate(log.tell() - len(rows[-1]))
 
 
+@functools.lru_cache(maxsize=1024)
+def has_hooks(kind: Any) -> bool:
+    return hasattr(kind, "vecenv_save")
+
+
 def adapter_for(owner: Any) -> Adapter | None:
-    attributes = vars(owner)
     if hasattr(type(owner), "vecenv_save"):
         if not hasattr(type(owner), "vecenv_restore"):
             raise TypeError(f"{type(owner).__name__} has `vecenv_save`, but no `vecenv_restore`.")
         return _Hooks()
-    if hasattr(attributes.get("ale"), "cloneState") and "env" not in attributes:
+    attributes = vars(owner)
+    if hasattr(type(attributes.get("ale")), "cloneState") and "env" not in attributes:
         return _Atari()
     if isinstance(owner, RecordVideo):
         return _Video()
-    if (
-        hasattr(attributes.get("results_writer"), "file_handler")
-        and "episode_lengths" in attributes
-    ):
-        return _Monitor()
+    if type(attributes.get("results_writer")).__name__ == "ResultsWriter":
+        return _Monitor() if "episode_lengths" in attributes else None
     return None
 
 
@@ -105,39 +104,3 @@ def excluded_names(owner: Any) -> tuple[str, ...]:
     # A wrapper makes a copy of its spec when it is first asked for it.
     names = ("_cached_spec", *((own,) if isinstance(own, str) else own))
     return names + _Video.excluded if isinstance(owner, RecordVideo) else names
-
-
-class MutedLogs:
-    """A monitor empties its log when it is built, and would log a replayed episode twice. So a
-    replacement appends to the log instead, and writes nothing to it until the replay is over."""
-
-    def __init__(self, is_writable: bool) -> None:
-        self._is_writable = is_writable
-        self._muted: list[tuple[Any, int]] = []
-        self._open = builtins.open
-
-    def _open_muted(self, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        is_log = isinstance(path, str) and path.endswith(_MONITOR_SUFFIX) and mode[:1] in "wa"
-        if not (is_log and os.path.isfile(path) and os.path.getsize(path) > 0):
-            return self._open(path, mode, *args, **kwargs)
-        log = self._open(path, "a" + mode[1:], *args, **kwargs)
-        self._muted.append((log, os.dup(log.fileno())))
-        with self._open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), log.fileno(), inheritable=False)
-        return log
-
-    @contextlib.contextmanager
-    def opening(self) -> Iterator[None]:
-        builtins.open = self._open_muted  # type: ignore[assignment]
-        try:
-            yield
-        finally:
-            builtins.open = self._open
-
-    def unmute(self) -> None:
-        while self._muted and self._is_writable:
-            log, descriptor = self._muted.pop()
-            if not log.closed:
-                log.flush()
-                os.dup2(descriptor, log.fileno(), inheritable=False)
-            os.close(descriptor)

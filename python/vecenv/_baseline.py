@@ -1,32 +1,33 @@
 """An env as its factory left it, and how it has changed since.
 
 A replacement's factory makes the same env again, but with a pid, a port or a folder of its own.
-So only what has changed is carried over. A baseline holds copies and ids, never the env's own
-objects, which must be freed when the env drops them.
+So only what has changed is carried over, and the factory's objects are named by the paths that led
+to them then. A baseline holds copies, ids and weak references, never the env's own objects, which
+must be freed when the env drops them.
 """
 
 from __future__ import annotations
 
 import collections
-import copy
 import enum
-import random
 import sys
+import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import gymnasium
-import numpy as np
 
 from vecenv import _plain_data as plain
 from vecenv._adapters import excluded_names
 
 Path = tuple[Any, ...]
 
+_ENV_BYTES = 32 << 20
 _NODE_BYTES = 200
+# Below this, each container in a table is followed by itself, so that others may refer to it.
+_LEAST_NESTED_TABLE_BYTES = 256 * plain.ITEM_BYTES
 _CONTAINERS = (dict, list, tuple, collections.deque)
-_LARGEST_COPIED_ARRAY = 64 << 10
 _TABLES = frozenset({dict, *plain.SEQUENCES})
 
 
@@ -41,17 +42,33 @@ class Changes:
     def __init__(self) -> None:
         # The path, the value there now, what was there, and whether it is still the same object.
         self.found: list[tuple[Path, Any, Any, bool]] = []
-        # The objects that are still where they were, by id.
-        self.in_place: dict[int, Node] = {}
+        # The factory's objects that were met, by id, each with its node.
+        self.known: dict[int, tuple[Node, Any]] = {}
+
+    def visit(self, node: Node, value: Any) -> None:
+        if node.id not in self.known:
+            self.known[node.id] = node, value
+            node.compare(value, self)
 
 
 class Node:
     """Something whose insides are not looked at."""
 
-    __slots__ = ("content", "id", "kind", "path")
+    __slots__ = ("content", "id", "kind", "path", "reference")
 
     def __init__(self, value: Any, path: Path, content: Any = None) -> None:
         self.id, self.kind, self.path, self.content = id(value), type(value), path, content
+        self.reference: Any = None
+
+    def is_same(self, value: Any) -> bool:
+        """A new object often gets a freed one's id. Without a weak reference, it is enough that
+        the one could be made into the other."""
+        if self.reference:
+            return self.reference() is value
+        return self.id == id(value) and self.kind is type(value) and self.could_be(value)
+
+    def could_be(self, value: Any) -> bool:
+        return True
 
     def compare(self, value: Any, changes: Changes) -> None:
         if not self.matches(value):
@@ -60,42 +77,39 @@ class Node:
     def matches(self, value: Any) -> bool:
         return True
 
-    def original(self) -> Any:
-        """A copy of what it was, or ABSENT if none was kept."""
-        return ABSENT
-
 
 class Table(Node):
     """Containers that hold nothing but constants and each other."""
 
     __slots__ = ()
 
+    def could_be(self, value: Any) -> bool:
+        if self.kind is collections.deque:
+            return bool(value.maxlen == self.content.maxlen)
+        return self.kind is not tuple or self.matches(value)
+
     def matches(self, value: Any) -> bool:
         try:
-            return bool(value == self.content)
+            is_equal = bool(value == self.content)
         except Exception:
             return False
-
-    def original(self) -> Any:
-        return copy.deepcopy(self.content)
+        return is_equal and (self.kind is not dict or list(value) == list(self.content))
 
 
 class Array(Node):
+    """It has no weak reference, which would keep it from being resized."""
+
     __slots__ = ()
 
     @staticmethod
-    def print_of(array: Any) -> tuple[Any, ...]:
-        is_small = array.nbytes <= _LARGEST_COPIED_ARRAY
-        data = array.tobytes()
-        return array.shape, array.dtype, data if is_small else zlib.crc32(data)
+    def form_of(array: Any) -> tuple[Any, ...]:
+        return array.shape, array.dtype, array.strides, id(array.base), array.flags.writeable
+
+    def could_be(self, value: Any) -> bool:
+        return bool(self.form_of(value) == self.content[0])
 
     def matches(self, value: Any) -> bool:
-        return bool(value.nbytes <= plain.ATTRIBUTE_BYTES and self.print_of(value) == self.content)
-
-    def original(self) -> Any:
-        shape, dtype, data = self.content
-        is_kept = isinstance(data, bytes)
-        return np.frombuffer(data, dtype).reshape(shape).copy() if is_kept else ABSENT
+        return bool(not value.flags.writeable or zlib.crc32(value.tobytes()) == self.content[1])
 
 
 class Generator(Node):
@@ -103,69 +117,87 @@ class Generator(Node):
 
     __slots__ = ()
 
+    @staticmethod
+    def origin_of(generator: Any) -> Any:
+        bits = getattr(generator, "bit_generator", generator)
+        return type(bits), str(getattr(getattr(bits, "_seed_seq", None), "entropy", None))
+
+    def could_be(self, value: Any) -> bool:
+        return bool(self.origin_of(value) == self.content)
+
     def matches(self, value: Any) -> bool:
         return False
 
 
 class Branch(Node):
-    """An object, or a container with more than constants in it. Its content maps keys to constants
-    and nodes."""
+    """Its content maps keys to constants and nodes."""
 
-    __slots__ = ("excluded", "is_object")
+    __slots__ = ()
 
-    def __init__(self, value: Any, path: Path, is_object: bool) -> None:
-        super().__init__(value, path, {})
-        self.is_object = is_object
-        self.excluded = excluded_names(value) if is_object else ()
-
-    def members_of(self, value: Any) -> dict[Any, Any]:
-        return value.__dict__ if self.is_object else members(value)
-
-    def compare(self, value: Any, changes: Changes) -> None:
+    def differences(self, now: dict[Any, Any], changes: Changes) -> list[Any]:
+        """The keys that hold something else now. It goes on into those that do not."""
         before = self.content
-        now = self.members_of(value)
-        differing = []
+        keys = []
         for key, item in list(now.items()):
             old = before.get(key, ABSENT)
             if old is item:
                 continue
-            if isinstance(old, Node) and old.id == id(item) and old.kind is type(item):
-                changes.in_place.setdefault(old.id, old)
-                old.compare(item, changes)
-            elif key not in self.excluded:
-                differing.append(((*self.path, key), item, old, False))
-        if not before.keys() <= now.keys():
-            gone = before.keys() - now.keys()
-            differing += [((*self.path, key), ABSENT, before[key], False) for key in gone]
-        if self.is_object:
-            changes.found += differing
-        elif differing or list(before) != list(now):
+            if isinstance(old, Node) and old.is_same(item):
+                changes.visit(old, item)
+            else:
+                keys.append(key)
+        return keys if before.keys() <= now.keys() else [*keys, *(before.keys() - now.keys())]
+
+
+class Container(Branch):
+    """A container with more than constants in it."""
+
+    __slots__ = ()
+
+    def could_be(self, value: Any) -> bool:
+        if not isinstance(value, tuple):
+            return True
+        return len(value) == len(self.content) and all(
+            old.is_same(item) if isinstance(old, Node) else old is item
+            for old, item in zip(self.content.values(), value)
+        )
+
+    def compare(self, value: Any, changes: Changes) -> None:
+        now = _items_of(value)
+        if self.differences(now, changes) or list(now) != list(self.content):
             changes.found.append((self.path, value, self, True))
 
 
-class SpaceBranch(Branch):
-    """Of a space, only its generator and its parts are followed. Bounds can be large."""
+class Object(Branch):
+    __slots__ = ("excluded",)
+
+    def __init__(self, value: Any, path: Path) -> None:
+        super().__init__(value, path, {})
+        self.excluded = excluded_names(value)
+
+    def attributes_of(self, value: Any) -> dict[str, Any]:
+        attributes: dict[str, Any] = value.__dict__
+        return attributes
+
+    def compare(self, value: Any, changes: Changes) -> None:
+        now = self.attributes_of(value)
+        for key in self.differences(now, changes):
+            if key not in self.excluded:
+                old = self.content.get(key, ABSENT)
+                changes.found.append(((*self.path, key), now.get(key, ABSENT), old, False))
+
+
+class Space(Object):
+    """Only its generator and its parts are followed. Bounds can be large."""
 
     __slots__ = ()
-    KEYS = ("_np_random", "spaces")
 
-    def members_of(self, value: Any) -> dict[Any, Any]:
-        return {key: getattr(value, key) for key in self.KEYS if hasattr(value, key)}
-
-
-def members(value: Any) -> dict[Any, Any]:
-    if isinstance(value, dict) and not plain.is_layer(type(value)):
-        return value
-    if isinstance(value, (list, tuple, collections.deque)):
-        return dict(enumerate(value))
-    attributes: dict[str, Any] = value.__dict__
-    return attributes
+    def attributes_of(self, value: Any) -> dict[str, Any]:
+        return {key: getattr(value, key) for key in ("_np_random", "spaces") if hasattr(value, key)}
 
 
-def find(root: Any, path: Path) -> Any:
-    for key in path:
-        root = members(root)[key]
-    return root
+def _items_of(container: Any) -> dict[Any, Any]:
+    return container if isinstance(container, dict) else dict(enumerate(container))
 
 
 def _keep_attributes_fast(attributes: dict[str, Any]) -> None:
@@ -180,44 +212,52 @@ def _keep_attributes_fast(attributes: dict[str, Any]) -> None:
 
 class Baseline:
     def __init__(self, env: Any) -> None:
-        self.layers: list[Path] = []
-        self.objects: list[Path] = []
-        self.generators: list[Path] = []
-        self._seen: dict[int, None] = {}
+        self.layers: list[Path] = []  # envs and wrappers
+        self._seen: dict[int, Node] = {}
         self._left = plain.ATTRIBUTE_BYTES
+        self._env_left = _ENV_BYTES
         self._root = self._describe_attribute(env, (), 0)
+        self._movable = [node for node in self._seen.values() if node.reference]
         del self._seen
 
     def changes(self, env: Any) -> Changes:
         changes = Changes()
-        changes.in_place[id(env)] = self._root
-        self._root.compare(env, changes)
+        changes.visit(self._root, env)
+        for node in self._movable:
+            if node.id not in changes.known and (value := node.reference()) is not None:
+                changes.visit(node, value)
         return changes
 
     def _charge(self, size: int, depth: int) -> None:
         self._left -= size
-        if self._left < 0 or depth > plain.DEEPEST:
+        self._env_left -= size
+        if self._left < 0 or self._env_left < 0 or depth > plain.DEEPEST:
             raise plain.TooLarge
 
     def _describe_attribute(self, value: Any, path: Path, depth: int) -> Any:
         """A data set, or anything that objects to being looked at, is left as a bare node."""
-        lists = (self.layers, self.objects, self.generators)
-        sizes, seen, left = [len(paths) for paths in lists], len(self._seen), self._left
+        layers, seen, left = len(self.layers), len(self._seen), (self._left, self._env_left)
         try:
             return self._describe(value, path, depth)
         except Exception:
-            for paths, size in zip(lists, sizes):
-                del paths[size:]
+            del self.layers[layers:]
             while len(self._seen) > seen:
                 self._seen.popitem()
-            self._left = left - _NODE_BYTES
-            return Node(value, path)
+            self._left, self._env_left = left
+            return self._remember(Node(value, path), value)
+
+    def _remember(self, node: Node, value: Any) -> Any:
+        is_object = isinstance(node, Object) or type(node) is Node
+        if is_object and node.kind.__weakrefoffset__ and not hasattr(node.kind, "resize"):
+            node.reference = weakref.ref(value)
+        self._seen[node.id] = node
+        return node
 
     def _copy_table(self, value: Any, depth: int) -> Any:
         kind = type(value)
-        if kind not in _TABLES:
-            if plain.is_constant(value):
-                return value
+        if plain.is_constant(value):
+            return value
+        if kind not in _TABLES and not isinstance(value, tuple):
             raise plain.NotPlain
         self._charge(plain.ITEM_BYTES * len(value), depth)
         if kind is dict:
@@ -226,116 +266,89 @@ class Baseline:
                 self._copy_table(k, depth + 1): self._copy_table(v, depth + 1) for k, v in pairs
             }
         items = [self._copy_table(item, depth + 1) for item in value]
-        if kind is collections.deque:
-            return collections.deque(items, value.maxlen)
-        is_shared = kind is tuple and all(new is old for new, old in zip(items, value))
-        return value if is_shared else kind(items)
+        if isinstance(value, tuple):
+            return tuple(items) if _any_is_copy(items, value) else value
+        return collections.deque(items, value.maxlen) if kind is collections.deque else kind(items)
+
+    def _describe_table(self, value: Any, path: Path, depth: int) -> Any:
+        left = self._left, self._env_left
+        try:
+            table = self._copy_table(value, depth)
+            # A tuple of constants is one itself, and other objects may be the very same tuple.
+            if table is value:
+                return value
+            parts = (table.values(), value.values()) if type(table) is dict else (table, value)
+            is_small = left[0] - self._left < _LEAST_NESTED_TABLE_BYTES
+            if not (is_small and isinstance(value, _CONTAINERS) and _any_is_copy(*parts)):
+                return self._remember(Table(value, path, table), value)
+        except plain.NotPlain:
+            pass
+        self._left, self._env_left = left
+        return ABSENT
 
     def _describe(self, value: Any, path: Path, depth: int) -> Any:
         if plain.is_constant(value):
             return value
+        if id(value) in self._seen:
+            return self._seen[id(value)]
+        if not path or isinstance(value, gymnasium.Env) or self._is_wrapped(value, path):
+            self.layers.append(path)
+            return self._describe_object(value, path, depth, is_layer=True)
+        node: Node
         if plain.is_own_array(value):
             self._charge(value.nbytes, depth)
-            return Array(value, path, Array.print_of(value))
-        if type(value) is bytearray:
+            node = Array(value, path, (Array.form_of(value), zlib.crc32(value.tobytes())))
+        elif type(value) is bytearray:
             self._charge(len(value), depth)
-            return Table(value, path, bytearray(value))
-        if plain.is_own_generator(value):
-            self.generators.append(path)
-            return Generator(value, path)
-        left = self._left
-        try:
-            table = self._copy_table(value, depth)
-            # A tuple of constants is one itself, and other objects may be the very same tuple.
-            return value if table is value else Table(value, path, table)
-        except plain.NotPlain:
-            self._left = left
-        if id(value) in self._seen:
-            return Node(value, path)
-        if not plain.is_layer(type(value)) and isinstance(value, _CONTAINERS):
+            node = Table(value, path, bytearray(value))
+        elif plain.is_own_generator(value):
+            node = Generator(value, path, Generator.origin_of(value))
+        elif (table := self._describe_table(value, path, depth)) is not ABSENT:
+            return table
+        elif isinstance(value, _CONTAINERS):
             return self._describe_container(value, path, depth)
-        if plain.has_plain_attributes(type(value)):
-            return self._describe_object(value, path, depth)
-        return Node(value, path)
+        elif plain.has_plain_attributes(type(value)):
+            return self._describe_object(value, path, depth, is_layer=False)
+        else:
+            node = Node(value, path)
+        return self._remember(node, value)
 
-    def _describe_container(self, value: Any, path: Path, depth: int) -> Node:
+    def _is_wrapped(self, value: Any, path: Path) -> bool:
+        """For envs that do not derive from Gymnasium's class."""
+        return path[-1] == "env" and path[:-1] in self.layers and hasattr(type(value), "step")
+
+    def _describe_container(self, value: Any, path: Path, depth: int) -> Any:
         self._charge(_NODE_BYTES * len(value), depth)
-        self._seen[id(value)] = None
-        branch = Branch(value, path, is_object=False)
-        for key, item in list(members(value).items()):
+        node = self._remember(Container(value, path, {}), value)
+        for key, item in list(_items_of(value).items()):
             # The key becomes part of a path, which must mean the same in a replacement.
             self._copy_table(key, depth)
-            branch.content[key] = self._describe(item, (*path, key), depth + 1)
-        return branch
+            node.content[key] = self._describe(item, (*path, key), depth + 1)
+        return node
 
-    def _describe_object(self, value: Any, path: Path, depth: int) -> Node:
-        is_layer, is_space = plain.is_layer(type(value)), isinstance(value, gymnasium.Space)
-        branch = (SpaceBranch if is_space else Branch)(value, path, is_object=True)
-        items = branch.members_of(value)
-        self._seen[id(value)] = None
-        if is_layer:
-            self.layers.append(path)
-        else:
-            self._charge(_NODE_BYTES * len(items), depth)
+    def _describe_object(self, value: Any, path: Path, depth: int, is_layer: bool) -> Any:
+        is_space = isinstance(value, gymnasium.Space)
+        node = self._remember((Space if is_space else Object)(value, path), value)
+        attributes = node.attributes_of(value)
+        if not is_layer:
+            self._charge(_NODE_BYTES * len(attributes), depth)
         if not is_space:
-            self.objects.append(path)
-            _keep_attributes_fast(items)
+            _keep_attributes_fast(attributes)
         left = self._left
-        for key, item in list(items.items()):
-            if key in branch.excluded:
+        # The wrapped env comes first, so that its path is the plain one.
+        for key, item in sorted(attributes.items(), key=lambda pair: pair[0] != "env"):
+            if key in node.excluded:
                 continue
             if type(item) in plain.SCALARS:
-                branch.content[key] = item
+                node.content[key] = item
             elif is_layer:
                 self._left = plain.ATTRIBUTE_BYTES
-                branch.content[key] = self._describe_attribute(item, (*path, key), 0)
+                node.content[key] = self._describe_attribute(item, (*path, key), 0)
                 self._left = left
             else:
-                branch.content[key] = self._describe_attribute(item, (*path, key), depth + 1)
-        return branch
+                node.content[key] = self._describe_attribute(item, (*path, key), depth + 1)
+        return node
 
 
-def generators_in(env: Any) -> Iterator[Any]:
-    return (find(env, path) for path in Baseline(env).generators)
-
-
-def fill(target: Any, content: Any) -> None:
-    """Changes an object in place, so that all who refer to it see the change."""
-    if isinstance(target, np.ndarray):
-        target[...] = content
-    elif isinstance(target, random.Random):
-        target.setstate(content)
-    elif isinstance(target, np.random.RandomState):
-        target.set_state(content)
-    elif isinstance(target, (np.random.Generator, np.random.BitGenerator)):
-        bits: Any = getattr(target, "bit_generator", target)
-        bits.state, spawned = content
-        if spawned:
-            bits._seed_seq.spawn(max(0, spawned - bits._seed_seq.n_children_spawned))
-    elif isinstance(target, tuple):
-        for part, new in zip(target, content):
-            if part is not new and not plain.is_constant(part):
-                fill(part, new)
-    else:
-        target.clear()
-        if isinstance(target, dict):
-            for key, item in content.items():
-                target[key] = item
-        else:
-            (target.update if isinstance(target, set) else target.extend)(content)
-
-
-def content_of(value: Any) -> Any:
-    """What `fill` takes."""
-    if isinstance(value, random.Random):
-        return value.getstate()
-    if isinstance(value, np.random.RandomState):
-        return value.get_state(legacy=False)
-    if isinstance(value, (np.random.Generator, np.random.BitGenerator)):
-        bits: Any = getattr(value, "bit_generator", value)
-        return bits.state, getattr(bits._seed_seq, "n_children_spawned", 0)
-    if isinstance(value, np.ndarray):
-        return value.view()
-    if isinstance(value, bytearray):
-        return bytes(value)
-    return dict(value) if isinstance(value, dict) else list(value)
+def _any_is_copy(copies: Iterable[Any], originals: Iterable[Any]) -> bool:
+    return any(new is not old for new, old in zip(copies, originals))

@@ -2,72 +2,86 @@
 
 A checkpoint is a list of encoded values, which crash records store:
 
-1. A pickle of the changes: (path, whether to fill the object in place, value). Objects that are
-   still where the factory left them appear in it as persistent ids, which are their paths.
+1. A pickle of the changes: (path, whether to fill the object in place, value). The factory's objects
+   appear in it as persistent ids, which are their paths.
 2. The paths of attributes that were deleted.
 3. The paths of changes that could not be saved, each with whether it is a resource that the env
    built after its construction.
-4. A pickle of what hooks and adapters saved, by path; or None.
+4. A pickle of what hooks and adapters saved: (path, whether it is the factory's object, state).
 """
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import io
 import pickle
+from collections.abc import Iterator
 from typing import Any
 
+from vecenv import _baseline
 from vecenv import _plain_data as plain
-from vecenv._adapters import Adapter, adapter_for
-from vecenv._baseline import ABSENT, Baseline, Changes, Node, Path, Table, content_of, fill, find
-from vecenv._baseline import members as members_of
+from vecenv._adapters import Adapter, adapter_for, has_hooks
+from vecenv._baseline import ABSENT, Baseline, Changes, Node, Path
+from vecenv._contents import content_of, fill
 from vecenv._pickling import dumps_for_worker, dumps_quickly, pickler_for_worker
 
 ENV_BYTES = 16 << 20
 
 
-def _was_empty(old: Any) -> bool:
-    return old is None or old is ABSENT or (type(old) is Table and not old.content)
+def _is_empty(value: Any) -> bool:
+    if type(value) is _baseline.Table:
+        return not value.content
+    return value is None or value is ABSENT or (isinstance(value, (dict, list)) and not value)
 
 
-def _assign(env: Any, path: Path, value: Any) -> None:
-    attributes = members_of(find(env, path[:-1]))
-    if value is ABSENT:
-        attributes.pop(path[-1], None)
-    else:
-        attributes[path[-1]] = value
+def _dumps_with_paths(value: Any, changes: Changes) -> bytes:
+    def path_of(obj: Any) -> Path | None:
+        return changes.known[id(obj)][0].path if id(obj) in changes.known else None
 
-
-def _dumps_with_paths(value: Any, in_place: dict[int, Node]) -> bytes:
     file = io.BytesIO()
-    pickler = pickler_for_worker(file, lambda obj: getattr(in_place.get(id(obj)), "path", None))
-    pickler.dump(value)
+    pickler_for_worker(file, path_of).dump(value)
     return file.getvalue()
 
 
-class _Unpickler(pickle.Unpickler):
-    env: Any
-
-    def persistent_load(self, path: Path) -> Any:
-        return find(self.env, path)
+def generators_in(env: Any) -> Iterator[Any]:
+    known = Baseline(env).changes(env).known.values()
+    return (value for node, value in known if type(node) is _baseline.Generator)
 
 
 class Checkpoints:
     def __init__(self, env: Any) -> None:
-        self._env = env
-        self._baseline = Baseline(env)
-        candidates = ((path, adapter_for(find(env, path))) for path in self._baseline.objects)
-        self.adapters: dict[Path, Adapter] = {path: own for path, own in candidates if own}
+        self.env = env
+        self.baseline = Baseline(env)
+        known = self.baseline.changes(env).known.values()
+        owners = [(node, value) for node, value in known if type(node) is _baseline.Object]
+        self.adapters = {node: own for node, value in owners if (own := adapter_for(value))}
+        layers = set(self.baseline.layers)
+        self.forbids_replay = any(
+            not vars(value).get("vecenv_replay", getattr(type(value), "vecenv_replay", True))
+            for node, value in owners
+            if node.path in layers
+        )
 
-    def layers(self) -> list[Any]:
-        return [find(self._env, path) for path in self._baseline.layers]
-
-    def adapted(self) -> list[tuple[Any, Adapter]]:
-        return [(find(self._env, path), adapter) for path, adapter in self.adapters.items()]
+    def adapted(self, changes: Changes) -> list[tuple[Path, bool, Any, Adapter]]:
+        """Inner objects come first."""
+        found = [
+            (path, False, value, adapter)
+            for path, value, _, is_in_place in changes.found
+            if has_hooks(type(value))
+            and not is_in_place
+            and id(value) not in changes.known
+            and (adapter := adapter_for(value))
+        ]
+        return found + [
+            (node.path, True, changes.known[node.id][1], adapter)
+            for node, adapter in reversed(self.adapters.items())
+            if changes.known.get(node.id, (None,))[0] is node
+        ]
 
     def save(self) -> list[Any]:
-        changes = self._baseline.changes(self._env)
-        scales = plain.Scales(changes.in_place)
+        changes = self.baseline.changes(self.env)
+        scales = plain.Scales(changes.known)
         saved, deleted, skipped = [], [], []
         room = ENV_BYTES
         for path, value, old, is_in_place in changes.found:
@@ -82,74 +96,108 @@ class Checkpoints:
                 room -= size
                 saved.append((path, is_in_place, content))
             except (plain.NotPlain, plain.TooLarge) as reason:
-                skipped.append((path, type(reason) is plain.NotPlain and _was_empty(old)))
-        if scales.is_simple:
-            pickled = dumps_quickly(saved)
-        else:
-            pickled = _dumps_with_paths(saved, changes.in_place)
-        hooks = {path: own.save(find(self._env, path)) for path, own in self.adapters.items()}
+                skipped.append((path, type(reason) is plain.NotPlain and _is_empty(old)))
+        pickled = dumps_quickly(saved) if scales.is_simple else _dumps_with_paths(saved, changes)
+        hooks = [(*place, own.save(owner)) for *place, owner, own in self.adapted(changes)]
         return [pickled, deleted, skipped, dumps_for_worker(hooks) if hooks else None]
+
+
+class Restoration:
+    """Made while the env is as its factory left it, before the calls of its past change it."""
+
+    def __init__(self, checkpoints: Checkpoints) -> None:
+        self._checkpoints = checkpoints
+        self._baseline = checkpoints.baseline
+        self._nodes: dict[Path, Node] = {}
+        self._objects: dict[Path, Any] = {}
+        self._contents: dict[Path, Any] = {}
+        for node, value in self._baseline.changes(checkpoints.env).known.values():
+            self._nodes[node.path] = node
+            # What is not plain may be a resource, which must be freed if a call replaces it.
+            if type(node) is not Node or not node.reference:
+                self._objects[node.path] = value
+            if type(node) is _baseline.Table:
+                self._contents[node.path] = content_of(copy.deepcopy(node.content))
+            elif type(node) in (_baseline.Array, _baseline.Container):
+                self._contents[node.path] = content_of(value)
+
+    def _object_at(self, path: Path) -> Any:
+        return self._objects[path] if path in self._objects else self._nodes[path].reference()
+
+    def _attribute_at(self, path: Path) -> Any:
+        owner = self._objects.get(path[:-1])
+        return getattr(owner, "__dict__", {}).get(path[-1], self._objects.get(path, ABSENT))
 
     def _layer_of(self, path: Path) -> Path:
         owners = (layer for layer in self._baseline.layers if path[: len(layer)] == layer)
         return max(owners, key=len, default=())
 
-    def _lacks(self, path: Path) -> bool:
-        try:
-            value = find(self._env, path)
-        except (KeyError, AttributeError):
-            return True
-        return value is None or (isinstance(value, (dict, *plain.SEQUENCES)) and not value)
+    def innermost(self) -> Path:
+        path: Path = ()
+        while (*path, "env") in self._baseline.layers:
+            path = (*path, "env")
+        return path
 
     def lacking_resources(self, checkpoint: list[Any]) -> set[Path]:
         """The layers that had built something which is not plain data, and have yet to here."""
-        lacking = [path for path, is_built in checkpoint[2] if is_built and self._lacks(path)]
-        return {self._layer_of(path[:-1]) for path in lacking}
+        built = [path for path, is_built in checkpoint[2] if is_built]
+        return {self._layer_of(path[:-1]) for path in built if _is_empty(self._attribute_at(path))}
 
-    def warm_up(self, layer: Path | None) -> None:
-        """Many envs build their simulator in their first reset, and note in a flag that they have.
-        The flag is about to be restored."""
+    def warm_up(self, checkpoint: list[Any] | None) -> None:
+        """Many envs build their simulator in their first reset or step, and note in a flag that
+        they have. The flag is about to be restored."""
+        lacking = self.lacking_resources(checkpoint) if checkpoint else set()
         with contextlib.suppress(Exception):
-            find(self._env, self._baseline.layers[-1] if layer is None else layer).reset()
+            layer = self._objects[min(lacking, key=len, default=self.innermost())]
+            layer.reset()
+            if checkpoint and self.lacking_resources(checkpoint):
+                layer.step(copy.deepcopy(layer.action_space).sample())
 
-    def innermost(self) -> set[Path]:
-        return set(self._baseline.layers[-1:])
+    def _assign(self, path: Path, value: Any) -> None:
+        attributes = vars(self._objects[path[:-1]])
+        if value is ABSENT:
+            attributes.pop(path[-1], None)
+        else:
+            attributes[path[-1]] = value
 
-    def _revert(self, changes: Changes, kept: set[Path]) -> None:
+    def _undoing(self, kept: set[Path]) -> Iterator[tuple[Path, bool, Any]]:
         """Undoes what calls and the warm-up did to values that the lost env had as they were."""
-        for path, value, old, is_in_place in changes.found:
-            original = old.original() if isinstance(old, Node) else old
-            if path in kept or (original is ABSENT and old is not ABSENT):
+        for path, _, old, is_in_place in self._baseline.changes(self._checkpoints.env).found:
+            if path in kept:
                 continue
             if is_in_place:
-                fill(value, original)
-            else:
-                _assign(self._env, path, original)
+                if path in self._contents:
+                    yield path, True, self._contents[path]
+            elif not isinstance(old, Node):
+                yield path, False, old
+            elif type(old) is not Node:
+                yield path, False, self._objects[old.path]
+                if old.path in self._contents and old.path not in kept:
+                    yield old.path, True, self._contents[old.path]
 
     def restore(self, checkpoint: list[Any], without: set[Path]) -> None:
         """Leaves the layers in `without` as they are."""
         pickled, deleted, skipped, hooks = checkpoint[:4]
         unpickler = _Unpickler(io.BytesIO(pickled))
-        unpickler.env = self._env
-        saved = unpickler.load()
+        unpickler.object_at = self._object_at
+        saved = [*unpickler.load(), *((path, False, ABSENT) for path in deleted)]
+        undone = list(self._undoing({entry[0] for entry in (*saved, *skipped)}))
+        for path, is_in_place, value in (*undone, *saved):
+            if without and self._layer_of(path[:-1]) in without:
+                continue
+            if is_in_place:
+                fill(self._objects[path], value)
+            else:
+                self._assign(path, value)
+        for path, is_original, state in pickle.loads(hooks) if hooks else ():
+            owner = self._objects[path] if is_original else self._attribute_at(path)
+            if self._layer_of(path) not in without:
+                own = self._checkpoints.adapters[self._nodes[path]] if is_original else None
+                (own.restore if own else type(owner).vecenv_restore)(owner, state)
 
-        def is_wanted(path: Path) -> bool:
-            return self._layer_of(path) not in without
 
-        # Each target is found first, since a change may move it.
-        fills = [
-            (find(self._env, p), value)
-            for p, is_in_place, value in saved
-            if is_in_place and is_wanted(p)
-        ]
-        changes = self._baseline.changes(self._env)
-        changes.found = [change for change in changes.found if is_wanted(change[0][:-1])]
-        self._revert(changes, {entry[0] for entry in (*saved, *skipped)})
-        for path, is_in_place, value in [*saved, *((path, False, ABSENT) for path in deleted)]:
-            if not is_in_place and is_wanted(path[:-1]):
-                _assign(self._env, path, value)
-        for target, content in fills:
-            fill(target, content)
-        for path, state in reversed(pickle.loads(hooks).items() if hooks else ()):
-            if is_wanted(path) and path in self.adapters:
-                self.adapters[path].restore(find(self._env, path), state)
+class _Unpickler(pickle.Unpickler):
+    object_at: Any
+
+    def persistent_load(self, path: Path) -> Any:
+        return self.object_at(path)

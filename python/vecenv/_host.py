@@ -13,9 +13,9 @@ import gymnasium
 import numpy as np
 
 from vecenv import _random_streams, _recovery
-from vecenv._adapters import MutedLogs
 from vecenv._coerce import coerce
 from vecenv._layout import Layout, name_of
+from vecenv._muted_files import MutedFiles, is_monitor_log, is_rewritten
 from vecenv._pickling import describe_error, dumps_for_learner, format_error, pack_traits
 from vecenv._plan import Plan, Seat
 from vecenv._recovery import EnvRecovery, Order
@@ -26,6 +26,7 @@ _RESULTS = {
     2: "reset must return (observation, info)",
     5: "step must return (observation, reward, terminated, truncated, info)",
 }
+_FAILED_TRIAL = 255
 _exit = os._exit
 
 
@@ -74,11 +75,12 @@ class EnvHost:
         self._around_first = around_first
         self._envs: list[Any] = []
         self._recoveries: list[EnvRecovery] = []
-        self._logs = MutedLogs(is_writable=not self.is_alone)
+        self._files = MutedFiles()
         # An env that starts afresh has to begin an episode before it can show one.
         self._cannot_render: set[int] = set()
-        # Set from a restore until the env has been through a reset. The driver reads it too.
-        self._is_on_trial = bytearray(seat.env_count)
+        # A restored env is on trial until it has been through an episode: this counts the resets
+        # to go. The driver reads it, and sets it to _FAILED_TRIAL if a step raises meanwhile.
+        self._trials = bytearray(seat.env_count)
         self._identities: set[int] = set()
         self._restart_on: tuple[type[BaseException], ...] = ()
         self._not_a_crash: BaseException | None = None
@@ -87,7 +89,7 @@ class EnvHost:
         return item if self._plan.method == "fork" else pickle.loads(item)
 
     def _make(self, env: int, follows_another: bool) -> Any:
-        with self._logs.opening() if follows_another else contextlib.nullcontext():
+        with self._files.opening(is_monitor_log) if follows_another else contextlib.nullcontext():
             return self._load(self._plan.factories[self._seat.first_env + env])()
 
     def build(self, env: int) -> Description:
@@ -131,7 +133,7 @@ class EnvHost:
             self._envs,
             None if self._observation.is_one_leaf else self._split_observation,
             None if self._action.is_one_leaf else self._join_actions,
-            self._is_on_trial,
+            self._trials,
             _random_streams.regions() if self._plan.replay else [],
             [(own.forbids_replay, own.saves_every_reset) for own in self._recoveries],
         )
@@ -170,38 +172,44 @@ class EnvHost:
 
     def _reset(self, env: int, **kwargs: Any) -> Any:
         self._cannot_render.discard(env)
-        if not self._is_on_trial[env]:
+        if self._trials[env] == _FAILED_TRIAL:
+            # In a replay, the journal has the same error, or there would be no more of it.
+            self._trials[env] = 1
+            if not _recovery.is_replaying():
+                self._rebuild(env, "raised in a step")
+        if not self._trials[env]:
             return self._envs[env].reset(**kwargs)
         try:
             result = self._envs[env].reset(**kwargs)
         except Exception as error:
             if _recovery.is_replaying():
                 raise
-            result = self._reset_rebuilt(env, error, kwargs)
-        self._is_on_trial[env] = False
-        self._recoveries[env].end_trial()
+            self._rebuild(env, f"could not reset ({error!r})")
+            return self._envs[env].reset(**kwargs)
+        self._trials[env] -= 1
+        if not self._trials[env]:
+            self._recoveries[env].end_trial()
         return result
 
-    def _reset_rebuilt(self, env: int, error: Exception, kwargs: dict[str, Any]) -> Any:
+    def _rebuild(self, env: int, failure: str) -> None:
         """What it was restored to may name a connection, say, that died with its predecessor."""
         warnings.warn(
-            f"env {self._seat.first_env + env} could not reset after its checkpoint was restored "
-            f"({error!r}). It is built again, and only its wrappers keep their state. To keep an "
-            "attribute out of checkpoints, name it in `vecenv_exclude`.",
+            f"env {self._seat.first_env + env} {failure} after its checkpoint was restored. It is "
+            "built again, and only its wrappers keep their state. To keep an attribute out of "
+            "checkpoints, name it in `vecenv_exclude`.",
             stacklevel=1,
         )
-        self._is_on_trial[env] = False
+        self._trials[env] = 0
         with contextlib.suppress(Exception):
             self._envs[env].close()
         self._envs[env] = self._make(env, follows_another=True)
-        self._recoveries[env].try_again(self._envs[env])
-        self._logs.unmute()
-        return self._envs[env].reset(**kwargs)
+        with self._files.opening(is_rewritten):
+            self._recoveries[env].try_again(self._envs[env])
+        self._files.unmute()
 
-    def _obey(self, env: int, order: Order, may_wait: bool) -> Any:
-        if _recovery.is_replaying() and self._recoveries:
-            return self._recoveries[env].obey(order, may_wait)
-        return order(self._envs[env])
+    def _repeat(self, env: int, order: Order) -> None:
+        with self._files.opening(is_rewritten):
+            self._recoveries[env].obey(order)
 
     def find(self, env: int, name: str) -> Any:
         """The attribute that a call names. If it is callable, the driver goes on to `call`."""
@@ -217,7 +225,7 @@ class EnvHost:
         args, kwargs = arguments or ((), {})
         if _recovery.is_replaying():
             # Nobody wants the result, which may be a frame.
-            self._obey(env, lambda own: own.get_wrapper_attr(name)(*args, **kwargs), may_wait=True)
+            self._repeat(env, lambda own: own.get_wrapper_attr(name)(*args, **kwargs))
             return None
         if name == "render" and env in self._cannot_render:
             self.reset(env, None, None)
@@ -225,17 +233,26 @@ class EnvHost:
         return method(*args, **kwargs)
 
     def set_attr(self, env: int, name: str, value: Any) -> None:
-        self._obey(env, lambda own: own.set_wrapper_attr(name, value), may_wait=False)
+        def order(own: Any) -> None:
+            own.set_wrapper_attr(name, value)
+
+        if _recovery.is_replaying():
+            self._repeat(env, order)
+            return
+        order(self._envs[env])
+        if self._trials[env]:
+            self._recoveries[env].remember(order)
 
     def save(self, env: int) -> Any:
         # Packed envs are saved at different times, so no one of them can speak for these.
         is_alone = self._seat.env_count == 1
         return self._recoveries[env].save(_random_streams.save_extras() if is_alone else None)
 
-    def restore(self, env: int, state: Any) -> None:
+    def restore(self, env: int, state: Any, only_wrappers: bool) -> None:
         checkpoint, extras = state
-        self._is_on_trial[env] = True
-        self._recoveries[env].restore(checkpoint)
+        self._trials[env] = 2
+        with self._files.opening(is_rewritten):
+            self._recoveries[env].restore(checkpoint, only_wrappers)
         if extras:
             _random_streams.restore_extras(extras)
 
@@ -247,12 +264,12 @@ class EnvHost:
 
     def set_replaying(self, is_replaying: bool) -> None:
         _recovery.set_replaying(is_replaying)
-        if not is_replaying and self._seat.restarts > 0:
+        if not is_replaying and self._seat.restarts > 0 and not self.is_alone:
             for env, own in enumerate(self._recoveries):
                 own.end_replay()
-                if not self._is_on_trial[env]:
+                if not self._trials[env]:
                     own.end_trial()
-            self._logs.unmute()
+            self._files.unmute()
 
     def close(self, env: int) -> None:
         if env < len(self._envs):

@@ -87,6 +87,9 @@ class _NamingPickler(_Pickler):
     def persistent_id(self, obj: Any) -> Any:
         return self.name_of(obj)
 
+    def reducer_override(self, obj: Any) -> Any:
+        return _reduce_array(obj) if type(obj) is np.ndarray else super().reducer_override(obj)
+
 
 def _dumps(value: Any, to_learner: bool) -> bytes:
     file = io.BytesIO()
@@ -107,9 +110,15 @@ def pickler_for_worker(file: io.BytesIO, name_of: Callable[[Any], Any]) -> Any:
     return pickler
 
 
-# Crash records name these two functions as well.
+# Crash records name these three functions as well.
 def _array(data: bytes, dtype: str, shape: tuple[int, ...]) -> Any:
     return np.frombuffer(data, dtype).reshape(shape).copy()
+
+
+def _view(base: Any, dtype: Any, shape: Any, offset: int, strides: Any, is_writeable: bool) -> Any:
+    view = np.ndarray(shape, dtype, base, offset, strides)
+    view.flags.writeable = is_writeable
+    return view
 
 
 def _generator(state: dict[str, Any], sequence: dict[str, Any]) -> Any:
@@ -118,7 +127,17 @@ def _generator(state: dict[str, Any], sequence: dict[str, Any]) -> Any:
     return np.random.Generator(bits)
 
 
+def base_to_keep(array: Any) -> Any:
+    """The array that this one is a view of, if it is small enough to be saved along with it."""
+    base = array.base
+    is_kept = type(base) is np.ndarray and base.flags.owndata and base.flags.c_contiguous
+    return base if is_kept and base.nbytes <= 1 << 20 and not base.dtype.hasobject else None
+
+
 def _reduce_array(array: Any) -> Any:
+    if array.size and (base := base_to_keep(array)) is not None:
+        offset = array.__array_interface__["data"][0] - base.__array_interface__["data"][0]
+        return _view, (base, array.dtype, array.shape, offset, array.strides, array.flags.writeable)
     if array.dtype.kind in "biufc" and array.flags.c_contiguous and array.flags.writeable:
         return _array, (array.tobytes(), array.dtype.str, array.shape)
     return array.__reduce__()

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import collections
+import datetime
 import enum
 import functools
+import numbers
+import pathlib
 import random
 import sys
 import sysconfig
@@ -15,6 +18,8 @@ from typing import Any, Callable
 import gymnasium
 import numpy as np
 
+from vecenv._pickling import base_to_keep
+
 ATTRIBUTE_BYTES = 4 << 20
 DEEPEST = 16
 ITEM_BYTES = 32
@@ -22,6 +27,10 @@ ITEM_BYTES = 32
 SCALARS = frozenset({type(None), bool, int, float, complex, range})
 SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
+_CONSTANTS = (
+    *(str, bytes, numbers.Number, enum.Enum, type, np.bool_, np.datetime64, np.dtype),
+    *(datetime.date, datetime.time, datetime.timedelta, pathlib.PurePath),
+)
 _BUILT_IN = frozenset({dict, *SEQUENCES})
 _NAMESPACES = ("SimpleNamespace", "Namespace")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -35,9 +44,16 @@ class _Empty:
     pass
 
 
+@_once_for_each_class
+def _never_changes(kind: type) -> bool:
+    return kind in SCALARS or issubclass(kind, _CONSTANTS)
+
+
 def is_constant(value: Any) -> bool:
-    kind = type(value)
-    return kind in SCALARS or issubclass(kind, (str, bytes, np.generic, np.dtype, enum.Enum, type))
+    if type(value) is types.FunctionType:
+        # One that can be imported, as opposed to a closure, whose variables may change.
+        return "<" not in value.__qualname__
+    return _never_changes(type(value))
 
 
 def is_own_generator(value: Any) -> bool:
@@ -71,18 +87,12 @@ def _is_from_standard_library(kind: type) -> bool:
 
 
 @_once_for_each_class
-def is_layer(kind: type) -> bool:
-    """An env or a wrapper."""
-    return hasattr(kind, "step") and hasattr(kind, "reset") and bool(kind.__dictoffset__)
-
-
-@_once_for_each_class
 def has_plain_attributes(kind: type) -> bool:
     """Whether to look inside its instances. What can be closed owns something outside Python, and
     its attributes describe that."""
     if not kind.__dictoffset__ or issubclass(kind, (type, gymnasium.envs.registration.EnvSpec)):
         return False
-    if is_layer(kind) or hasattr(kind, "vecenv_save"):
+    if hasattr(kind, "vecenv_save"):
         return True
     if _is_from_standard_library(kind):
         return kind.__name__ in _NAMESPACES
@@ -96,7 +106,7 @@ def _is_only_attributes(kind: type) -> bool:
     ways = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
     return (
         has_plain_attributes(kind)
-        and not is_layer(kind)
+        and not hasattr(kind, "close")
         and kind.__basicsize__ <= _Empty.__basicsize__
         and all(getattr(kind, name, None) is getattr(_Empty, name, None) for name in ways)
     )
@@ -138,13 +148,15 @@ class Scales:
         elif kind in _BUILT_IN:
             self._add_parts(value, depth)
         elif is_own_array(value):
-            self._charge(value.nbytes)
+            base = base_to_keep(value)
+            self._charge(value.nbytes if base is None else 0)
+            self._add(base, depth)
         elif kind in (str, bytes, bytearray):
             self._charge(len(value))
         elif is_own_generator(value):
             self.is_simple &= kind in GENERATORS
         elif is_constant(value):
-            self.is_simple &= isinstance(value, np.generic)
+            self.is_simple &= isinstance(value, (np.number, np.bool_))
         else:
             self._add_parts(value, depth)
 

@@ -7,8 +7,7 @@ import warnings
 from typing import Any, Callable
 
 from vecenv import _random_streams
-from vecenv._baseline import generators_in
-from vecenv._checkpoint import Checkpoints
+from vecenv._checkpoint import Checkpoints, Restoration, generators_in
 
 Order = Callable[[Any], Any]
 
@@ -32,24 +31,18 @@ class EnvRecovery:
     """Saves and restores one env."""
 
     def __init__(self, env: Any) -> None:
-        self._adopt(env)
-        self.forbids_replay = any(
-            not vars(layer).get("vecenv_replay", getattr(type(layer), "vecenv_replay", True))
-            for layer in self._checkpoints.layers()
-        )
+        self._checkpoints = Checkpoints(env)
+        self.forbids_replay = self._checkpoints.forbids_replay
         self.saves_every_reset = any(
             adapter.saves_every_reset for adapter in self._checkpoints.adapters.values()
         )
         self._has_warned = False
         self._is_lost = False
+        self._restoration: Restoration | None = None
         # What it has been given since it was built
         self._orders: list[Order] = []
         self._waiting: list[Order] = []
         self._checkpoint: list[Any] | None = None
-
-    def _adopt(self, env: Any) -> None:
-        self._env = env
-        self._checkpoints = Checkpoints(env)
 
     def save(self, extras: Any) -> list[Any] | None:
         try:
@@ -63,53 +56,69 @@ class EnvRecovery:
             self._has_warned = True
             return None
 
-    def obey(self, order: Order, may_wait: bool) -> Any:
-        """Runs a call or a set_attr of the past. A call that came after a reset may need one."""
+    def _begin_restoring(self) -> Restoration:
+        self._restoration = self._restoration or Restoration(self._checkpoints)
+        return self._restoration
+
+    def remember(self, order: Order) -> None:
         self._orders.append(order)
+
+    def obey(self, order: Order) -> None:
+        """Runs a call or a set_attr of the past. One that came after a reset may need one."""
+        if self._checkpoint is None:
+            self._begin_restoring()
+        self.remember(order)
         try:
-            return order(self._env)
+            order(self._checkpoints.env)
         except Exception:
-            if may_wait and self._checkpoint is None:
+            if self._checkpoint is None:
                 self._waiting.append(order)
-            raise
 
     def _obey_quietly(self, orders: list[Order]) -> None:
         for order in orders:
             with contextlib.suppress(Exception):
-                order(self._env)
+                order(self._checkpoints.env)
 
-    def restore(self, checkpoint: list[Any]) -> None:
-        own = self._checkpoints
-        self._checkpoint = checkpoint
-        lacking = own.lacking_resources(checkpoint)
-        if (lacking or self._waiting) and not self.forbids_replay:
-            own.warm_up(min(lacking, key=len, default=None))
+    def restore(self, checkpoint: list[Any], only_wrappers: bool) -> None:
+        own = self._begin_restoring()
+        self._checkpoint, self._restoration = checkpoint, None
+        without = own.lacking_resources(checkpoint)
+        if (without or self._waiting) and not self.forbids_replay:
+            own.warm_up(None if only_wrappers else checkpoint)
             self._obey_quietly(self._waiting)
-            lacking = set()
-        own.restore(checkpoint, without=lacking)
+            without = without if only_wrappers else set()
+        self._waiting = []
+        own.restore(checkpoint, without | {own.innermost()} if only_wrappers else without)
 
     def start_afresh(self, seed: int) -> None:
         self._is_lost = True
-        for index, generator in enumerate(generators_in(self._env)):
+        if self._waiting and not self.forbids_replay:
+            self._begin_restoring().warm_up(None)
+            self._obey_quietly(self._waiting)
+        for index, generator in enumerate(generators_in(self._checkpoints.env)):
             _random_streams.reseed(generator, seed + index + 1)
 
     def end_replay(self) -> None:
-        for owner, adapter in self._checkpoints.adapted():
+        own = self._checkpoints
+        self._restoration, self._waiting = None, []
+        for *_, owner, adapter in (
+            own.adapted(own.baseline.changes(own.env)) if own.adapters else ()
+        ):
             adapter.end_replay(owner, self._is_lost)
 
     def end_trial(self) -> None:
-        """The env has been through a reset, so what it was given did it no harm."""
-        self._orders, self._waiting, self._checkpoint = [], [], None
+        """The env has been through an episode, so what it was given did it no harm."""
+        self._orders, self._checkpoint = [], None
 
     def try_again(self, env: Any) -> None:
-        """For an env that could not reset after its restore: a new one gets its wrappers' state."""
-        self._adopt(env)
-        self._obey_quietly(self._orders)
-        if self._checkpoint:
-            own = self._checkpoints
+        """For an env that raised after its restore: a new one gets its wrappers' state."""
+        orders, checkpoint = self._orders, self._checkpoint
+        self._checkpoints = Checkpoints(env)
+        self.end_trial()
+        for order in orders:
+            self.obey(order)
+        if checkpoint:
             with contextlib.suppress(Exception):
-                own.restore(
-                    self._checkpoint, own.innermost() | own.lacking_resources(self._checkpoint)
-                )
+                self.restore(checkpoint, only_wrappers=True)
         self._is_lost = True
         self.end_replay()

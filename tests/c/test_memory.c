@@ -13,7 +13,6 @@ TestSuite(memory, .timeout = TIME_LIMIT);
 typedef struct heard {
     int counts[3];
     char message[2048];
-    char stack[8192];
 } heard;
 
 static void hear(void *context, const vecenv_event *event)
@@ -21,7 +20,6 @@ static void hear(void *context, const vecenv_event *event)
     heard *events = context;
     events->counts[event->kind]++;
     snprintf(events->message, sizeof events->message, "%s", event->message);
-    snprintf(events->stack, sizeof events->stack, "%s", event->stack);
 }
 
 static vecenv_pool *open_heard(vecenv_config config, heard *events)
@@ -71,7 +69,6 @@ Test(memory, a_stall_is_reported_again_and_again_and_nothing_is_killed)
     EXPECT_OK(pool, submit_step(pool));
     WAIT_UNTIL(vecenv_wait(pool, 0) == VECENV_PENDING && events.counts[VECENV_EVENT_STALL] >= 3 &&
                strstr(events.message, "in step 1, at env 0"));
-    EXPECT_TEXT(events.stack, "vecenv_worker_run");
     cr_assert_eq(vecenv_fault_count(pool), 0);
     submit_and_wait(pool, (vecenv_request){.op = VECENV_OP_SHUTDOWN, .grace = -1});
     vecenv_close(pool);

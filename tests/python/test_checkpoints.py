@@ -16,7 +16,7 @@ import pytest
 
 import vecenv
 from support import Counter, assert_identical, kill_worker
-from vecenv._checkpoint import Checkpoints
+from vecenv._checkpoint import Checkpoints, Restoration
 
 
 class Color(enum.Enum):
@@ -51,7 +51,7 @@ def carried(make_attributes, change):
     old, new = Holder(**make_attributes()), Holder(**make_attributes())
     checkpoints = Checkpoints(old)
     change(old)
-    Checkpoints(new).restore(checkpoints.save(), set())
+    Restoration(Checkpoints(new)).restore(checkpoints.save(), set())
     return new
 
 

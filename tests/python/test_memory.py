@@ -82,7 +82,7 @@ def test_a_worker_over_its_limit_is_killed_and_replayed(make):
     observations, _, _, truncated, infos = envs.step(ZEROS)
     fault = infos["fault"][2]
     assert type(fault) is vecenv.WorkerOOMError and fault.recovery == "replayed"
-    assert "passed its memory_limit" in str(fault) and "the limit is 100.0 MiB" in str(fault)
+    assert "passed its memory_limit" in str(fault) and "memory_limit is 100.0 MiB" in str(fault)
     assert (observations[:, 1] == 2).all() and not truncated.any()
 
 

@@ -1,0 +1,44 @@
+"""Reads and replaces what is in an array, a generator or a container, keeping the object itself, so
+that all who refer to it see the change."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+import numpy as np
+
+
+def content_of(value: Any) -> Any:
+    if isinstance(value, random.Random):
+        return value.getstate()
+    if isinstance(value, np.random.RandomState):
+        return value.get_state(legacy=False)
+    if isinstance(value, (np.random.Generator, np.random.BitGenerator)):
+        bits: Any = getattr(value, "bit_generator", value)
+        return bits.state, getattr(bits._seed_seq, "n_children_spawned", 0)
+    if isinstance(value, (np.ndarray, bytearray)):
+        return value.copy()
+    return dict(value) if isinstance(value, dict) else list(value)
+
+
+def fill(target: Any, content: Any) -> None:
+    if isinstance(target, np.ndarray):
+        target[...] = content
+    elif isinstance(target, random.Random):
+        target.setstate(content)
+    elif isinstance(target, np.random.RandomState):
+        target.set_state(content)
+    elif isinstance(target, (np.random.Generator, np.random.BitGenerator)):
+        bits: Any = getattr(target, "bit_generator", target)
+        bits.state, spawned = content
+        if spawned:
+            bits._seed_seq.spawn(max(0, spawned - bits._seed_seq.n_children_spawned))
+    elif isinstance(target, dict):
+        target.clear()
+        # Not update, which a Counter has another meaning for.
+        for key, item in content.items():
+            target[key] = item
+    else:
+        target.clear()
+        (target.update if isinstance(target, set) else target.extend)(content)
