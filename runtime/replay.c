@@ -253,7 +253,8 @@ static bool join_at_reset(replay *self, journal_entry *entry)
             generators_repeat_draws(&skipped, worker->env_count - 1, &entry->draws);
         }
         for (uint32_t env = i; self->units[i].is_wanted && env < unit_end(worker, i); env++) {
-            self->tasks[env] = TASK_REOPEN;
+            uint8_t task = entry->tasks.data[env];
+            self->tasks[env] = task == TASK_RUN ? TASK_REOPEN : task;
             worker->active[env] = any = true;
         }
     }

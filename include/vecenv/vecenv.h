@@ -60,7 +60,7 @@ typedef enum vecenv_on_fault {
 typedef enum vecenv_event_kind {
     VECENV_EVENT_STALL = 0,      /* an operation is taking far too long; nothing is killed */
     VECENV_EVENT_MEMORY_LOW = 1, /* memory will run out at this rate; once for a pool */
-    VECENV_EVENT_RECYCLED = 2,   /* a worker that grew was replaced, and nothing was lost */
+    VECENV_EVENT_RECYCLED = 2,   /* a worker that grew was replaced, and no episode was lost */
 } vecenv_event_kind;
 
 /* Something to log that is not a fault. Later releases may add kinds. */

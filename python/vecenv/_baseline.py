@@ -48,7 +48,11 @@ class Changes:
     def visit(self, node: Node, value: Any) -> None:
         if node.id not in self.known:
             self.known[node.id] = node, value
-            node.compare(value, self)
+            try:  # noqa: SIM105
+                node.compare(value, self)
+            except Exception:
+                # It objects to being looked at, and so is not plain data after all.
+                pass
 
 
 class Node:
@@ -64,7 +68,7 @@ class Node:
         """A new object often gets a freed one's id. Without a weak reference, it is enough that
         the one could be made into the other."""
         if self.reference:
-            return self.reference() is value
+            return value is not None and self.reference() is value
         return self.id == id(value) and self.kind is type(value) and self.could_be(value)
 
     def could_be(self, value: Any) -> bool:
@@ -257,7 +261,7 @@ class Baseline:
         kind = type(value)
         if plain.is_constant(value):
             return value
-        if kind not in _TABLES and not isinstance(value, tuple):
+        if kind not in _TABLES and not issubclass(kind, tuple):
             raise plain.NotPlain
         self._charge(plain.ITEM_BYTES * len(value), depth)
         if kind is dict:
@@ -291,7 +295,7 @@ class Baseline:
             return value
         if id(value) in self._seen:
             return self._seen[id(value)]
-        if not path or isinstance(value, gymnasium.Env) or self._is_wrapped(value, path):
+        if not path or issubclass(type(value), gymnasium.Env) or self._is_wrapped(value, path):
             self.layers.append(path)
             return self._describe_object(value, path, depth, is_layer=True)
         node: Node
@@ -305,7 +309,7 @@ class Baseline:
             node = Generator(value, path, Generator.origin_of(value))
         elif (table := self._describe_table(value, path, depth)) is not ABSENT:
             return table
-        elif isinstance(value, _CONTAINERS):
+        elif issubclass(type(value), _CONTAINERS):
             return self._describe_container(value, path, depth)
         elif plain.has_plain_attributes(type(value)):
             return self._describe_object(value, path, depth, is_layer=False)
@@ -327,7 +331,7 @@ class Baseline:
         return node
 
     def _describe_object(self, value: Any, path: Path, depth: int, is_layer: bool) -> Any:
-        is_space = isinstance(value, gymnasium.Space)
+        is_space = issubclass(type(value), gymnasium.Space)
         node = self._remember((Space if is_space else Object)(value, path), value)
         attributes = node.attributes_of(value)
         if not is_layer:

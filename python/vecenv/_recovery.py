@@ -104,7 +104,9 @@ class EnvRecovery:
         for *_, owner, adapter in (
             own.adapted(own.baseline.changes(own.env)) if own.adapters else ()
         ):
-            adapter.end_replay(owner, self._is_lost)
+            # A wrapper's files are not worth the run.
+            with contextlib.suppress(Exception):
+                adapter.end_replay(owner, self._is_lost)
 
     def end_trial(self) -> None:
         """The env has been through an episode, so what it was given did it no harm."""

@@ -2,13 +2,18 @@
 
 import collections
 import dataclasses
+import datetime
+import decimal
 import enum
 import gc
 import itertools
 import multiprocessing
 import os
+import time
 import tracemalloc
 import weakref
+from pathlib import Path
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -61,6 +66,9 @@ def carried(make_attributes, change):
         2**70,
         np.float32(0.1),
         "text",
+        decimal.Decimal("0.1"),
+        datetime.date(2020, 2, 29),
+        os.path.join,
         bytearray(b"x"),
         (1, [2.0, None]),
         {(0, 1): {"a": np.arange(6).reshape(2, 3).T}},
@@ -73,7 +81,7 @@ def carried(make_attributes, change):
         [Card(3, Color.BLUE)],
         gymnasium.spaces.Discrete(7),
     ],
-    ids=repr,
+    ids=lambda value: type(value).__name__,
 )
 def test_plain_data(value):
     assert_identical(carried(lambda: {"x": 0}, lambda env: setattr(env, "x", value)).x, value)
@@ -102,6 +110,49 @@ def test_changes_in_place_keep_objects_and_their_sharing():
     assert env.choose.__self__ is env
 
 
+def test_sharing_that_began_after_the_factory():
+    def attributes():
+        first, second = Card(1), Card(2)
+        first.rule = second.rule = lambda: None
+        tasks = [{"wins": 0}, {"wins": 0}]
+        return {"card": first, "cards": [first, second], "tasks": tasks, "queue": {1: 0, 2: 0}}
+
+    def change(env):
+        env.card.rank, env.card = 7, env.cards[1]
+        env.cards = env.cards[::-1]
+        env.task = env.tasks[1]
+        env.state = np.arange(4.0)
+        env.position = env.state[2:]
+        env.queue[1] = env.queue.pop(1)
+
+    env = carried(attributes, change)
+    env.state += 1
+    assert [card.rank for card in env.cards] == [2, 7] and env.card is env.cards[0]
+    assert env.task is env.tasks[1] and env.position.tolist() == [3, 4]
+    assert list(env.queue) == [2, 1]
+
+
+@pytest.mark.parametrize(
+    "make_new",
+    [
+        lambda: np.full(2, 0.5),
+        lambda: np.ones(3, int),
+        lambda: gymnasium.spaces.Discrete(9),
+        type(None),
+    ],
+)
+def test_a_new_object_at_a_freed_ones_address(make_new):
+    def attributes():
+        is_array = isinstance(make_new(), np.ndarray)
+        return {"x": np.zeros(2, int) if is_array else gymnasium.spaces.Discrete(2)}
+
+    def change(env):
+        del env.x
+        env.x = make_new()
+
+    assert_identical(carried(attributes, change).x, make_new())
+
+
 def test_what_the_factory_made_for_its_own_process_stays():
     ports = itertools.count(5000)
     env = carried(lambda: {"port": next(ports), "done": 0}, lambda env: setattr(env, "done", 1))
@@ -128,6 +179,7 @@ def test_a_data_set_is_not_copied_and_a_touchy_attribute_is_left_alone():
     images = [np.zeros(3072, np.uint8) for _ in range(10_000)]
     tracemalloc.start()
     env = Holder(images=images, gone=weakref.proxy(Handle()), by_card={Handle(): []}, done=0)
+    env.pretender = mock.MagicMock(spec=dict)
     checkpoints = Checkpoints(env)
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
@@ -281,6 +333,73 @@ def test_calls_outlive_checkpoints_but_reads_and_renders_do_not(make):
     kill_worker(envs, 0)
     assert envs.get_attr("values") == (["seed", "level", "frame", "push"],)
     assert envs.get_attr("path") == (None,)
+
+
+def test_what_an_old_call_did_and_the_env_undid_stays_undone(make):
+    class Arena(Counter):
+        def __init__(self):
+            super().__init__()
+            self.cards, self.grid = [Card(1)], np.zeros((300, 300))
+
+        def add(self):
+            self.cards.append(Card(2))
+            self.grid[0, 0] = 1
+
+        def reset(self, **kwargs):
+            del self.cards[1:]
+            self.grid[0, 0] *= self.resets > 0
+            return super().reset(**kwargs)
+
+        def step(self, action):
+            return self.state, len(self.cards) + self.grid.sum(), False, False, {}
+
+    envs = make(Arena, 1)
+    envs.call("add")
+    assert killed_after_resets(envs).recovery == "replayed" and envs.step([0])[1] == 1
+
+
+def test_an_old_call_neither_rewrites_its_file_nor_meets_a_deadline(make):
+    class Saver(Counter):
+        def save(self):
+            Path("saved").write_text(str(self.resets))
+            self.log = open("log", "w", buffering=1)  # noqa: SIM115
+            self.log.write("opened\n")
+            time.sleep(1.5)
+
+        def step(self, action):
+            if not vecenv.is_replaying():
+                self.log.write("step\n")
+            return super().step(action)
+
+    envs = make(Saver, 1, start_timeout=1)
+    envs.reset()
+    envs.call("save")
+    fault = killed_after_resets(envs)
+    envs.step([0])
+    assert fault.recovery == "replayed" and Path("saved").read_text() == "1"
+    assert Path("log").read_text().split() == ["opened"] + ["step"] * 4
+
+
+def test_an_object_that_packed_envs_share(make):
+    class Player(Counter):
+        def step(self, action):
+            self.score.rank += 1
+            return super().step(action)
+
+    def factory(length):
+        env = Player(length)
+        env.score = score
+        return env
+
+    score = Card(0)
+    options = {"num_workers": 1, "autoreset_mode": "SameStep"}
+    envs = make([lambda: factory(7), lambda: factory(3), lambda: factory(100)], **options)
+    envs.reset()
+    for step in range(1, 21):
+        envs.step([0] * 3)
+        if step % 8 == 0:
+            kill_worker(envs, 0)
+    assert envs.get_attr("score")[0].rank == 60
 
 
 def test_calls_that_outlive_checkpoints_are_bounded(make):

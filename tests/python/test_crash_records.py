@@ -1,5 +1,6 @@
 """Saving a crash that repeats, and `vecenv replay`."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -34,7 +35,7 @@ SCRIPT = """
 
         def step(self, action):
             self.total += int(action)
-            if self.is_armed and self.total == self.limit:
+            if self.is_armed and self.total == self.limit and not vecenv.is_replaying():
                 {deed}
             draws = np.array([self.np_random.random(), np.random.random()])
             return draws, 0, action == 3, False, {{}}
@@ -120,7 +121,7 @@ def test_a_damaged_record_gets_a_clear_error(native_record):
 
 @pytest.mark.parametrize("path", sorted(STORED.glob("*.vecenv")), ids=lambda path: path.name)
 def test_records_of_every_released_version_still_reproduce(path):
-    run = replay(path)
+    run = replay(path, env={**os.environ, "PYTHONPATH": str(STORED)})
     assert run.returncode == -signal.SIGABRT, run.stderr
 
 

@@ -8,10 +8,11 @@ import time
 
 import gymnasium
 import numpy as np
+import psutil
 import pytest
 
 import vecenv
-from support import ZEROS, Counter, counters, forever, once, wait_until
+from support import ZEROS, Counter, counters, forever, kill_worker, once, wait_until
 from test_replay import Curriculum, assert_same_step, step_both
 from vecenv._arguments import size
 
@@ -114,7 +115,8 @@ def test_children_count(make, is_fork):
 def test_pages_of_the_learner_and_of_files_do_not_count(make, caplog):
     dataset = np.ones(300 * MIB, np.uint8)
     with open("data", "wb+") as file:
-        file.truncate(200 * MIB)
+        file.write(dataset[: 200 * MIB])
+        file.flush()
         mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
 
     def read():
@@ -154,6 +156,34 @@ def test_envs_that_will_not_fit_are_refused_before_they_are_built(num_workers):
 
     with pytest.raises(vecenv.MemoryBudgetError, match=r"About \d+ would fit.*memory_check"):
         vecenv.AsyncVectorEnv([factory] * 100_000, num_workers=num_workers, context="fork")
+
+
+def test_one_large_env_does_not_speak_for_the_rest(make):
+    share = psutil.virtual_memory().total // 100
+    large = [lambda: Counter(start=lambda: HOARD.append(np.ones(share, np.uint8)))]
+    make(large + [Counter] * 119).reset()
+
+
+def test_a_cache_that_loads_once_is_no_leak(make, caplog):
+    def load():
+        HOARD.append(np.ones(80 * MIB, np.uint8))
+
+    envs = make(lambda: Counter(2, reset4=load), 1, memory_limit="200MiB")
+    envs.reset()
+    for _ in range(300):
+        envs.step([0])
+    assert not recycles(caplog)
+
+
+def test_steps_before_a_recycling_count_towards_the_restart_budget(closing, caplog):
+    options = {"failure": "leak", "fail_times": -1, "episode_length": 10**6, "step_cost": 0.002}
+    envs = vecenv.make_vec("native/Synthetic-v0", memory_limit="80m", max_restarts=1, **options)
+    closing(envs).reset()
+    for _ in range(3):
+        kill_worker(envs, 0)
+        for _ in range(150):
+            envs.step([0])
+    assert len(envs.faults) == 3 and len(recycles(caplog)) >= 3
 
 
 def test_factories_may_wait_for_each_other(make):

@@ -2,6 +2,7 @@
 
 import mmap
 import random
+import subprocess
 
 import ale_py
 import gymnasium
@@ -10,7 +11,7 @@ import pytest
 from gymnasium import spaces, wrappers
 
 import vecenv
-from support import Counter, assert_identical, be_killed, kill_worker
+from support import ROOT, Counter, assert_identical, be_killed, kill_worker
 
 gymnasium.register_envs(ale_py)
 
@@ -240,6 +241,21 @@ def test_native_envs(closing, mode, name, num_workers):
         for _ in range(210):
             step_both(disturbed, calm)
     assert [fault.recovery for fault in disturbed.faults] == ["replayed"] * 5
+
+
+def test_a_plug_in_that_cannot_be_saved_is_replayed_from_a_seeded_reset(closing, mode):
+    build = ["cc", "-shared", "-fPIC", f"-I{ROOT}/include", f"{ROOT}/examples/corridor.c"]
+    subprocess.check_call([*build, "-o", "corridor.so"])
+    disturbed, calm = (
+        closing(vecenv.make_vec("corridor.so", 4, length=2, autoreset_mode=mode)) for _ in range(2)
+    )
+    for seed in range(2):
+        assert_same_step(disturbed.reset(seed=seed), calm.reset(seed=seed))
+        for _ in range(50):
+            step_both(disturbed, calm)
+        fault = kill_worker(disturbed, 0)
+        assert fault.recovery == "replayed" and 25 <= fault.steps_compared <= 200
+        step_both(disturbed, calm)
 
 
 class Unseeded(Counter):

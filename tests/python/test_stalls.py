@@ -4,11 +4,14 @@ import ctypes
 import logging
 import os
 import re
+import signal
+import threading
 from pathlib import Path
 
+import psutil
 import pytest
 
-from support import ZEROS, Counter, block_until, counters, segfault, wait_until
+from support import ZEROS, Counter, be_killed, block_until, counters, once, segfault, wait_until
 
 
 @pytest.fixture
@@ -52,6 +55,38 @@ def test_a_stuck_step(make, heard, deed):
     assert facts[1][0] >= 0.6 and facts[2][0] >= 1.2
     assert (facts[2][1] > 5) == (deed is stuck_spinning)
     assert all(message.count(deed.__name__) == 1 for message in heard)
+
+
+def test_asking_for_the_stack_disturbs_no_thread_and_no_system_call(make, heard):
+    def dive(depth):
+        return dive(depth - 1) + 1 if depth else 0
+
+    def churn():
+        while True:
+            dive(900)
+
+    def stuck_polling():
+        for _ in range(100):
+            sum(range(1000))
+            assert ctypes.CDLL(None).usleep(50) == 0
+
+    start = threading.Thread(target=churn, daemon=True).start
+    envs = make(lambda: Counter(10**6, start=start, step=stuck_polling), 1, stall_warning=0.01)
+    envs.reset()
+    wait_until(lambda: envs.step([0]) and len(heard) > 50)
+    assert envs.faults == []
+
+
+def test_a_death_while_the_stack_is_awaited(make):
+    def stuck():
+        # The copy of the worker that should write its stack pauses instead.
+        ctypes.CDLL(None).signal(signal.SIGRTMAX - 2, ctypes.CDLL(None).pause)
+        wait_until(psutil.Process().children)
+        be_killed()
+
+    envs = make(counters(step=once("stuck", stuck)), stall_warning=0.2)
+    envs.reset()
+    assert envs.step(ZEROS)[4]["fault"][2].recovery == "replayed"
 
 
 def test_a_start_that_never_ends_names_the_workers(make, heard):

@@ -11,7 +11,7 @@ import pytest
 from gymnasium import spaces
 
 import vecenv
-from support import ZEROS, Counter, be_killed, counters, kill_worker, once, segfault
+from support import ZEROS, Counter, be_killed, counters, kill_worker, once, segfault, wait_until
 
 ONLY_ENV_2 = [False, False, True, False]
 
@@ -150,19 +150,72 @@ def test_a_replay_that_dies_is_given_up(make, deed, deaths):
     assert [fault.phase for fault in envs.faults] == ["idle"] + ["replay"] * (deaths - 1)
 
 
-def test_a_checkpoint_that_kills_is_given_up(make):
-    class Poisoned(Counter):
+@pytest.mark.parametrize(
+    ("base", "outcome"),
+    [(Counter, "Only its wrappers keep their state"), (Tally, "Its checkpoint was given up too")],
+)
+def test_a_checkpoint_that_kills_is_given_up(make, base, outcome):
+    class Poisoned(base):
         def vecenv_save(self):
             return None
 
         def vecenv_restore(self, state):
             segfault()
 
-    envs = make([Counter, Counter, Poisoned, Counter])
+    def factory():
+        return Poisoned() if base is Counter else Poisoned(Counter())
+
+    envs = make([Counter, Counter, factory, Counter])
     last, _ = envs.reset(seed=0)
     kill_worker(envs, 2)
     assert_only_env_2_was_truncated(envs, last, "died again in the replay")
-    assert "Its checkpoint was given up too" in str(envs.faults[-1])
+    assert outcome in str(envs.faults[-1])
+
+
+@pytest.mark.parametrize("num_workers", [None, 1])
+def test_state_that_keeps_leading_to_a_crash_is_given_up(make, num_workers):
+    def factory():
+        env = Counter(5, step2=lambda: env.resets > 3 and segfault())
+        return Tally(env)
+
+    envs = make([lambda: Tally(Counter()), factory], num_workers=num_workers)
+    envs.reset()
+    finished = sum(run(envs, 1)[2][1] for _ in range(40))
+    assert len(envs.faults) == 4 and finished == 5 and envs.get_attr("episodes")[1] >= 6
+
+
+def test_an_env_that_a_partial_restore_breaks_is_built_again(make):
+    class Logger(Counter):
+        def __init__(self):
+            super().__init__(2)
+            self.log, self.count = [], 0
+
+        def step(self, action):
+            self.log.append(bytes([self.count]) * (3 << 20))
+            self.count += self.log[self.count][0] == self.count
+            return super().step(action)
+
+    envs = make(lambda: Tally(Logger()), 1, replay_bytes=200)
+    envs.reset()
+    run(envs, 4)
+    assert "IndexError" in str(kill_worker(envs, 0))
+    assert run(envs, 4)[2][0] and envs.get_attr("episodes")[0] >= 2
+
+
+def test_closing_does_not_wait_for_a_replay(make):
+    def step():
+        if vecenv.is_replaying():
+            with open("replayed", "a") as file:
+                file.write("x")
+            time.sleep(0.2)
+
+    envs = make(lambda: Counter(1000, step=step, close=Path("closed").touch), 1)
+    envs.reset()
+    run(envs, 200)
+    os.kill(envs.worker_pids[0], 9)
+    wait_until(lambda: envs.faults and Path("replayed").exists())
+    envs.close()
+    assert Path("closed").exists() and len(Path("replayed").read_text()) < 200
 
 
 def test_a_call_that_kills_twice_raises(make):
