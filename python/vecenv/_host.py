@@ -26,6 +26,7 @@ _RESULTS = {
     2: "reset must return (observation, info)",
     5: "step must return (observation, reward, terminated, truncated, info)",
 }
+_TRIAL_RESETS = 2
 _FAILED_TRIAL = 255
 _exit = os._exit
 
@@ -182,7 +183,8 @@ class EnvHost:
         try:
             result = self._envs[env].reset(**kwargs)
         except Exception as error:
-            if _recovery.is_replaying():
+            has_reset = self._trials[env] < _TRIAL_RESETS
+            if _recovery.is_replaying() or has_reset or isinstance(error, self._restart_on):
                 raise
             self._rebuild(env, f"could not reset ({error!r})")
             return self._envs[env].reset(**kwargs)
@@ -250,7 +252,7 @@ class EnvHost:
 
     def restore(self, env: int, state: Any, only_wrappers: bool) -> None:
         checkpoint, extras = state
-        self._trials[env] = 2
+        self._trials[env] = _TRIAL_RESETS
         with self._files.opening(is_rewritten):
             self._recoveries[env].restore(checkpoint, only_wrappers)
         if extras:

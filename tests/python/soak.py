@@ -227,7 +227,9 @@ class Trial:
         assert len(wait_until(self.settled_family)) == self.envs.num_workers
         processes = psutil.Process(), self.supervisor
         memory = [process.memory_info() for process in processes]
-        return sum(p.num_fds() for p in processes), sum(own.rss - own.shared for own in memory)
+        # The least of many, since the supervisor keeps opening files in /proc for a moment.
+        descriptors = min(sum(p.num_fds() for p in processes) for _ in range(200))
+        return descriptors, sum(own.rss - own.shared for own in memory)
 
     def settled_family(self):
         family = self.supervisor.children(recursive=True)

@@ -202,6 +202,16 @@ def test_an_env_that_a_partial_restore_breaks_is_built_again(make):
     assert run(envs, 4)[2][0] and envs.get_attr("episodes")[0] >= 2
 
 
+def test_an_error_in_a_replayed_envs_next_reset_costs_it_no_state(make):
+    envs = make(Counter, 1)
+    envs.reset()
+    assert kill_worker(envs, 0).recovery == "replayed"
+    with pytest.raises(gymnasium.error.Error, match="Seed"):
+        envs.reset(seed=-1)
+    envs.reset()
+    assert envs.get_attr("resets") == (2,)
+
+
 def test_closing_does_not_wait_for_a_replay(make):
     def step():
         if vecenv.is_replaying():
