@@ -29,11 +29,13 @@ typedef struct state {
     int64_t tag;
     int64_t step;
     double reward;
+    /* Saved with the rest, so that a failure comes at the same point wherever a replay begins. */
+    int64_t visits[PLACE_COUNT];
 } state;
 
 typedef struct synthetic {
     state state;
-    int64_t visits[PLACE_COUNT];
+    bool was_restored;
 } synthetic;
 
 typedef struct settings {
@@ -96,7 +98,7 @@ static void visit(block *self, uint32_t row, enum place place)
     const settings *wanted = &self->settings;
     vecenv_host *host = self->host;
     host->enter(host, row);
-    int64_t visits = ++self->envs[row].visits[place];
+    int64_t visits = ++self->envs[row].state.visits[place];
     bool is_due = wanted->failure == LEAK ? visits >= wanted->fail_at : visits == wanted->fail_at;
     if (is_due && (int)place == wanted->fail_in &&
         (wanted->fail_env == EVERY || wanted->fail_env == host->first_env + row) &&
@@ -191,6 +193,11 @@ static void reset(void *argument, const vecenv_io *io)
         }
         if (io->seeds[row] >= 0) {
             env->generator = generator_seeded((uint64_t)io->seeds[row]);
+            /* A fresh start counts its steps as a new process would. */
+            if (self->envs[row].was_restored && !self->host->is_replaying(self->host)) {
+                env->visits[IN_STEP] = 0;
+                self->envs[row].was_restored = false;
+            }
         }
         env->tag = (int64_t)(generator_next(&env->generator) % TAG_COUNT);
         env->step = 0;
@@ -266,6 +273,7 @@ static bool restore(void *argument, uint32_t row, const void *snapshot, size_t s
     block *self = argument;
     if (size == sizeof(state)) {
         memcpy(&self->envs[row].state, snapshot, size);
+        self->envs[row].was_restored = self->host->is_replaying(self->host);
     }
     return size == sizeof(state);
 }

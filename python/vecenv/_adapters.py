@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import os
 from typing import Any
 
 from gymnasium.wrappers import RecordVideo
+
+from vecenv._plain_data import once_for_each_class
 
 
 class Adapter:
@@ -79,8 +80,8 @@ class _Monitor(Adapter):
                     log.truncate(log.tell() - len(rows[-1]))
 
 
-@functools.lru_cache(maxsize=1024)
-def has_hooks(kind: Any) -> bool:
+@once_for_each_class
+def has_hooks(kind: type) -> bool:
     return hasattr(kind, "vecenv_save")
 
 

@@ -2,8 +2,8 @@
 
 A checkpoint is a list of encoded values, which crash records store:
 
-1. A pickle of the changes: (path, whether to fill the object in place, value). The factory's objects
-   appear in it as persistent ids, which are their paths.
+1. A pickle of the changes: (path, whether to fill the object in place, value). The factory's
+   objects appear in it as persistent ids, which are their paths.
 2. The paths of attributes that were deleted.
 3. The paths of changes that could not be saved, each with whether it is a resource that the env
    built after its construction.
@@ -55,7 +55,9 @@ class Checkpoints:
         self.baseline = Baseline(env)
         known = self.baseline.changes(env).known.values()
         owners = [(node, value) for node, value in known if type(node) is _baseline.Object]
-        self.adapters = {node: own for node, value in owners if (own := adapter_for(value))}
+        self.adapters: dict[Node, Adapter] = {
+            node: own for node, value in owners if (own := adapter_for(value))
+        }
         layers = set(self.baseline.layers)
         self.forbids_replay = any(
             not vars(value).get("vecenv_replay", getattr(type(value), "vecenv_replay", True))

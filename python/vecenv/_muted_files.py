@@ -1,8 +1,8 @@
 """Keeps a replacement from emptying the files that its predecessor wrote.
 
-A monitor empties its log when it is built, and an old call that saved the env's state would now save
-a fresh env's. Such a file is opened for appending instead, and nothing reaches it until the replay is
-over.
+A monitor empties its log when it is built, and an old call that saved the env's state would now
+save a fresh env's. Such a file is opened for appending instead, and nothing reaches it until the
+replay is over.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ class MutedFiles:
             self._muted.append((opened, path))
             return opened
 
-        builtins.open = io.open = open_muted  # type: ignore[assignment]
+        builtins.open = io.open = open_muted
         try:
             yield
         finally:

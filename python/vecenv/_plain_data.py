@@ -36,7 +36,7 @@ _NAMESPACES = ("SimpleNamespace", "Namespace")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
-def _once_for_each_class(question: Callable[[type], bool]) -> Callable[[type], bool]:
+def once_for_each_class(question: Callable[[type], bool]) -> Callable[[type], bool]:
     return functools.lru_cache(maxsize=1024)(question)
 
 
@@ -44,7 +44,7 @@ class _Empty:
     pass
 
 
-@_once_for_each_class
+@once_for_each_class
 def _never_changes(kind: type) -> bool:
     return kind in SCALARS or issubclass(kind, _CONSTANTS)
 
@@ -86,7 +86,7 @@ def _is_from_standard_library(kind: type) -> bool:
     return file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
 
 
-@_once_for_each_class
+@once_for_each_class
 def has_plain_attributes(kind: type) -> bool:
     """Whether to look inside its instances. What can be closed owns something outside Python, and
     its attributes describe that."""
@@ -99,7 +99,7 @@ def has_plain_attributes(kind: type) -> bool:
     return not any(hasattr(kind, name) for name in ("close", "__del__", "__enter__"))
 
 
-@_once_for_each_class
+@once_for_each_class
 def _is_only_attributes(kind: type) -> bool:
     if issubclass(kind, gymnasium.Space) or kind is types.SimpleNamespace:
         return True
