@@ -30,6 +30,8 @@ def build(contender: str, env_id: str, num_envs: int) -> tuple[Any, float]:
         envs = gymnasium.make_vec(env_id, num_envs, "vector_entry_point")
     elif contender == "vecenv":
         envs = vecenv.AsyncVectorEnv(factories, context="fork")
+    elif contender == "vecenv no replay":
+        envs = vecenv.AsyncVectorEnv(factories, context="fork", replay=False)
     elif contender == "vecenv packed":
         envs = vecenv.AsyncVectorEnv(factories, context="fork", num_workers="auto")
     else:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import gymnasium
 
-PYTHON_ENVS = ("gymnasium async", "vecenv", "vecenv packed")
+PYTHON_ENVS = ("gymnasium async", "vecenv", "vecenv no replay", "vecenv packed")
 # The first contender of each is the baseline.
 WORKLOADS = (
     ("CartPole-v1", 64, PYTHON_ENVS),

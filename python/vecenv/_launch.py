@@ -162,7 +162,7 @@ def launch(
         argv=list(sys.argv),
         authkey=bytes(multiprocessing.current_process().authkey),
         replay=settings.replay,
-        secret=os.urandom(16),
+        secret=os.urandom(8),
     )
     recipe = _recipe(plan) if settings.crash_dir else None
     if method == "fork":

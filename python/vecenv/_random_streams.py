@@ -20,6 +20,7 @@ Region = tuple[int, int]
 
 _NOWHERE = (0, 0)
 _entropy_state = ctypes.create_string_buffer(16)
+_entropy_owner = 0
 
 
 def learner_entropy() -> int:
@@ -45,27 +46,26 @@ def watch_for_seeding() -> None:
 
 
 def _next_entropy(bits: int) -> int:
-    stream = hashlib.shake_128(_entropy_state.raw).digest(16 + (bits + 7) // 8)
-    _entropy_state.raw = stream[:16]
-    return int.from_bytes(stream[16:], "little") >> (-bits % 8)
+    # A process that the env forks must not draw the same seeds.
+    if os.getpid() != _entropy_owner:
+        return random.SystemRandom().getrandbits(bits)
+    source = random.Random(int.from_bytes(_entropy_state.raw, "little"))
+    _entropy_state.raw = source.randbytes(16)
+    return source.getrandbits(bits)
 
 
 def _set_entropy(plan: Plan, seat: Seat, restarts: int) -> None:
-    _entropy_state.raw = hashlib.shake_128(
-        plan.secret + struct.pack("II", seat.worker, restarts)
-    ).digest(16)
+    _entropy_state.raw = plan.secret + struct.pack("II", seat.worker, restarts)
 
 
 def _make_entropy_repeatable(plan: Plan, seat: Seat) -> None:
-    """Generators that nobody seeds get seeds as unpredictable as before, but a replacement's get
-    the same ones again."""
-    seeder: Any = np.random.bit_generator
+    """Generators that nobody seeds still differ from each other and from run to run, but a
+    replacement's get the same seeds again."""
+    global _entropy_owner
+    _entropy_owner = os.getpid()
     _set_entropy(plan, seat, 0)
-    os.register_at_fork(
-        after_in_child=functools.partial(setattr, seeder, "randbits", seeder.randbits)
-    )
-    seeder.randbits = _next_entropy
-    random.seed(_next_entropy(128))
+    np.random.bit_generator.randbits = _next_entropy  # type: ignore[attr-defined]
+    random.seed(int.from_bytes(_entropy_state.raw + b"\1", "little"))
 
 
 def before_factories(plan: Plan, seat: Seat) -> None:
