@@ -23,7 +23,8 @@ from vecenv._adapters import excluded_names
 
 Path = tuple[Any, ...]
 
-_ENV_BYTES = 32 << 20
+# Of work, so it counts what was looked at and then left out too.
+_ENV_BYTES = 64 << 20
 _NODE_BYTES = 200
 # Below this, each container in a table is followed by itself, so that others may refer to it.
 _LEAST_NESTED_TABLE_BYTES = 256 * plain.ITEM_BYTES
@@ -44,15 +45,22 @@ class Changes:
         self.found: list[tuple[Path, Any, Any, bool]] = []
         # The factory's objects that were met, by id, each with its node.
         self.known: dict[int, tuple[Node, Any]] = {}
+        self.unvisited: list[tuple[Node, Any]] = []
 
-    def visit(self, node: Node, value: Any) -> None:
+    def meet(self, node: Node, value: Any) -> None:
         if node.id not in self.known:
             self.known[node.id] = node, value
+            self.unvisited.append((node, value))
+
+    def visit_all(self) -> None:
+        # The list grows meanwhile.
+        for node, value in self.unvisited:
             try:  # noqa: SIM105
                 node.compare(value, self)
             except Exception:
                 # It objects to being looked at, and so is not plain data after all.
                 pass
+        self.unvisited.clear()
 
 
 class Node:
@@ -147,7 +155,7 @@ class Branch(Node):
             if old is item:
                 continue
             if isinstance(old, Node) and old.is_same(item):
-                changes.visit(old, item)
+                changes.meet(old, item)
             else:
                 keys.append(key)
         return keys if before.keys() <= now.keys() else [*keys, *(before.keys() - now.keys())]
@@ -214,40 +222,77 @@ def _keep_attributes_fast(attributes: dict[str, Any]) -> None:
         del attributes["_vecenv"]
 
 
+class _Budget:
+    """For all that one attribute of an env or a wrapper leads to."""
+
+    def __init__(self) -> None:
+        self.left = plain.ATTRIBUTE_BYTES
+
+
 class Baseline:
+    """Objects are described breadth first, so that what is near the env is never crowded out."""
+
     def __init__(self, env: Any) -> None:
         self.layers: list[Path] = []  # envs and wrappers
         self._seen: dict[int, Node] = {}
-        self._left = plain.ATTRIBUTE_BYTES
-        self._env_left = _ENV_BYTES
-        self._root = self._describe_attribute(env, (), 0)
+        self._budget = _Budget()
+        self._work_left = _ENV_BYTES
+        # Each with its attributes; a layer has no budget of its own.
+        self._met: list[tuple[Object, dict[str, Any], _Budget | None]] = []
+        self._root = self._describe_attribute(env, ())
+        queue: collections.deque[Any] = collections.deque()
+        while self._met or queue:
+            for entry in self._met:
+                (queue.append if entry[2] else queue.appendleft)(entry)
+            self._met.clear()
+            self._describe_attributes(*queue.popleft())
         self._movable = [node for node in self._seen.values() if node.reference]
         del self._seen
 
     def changes(self, env: Any) -> Changes:
         changes = Changes()
-        changes.visit(self._root, env)
+        changes.meet(self._root, env)
+        changes.visit_all()
         for node in self._movable:
             if node.id not in changes.known and (value := node.reference()) is not None:
-                changes.visit(node, value)
+                changes.meet(node, value)
+        changes.visit_all()
         return changes
 
     def _charge(self, size: int, depth: int) -> None:
-        self._left -= size
-        self._env_left -= size
-        if self._left < 0 or self._env_left < 0 or depth > plain.DEEPEST:
+        if size > min(self._budget.left, self._work_left) or depth > plain.DEEPEST:
             raise plain.TooLarge
+        self._budget.left -= size
+        self._work_left -= size
 
-    def _describe_attribute(self, value: Any, path: Path, depth: int) -> Any:
+    def _describe_attributes(
+        self, node: Object, attributes: dict[str, Any], budget: _Budget | None
+    ) -> None:
+        # The wrapped env comes first, so that its path is the plain one.
+        for key, item in sorted(attributes.items(), key=lambda pair: pair[0] != "env"):
+            if key in node.excluded:
+                continue
+            if type(item) in plain.SCALARS:
+                node.content[key] = item
+            else:
+                self._budget = budget or _Budget()
+                node.content[key] = self._describe_attribute(item, (*node.path, key))
+
+    def _describe_attribute(self, value: Any, path: Path) -> Any:
         """A data set, or anything that objects to being looked at, is left as a bare node."""
-        layers, seen, left = len(self.layers), len(self._seen), (self._left, self._env_left)
+        layers, seen, met, left = (
+            len(self.layers),
+            len(self._seen),
+            len(self._met),
+            self._budget.left,
+        )
         try:
-            return self._describe(value, path, depth)
+            return self._describe(value, path, 0)
         except Exception:
-            del self.layers[layers:]
+            del self.layers[layers:], self._met[met:]
             while len(self._seen) > seen:
                 self._seen.popitem()
-            self._left, self._env_left = left
+            self._budget.left = left
             return self._remember(Node(value, path), value)
 
     def _remember(self, node: Node, value: Any) -> Any:
@@ -275,19 +320,19 @@ class Baseline:
         return collections.deque(items, value.maxlen) if kind is collections.deque else kind(items)
 
     def _describe_table(self, value: Any, path: Path, depth: int) -> Any:
-        left = self._left, self._env_left
+        left = self._budget.left
         try:
             table = self._copy_table(value, depth)
             # A tuple of constants is one itself, and other objects may be the very same tuple.
             if table is value:
                 return value
             parts = (table.values(), value.values()) if type(table) is dict else (table, value)
-            is_small = left[0] - self._left < _LEAST_NESTED_TABLE_BYTES
+            is_small = left - self._budget.left < _LEAST_NESTED_TABLE_BYTES
             if not (is_small and isinstance(value, _CONTAINERS) and _any_is_copy(*parts)):
                 return self._remember(Table(value, path, table), value)
         except plain.NotPlain:
             pass
-        self._left, self._env_left = left
+        self._budget.left = left
         return ABSENT
 
     def _describe(self, value: Any, path: Path, depth: int) -> Any:
@@ -335,22 +380,11 @@ class Baseline:
         node = self._remember((Space if is_space else Object)(value, path), value)
         attributes = node.attributes_of(value)
         if not is_layer:
-            self._charge(_NODE_BYTES * len(attributes), depth)
+            # Each attribute's path is as long as the chain of objects that led here.
+            self._charge((_NODE_BYTES + 8 * len(path)) * len(attributes), depth)
         if not is_space:
             _keep_attributes_fast(attributes)
-        left = self._left
-        # The wrapped env comes first, so that its path is the plain one.
-        for key, item in sorted(attributes.items(), key=lambda pair: pair[0] != "env"):
-            if key in node.excluded:
-                continue
-            if type(item) in plain.SCALARS:
-                node.content[key] = item
-            elif is_layer:
-                self._left = plain.ATTRIBUTE_BYTES
-                node.content[key] = self._describe_attribute(item, (*path, key), 0)
-                self._left = left
-            else:
-                node.content[key] = self._describe_attribute(item, (*path, key), depth + 1)
+        self._met.append((node, dict(attributes), None if is_layer else self._budget))
         return node
 
 

@@ -54,7 +54,11 @@ class Checkpoints:
         self.env = env
         self.baseline = Baseline(env)
         known = self.baseline.changes(env).known.values()
-        owners = [(node, value) for node, value in known if type(node) is _baseline.Object]
+        owners = [
+            (node, value)
+            for node, value in known
+            if type(node) is _baseline.Object or has_hooks(node.kind)
+        ]
         self.adapters: dict[Node, Adapter] = {
             node: own for node, value in owners if (own := adapter_for(value))
         }
@@ -99,7 +103,12 @@ class Checkpoints:
                 saved.append((path, is_in_place, content))
             except (plain.NotPlain, plain.TooLarge) as reason:
                 skipped.append((path, type(reason) is plain.NotPlain and _is_empty(old)))
-        pickled = dumps_quickly(saved) if scales.is_simple else _dumps_with_paths(saved, changes)
+        try:
+            pickled = dumps_quickly(saved) if scales.is_simple else None
+        except (AttributeError, pickle.PicklingError):
+            # A key in a path is of a class that cannot be imported.
+            pickled = None
+        pickled = pickled or _dumps_with_paths(saved, changes)
         hooks = [(*place, own.save(owner)) for *place, owner, own in self.adapted(changes)]
         return [pickled, deleted, skipped, dumps_for_worker(hooks) if hooks else None]
 
@@ -192,7 +201,7 @@ class Restoration:
             else:
                 self._assign(path, value)
         for path, is_original, state in pickle.loads(hooks) if hooks else ():
-            owner = self._objects[path] if is_original else self._attribute_at(path)
+            owner = self._object_at(path) if is_original else self._attribute_at(path)
             if self._layer_of(path) not in without:
                 own = self._checkpoints.adapters[self._nodes[path]] if is_original else None
                 (own.restore if own else type(owner).vecenv_restore)(owner, state)

@@ -173,17 +173,19 @@ class EnvHost:
 
     def _reset(self, env: int, **kwargs: Any) -> Any:
         self._cannot_render.discard(env)
+        has_reset = self._trials[env] != _TRIAL_RESETS
         if self._trials[env] == _FAILED_TRIAL:
             # In a replay, the journal has the same error, or there would be no more of it.
             self._trials[env] = 1
             if not _recovery.is_replaying():
-                self._rebuild(env, "raised in a step")
+                self._trials[env] = _TRIAL_RESETS
+                if self._recoveries[env].blames_restore():
+                    self._rebuild(env, "raised in a step")
         if not self._trials[env]:
             return self._envs[env].reset(**kwargs)
         try:
             result = self._envs[env].reset(**kwargs)
         except Exception as error:
-            has_reset = self._trials[env] < _TRIAL_RESETS
             if _recovery.is_replaying() or has_reset or isinstance(error, self._restart_on):
                 raise
             self._rebuild(env, f"could not reset ({error!r})")
@@ -205,8 +207,12 @@ class EnvHost:
         with contextlib.suppress(Exception):
             self._envs[env].close()
         self._envs[env] = self._make(env, follows_another=True)
-        with self._files.opening(is_rewritten):
-            self._recoveries[env].try_again(self._envs[env])
+        _recovery.set_replaying(True)
+        try:
+            with self._files.opening(is_rewritten):
+                self._recoveries[env].try_again(self._envs[env])
+        finally:
+            _recovery.set_replaying(False)
         self._files.unmute()
 
     def _repeat(self, env: int, order: Order) -> None:
@@ -225,10 +231,15 @@ class EnvHost:
 
     def call(self, env: int, name: str, method: Any, arguments: Any) -> Any:
         args, kwargs = arguments or ((), {})
+
+        def order(own: Any) -> None:
+            own.get_wrapper_attr(name)(*args, **kwargs)
+
         if _recovery.is_replaying():
-            # Nobody wants the result, which may be a frame.
-            self._repeat(env, lambda own: own.get_wrapper_attr(name)(*args, **kwargs))
+            self._repeat(env, order)
             return None
+        if self._trials[env] and name != "render" and not self._recoveries[env].forbids_replay:
+            self._recoveries[env].remember(order)
         if name == "render" and env in self._cannot_render:
             self.reset(env, None, None)
             method = self.find(env, name)
@@ -262,7 +273,8 @@ class EnvHost:
         self._cannot_render.add(env)
         _random_streams.start_afresh(self._plan, self._seat)
         if self._recoveries:
-            self._recoveries[env].start_afresh(seed)
+            with self._files.opening(is_rewritten):
+                self._recoveries[env].start_afresh(seed)
 
     def set_replaying(self, is_replaying: bool) -> None:
         _recovery.set_replaying(is_replaying)

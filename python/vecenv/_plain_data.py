@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import datetime
 import enum
 import functools
@@ -49,10 +50,18 @@ def _never_changes(kind: type) -> bool:
     return kind in SCALARS or issubclass(kind, _CONSTANTS)
 
 
+@once_for_each_class
+def _is_frozen_dataclass(kind: type) -> bool:
+    options = getattr(kind, "__dataclass_params__", None)
+    return bool(options and options.frozen and options.eq)
+
+
 def is_constant(value: Any) -> bool:
     if type(value) is types.FunctionType:
         # One that can be imported, as opposed to a closure, whose variables may change.
         return "<" not in value.__qualname__
+    if _is_frozen_dataclass(type(value)):
+        return all(is_constant(getattr(value, field.name)) for field in dataclasses.fields(value))
     return _never_changes(type(value))
 
 

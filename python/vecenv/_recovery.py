@@ -11,6 +11,7 @@ from vecenv._checkpoint import Checkpoints, Restoration, generators_in
 
 Order = Callable[[Any], Any]
 
+_MOST_ORDERS = 4096
 _is_replaying = False
 
 
@@ -37,7 +38,7 @@ class EnvRecovery:
             adapter.saves_every_reset for adapter in self._checkpoints.adapters.values()
         )
         self._has_warned = False
-        self._is_lost = False
+        self._is_lost = self._has_failed = False
         self._restoration: Restoration | None = None
         # What it has been given since it was built
         self._orders: list[Order] = []
@@ -61,7 +62,14 @@ class EnvRecovery:
         return self._restoration
 
     def remember(self, order: Order) -> None:
-        self._orders.append(order)
+        if len(self._orders) < _MOST_ORDERS:
+            self._orders.append(order)
+
+    def blames_restore(self) -> bool:
+        """Notes that a step raised. After a whole restore, one error may be a bad action."""
+        is_partial = bool(self._checkpoint and self._checkpoint[2])
+        is_suspect, self._has_failed = self._is_lost or is_partial or self._has_failed, True
+        return is_suspect
 
     def obey(self, order: Order) -> None:
         """Runs a call or a set_attr of the past. One that came after a reset may need one."""

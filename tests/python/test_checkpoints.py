@@ -159,6 +159,52 @@ def test_what_the_factory_made_for_its_own_process_stays():
     assert (env.port, env.done) == (5001, 1)
 
 
+def test_graphs_of_objects_and_frozen_keys():
+    @dataclasses.dataclass(frozen=True)
+    class Task:
+        number: int
+
+    def attributes():
+        ring = [Card(0) for _ in range(1500)]
+        for index, card in enumerate(ring):
+            card.next, card.near = ring[index - 1], [ring[index * step % 1500] for step in (7, 11)]
+        return {"ring": ring, "wins": {Task(1): [Card(0)]}, "done": {Task(1)}}
+
+    def change(env):
+        for card in env.ring:
+            card.rank = 1
+        env.wins[Task(1)][0].rank = 2
+        env.done.add(Task(2))
+
+    env = carried(attributes, change)
+    assert sum(card.rank for card in env.ring) == 1500
+    assert env.wins[Task(1)][0].rank == 2 and env.done == {Task(1), Task(2)}
+
+
+def test_a_graph_that_is_too_large_is_cut_short_and_crowds_nothing_out():
+    def attributes():
+        cards = [Card(np.zeros(512)) for _ in range(5000)]
+        for index, card in enumerate(cards):
+            card.near = [cards[(index * step + 1) % 5000] for step in range(8)]
+        return {"cards": cards, "last": Card([0])}
+
+    assert carried(attributes, lambda env: env.last.rank.append(1)).last.rank == [0, 1]
+
+
+def test_hooks_on_an_object_with_slots():
+    class Slotted:
+        __slots__ = ("value",)
+
+        def vecenv_save(self):
+            return self.value
+
+        def vecenv_restore(self, state):
+            self.value = state
+
+    env = carried(lambda: {"x": [Slotted()]}, lambda env: setattr(env.x[0], "value", 3))
+    assert env.x[0].value == 3
+
+
 def test_a_leak_is_left_behind():
     def change(env):
         env.frames += [np.ones(1 << 20, np.uint8) for _ in range(5)]
@@ -360,8 +406,14 @@ def test_what_an_old_call_did_and_the_env_undid_stays_undone(make):
 
 def test_an_old_call_neither_rewrites_its_file_nor_meets_a_deadline(make):
     class Saver(Counter):
+        simulator = Handle()
+
         def save(self):
             Path("saved").write_text(str(self.resets))
+            self.simulator.values.append(Path("saved").read_text())
+            np.savez("saved.npz", resets=self.resets)
+            Path("new").write_text(str(self.resets))
+            os.replace("new", "replaced")
             self.log = open("log", "w", buffering=1)  # noqa: SIM115
             self.log.write("opened\n")
             time.sleep(1.5)
@@ -377,6 +429,8 @@ def test_an_old_call_neither_rewrites_its_file_nor_meets_a_deadline(make):
     fault = killed_after_resets(envs)
     envs.step([0])
     assert fault.recovery == "replayed" and Path("saved").read_text() == "1"
+    assert np.load("saved.npz")["resets"] == 1 and Path("replaced").read_text() == "1"
+    assert envs.get_attr("simulator")[0].values == ["0"] and not Path("new").exists()
     assert Path("log").read_text().split() == ["opened"] + ["step"] * 4
 
 

@@ -212,6 +212,20 @@ def test_an_error_in_a_replayed_envs_next_reset_costs_it_no_state(make):
     assert envs.get_attr("resets") == (2,)
 
 
+def test_one_bad_action_costs_a_replayed_env_no_state(make):
+    class Strict(Counter):
+        def step(self, action):
+            return super().step([0, 1][action])
+
+    envs = make(Strict, 1)
+    envs.reset()
+    assert kill_worker(envs, 0).recovery == "replayed"
+    with pytest.raises(IndexError):
+        envs.step([2])
+    envs.reset()
+    assert envs.get_attr("resets") == (2,)
+
+
 def test_closing_does_not_wait_for_a_replay(make):
     def step():
         if vecenv.is_replaying():
