@@ -300,9 +300,13 @@ def test_an_env_that_opts_out_is_never_run_again(make):
         def _run_hook(self, name):
             assert not vecenv.is_replaying() or os._exit(7)
 
-    envs = make([Counter, Counter, lambda: Tally(Robot()), Counter], num_workers=1)
+    envs = make(
+        [Counter, Counter, lambda: Tally(Robot()), Counter], num_workers=1, replay_bytes=40_000
+    )
     envs.reset()
     envs.call("poke")
+    # This fills enough of the journal that the next reset is sure of a checkpoint.
+    envs.call("run", len, bytes(3000))
     envs.reset()
     last = run(envs, 3)[0]
     kill_worker(envs, 2)
