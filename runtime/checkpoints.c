@@ -68,7 +68,7 @@ static bool save(vecenv_worker *worker, uint32_t unit, enum note_kind kind, bool
 
 void checkpoints_begin(vecenv_worker *worker)
 {
-    worker->follows_draws = worker->env_count > 1 && worker->generators.count > 0;
+    worker->follows_draws = envs_share_generators(worker);
     for (uint32_t unit = 0; unit < worker->unit_count; unit++) {
         if (worker->units[unit].is_forbidden) {
             record_append(&worker->notes, unit, NOTE_FORBIDDEN, (vecenv_bytes){0});

@@ -42,7 +42,7 @@ uint64_t footprint_measure(supervisor *self, seat *place)
     return own->measured;
 }
 
-uint64_t footprint_estimate(const footprint *own)
+static uint64_t footprint_estimate(const footprint *own)
 {
     uint64_t sum = own->measured + own->anonymous;
     return sum > own->measured_anonymous ? sum - own->measured_anonymous : 0;

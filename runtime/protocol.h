@@ -41,7 +41,6 @@ enum note_kind {
     NOTE_SAVED_AT_END,                /* a unit's checkpoint, from after the command */
     NOTE_FORBIDDEN,                   /* this unit must never be replayed */
     NOTE_VERDICT,                     /* a unit's replay_verdict */
-    NOTE_END,
 };
 
 /* What a command gave for a unit. */

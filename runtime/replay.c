@@ -347,7 +347,7 @@ static text repeat_all(replay *self, vecenv_bytes commands)
             join_at_start(self, &entry);
             set_replaying(worker, false);
         }
-        worker->follows_draws = worker->env_count > 1 && worker->generators.count > 0;
+        worker->follows_draws = envs_share_generators(worker);
         repeat(self, &entry);
         worker->follows_draws = false;
         for (uint32_t i = 0; commands.size == 0 && !last_error.size && i < worker->unit_count;

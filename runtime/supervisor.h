@@ -189,7 +189,6 @@ void watch_stall(supervisor *self, seat *place, bool may_stall);
 void footprint_begin(supervisor *self, seat *place);
 void footprint_look(supervisor *self, seat *place);
 uint64_t footprint_measure(supervisor *self, seat *place);
-uint64_t footprint_estimate(const footprint *own);
 
 /* The ceiling that leaves the worker `room` bytes to grow. */
 uint64_t footprint_ceiling(const footprint *own, double room);

@@ -122,6 +122,11 @@ static inline uint32_t unit_end(const vecenv_worker *worker, uint32_t unit)
     return worker->driver->is_block ? worker->env_count : unit + 1;
 }
 
+static inline bool envs_share_generators(const vecenv_worker *worker)
+{
+    return worker->env_count > 1 && worker->generators.count > 0;
+}
+
 /* worker.c */
 
 void *worker_allocate(size_t count, size_t size);
