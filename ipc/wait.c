@@ -10,7 +10,9 @@
 
 /* Sleeping and waking cost tens of microseconds, which only a wait of this order can notice. */
 static const double longest_spin = 200e-6;
-enum { PAUSES_PER_SPIN = 8, MOST_CORES = 8192 };
+/* About the CPU time that a sleep and a wake-up take. */
+static const double brief_spin = 10e-6;
+enum { PAUSES_PER_SPIN = 8 };
 
 void bell_wait(bell *self, uint32_t ticket, uint32_t groups, double until)
 {
@@ -25,18 +27,10 @@ void bell_ring(bell *self, uint32_t groups)
     syscall(SYS_futex, self, FUTEX_WAKE_BITSET, INT_MAX, NULL, NULL, groups);
 }
 
-uint32_t usable_cores(void)
+spinner spinner_for(spin_style style)
 {
-    cpu_set_t sets[MOST_CORES / CPU_SETSIZE];
-    if (sched_getaffinity(0, sizeof sets, sets) != 0) {
-        return 1;
-    }
-    return (uint32_t)CPU_COUNT_S(sizeof sets, sets);
-}
-
-spinner spinner_for(uint32_t processes)
-{
-    return (spinner){.crowded = processes > usable_cores(), .budget = longest_spin};
+    double longest = style.is_brief ? brief_spin : longest_spin;
+    return (spinner){.yields = style.yields, .longest = longest, .budget = longest};
 }
 
 static void relax(void)
@@ -57,7 +51,7 @@ bool spinner_spin(spinner *self)
     if (now - self->began >= self->budget) {
         return false;
     }
-    if (self->crowded) {
+    if (self->yields) {
         sched_yield();
     } else {
         for (int i = 0; i < PAUSES_PER_SPIN; i++) {
@@ -70,8 +64,8 @@ bool spinner_spin(spinner *self)
 void spinner_done(spinner *self)
 {
     if (self->began != 0) {
-        bool was_short = clock_now() - self->began < longest_spin;
-        self->budget = was_short ? longest_spin : self->budget / 2;
+        bool was_short = clock_now() - self->began < self->longest;
+        self->budget = was_short ? self->longest : self->budget / 2;
         self->began = 0;
     }
 }

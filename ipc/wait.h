@@ -29,21 +29,24 @@ void bell_wait(bell *self, uint32_t ticket, uint32_t groups, double until);
 /* One system call wakes every sleeper of the given groups. */
 void bell_ring(bell *self, uint32_t groups);
 
+typedef struct spin_style {
+    uint8_t yields;   /* more processes than cores: give the core away instead of holding it */
+    uint8_t is_brief; /* spinning would use up a CPU quota that the work needs */
+} spin_style;
+
 typedef struct spinner {
-    bool crowded;  /* more processes than cores: give the core away instead of holding it */
+    bool yields;
+    double longest;
     double budget; /* seconds to spin in this wait */
     double began;  /* 0 between waits */
 } spinner;
 
-spinner spinner_for(uint32_t processes);
+spinner spinner_for(spin_style style);
 
 /* Spins once. False when it is time to sleep. */
 bool spinner_spin(spinner *self);
 
 /* Ends a wait. Its length decides how long the next one spins. */
 void spinner_done(spinner *self);
-
-/* The cores that this process may run on. */
-uint32_t usable_cores(void);
 
 #endif

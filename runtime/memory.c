@@ -33,89 +33,9 @@ static uint64_t smaller(uint64_t a, uint64_t b)
     return a < b ? a : b;
 }
 
-static FILE *open_under(const char *root, const char *path)
-{
-    char whole[PATH_MAX];
-    snprintf(whole, sizeof whole, "%s%s", root, path);
-    return fopen(whole, "re");
-}
-
-static bool lists_memory(char *names)
-{
-    for (const char *name; (name = strsep(&names, ",\n"));) {
-        if (strcmp(name, "memory") == 0) {
-            return true;
-        }
-    }
-    return false;
-}
-
-/* Lines are "id:controllers:path". A version 1 memory controller wins, as it does in the kernel. */
-static int find_own_cgroup(const char *root, char path[PATH_MAX])
-{
-    FILE *file = open_under(root, "/proc/self/cgroup");
-    int version = 0;
-    for (char line[PATH_MAX]; file && version != 1 && fgets(line, sizeof line, file);) {
-        char *rest = line;
-        strsep(&rest, ":");
-        char *controllers = strsep(&rest, ":");
-        int found = !rest ? 0 : !*controllers ? 2 : lists_memory(controllers);
-        if (found) {
-            version = found;
-            snprintf(path, PATH_MAX, "%s", strsep(&rest, "\n"));
-        }
-    }
-    if (file) {
-        fclose(file);
-    }
-    return version;
-}
-
-/* "id parent device root point options... - type source options" */
-static bool match_mount(memory_scope *scope, char *line, int version, const char *path)
-{
-    char *tail = strstr(line, version == 2 ? " - cgroup2 " : " - cgroup ");
-    if (!tail || (version == 1 && !lists_memory(strrchr(tail, ' ') + 1))) {
-        return false;
-    }
-    const char *fields[5];
-    for (size_t i = 0; i < 5; i++) {
-        fields[i] = line ? strsep(&line, " ") : "";
-    }
-    /* In a container, the mount may show only the container's own part of the tree. */
-    size_t hidden = strcmp(fields[3], "/") == 0 ? 0 : strlen(fields[3]);
-    bool is_below =
-        strncmp(path, fields[3], hidden) == 0 && path[hidden] == '/' && path[hidden + 1];
-    snprintf(scope->folder, sizeof scope->folder, "%s%s%s", scope->root, fields[4],
-             is_below ? path + hidden : "");
-    scope->mount_size = strlen(scope->root) + strlen(fields[4]);
-    return true;
-}
-
 void memory_scope_find(memory_scope *scope, const char *root)
 {
-    *scope = (memory_scope){.root = root};
-    char path[PATH_MAX];
-    int version = find_own_cgroup(root, path);
-    FILE *file = version ? open_under(root, "/proc/self/mountinfo") : NULL;
-    for (char line[2 * PATH_MAX]; file && !scope->version && fgets(line, sizeof line, file);) {
-        scope->version = match_mount(scope, line, version, path) ? version : 0;
-    }
-    if (file) {
-        fclose(file);
-    }
-}
-
-/* A level is the length of a cgroup's folder: the process's own, and then each ancestor's. */
-static size_t own_level(const memory_scope *scope)
-{
-    return scope->version ? strlen(scope->folder) : 0;
-}
-
-static size_t level_above(const memory_scope *scope, size_t level)
-{
-    const char *slash = level > scope->mount_size ? memrchr(scope->folder, '/', level) : NULL;
-    return slash ? (size_t)(slash - scope->folder) : 0;
+    cgroup_find(scope, root, "memory");
 }
 
 static bool read_at(const memory_scope *scope, size_t level, const char *name,
@@ -156,7 +76,8 @@ memory_facts memory_headroom(const memory_scope *scope)
         room.total = (number_in(content, "MemTotal:") + number_in(content, "SwapTotal:")) * KIB;
     }
     uint64_t machine = room.total;
-    for (size_t level = own_level(scope); level > 0; level = level_above(scope, level)) {
+    for (size_t level = cgroup_own_level(scope); level > 0;
+         level = cgroup_level_above(scope, level)) {
         tighten(scope, level, machine, &room);
     }
     return room;
@@ -166,7 +87,8 @@ oom_counts memory_oom_counts(const memory_scope *scope)
 {
     char content[FILE_SIZE];
     oom_counts counts = {0};
-    for (size_t level = own_level(scope); level > 0; level = level_above(scope, level)) {
+    for (size_t level = cgroup_own_level(scope); level > 0;
+         level = cgroup_level_above(scope, level)) {
         read_at(scope, level, scope->version == 1 ? "oom_control" : "events", content);
         counts.are_own = find_number(content, "oom_kill", &counts.kills);
         if (counts.are_own) {

@@ -2,18 +2,13 @@
 #ifndef RUNTIME_MEMORY_H
 #define RUNTIME_MEMORY_H
 
-#include <limits.h>
 #include <sys/types.h>
 
+#include "runtime/cgroup.h"
 #include "runtime/protocol.h"
 
 /* Where this process's memory is accounted. */
-typedef struct memory_scope {
-    const char *root;      /* goes before every path; "" but in tests */
-    int version;           /* of cgroups; 0 if there is no memory controller */
-    char folder[PATH_MAX]; /* of its own cgroup */
-    size_t mount_size;     /* of the part of that which is the mount point */
-} memory_scope;
+typedef cgroup memory_scope;
 
 void memory_scope_find(memory_scope *scope, const char *root);
 

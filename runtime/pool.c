@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "ipc/clock.h"
+#include "runtime/cores.h"
 #include "runtime/memory.h"
 
 vecenv_status pool_fail(vecenv_pool *pool, vecenv_status status, const char *format, ...)
@@ -132,7 +133,7 @@ static vecenv_status share(vecenv_pool *pool, size_t offset, size_t size, mappin
                  : VECENV_OK;
 }
 
-static bool fill_tables(vecenv_pool *pool)
+static bool fill_tables(vecenv_pool *pool, cores machine)
 {
     uint32_t workers = pool->config.num_workers;
     uint32_t envs = pool->config.num_envs;
@@ -141,6 +142,8 @@ static bool fill_tables(vecenv_pool *pool)
     pool->hall->num_envs = envs;
     pool->hall->num_workers = workers;
     pool->hall->learner = pool->owner;
+    pool->hall->spin = cores_spin_style(machine, workers + 1);
+    pool->spinner = spinner_for(pool->hall->spin);
     for (uint32_t i = 0; i < workers; i++) {
         uint32_t first_env = first_env_of(i, workers, envs);
         pool->links[i] = (worker_link){.index = i,
@@ -156,7 +159,6 @@ static bool fill_tables(vecenv_pool *pool)
     for (uint32_t env = 0; env < envs; env++) {
         pool->histories[env].seed_basis = pool->entropy;
     }
-    pool->spinner = spinner_for(workers + 1);
     return true;
 }
 
@@ -199,7 +201,8 @@ static vecenv_status post_settings(vecenv_pool *pool)
                               .heartbeat_timeout = config->heartbeat_timeout,
                               .stall_warning = config->stall_warning,
                               .memory_limit = config->memory_limit,
-                              .memory_check = config->memory_check};
+                              .memory_check = config->memory_check,
+                              .pin_workers = config->pin_workers};
     vecenv_buffer tail = {0};
     write_name(&tail, config->env ? config->env : "");
     buffer_append(&tail, config->options.data, config->options.size);
@@ -218,7 +221,8 @@ static vecenv_status build(vecenv_pool *pool, const vecenv_config *given)
                          "vecenv_default_config()",
                          VECENV_VERSION);
     }
-    config->num_workers = config->num_workers ? config->num_workers : usable_cores();
+    cores machine = cores_find("");
+    config->num_workers = config->num_workers ? config->num_workers : cores_usable(machine);
     if (config->num_workers > config->num_envs) {
         config->num_workers = config->num_envs;
     }
@@ -245,7 +249,7 @@ static vecenv_status build(vecenv_pool *pool, const vecenv_config *given)
     if (status != VECENV_OK) {
         return status;
     }
-    return fill_tables(pool) ? post_settings(pool) : pool_out_of_memory(pool);
+    return fill_tables(pool, machine) ? post_settings(pool) : pool_out_of_memory(pool);
 }
 
 vecenv_status vecenv_create(const vecenv_config *config, vecenv_pool **out)
@@ -356,7 +360,7 @@ void vecenv_close(vecenv_pool *pool)
 
 uint32_t vecenv_usable_cores(void)
 {
-    return usable_cores();
+    return cores_usable(cores_find(""));
 }
 
 const char *vecenv_version(void)

@@ -152,7 +152,8 @@ typedef struct pool_settings {
     double heartbeat_timeout;
     double stall_warning;
     uint64_t memory_limit;
-    uint64_t memory_check;
+    uint32_t memory_check;
+    uint32_t pin_workers;
 } pool_settings;
 
 typedef enum notice_kind {

@@ -24,6 +24,7 @@ typedef struct shared_hall {
     uint32_t num_envs;
     uint32_t num_workers;
     int32_t learner;
+    spin_style spin;
 
     /* Rung by the learner, and by the supervisor at shutdown. */
     alignas(CACHE_LINE) bell workers;

@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "ipc/clock.h"
+#include "runtime/cores.h"
 
 static const double first_backoff = 0.05;
 static const double longest_backoff = 2;
@@ -137,6 +138,9 @@ static void become_worker(supervisor *self, uint32_t worker, pid_t parent, vecen
     sigprocmask(SIG_SETMASK, &none, NULL);
 
     const pool_settings *settings = &self->settings;
+    if (settings->pin_workers) {
+        cores_pin(worker, settings->num_workers);
+    }
     uint32_t first_env = first_env_of(worker, settings->num_workers, settings->num_envs);
     *out = (vecenv_seat){
         .segment = self->segment,

@@ -118,7 +118,7 @@ bool port_attach(worker_port *port, const vecenv_seat *seat)
     *port = (worker_port){.seat = *seat,
                           .hall = (shared_hall *)hall.base,
                           .channel = (shared_channel *)channel.base,
-                          .spinner = spinner_for(seat->num_workers + 1),
+                          .spinner = spinner_for(((shared_hall *)hall.base)->spin),
                           .homing = homing_for(seat->worker, seat->num_workers),
                           .stack_file = open_stack_file(seat)};
     die_with_supervisor();

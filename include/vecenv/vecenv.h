@@ -75,7 +75,7 @@ typedef struct vecenv_config {
     const char *env;      /* "native/CartPole-v1", or the path of a plug-in */
     vecenv_bytes options; /* an encoded map for the env, or nothing */
     uint32_t num_envs;
-    uint32_t num_workers; /* 0: one for each usable core; never more than num_envs */
+    uint32_t num_workers; /* 0: one a core, by affinity and CPU quota; never above num_envs */
     vecenv_autoreset autoreset;
     vecenv_on_fault on_fault;
     uint32_t max_restarts;    /* per worker, in a row with no finished episode or 100 steps */
@@ -96,6 +96,9 @@ typedef struct vecenv_config {
     /* Optional. Runs inside your calls on the pool, and must not make one itself. */
     void (*on_event)(void *context, const vecenv_event *event);
     void *event_context;
+
+    uint32_t batch_size; /* how many envs vecenv_recv waits for; 0: all that were sent */
+    bool pin_workers;    /* keep each worker on its own share of the caller's cores */
 } vecenv_config;
 
 static inline vecenv_config vecenv_default_config(void)

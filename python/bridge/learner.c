@@ -50,14 +50,16 @@ static bool read_settings(PyObject *settings, vecenv_config *config)
 {
     int replay;
     int memory_check;
+    int pin_workers;
     unsigned long long replay_bytes;
     unsigned long long memory_limit;
-    if (!PyArg_ParseTuple(settings, "zIIIIIIddddpKdyKpd", &config->env, &config->num_envs,
+    if (!PyArg_ParseTuple(settings, "zIIIIIIddddpKdyKpdIp", &config->env, &config->num_envs,
                           &config->num_workers, &config->autoreset, &config->on_fault,
                           &config->max_restarts, &config->max_concurrency, &config->start_timeout,
                           &config->reset_timeout, &config->step_timeout, &config->heartbeat_timeout,
                           &replay, &replay_bytes, &config->replay_seconds, &config->crash_dir,
-                          &memory_limit, &memory_check, &config->stall_warning)) {
+                          &memory_limit, &memory_check, &config->stall_warning, &config->batch_size,
+                          &pin_workers)) {
         return false;
     }
     config->replay = replay;
@@ -65,6 +67,7 @@ static bool read_settings(PyObject *settings, vecenv_config *config)
     config->crash_dir = *config->crash_dir ? config->crash_dir : NULL;
     config->memory_limit = memory_limit;
     config->memory_check = memory_check;
+    config->pin_workers = pin_workers;
     return true;
 }
 

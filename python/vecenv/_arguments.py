@@ -94,6 +94,14 @@ def worker_count(num_workers: Any, num_envs: int) -> int:
     )
 
 
+def batch_size(value: Any, num_envs: int) -> int:
+    if value is None:
+        return num_envs
+    if count("batch_size", value, 1) > num_envs:
+        raise ValueError(f"`batch_size` is {value}, but there are only {num_envs} envs.")
+    return int(value)
+
+
 def raises_on_fault(on_fault: Any) -> bool:
     if on_fault not in ("restart", "raise"):
         raise ValueError(f'`on_fault` must be "restart" or "raise", not {on_fault!r}.')

@@ -23,7 +23,7 @@ _OWN_KEYWORDS = frozenset(inspect.signature(AsyncVectorEnv.__init__).parameters)
     "env_fns",
 }
 # Kept from envs, so that giving them a meaning here will not change a program that works.
-_RESERVED_KEYWORDS = frozenset({"batch_size", "gpus", "device"})
+_RESERVED_KEYWORDS = frozenset({"gpus", "device"})
 
 
 # Crash records name this function.

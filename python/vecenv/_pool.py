@@ -58,6 +58,8 @@ class Settings(NamedTuple):
     memory_limit: int
     memory_check: bool
     stall_warning: float
+    batch_size: int
+    pin_workers: bool
 
 
 class _Lifetime:

@@ -32,6 +32,8 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
 
     Args:
         num_workers: None for a process for each env; an int, or "auto" for one a core, packs them.
+        batch_size: How many envs `recv` returns: the first that are ready. None waits for all.
+        pin_workers: Keep each worker on its own share of the cores that the learner may use.
         on_fault: "restart" replaces a dead worker and goes on; "raise" raises its `WorkerError`,
             after which `reset` works.
         replay: Bring a replacement to the lost envs' state. Otherwise their episodes are truncated.
@@ -64,6 +66,8 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         max_concurrency: int | None = None,
         *,
         num_workers: int | Literal["auto"] | None = None,
+        batch_size: int | None = None,
+        pin_workers: bool = False,
         on_fault: Literal["restart", "raise"] = "restart",
         replay: bool = True,
         replay_bytes: int | str = "256MiB",
@@ -97,6 +101,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         self.max_concurrency = max_concurrency
         self.num_envs = _arguments.count("len(env_fns)", len(env_fns), 1)
         self.num_workers = _arguments.worker_count(num_workers, self.num_envs)
+        self.batch_size = _arguments.batch_size(batch_size, self.num_envs)
 
         settings = Settings(
             env=env_fns.name if isinstance(env_fns, _launch.NativeEnvs) else None,
@@ -123,6 +128,8 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
             ),
             memory_check=_arguments.flag("memory_check", memory_check),
             stall_warning=_arguments.seconds("stall_warning", stall_warning),
+            batch_size=self.batch_size,
+            pin_workers=_arguments.flag("pin_workers", pin_workers),
         )
         restart_on = _arguments.exception_types(restart_on)
         self._pool: Pool = _launch.launch(settings, env_fns, context, worker_env, restart_on)

@@ -1,0 +1,85 @@
+#include "runtime/cores.h"
+
+#include <sched.h>
+#include <stdlib.h>
+
+#include "runtime/cgroup.h"
+#include "runtime/children.h"
+
+enum { MOST_CORES = 8192 };
+
+typedef cpu_set_t core_set[MOST_CORES / CPU_SETSIZE];
+
+/* Returns how many there are, or 0. */
+static uint32_t read_allowed(core_set allowed)
+{
+    return sched_getaffinity(0, sizeof(core_set), allowed) == 0
+               ? (uint32_t)CPU_COUNT_S(sizeof(core_set), allowed)
+               : 0;
+}
+
+/* Version 2 has "max 100000" or "50000 100000" in one file; version 1 has -1 for no quota. */
+static double quota_at(const cgroup *scope, size_t level)
+{
+    char content[64];
+    char *rest;
+    read_text(content, sizeof content, "%.*s/cpu.%s", (int)level, scope->folder,
+              scope->version == 1 ? "cfs_quota_us" : "max");
+    long long quota = strtoll(content, &rest, 10);
+    if (scope->version == 1) {
+        read_text(content, sizeof content, "%.*s/cpu.cfs_period_us", (int)level, scope->folder);
+        rest = content;
+    }
+    long long period = strtoll(rest, NULL, 10);
+    return quota > 0 && period > 0 ? (double)quota / (double)period : 0;
+}
+
+cores cores_find(const char *root)
+{
+    core_set allowed;
+    uint32_t count = read_allowed(allowed);
+    cores self = {.allowed = count ? count : 1};
+    cgroup scope;
+    cgroup_find(&scope, root, "cpu");
+    for (size_t level = cgroup_own_level(&scope); level > 0;
+         level = cgroup_level_above(&scope, level)) {
+        double quota = quota_at(&scope, level);
+        if (quota > 0 && (self.quota == 0 || quota < self.quota)) {
+            self.quota = quota;
+        }
+    }
+    return self;
+}
+
+static bool is_rationed(cores self)
+{
+    return self.quota > 0 && self.quota < self.allowed;
+}
+
+uint32_t cores_usable(cores self)
+{
+    uint32_t whole = is_rationed(self) ? (uint32_t)self.quota : self.allowed;
+    /* Rounded up, or the rest of the quota would go unused. */
+    return whole + (is_rationed(self) && whole < self.quota);
+}
+
+spin_style cores_spin_style(cores self, uint32_t processes)
+{
+    return (spin_style){.yields = processes > self.allowed,
+                        .is_brief = is_rationed(self) && processes > self.quota};
+}
+
+void cores_pin(uint32_t worker, uint32_t num_workers)
+{
+    core_set own;
+    uint32_t count = read_allowed(own);
+    uint32_t shares = count < num_workers ? count : num_workers;
+    for (size_t core = 0, rank = 0; shares > 0 && core < MOST_CORES; core++) {
+        if (CPU_ISSET_S(core, sizeof own, own) && rank++ % shares != worker % shares) {
+            CPU_CLR_S(core, sizeof own, own);
+        }
+    }
+    if (shares > 0) {
+        sched_setaffinity(0, sizeof own, own);
+    }
+}
