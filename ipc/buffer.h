@@ -53,6 +53,12 @@ void write_binary(vecenv_buffer *out, vecenv_bytes bytes);
 void write_string(vecenv_buffer *out, const char *text);
 void write_header(vecenv_buffer *out, vecenv_type container, size_t size);
 
+/* Writes an array of this dtype and shape, and returns its elements, all zeros; or NULL. */
+uint8_t *write_blank_array(vecenv_buffer *out, const vecenv_value *array);
+
+/* The bytes for one index of the first axis. */
+size_t array_row_size(const vecenv_value *array);
+
 /* Appends a value that is encoded already; "no value" becomes none. */
 void write_encoded(vecenv_buffer *out, vecenv_bytes value);
 

@@ -81,15 +81,30 @@ int segment_reserve(int segment, size_t offset, size_t size)
     return 0;
 }
 
-int segment_map(int segment, size_t offset, size_t size, mapping *map)
+void segment_release(int segment, size_t offset, size_t size)
 {
-    void *base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, segment, (off_t)offset);
+    fallocate(segment, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)size);
+}
+
+static int map_as(int flags, int segment, size_t offset, size_t size, mapping *map)
+{
+    void *base = mmap(NULL, size, PROT_READ | PROT_WRITE, flags, segment, (off_t)offset);
     if (base == MAP_FAILED) {
         return errno;
     }
     madvise(base, size, MADV_DONTFORK);
     *map = (mapping){base, size};
     return 0;
+}
+
+int segment_map(int segment, size_t offset, size_t size, mapping *map)
+{
+    return map_as(MAP_SHARED, segment, offset, size, map);
+}
+
+int segment_map_privately(int segment, size_t offset, size_t size, mapping *map)
+{
+    return map_as(MAP_PRIVATE | MAP_NORESERVE, segment, offset, size, map);
 }
 
 void segment_unmap(mapping *map)

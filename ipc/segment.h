@@ -23,9 +23,13 @@ int segment_create(const char *label);
 
 /* Backs a range with real pages now, so that touching it cannot be a SIGBUS. Returns an errno. */
 int segment_reserve(int segment, size_t offset, size_t size);
+void segment_release(int segment, size_t offset, size_t size);
 
 /* Returns an errno. A forked child does not inherit the mapping. */
 int segment_map(int segment, size_t offset, size_t size, mapping *map);
+
+/* Likewise, but what the caller writes stays its own. */
+int segment_map_privately(int segment, size_t offset, size_t size, mapping *map);
 void segment_unmap(mapping *map);
 
 /* Moves a descriptor clear of the standard streams and the other low numbers that a new process

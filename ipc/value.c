@@ -81,21 +81,38 @@ static void put_size(vecenv_buffer *out, size_t size, unsigned short_tag, size_t
     }
 }
 
-static void put_elements(vecenv_buffer *out, const vecenv_value *value)
+/* Writes all but the elements, and returns their size. */
+static size_t put_shape(vecenv_buffer *out, const vecenv_value *value)
 {
     bool is_array = value->type == VECENV_ARRAY;
     uint32_t ndim = is_array ? value->ndim : 0;
     size_t size = element_bytes(value, ndim);
     if (size == SIZE_MAX) {
         out->failed = true;
-        return;
+        return 0;
     }
     uint8_t head[] = {is_array ? EXT_ARRAY : EXT_SCALAR, (uint8_t)value->dtype, (uint8_t)ndim};
     size_t shape_size = ndim * sizeof value->shape[0];
     put_size(out, 2 + shape_size + size, 0, 0, TAG_EXT32);
     buffer_append(out, head, sizeof head);
     buffer_append(out, value->shape, shape_size);
-    buffer_append(out, value->data, size);
+    return size;
+}
+
+uint8_t *write_blank_array(vecenv_buffer *out, const vecenv_value *array)
+{
+    size_t size = put_shape(out, array);
+    uint8_t *elements = buffer_extend(out, size);
+    return elements ? memset(elements, 0, size) : NULL;
+}
+
+size_t array_row_size(const vecenv_value *array)
+{
+    size_t size = vecenv_dtype_size(array->dtype);
+    for (uint32_t axis = 1; axis < array->ndim; axis++) {
+        size *= array->shape[axis];
+    }
+    return size;
 }
 
 void vecenv_write(vecenv_buffer *out, const vecenv_value *value)
@@ -139,7 +156,7 @@ void vecenv_write(vecenv_buffer *out, const vecenv_value *value)
         return;
     case VECENV_ARRAY:
     case VECENV_SCALAR:
-        put_elements(out, value);
+        buffer_append(out, value->data, put_shape(out, value));
         return;
     case VECENV_OPAQUE:
         put_size(out, value->size, 0, 0, TAG_EXT32);

@@ -3,10 +3,12 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 enum { STAT_SIZE = 512, MOST_DESCENDANTS = 4096 };
@@ -31,6 +33,28 @@ bool read_text(char *content, size_t size, const char *format, ...)
     }
     content[filled] = '\0';
     return filled > 0;
+}
+
+static _Atomic pid_t *remembered_pid;
+
+/* The kernel zeroes this page in a child, however that was made. */
+static void make_pid_page(void)
+{
+    size_t size = sizeof *remembered_pid;
+    void *page = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (page != MAP_FAILED && madvise(page, size, MADV_WIPEONFORK) == 0) {
+        remembered_pid = page;
+    }
+}
+
+pid_t own_pid(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, make_pid_page);
+    if (remembered_pid && *remembered_pid == 0) {
+        *remembered_pid = getpid();
+    }
+    return remembered_pid ? *remembered_pid : getpid();
 }
 
 /* "pid (name) state parent ...", where the name may hold anything. */

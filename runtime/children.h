@@ -10,6 +10,9 @@
 __attribute__((format(printf, 3, 4))) bool read_text(char *content, size_t size, const char *format,
                                                      ...);
 
+/* getpid, but with no system call after the first in each process. */
+pid_t own_pid(void);
+
 /* The state letter, such as 'T' for stopped and 't' for traced; 0 if it cannot be read. */
 char process_state(pid_t pid);
 double process_cpu_seconds(pid_t pid);

@@ -1,6 +1,4 @@
 /* Drives a request to its end: sends commands, collects replies, and hears of deaths. */
-#include <unistd.h>
-
 #include "ipc/clock.h"
 #include "runtime/pool.h"
 
@@ -9,9 +7,9 @@ static const double longest_sleep = 0.1;
 static const double nudge_period = 0.5;
 static const double discard_patience = 10;
 
-static bool moves_envs(const vecenv_pool *pool)
+static bool moves_envs(vecenv_op op)
 {
-    return pool->op == VECENV_OP_RESET || pool->op == VECENV_OP_STEP;
+    return op == VECENV_OP_RESET || op == VECENV_OP_STEP;
 }
 
 void dispatch_release(vecenv_pool *pool, worker_link *link)
@@ -23,15 +21,18 @@ void dispatch_release(vecenv_pool *pool, worker_link *link)
 
 static void settle(vecenv_pool *pool, worker_link *link)
 {
-    if (moves_envs(pool)) {
+    if (moves_envs(link->op)) {
         episodes_settle(pool, link);
     }
     dispatch_release(pool, link);
+    if (pool->op == VECENV_OP_SEND) {
+        flow_take_results(pool, link);
+    }
 }
 
 static bool is_rationed(const vecenv_pool *pool)
 {
-    return pool->config.max_concurrency > 0 && moves_envs(pool);
+    return pool->config.max_concurrency > 0 && (moves_envs(pool->op) || pool->op == VECENV_OP_SEND);
 }
 
 /* Sends a link its command if it can take one. True if anything happened. */
@@ -40,6 +41,9 @@ static bool serve(vecenv_pool *pool, worker_link *link)
     if (!link->owes || link->state == LINK_BUSY || link->state == LINK_DOOMED ||
         link->recovery.is_awaited || pool->op == VECENV_OP_START) {
         return false;
+    }
+    if (link->slot == NO_SLOT) {
+        link->slot = slots_claim_for_link(pool, link);
     }
     if (!link->planned && !episodes_plan(pool, link)) {
         settle(pool, link);
@@ -51,6 +55,7 @@ static bool serve(vecenv_pool *pool, worker_link *link)
         return false;
     }
     link_send_command(pool, link);
+    pool->next_turn = link->index + 1;
     return true;
 }
 
@@ -63,24 +68,49 @@ static bool pump(vecenv_pool *pool, worker_link *link)
     return event != LINK_QUIET;
 }
 
-static bool advance(vecenv_pool *pool)
+/* In turn, so that under max_concurrency none starves. */
+static bool serve_all(vecenv_pool *pool)
 {
     bool moved = false;
-    for (uint32_t i = 0; i < pool->config.num_workers && !pool->broken; i++) {
-        moved |= pump(pool, &pool->links[i]);
+    uint32_t count = pool->config.num_workers;
+    for (uint32_t left = count, i = pool->next_turn; left > 0 && !pool->broken; left--, i++) {
+        i = i < count ? i : 0;
         moved |= serve(pool, &pool->links[i]);
     }
     link_wake_workers(pool);
     return moved;
 }
 
-static void owe_all(vecenv_pool *pool)
+static bool advance(vecenv_pool *pool)
 {
-    for (uint32_t i = 0; i < pool->config.num_workers; i++) {
-        pool->links[i].owes = true;
-        pool->links[i].planned = false;
+    bool moved = false;
+    for (uint32_t i = 0; i < pool->config.num_workers && !pool->broken; i++) {
+        moved |= pump(pool, &pool->links[i]);
     }
-    pool->owing = pool->config.num_workers;
+    return serve_all(pool) || moved;
+}
+
+void dispatch_push(vecenv_pool *pool, const uint32_t *links, size_t count)
+{
+    if (is_rationed(pool)) {
+        advance(pool);
+        return;
+    }
+    for (size_t i = 0; i < count && !pool->broken; i++) {
+        pump(pool, &pool->links[links[i]]);
+        serve(pool, &pool->links[links[i]]);
+    }
+    link_wake_workers(pool);
+}
+
+void dispatch_owe(vecenv_pool *pool, worker_link *link, vecenv_op op, uint32_t slot_index)
+{
+    pool->owing += !link->owes;
+    link->owes = true;
+    link->planned = false;
+    link->op = op;
+    link->slot = slot_index;
+    link->steps += op == VECENV_OP_STEP;
 }
 
 void dispatch_begin(vecenv_pool *pool, vecenv_op op)
@@ -89,12 +119,13 @@ void dispatch_begin(vecenv_pool *pool, vecenv_op op)
     pool->op = op;
     pool->abandoned = false;
     pool->next_nudge = 0;
-    pool->steps += op == VECENV_OP_STEP;
-    owe_all(pool);
+    pool->next_turn = 0;
+    uint32_t slot_index = moves_envs(op) ? slots_claim_for_all(pool) : 0;
     for (uint32_t i = 0; i < pool->config.num_workers; i++) {
-        serve(pool, &pool->links[i]);
+        buffer_clear(&pool->links[i].records);
+        dispatch_owe(pool, &pool->links[i], op, slot_index);
     }
-    link_wake_workers(pool);
+    serve_all(pool);
 }
 
 static void make_stale(worker_link *link)
@@ -108,7 +139,7 @@ static void make_stale(worker_link *link)
 
 void dispatch_discard(vecenv_pool *pool)
 {
-    if (moves_envs(pool)) {
+    if (moves_envs(pool->op)) {
         episodes_forfeit(pool);
     }
     for (uint32_t i = 0; i < pool->config.num_workers; i++) {
@@ -128,7 +159,11 @@ void dispatch_discard(vecenv_pool *pool)
 void vecenv_abandon(vecenv_pool *pool)
 {
     pool->abandoned = true;
-    if (pool->op == VECENV_OP_NONE && pool->result.rewards) {
+    const vecenv_result *result = &pool->result;
+    for (size_t row = 0; result->env_ids && row < result->count; row++) {
+        pool->states[result->env_ids[row]] = ENV_UNSEEN;
+    }
+    if (pool->op == VECENV_OP_NONE && result->rewards && !result->env_ids) {
         episodes_forfeit(pool);
     }
 }
@@ -184,7 +219,7 @@ static void nudge(vecenv_pool *pool, worker_link *link)
     if (link->pid > 0) {
         stream_republish(&link->stream);
         atomic_store(&link->channel->admitted, link->generation + 1);
-        pool->to_wake |= bell_group(link->index);
+        bell_ring(&pool->hall->workers, bell_group(link->index));
     }
 }
 
@@ -211,17 +246,18 @@ static void tend_stalled_links(vecenv_pool *pool)
             nudge(pool, link);
         }
     }
-    link_wake_workers(pool);
 }
 
-/* Asks to be woken by the last reply, or by the first if one may leave the learner more to do. */
+/* Asks to be woken by the last reply that it needs, or by the first if one may leave it more to do.
+ */
 static void arm(vecenv_pool *pool)
 {
     bool only_collecting = pool->busy == pool->owing;
     for (uint32_t i = 0; only_collecting && i < pool->config.num_workers; i++) {
-        only_collecting = !pool->links[i].stale;
+        only_collecting = !pool->links[i].stale && pool->links[i].queue.size == 0;
     }
-    atomic_store(&pool->hall->awaited, only_collecting ? (int32_t)pool->owing : 1);
+    uint32_t replies = pool->op == VECENV_OP_SEND ? flow_replies_needed(pool) : pool->owing;
+    atomic_store(&pool->hall->awaited, only_collecting ? (int32_t)replies : 1);
     for (uint32_t i = 0; i < pool->config.num_workers; i++) {
         if (pool->links[i].owes) {
             atomic_store_explicit(&pool->links[i].channel->learner_asleep, 1, memory_order_release);
@@ -257,7 +293,7 @@ static bool collect(vecenv_pool *pool, double until)
     for (;;) {
         dispatch_notices(pool, false);
         bool moved = advance(pool);
-        if (pool->broken || pool->owing == 0) {
+        if (pool->broken || pool->owing == 0 || flow_is_satisfied(pool)) {
             spinner_done(&pool->spinner);
             return true;
         }
@@ -273,6 +309,21 @@ static bool collect(vecenv_pool *pool, double until)
     }
 }
 
+static double deadline_after(double timeout)
+{
+    return timeout >= 0 ? clock_now() + timeout : VECENV_FOREVER;
+}
+
+bool dispatch_collect(vecenv_pool *pool, double timeout)
+{
+    /* While other envs keep the caller busy, no sleep runs out. */
+    if (clock_now() >= pool->next_nudge) {
+        dispatch_notices(pool, true);
+        tend_stalled_links(pool);
+    }
+    return collect(pool, deadline_after(timeout));
+}
+
 /* The first start has two rounds: the envs are described, and then the slots are shared out. */
 static void begin_configuring(vecenv_pool *pool)
 {
@@ -283,8 +334,8 @@ static void begin_configuring(vecenv_pool *pool)
         pool_break(pool, status);
         return;
     }
-    owe_all(pool);
     for (uint32_t i = 0; i < pool->config.num_workers; i++) {
+        dispatch_owe(pool, &pool->links[i], VECENV_OP_START, 0);
         link_configure(pool, &pool->links[i]);
     }
 }
@@ -296,7 +347,7 @@ static vecenv_status conclude(vecenv_pool *pool)
         status = fault_raise(pool, pool->failed_by);
     }
     pool->recovering &= !(pool->op == VECENV_OP_RESET && status == VECENV_OK);
-    if (moves_envs(pool)) {
+    if (moves_envs(pool->op)) {
         (status == VECENV_OK ? result_commit_batch : episodes_forfeit)(pool);
     } else if (pool->op == VECENV_OP_START) {
         link_tell_supervisor(pool, &pool->links[0], (notice){.kind = NOTICE_STARTED});
@@ -309,7 +360,7 @@ static vecenv_status conclude(vecenv_pool *pool)
 
 vecenv_status vecenv_wait(vecenv_pool *pool, double timeout)
 {
-    if (pool->owner != getpid()) {
+    if (!pool_is_ours(pool)) {
         return pool_fail(pool, VECENV_E_CLOSED, "a forked child cannot use its parent's pool");
     }
     if (pool->op == VECENV_OP_SHUTDOWN) {
@@ -318,7 +369,10 @@ vecenv_status vecenv_wait(vecenv_pool *pool, double timeout)
     if (pool->op == VECENV_OP_NONE && !pool->broken) {
         return pool_fail(pool, VECENV_E_NO_REQUEST, "no request is under way");
     }
-    double until = timeout >= 0 ? clock_now() + timeout : VECENV_FOREVER;
+    if (pool->op == VECENV_OP_SEND) {
+        return flow_wait(pool, UINT32_MAX, timeout);
+    }
+    double until = deadline_after(timeout);
     bool finished = pool->broken || collect(pool, until);
     if (finished && !pool->broken && pool->op == VECENV_OP_START && !pool->data.base) {
         begin_configuring(pool);
@@ -351,7 +405,7 @@ void vecenv_worker_pids(vecenv_pool *pool, int32_t *pid_of_env)
 {
     /* Longer than any back-off; it runs out only if the supervisor is stopped. */
     double until = clock_now() + 5;
-    bool is_usable = pool->hall && pool->owner == getpid() && pool->op != VECENV_OP_SHUTDOWN;
+    bool is_usable = pool->hall && pool_is_ours(pool) && pool->op != VECENV_OP_SHUTDOWN;
     while (is_usable) {
         dispatch_notices(pool, true);
         if (!awaits_replacement(pool) || clock_now() > until) {

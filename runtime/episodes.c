@@ -13,9 +13,9 @@ static bool resets_same_step(const vecenv_pool *pool)
     return pool->config.autoreset == VECENV_AUTORESET_SAME_STEP;
 }
 
-static bool has_finished(const vecenv_pool *pool, uint32_t env)
+static bool has_finished(const vecenv_pool *pool, const worker_link *link, uint32_t env)
 {
-    const slot *out = &pool->slots[target_slot(pool)];
+    const slot *out = &pool->slots[link->slot];
     return out->terminated[env] || out->truncated[env];
 }
 
@@ -25,13 +25,13 @@ static bool has_stepped(const vecenv_pool *pool, uint32_t env)
     return pool->states[env] == ENV_ENDED || pool->states[env] == ENV_STEPPED;
 }
 
-static enum env_task task_of(const vecenv_pool *pool, uint32_t env)
+static enum env_task task_of(const vecenv_pool *pool, const worker_link *link, uint32_t env)
 {
     if (!pool->selected[env]) {
         return TASK_SKIP;
     }
-    if (pool->op != VECENV_OP_STEP) {
-        return pool->op == VECENV_OP_RESET ? TASK_RESET : TASK_RUN;
+    if (link->op != VECENV_OP_STEP) {
+        return link->op == VECENV_OP_RESET ? TASK_RESET : TASK_RUN;
     }
     switch (pool->states[env]) {
     case ENV_DONE:
@@ -47,38 +47,38 @@ static enum env_task task_of(const vecenv_pool *pool, uint32_t env)
 }
 
 /* The usual case has loops of its own, which the compiler turns into vector code. */
-static bool is_plain_step(const vecenv_pool *pool, const worker_link *link)
+static bool is_plain_step(const worker_link *link)
 {
-    return pool->op == VECENV_OP_STEP && !link->disturbed;
+    return link->op == VECENV_OP_STEP && !link->disturbed;
 }
 
 bool episodes_plan(vecenv_pool *pool, worker_link *link)
 {
     uint8_t *restrict tasks = link_tasks(link);
     const uint8_t *states = pool->states + link->first_env;
-    if (is_plain_step(pool, link)) {
+    const uint8_t *selected = pool->selected + link->first_env;
+    if (is_plain_step(link)) {
         for (size_t i = 0, count = link->env_count; i < count; i++) {
-            tasks[i] = states[i] == ENV_DONE ? TASK_RESET : TASK_RUN;
+            uint8_t task = states[i] == ENV_DONE ? TASK_RESET : TASK_RUN;
+            tasks[i] = selected[i] ? task : TASK_SKIP;
         }
         return true;
     }
     bool any = false;
     for (uint32_t i = 0; i < link->env_count; i++) {
-        tasks[i] = (uint8_t)task_of(pool, link->first_env + i);
+        tasks[i] = (uint8_t)task_of(pool, link, link->first_env + i);
         any |= tasks[i] != TASK_SKIP;
     }
     return any;
 }
 
 /* Finishes a row that its worker did not step, from the last good slot. */
-static void carry_over(vecenv_pool *pool, uint32_t env, bool with_observation, bool truncated)
+static void carry_over(vecenv_pool *pool, const worker_link *link, uint32_t env,
+                       bool with_observation, bool truncated)
 {
-    const slot *good = &pool->slots[pool->good_slot];
-    const slot *out = &pool->slots[target_slot(pool)];
-    for (size_t i = 0; with_observation && i < pool->observation.leaf_count; i++) {
-        size_t size = pool->observation.leaves[i].row_size;
-        memcpy((uint8_t *)out->observations[i] + env * size,
-               (const uint8_t *)good->observations[i] + env * size, size);
+    const slot *out = &pool->slots[link->slot];
+    if (with_observation) {
+        slots_copy_observation(pool, env, link->slot);
     }
     out->rewards[env] = 0;
     out->terminated[env] = 0;
@@ -89,7 +89,7 @@ static void add_final_records(vecenv_pool *pool, worker_link *link, uint32_t env
 {
     vecenv_buffer *out = &link->records;
     size_t mark = record_begin(out, env - link->first_env, VECENV_PART_FINAL_OBSERVATION);
-    space_write_row(&pool->observation, pool->slots[pool->good_slot].observations, env,
+    space_write_row(&pool->observation, pool->slots[pool->good_slots[env]].observations, env,
                     buffer_bytes(&pool->histories[env].objects), out);
     record_end(out, mark);
     mark = record_begin(out, env - link->first_env, VECENV_PART_FINAL_INFO);
@@ -102,7 +102,7 @@ static void add_final_records(vecenv_pool *pool, worker_link *link, uint32_t env
 
 static env_state truncate_lost(vecenv_pool *pool, worker_link *link, uint32_t env)
 {
-    carry_over(pool, env, !resets_same_step(pool), true);
+    carry_over(pool, link, env, !resets_same_step(pool), true);
     if (resets_same_step(pool)) {
         add_final_records(pool, link, env);
         return ENV_RUNNING;
@@ -114,37 +114,40 @@ static env_state truncate_lost(vecenv_pool *pool, worker_link *link, uint32_t en
 static void settle_env(vecenv_pool *pool, worker_link *link, uint32_t env)
 {
     if (!pool->selected[env]) {
-        carry_over(pool, env, true, false);
+        if (pool->op != VECENV_OP_SEND) {
+            carry_over(pool, link, env, true, false);
+        }
         return;
     }
     env_history *history = &pool->histories[env];
-    if (history->strikes > 0 && pool->op == VECENV_OP_STEP && pool->states[env] != ENV_LOST &&
-        (has_finished(pool, env) || ++history->new_steps >= STEPS_TO_PROVE_HEALTH)) {
+    if (history->strikes > 0 && link->op == VECENV_OP_STEP && pool->states[env] != ENV_LOST &&
+        (has_finished(pool, link, env) || ++history->new_steps >= STEPS_TO_PROVE_HEALTH)) {
         history->strikes = 0;
     }
-    if (pool->op == VECENV_OP_STEP && pool->states[env] == ENV_LOST) {
+    if (link->op == VECENV_OP_STEP && pool->states[env] == ENV_LOST) {
         pool->states[env] = (uint8_t)truncate_lost(pool, link, env);
     } else {
-        bool is_done = resets_next_step(pool) && has_finished(pool, env);
+        bool is_done = resets_next_step(pool) && has_finished(pool, link, env);
         pool->states[env] = is_done ? ENV_DONE : ENV_RUNNING;
     }
     history->is_lost = false;
-    if (history->untold_fault) {
-        pool->fault_ids[env] = history->untold_fault;
-        pool->has_fault_ids = true;
-        history->untold_fault = 0;
-    }
+    history->told_fault = history->untold_fault;
+    history->untold_fault = 0;
+    pool->faults_to_tell += history->told_fault != 0;
 }
 
 static void settle_plain_step(vecenv_pool *pool, const worker_link *link)
 {
-    const slot *out = &pool->slots[target_slot(pool)];
+    const slot *out = &pool->slots[link->slot];
     const uint8_t *terminated = out->terminated + link->first_env;
     const uint8_t *truncated = out->truncated + link->first_env;
     uint8_t *restrict states = pool->states + link->first_env;
+    const uint8_t *selected = pool->selected + link->first_env;
     uint8_t after_finish = resets_next_step(pool) ? ENV_DONE : ENV_RUNNING;
     for (size_t i = 0, count = link->env_count; i < count; i++) {
-        states[i] = (terminated[i] | truncated[i]) ? after_finish : ENV_RUNNING;
+        uint8_t before = states[i];
+        uint8_t after = (terminated[i] | truncated[i]) ? after_finish : ENV_RUNNING;
+        states[i] = selected[i] ? after : before;
     }
 }
 
@@ -155,7 +158,7 @@ static void note_progress(vecenv_pool *pool, worker_link *link)
     for (uint32_t i = 0; i < link->env_count; i++) {
         if (link_tasks(link)[i] == TASK_RUN || has_stepped(pool, link->first_env + i)) {
             stepped = true;
-            link->proved |= has_finished(pool, link->first_env + i);
+            link->proved |= has_finished(pool, link, link->first_env + i);
         }
     }
     link->new_steps += stepped;
@@ -168,10 +171,10 @@ static void note_progress(vecenv_pool *pool, worker_link *link)
 
 void episodes_settle(vecenv_pool *pool, worker_link *link)
 {
-    if (!link->proved && pool->op == VECENV_OP_STEP) {
+    if (!link->proved && link->op == VECENV_OP_STEP) {
         note_progress(pool, link);
     }
-    if (is_plain_step(pool, link)) {
+    if (is_plain_step(link)) {
         settle_plain_step(pool, link);
         return;
     }
@@ -188,7 +191,7 @@ void episodes_pause(vecenv_pool *pool, worker_link *link)
 {
     for (uint32_t env = link->first_env; env < link_end(link); env++) {
         if (link_tasks(link)[env - link->first_env] == TASK_RUN) {
-            bool has_ended = resets_same_step(pool) && has_finished(pool, env);
+            bool has_ended = resets_same_step(pool) && has_finished(pool, link, env);
             pool->states[env] = has_ended ? ENV_ENDED : ENV_STEPPED;
         }
     }
@@ -214,7 +217,7 @@ static void keep_stepped_records(const vecenv_pool *pool, worker_link *link)
 static env_state state_after_loss(const vecenv_pool *pool, const worker_link *link, uint32_t env)
 {
     env_state state = (env_state)pool->states[env];
-    bool was_stepping = pool->op == VECENV_OP_STEP && link->owes && link->planned &&
+    bool was_stepping = link->op == VECENV_OP_STEP && link->owes && link->planned &&
                         link_tasks(link)[env - link->first_env] == TASK_RUN;
     if (state == ENV_FRESH && !was_stepping) {
         return state;
@@ -222,12 +225,12 @@ static env_state state_after_loss(const vecenv_pool *pool, const worker_link *li
     if (pool->config.on_fault == VECENV_FAULT_RAISE) {
         return ENV_UNSEEN;
     }
-    if (was_stepping && link->stepped && has_finished(pool, env)) {
+    if (was_stepping && link->stepped && has_finished(pool, link, env)) {
         return ENV_ENDED;
     }
     bool was_mid_episode =
         state == ENV_FRESH || state == ENV_RUNNING ||
-        (state == ENV_STEPPED && !(resets_next_step(pool) && has_finished(pool, env)));
+        (state == ENV_STEPPED && !(resets_next_step(pool) && has_finished(pool, link, env)));
     return was_mid_episode ? ENV_LOST : state;
 }
 
@@ -246,6 +249,7 @@ void episodes_resume(vecenv_pool *pool, worker_link *link)
 
 void episodes_forfeit(vecenv_pool *pool)
 {
+    result_drop_faults(pool);
     for (uint32_t env = 0; env < pool->config.num_envs; env++) {
         if (pool->selected[env]) {
             pool->states[env] = ENV_UNSEEN;

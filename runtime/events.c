@@ -44,7 +44,7 @@ static void report_stall(vecenv_pool *pool, const worker_link *link, const notic
     say_worker(&out, link, news->pid);
     say(&out, " has been busy for ");
     say_duration(&out, news->seconds);
-    say_where(&out, pool, link, news);
+    say_where(&out, link, news);
     say(&out, ", using %.0f%% of a core.", 100 * news->cpu_share);
     if (news->memory.total > 0) {
         say(&out, " Memory is short, which may be what slows it: ");

@@ -125,13 +125,13 @@ void say_worker(text *out, const worker_link *link, pid_t pid)
     say(out, ")");
 }
 
-void say_where(text *out, const vecenv_pool *pool, const worker_link *link, const notice *news)
+void say_where(text *out, const worker_link *link, const notice *news)
 {
     static const char *const places[] = {"while starting", "while idle", "in a reset",
                                          "in a step",      "in a call",  "while closing",
                                          "in a replay"};
     if (phase_of(news) == VECENV_PHASE_STEP) {
-        say(out, " in step %llu", (unsigned long long)pool->steps);
+        say(out, " in step %llu", (unsigned long long)link->steps);
     } else {
         say(out, " %s", places[phase_of(news)]);
     }
@@ -179,7 +179,7 @@ static void say_facts(text *out, const vecenv_pool *pool, const worker_link *lin
     say_worker(out, link, death->pid);
     say(out, " ");
     say_fact(out, death, phase_of(death));
-    say_where(out, pool, link, death);
+    say_where(out, link, death);
     if (link->complaint.size > 0) {
         say(out, " (");
         say_error(out, buffer_bytes(&link->complaint));
@@ -412,7 +412,7 @@ void faults_free(vecenv_pool *pool)
 
 uint64_t vecenv_fault_count(vecenv_pool *pool)
 {
-    if (pool->owner == getpid()) {
+    if (pool_is_ours(pool)) {
         dispatch_notices(pool, false);
         recovery_advance(pool);
     }

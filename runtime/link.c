@@ -21,19 +21,31 @@ void link_kill(vecenv_pool *pool, worker_link *link, death_cause cause, double s
                          (notice){.kind = NOTICE_KILL, .cause = cause, .seconds = seconds});
 }
 
-static void wake_later(vecenv_pool *pool, const worker_link *link)
+static void wake_later(vecenv_pool *pool, worker_link *link)
 {
-    bell_fence();
-    if (atomic_load_explicit(&link->channel->worker_asleep, memory_order_relaxed)) {
-        pool->to_wake |= bell_group(link->index);
+    if (!link->is_to_wake) {
+        link->is_to_wake = true;
+        link->next_to_wake = pool->to_wake;
+        pool->to_wake = link;
     }
 }
 
+/* One fence for all, so that the writes to many workers' cache lines overlap. */
 void link_wake_workers(vecenv_pool *pool)
 {
-    if (pool->to_wake) {
-        bell_ring(&pool->hall->workers, pool->to_wake);
-        pool->to_wake = 0;
+    if (!pool->to_wake) {
+        return;
+    }
+    bell_fence();
+    uint32_t groups = 0;
+    for (worker_link *link; (link = pool->to_wake); pool->to_wake = link->next_to_wake) {
+        link->is_to_wake = false;
+        if (atomic_load_explicit(&link->channel->worker_asleep, memory_order_relaxed)) {
+            groups |= bell_group(link->index);
+        }
+    }
+    if (groups) {
+        bell_ring(&pool->hall->workers, groups);
     }
 }
 
@@ -87,6 +99,7 @@ void link_configure(vecenv_pool *pool, worker_link *link)
     write_encoded(&body, buffer_bytes(&pool->description));
     write_integer(&body, pool->config.num_envs);
     write_boolean(&body, pool->config.replay);
+    write_integer(&body, pool->slot_count);
     journal_write_past(pool, link, NULL, &body);
     send(pool, link, COMMAND_CONFIGURE, &body);
     vecenv_buffer_free(&body);
@@ -98,7 +111,8 @@ void link_send_command(vecenv_pool *pool, worker_link *link)
                                               [VECENV_OP_STEP] = COMMAND_STEP,
                                               [VECENV_OP_CALL] = COMMAND_CALL,
                                               [VECENV_OP_SET_ATTR] = COMMAND_SET_ATTR};
-    send(pool, link, kinds[pool->op], &link->command);
+    memcpy(link->command.data + offsetof(command_head, slot), &link->slot, sizeof link->slot);
+    send(pool, link, kinds[link->op], &link->command);
 }
 
 typedef struct reply {

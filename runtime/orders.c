@@ -7,17 +7,14 @@
 enum { MOST_OF_A_NAME = 64, MOST_CALLS = 1024, REPEAT_BYTES = 1 << 20, CALL_BYTES = 16 << 20 };
 
 /* Fresh seeds follow from the caller's, so a seeded run with the same faults repeats itself. */
-void orders_note_seeds(vecenv_pool *pool, const vecenv_request *request)
+void orders_note_seed(vecenv_pool *pool, uint32_t env, vecenv_bytes seed)
 {
-    for (uint32_t env = 0; request->argument_count > 0 && env < pool->config.num_envs; env++) {
-        vecenv_bytes seed = request->arguments[request->argument_count > 1 ? env : 0];
-        if (pool->selected[env] && !is_none(seed)) {
-            uint64_t basis = 0;
-            for (size_t i = 0; i < seed.size; i++) {
-                basis = mix(basis, seed.data[i]);
-            }
-            pool->histories[env].seed_basis = basis;
+    if (!is_none(seed)) {
+        uint64_t basis = 0;
+        for (size_t i = 0; i < seed.size; i++) {
+            basis = mix(basis, seed.data[i]);
         }
+        pool->histories[env].seed_basis = basis;
     }
 }
 

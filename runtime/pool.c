@@ -37,6 +37,25 @@ vecenv_status pool_out_of_memory(vecenv_pool *pool)
     return pool_break(pool, pool_fail(pool, VECENV_E_NO_MEMORY, "the learner ran out of memory"));
 }
 
+vecenv_status pool_needs_reset(vecenv_pool *pool, uint32_t env)
+{
+    return pool_fail(pool, VECENV_E_RESET_NEEDED,
+                     "env %u needs a reset before it steps again: a request failed or was "
+                     "discarded, and its results were never delivered",
+                     env);
+}
+
+vecenv_status pool_check_usable(vecenv_pool *pool)
+{
+    if (!pool_is_ours(pool)) {
+        return pool_fail(pool, VECENV_E_CLOSED,
+                         "the pool belongs to process %d; a forked child cannot use it",
+                         (int)pool->owner);
+    }
+    dispatch_notices(pool, false);
+    return pool->broken ? pool_fail(pool, pool->broken, "%s", pool->broken_message) : VECENV_OK;
+}
+
 bool copy_sized(void *known, size_t known_size, const void *given)
 {
     size_t size;
@@ -63,6 +82,9 @@ static const char *config_problem(const vecenv_config *config)
     }
     if (config->num_workers > VECENV_MAX_WORKERS) {
         return "a pool can have 16,384 workers at most; set num_workers to pack the envs";
+    }
+    if (config->batch_size > config->num_envs) {
+        return "batch_size must not be above num_envs";
     }
     if ((unsigned)config->autoreset > VECENV_AUTORESET_DISABLED ||
         (unsigned)config->on_fault > VECENV_FAULT_RAISE) {
@@ -97,18 +119,19 @@ static bool allocate_tables(vecenv_pool *pool)
     pool->faults = calloc(pool->fault_capacity, sizeof *pool->faults);
     pool->links = calloc(config->num_workers, sizeof *pool->links);
     pool->states = calloc(config->num_envs, 1);
+    pool->good_slots = calloc(config->num_envs, 1);
     pool->selected = calloc(config->num_envs, 1);
     pool->histories = calloc(config->num_envs, sizeof *pool->histories);
     pool->fault_ids = calloc(config->num_envs, sizeof *pool->fault_ids);
     return whole && pool->faults && pool->links && pool->states && pool->selected &&
-           pool->histories && pool->fault_ids;
+           pool->good_slots && pool->histories && pool->fault_ids;
 }
 
 /* A container does not refuse memory that it lacks; it kills whoever asks. */
-static bool has_room_for(const vecenv_pool *pool, size_t size)
+static bool has_room_for(size_t size)
 {
     enum { SURE_TO_FIT = 8 << 20 };
-    if (!pool->config.memory_check || size < SURE_TO_FIT) {
+    if (size < SURE_TO_FIT) {
         return true;
     }
     memory_scope scope;
@@ -119,7 +142,8 @@ static bool has_room_for(const vecenv_pool *pool, size_t size)
 
 static vecenv_status share(vecenv_pool *pool, size_t offset, size_t size, mapping *map)
 {
-    int error = has_room_for(pool, size) ? segment_reserve(pool->segment, offset, size) : ENOMEM;
+    bool fits = !pool->config.memory_check || has_room_for(size);
+    int error = fits ? segment_reserve(pool->segment, offset, size) : ENOMEM;
     error = error ? error : segment_map(pool->segment, offset, size, map);
     if (error == ENOMEM || error == ENOSPC || error == EFBIG) {
         return pool_fail(pool, VECENV_E_MEMORY_BUDGET,
@@ -259,12 +283,30 @@ vecenv_status vecenv_create(const vecenv_config *config, vecenv_pool **out)
     if (!pool) {
         return VECENV_E_NO_MEMORY;
     }
-    pool->owner = getpid();
-    pool->segment = pool->supervisor_socket = pool->mailbox.socket = -1;
+    pool->owner = own_pid();
+    pool->lender.pagemap = pool->segment = pool->supervisor_socket = pool->mailbox.socket = -1;
     vecenv_status status = build(pool, config);
     pool->config.env = pool->config.worker_program = pool->config.crash_dir = NULL;
     pool->config.options = (vecenv_bytes){0};
     return status == VECENV_OK ? status : pool_break(pool, status);
+}
+
+/* Spare slots are a luxury, so they may take only a small share of the memory that is left. */
+static vecenv_status share_slots(vecenv_pool *pool, size_t size)
+{
+    enum { AMPLE = 4 };
+    size_t offset = pool->control.size;
+    pool->slot_count = MOST_SLOTS;
+    if (size < SIZE_MAX / AMPLE / MOST_SLOTS && loans_are_worthwhile(pool) &&
+        has_room_for(AMPLE * (MOST_SLOTS * size))) {
+        if (share(pool, offset, MOST_SLOTS * size, &pool->data) == VECENV_OK) {
+            loans_open(pool);
+            return VECENV_OK;
+        }
+        segment_release(pool->segment, offset, MOST_SLOTS * size);
+    }
+    pool->slot_count = FEWEST_SLOTS;
+    return share(pool, offset, FEWEST_SLOTS * size, &pool->data);
 }
 
 vecenv_status pool_lay_out(vecenv_pool *pool, vecenv_bytes description)
@@ -284,12 +326,11 @@ vecenv_status pool_lay_out(vecenv_pool *pool, vecenv_bytes description)
                          SPACE_MAX_DEPTH, VECENV_MAX_DIMS - 1);
     }
     size_t size = slot_size(&pool->observation, pool->config.num_envs);
-    status = share(pool, pool->control.size, size == SIZE_MAX ? SIZE_MAX / 2 : SLOT_COUNT * size,
-                   &pool->data);
+    status = share_slots(pool, size == SIZE_MAX ? SIZE_MAX / 2 / FEWEST_SLOTS : size);
     /* The supervisor has the descriptor. Kept here, it would leak into the learner's children. */
     descriptor_close(&pool->segment);
-    if (status == VECENV_OK &&
-        !slots_locate(pool->slots, pool->data.base, &pool->observation, pool->config.num_envs, 0)) {
+    if (status == VECENV_OK && !slots_locate(pool->slots, pool->slot_count, pool->data.base,
+                                             &pool->observation, pool->config.num_envs, 0)) {
         return pool_out_of_memory(pool);
     }
     return status;
@@ -297,8 +338,9 @@ vecenv_status pool_lay_out(vecenv_pool *pool, vecenv_bytes description)
 
 void pool_release_shared(vecenv_pool *pool)
 {
+    loans_close(pool);
     /* A forked child never had the mappings, and may have its own at those addresses by now. */
-    if (pool->owner == getpid()) {
+    if (pool_is_ours(pool)) {
         segment_unmap(&pool->control);
         segment_unmap(&pool->data);
     }
@@ -313,6 +355,7 @@ static void free_tables(vecenv_pool *pool)
     for (uint32_t i = 0; pool->links && i < pool->config.num_workers; i++) {
         worker_link *link = &pool->links[i];
         stream_free(&link->stream);
+        vecenv_buffer_free(&link->queue);
         vecenv_buffer_free(&link->command);
         vecenv_buffer_free(&link->records);
         vecenv_buffer_free(&link->complaint);
@@ -323,6 +366,7 @@ static void free_tables(vecenv_pool *pool)
     for (uint32_t env = 0; pool->histories && env < pool->config.num_envs; env++) {
         vecenv_buffer_free(&pool->histories[env].orders);
         vecenv_buffer_free(&pool->histories[env].objects);
+        vecenv_buffer_free(&pool->histories[env].records);
     }
     for (size_t part = 0; part < VECENV_PART_COUNT; part++) {
         free(pool->parts[part]);
@@ -331,6 +375,8 @@ static void free_tables(vecenv_pool *pool)
     free(pool->links);
     free(pool->states);
     free(pool->selected);
+    free(pool->good_slots);
+    flow_free(&pool->flow);
     free(pool->histories);
     free(pool->fault_ids);
 }
@@ -340,7 +386,7 @@ void vecenv_close(vecenv_pool *pool)
     if (!pool) {
         return;
     }
-    if (pool->owner == getpid()) {
+    if (pool_is_ours(pool)) {
         if (pool->op != VECENV_OP_SHUTDOWN) {
             shutdown_begin(pool, 0);
         }
@@ -348,7 +394,7 @@ void vecenv_close(vecenv_pool *pool)
     }
     pool_release_shared(pool);
     free_tables(pool);
-    slots_free(pool->slots);
+    slots_free(pool->slots, MOST_SLOTS);
     space_free(&pool->observation);
     space_free(&pool->action);
     vecenv_buffer_free(&pool->description);

@@ -1,20 +1,24 @@
 /* The learner's private state.
  *
- * A request goes through request.c (check and encode it), dispatch.c (drive it to its end),
- * episodes.c (what each env does) and link.c (one worker's rings). journal.c remembers it, and
- * recovery.c takes over when a worker dies.
+ * A request goes through request.c (check it), commands.c (encode it), dispatch.c (drive it to its
+ * end), episodes.c (what each env does) and link.c (one worker's rings). journal.c remembers it,
+ * and recovery.c takes over when a worker dies. In first-ready stepping, flow.c gives each link
+ * requests of its own, which take the same path.
  */
 #ifndef RUNTIME_POOL_H
 #define RUNTIME_POOL_H
 
 #include "ipc/mailbox.h"
 #include "ipc/stream.h"
+#include "runtime/children.h"
+#include "runtime/flow.h"
+#include "runtime/loans.h"
 #include "runtime/past.h"
 #include "runtime/shared.h"
 #include "runtime/space.h"
 #include "runtime/text.h"
 
-enum { MESSAGE_SIZE = TEXT_SIZE + 256 };
+enum { MESSAGE_SIZE = TEXT_SIZE + 256, NO_SLOT = MOST_SLOTS };
 
 typedef enum link_state {
     LINK_DOWN,        /* no process yet */
@@ -87,13 +91,20 @@ typedef struct worker_link {
     pid_t pid;
     shared_channel *channel;
     stream stream;
+    bool is_to_wake;
+    struct worker_link *next_to_wake;
 
+    vecenv_op op;  /* of its latest command */
+    uint32_t slot; /* that the command writes to, or NO_SLOT until one is claimed */
+    uint64_t steps;
+    vecenv_buffer queue;   /* see commands.c */
     vecenv_buffer command; /* kept until it is answered, to be sent again to a replacement */
     enum message_kind sent;
     vecenv_buffer records; /* its share of the result */
     bool owes;             /* the request still needs this link */
     bool planned;          /* the command's tasks are up to date */
     bool stepped;          /* REPLY_STEPPED is in */
+    bool is_listed;        /* among those that a send is for */
     bool stale;            /* busy with a request that was discarded */
 
     double stale_since;
@@ -126,12 +137,14 @@ enum { STRIKES_TO_DISTRUST = 2, STRIKES_TO_FORGET = 3 };
 /* What is rarely needed about an env. */
 typedef struct env_history {
     uint64_t untold_fault;
-    bool is_lost;     /* it was not brought back, and the caller has yet to hear so */
-    uint32_t strikes; /* how often it was given up, with no progress since */
+    uint64_t told_fault; /* by a row that the caller has yet to get */
+    bool is_lost;        /* it was not brought back, and the caller has yet to hear so */
+    uint32_t strikes;    /* how often it was given up, with no progress since */
     uint32_t new_steps;
     uint64_t seed_basis;
     vecenv_buffer orders;
     vecenv_buffer objects; /* of its last good observation */
+    vecenv_buffer records; /* that wait for vecenv_recv */
 } env_history;
 
 typedef struct kept_fault {
@@ -162,8 +175,10 @@ struct vecenv_pool {
     vecenv_buffer description;
     space observation;
     space action;
-    slot slots[SLOT_COUNT];
-    uint32_t good_slot;
+    slot slots[MOST_SLOTS];
+    uint32_t slot_count;
+    uint8_t *good_slots; /* where each env's last good observation is */
+    lender lender;
 
     worker_link *links;
     uint8_t *states; /* an env_state for each env */
@@ -174,20 +189,22 @@ struct vecenv_pool {
     uint8_t *selected;
     uint32_t owing;
     uint32_t busy;
-    uint32_t to_wake; /* bell groups */
-    bool abandoned;   /* a wait for it has run out */
-    bool recovering;  /* a fault was raised, and no reset has succeeded since */
-    double stalled;   /* seconds of a shutdown with no sign of the supervisor, in capped ticks */
+    worker_link *to_wake; /* a list */
+    bool abandoned;       /* a wait for it has run out */
+    bool recovering;      /* a fault was raised, and no reset has succeeded since */
+    double stalled; /* seconds of a shutdown with no sign of the supervisor, in capped ticks */
     double next_nudge;
     uint64_t failed_by;
-    uint64_t steps;
+    uint32_t next_turn; /* the link that is served first */
     spinner spinner;
+    flow flow;
 
     vecenv_result result;
     vecenv_bytes *parts[VECENV_PART_COUNT];
     uint32_t parts_used; /* a bit for each */
+    size_t part_rows;
     uint64_t *fault_ids;
-    bool has_fault_ids;
+    uint32_t faults_to_tell; /* envs with a told_fault */
 
     kept_fault *faults; /* a ring, indexed by id */
     size_t fault_capacity;
@@ -201,9 +218,10 @@ struct vecenv_pool {
     uint32_t records_saved;
 };
 
-static inline uint32_t target_slot(const vecenv_pool *pool)
+/* False in a forked child. */
+static inline bool pool_is_ours(const vecenv_pool *pool)
 {
-    return (pool->good_slot + 1) % SLOT_COUNT;
+    return pool->owner == own_pid();
 }
 
 static inline uint8_t *link_tasks(const worker_link *link)
@@ -235,6 +253,10 @@ __attribute__((format(printf, 3, 4))) vecenv_status pool_fail(vecenv_pool *pool,
                                                               const char *format, ...);
 vecenv_status pool_break(vecenv_pool *pool, vecenv_status status);
 vecenv_status pool_out_of_memory(vecenv_pool *pool);
+vecenv_status pool_needs_reset(vecenv_pool *pool, uint32_t env);
+
+/* Fails in a forked child, and if the supervisor's latest notices leave the pool broken. */
+vecenv_status pool_check_usable(vecenv_pool *pool);
 
 /* Copies a struct that begins with its size. False if it sets fields that this release lacks. */
 bool copy_sized(void *known, size_t known_size, const void *given);
@@ -248,10 +270,47 @@ void pool_release_shared(vecenv_pool *pool);
 void shutdown_begin(vecenv_pool *pool, double grace);
 vecenv_status shutdown_wait(vecenv_pool *pool, double timeout);
 
+/* commands.c */
+
+/* Appends the link's share of a request. `rows` has each env's place in the request, or NO_ROW;
+ * NULL means all envs, in order. */
+void command_encode(const vecenv_pool *pool, const worker_link *link, const vecenv_request *request,
+                    const uint32_t *rows, vecenv_buffer *out);
+
+/* False without memory. What is queued is either kept, or taken back. */
+bool command_queue(const vecenv_pool *pool, worker_link *link, const vecenv_request *request,
+                   const uint32_t *rows);
+void command_keep_queued(worker_link *link);
+void command_take_back(worker_link *link);
+
+/* Makes the oldest that is queued the link's command, selects its envs, and returns its op. */
+vecenv_op command_dequeue(vecenv_pool *pool, worker_link *link);
+vecenv_status command_too_large(vecenv_pool *pool);
+
+/* slots.c */
+
+/* A slot to which the rows of all envs, or of a link's selected envs, can be written. */
+uint32_t slots_claim_for_all(vecenv_pool *pool);
+uint32_t slots_claim_for_link(vecenv_pool *pool, const worker_link *link);
+void slots_copy_observation(const vecenv_pool *pool, uint32_t env, uint32_t to_slot);
+
+/* Copies the last good rows of some envs. After the leaves come the rewards and the two flags. */
+void slots_gather(const vecenv_pool *pool, size_t column, const uint32_t *envs, size_t count,
+                  void *out);
+
 /* dispatch.c */
 
 void dispatch_begin(vecenv_pool *pool, vecenv_op op);
 void dispatch_discard(vecenv_pool *pool);
+
+/* The link is to carry out its command. */
+void dispatch_owe(vecenv_pool *pool, worker_link *link, vecenv_op op, uint32_t slot_index);
+
+/* Gets these links going, without waiting. */
+void dispatch_push(vecenv_pool *pool, const uint32_t *links, size_t count);
+
+/* Until nothing is owed, or the flow has its batch. False if the time ran out first. */
+bool dispatch_collect(vecenv_pool *pool, double timeout);
 
 /* The request needs nothing more of this link. */
 void dispatch_release(vecenv_pool *pool, worker_link *link);
@@ -263,11 +322,18 @@ void dispatch_notices(vecenv_pool *pool, bool always);
 
 void result_clear(vecenv_pool *pool);
 
+/* For rows that will never be delivered. */
+void result_drop_faults(vecenv_pool *pool);
+
 /* Gathers the links' records. VECENV_E_ENV if an env reported an error. */
 vecenv_status result_collect(vecenv_pool *pool);
 
 /* Makes the slot that the request wrote to the last good one. */
 void result_commit_batch(vecenv_pool *pool);
+
+/* Makes a result of the envs' last good rows, but for their observations. */
+void result_of_rows(vecenv_pool *pool, const uint32_t *envs, size_t count);
+void result_keep_objects(vecenv_pool *pool, uint32_t env, vecenv_bytes objects);
 
 /* link.c */
 
@@ -320,7 +386,7 @@ void journal_write_past(const vecenv_pool *pool, const worker_link *link, const 
 
 /* orders.c: what outlives the checkpoints */
 
-void orders_note_seeds(vecenv_pool *pool, const vecenv_request *request);
+void orders_note_seed(vecenv_pool *pool, uint32_t env, vecenv_bytes seed);
 void orders_add(vecenv_pool *pool, uint32_t env, const standing_order *order);
 
 /* Drops the orders that are superseded or past the bounds; or with `no_calls`, every call. */
@@ -358,7 +424,7 @@ void event_recycled(vecenv_pool *pool, const worker_link *link);
 
 /* "worker 3 (pid 4121, env 3)" and " in step 12, at env 3" */
 void say_worker(text *out, const worker_link *link, pid_t pid);
-void say_where(text *out, const vecenv_pool *pool, const worker_link *link, const notice *news);
+void say_where(text *out, const worker_link *link, const notice *news);
 
 /* "; memory_limit is 2.0 GiB", or what is left of the container. */
 void say_pressure(text *out, const vecenv_pool *pool, const memory_facts *memory);

@@ -13,8 +13,8 @@
  * with one REPLY_DONE. A reply's body is a run of records: the envs' parts, and then the notes.
  */
 enum message_kind {
-    /* Values: the pool's description, its env count, whether to take notes, and the past (see
-     * past.h). */
+    /* Values: the pool's description, its env count, whether to take notes, the number of slots,
+     * and the past (see past.h). */
     COMMAND_CONFIGURE,
     /* These begin with a command_head and an env_task byte for each env. Values: a name, the
      * options, the action columns, and an argument for each env if has_arguments.

@@ -128,8 +128,9 @@ static bool fails_request(const vecenv_pool *pool, const notice *death)
 {
     /* Workers that die together are reported one by one. The reset that answers the first must
      * not fail for the rest, but only for a death that it brought about itself. */
-    bool is_more_of_the_same = pool->recovering && death->phase != VECENV_PHASE_RESET &&
-                               (pool->op == VECENV_OP_NONE || pool->op == VECENV_OP_RESET);
+    bool is_more_of_the_same =
+        pool->recovering && death->phase != VECENV_PHASE_RESET &&
+        (pool->op == VECENV_OP_NONE || pool->op == VECENV_OP_RESET || pool->op == VECENV_OP_SEND);
     return raises(pool) && !is_more_of_the_same;
 }
 
@@ -182,7 +183,7 @@ static void mark_lost_envs(vecenv_pool *pool, worker_link *link)
 
 static void list_truncated(const vecenv_pool *pool, worker_link *link)
 {
-    bool is_resetting = pool->op == VECENV_OP_RESET && link->owes;
+    bool is_resetting = link->op == VECENV_OP_RESET && link->owes;
     buffer_clear(&link->recovery.truncated);
     for (uint32_t env = link->first_env; env < link_end(link); env++) {
         if (pool->histories[env].is_lost && pool->states[env] == ENV_LOST &&

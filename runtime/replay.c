@@ -33,7 +33,7 @@ typedef struct replay {
     bool knows_generators;
     bool is_alone; /* it reproduces a crash record */
     /* The shared slots hold the last good batch, and part of the next. */
-    slot scratch[SLOT_COUNT];
+    slot scratch;
     bool failed; /* a set_attr was refused; its error is in the reply */
     text first_loss;
 } replay;
@@ -298,7 +298,7 @@ static void repeat(replay *self, journal_entry *entry)
     command order = worker_read_command(worker, entry);
     join_at_start(self, entry);
     order.tasks = self->tasks;
-    order.out = &self->scratch[0];
+    order.out = &self->scratch;
     worker->past_draws = &entry->draws;
     notes_begin(worker);
     if (order.kind == COMMAND_CALL || order.kind == COMMAND_SET_ATTR) {
@@ -337,8 +337,8 @@ static text repeat_all(replay *self, vecenv_bytes commands)
     vecenv_worker *worker = self->worker;
     text last_error = {0};
     vecenv_buffer operands = {0};
-    uint8_t *rows = worker_allocate(slot_size(&worker->observation, worker->env_count), SLOT_COUNT);
-    require(slots_locate(self->scratch, rows, &worker->observation, worker->env_count, 0),
+    uint8_t *rows = worker_allocate(slot_size(&worker->observation, worker->env_count), 1);
+    require(slots_locate(&self->scratch, 1, rows, &worker->observation, worker->env_count, 0),
             EXIT_NO_RESOURCES);
     for (journal_entry entry; commands.size > 0 && !must_stop(self);) {
         require(entry_take(&commands, &entry, &operands), EXIT_CORRUPT);
@@ -360,7 +360,7 @@ static text repeat_all(replay *self, vecenv_bytes commands)
             worker_clear_reply(worker);
         }
     }
-    slots_free(self->scratch);
+    slots_free(&self->scratch, 1);
     free(rows);
     vecenv_buffer_free(&operands);
     return last_error;

@@ -117,4 +117,9 @@ static inline uint32_t first_env_of(uint32_t worker, uint32_t num_workers, uint3
     return (uint32_t)((uint64_t)worker * num_envs / num_workers);
 }
 
+static inline uint32_t worker_of(uint32_t env, uint32_t num_workers, uint32_t num_envs)
+{
+    return (uint32_t)((((uint64_t)env + 1) * num_workers - 1) / num_envs);
+}
+
 #endif

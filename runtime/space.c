@@ -214,10 +214,10 @@ static void *next_column(uint8_t **cursor, size_t row_size, uint32_t num_envs, u
     return rows;
 }
 
-bool slots_locate(slot *slots, uint8_t *base, const space *observation, uint32_t num_envs,
-                  uint32_t first_env)
+bool slots_locate(slot *slots, size_t count, uint8_t *base, const space *observation,
+                  uint32_t num_envs, uint32_t first_env)
 {
-    for (size_t index = 0; index < SLOT_COUNT; index++) {
+    for (size_t index = 0; index < count; index++) {
         slot *view = &slots[index];
         uint8_t *cursor = base + index * slot_size(observation, num_envs);
         view->observations = calloc(observation->leaf_count + 1, sizeof *view->observations);
@@ -235,9 +235,9 @@ bool slots_locate(slot *slots, uint8_t *base, const space *observation, uint32_t
     return true;
 }
 
-void slots_free(slot *slots)
+void slots_free(slot *slots, size_t count)
 {
-    for (size_t index = 0; index < SLOT_COUNT; index++) {
+    for (size_t index = 0; index < count; index++) {
         free(slots[index].observations);
         slots[index] = (slot){0};
     }

@@ -22,8 +22,9 @@ bool space_same_leaves(const space *self, const vecenv_leaf *leaves, size_t coun
 void space_write_row(const space *self, void *const *columns, size_t row, vecenv_bytes objects,
                      vecenv_buffer *out);
 
-/* A request writes to one slot while the other keeps the last good observations. */
-enum { SLOT_COUNT = 2 };
+/* A command writes to one slot while another keeps the last good observations. The rest are for
+ * lending. */
+enum { FEWEST_SLOTS = 2, MOST_SLOTS = 5 };
 
 typedef struct slot {
     void **observations;
@@ -35,9 +36,9 @@ typedef struct slot {
 /* The bytes in one slot, in whole pages; SIZE_MAX if no machine could hold it. */
 size_t slot_size(const space *observation, uint32_t num_envs);
 
-/* Points each of SLOT_COUNT slots at the rows from `first_env` on. False without memory. */
-bool slots_locate(slot *slots, uint8_t *base, const space *observation, uint32_t num_envs,
-                  uint32_t first_env);
-void slots_free(slot *slots);
+/* Points each slot at the rows from `first_env` on. False without memory. */
+bool slots_locate(slot *slots, size_t count, uint8_t *base, const space *observation,
+                  uint32_t num_envs, uint32_t first_env);
+void slots_free(slot *slots, size_t count);
 
 #endif

@@ -65,8 +65,7 @@ static void vacate(supervisor *self, seat *place)
 {
     char stack[STACK_KEPT];
     size_t size = take_stack(self, place, stack);
-    fallocate(self->stacks, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
-              (off_t)place->death.worker * STACK_STRIDE, STACK_STRIDE);
+    segment_release(self->stacks, (size_t)place->death.worker * STACK_STRIDE, STACK_STRIDE);
     place->death.kind = NOTICE_DIED;
     bool is_recycled = place->death.cause == CAUSE_RECYCLED;
     place->deaths_in_a_row += !is_recycled;

@@ -137,16 +137,16 @@ void worker_describe(vecenv_worker *worker, vecenv_bytes description)
                               worker->observation.leaf_count);
 }
 
-static void map_slots(vecenv_worker *worker)
+static void map_slots(vecenv_worker *worker, size_t count)
 {
     vecenv_seat *seat = &worker->port.seat;
     const space *observation = &worker->observation;
     mapping map;
-    require(
-        segment_map(seat->segment, channel_offset(seat->num_workers, seat->num_workers),
-                    SLOT_COUNT * slot_size(observation, worker->pool_envs), &map) == 0 &&
-            slots_locate(worker->slots, map.base, observation, worker->pool_envs, seat->first_env),
-        EXIT_NO_RESOURCES);
+    require(segment_map(seat->segment, channel_offset(seat->num_workers, seat->num_workers),
+                        count * slot_size(observation, worker->pool_envs), &map) == 0 &&
+                slots_locate(worker->slots, count, map.base, observation, worker->pool_envs,
+                             seat->first_env),
+            EXIT_NO_RESOURCES);
     descriptor_close(&seat->segment);
 }
 
@@ -156,8 +156,10 @@ static void configure(vecenv_worker *worker, vecenv_bytes in)
     vecenv_bytes description = take_value(&in);
     worker->pool_envs = (uint32_t)take_typed(&in, VECENV_INTEGER).integer;
     worker->takes_notes = take_typed(&in, VECENV_BOOLEAN).integer;
+    size_t slot_count = (size_t)take_typed(&in, VECENV_INTEGER).integer;
+    require(slot_count <= MOST_SLOTS, EXIT_CORRUPT);
     worker_describe(worker, description);
-    map_slots(worker);
+    map_slots(worker, slot_count);
     if (!worker->has_error) {
         replay_past(worker, in);
     }
@@ -174,7 +176,7 @@ command worker_read_command(vecenv_worker *worker, const journal_entry *entry)
                     .tasks = entry->tasks.data,
                     .name = read_name(&in)};
     require(self.name && worker->actions && entry->tasks.size == worker->env_count &&
-                self.head.slot < SLOT_COUNT && self.head.action_count <= worker->action_capacity,
+                self.head.slot < MOST_SLOTS && self.head.action_count <= worker->action_capacity,
             EXIT_CORRUPT);
     self.out = &worker->slots[self.head.slot];
     self.options = take_value(&in);

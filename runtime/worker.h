@@ -52,7 +52,7 @@ struct vecenv_worker {
     uint64_t steps;
 
     space observation;
-    slot slots[SLOT_COUNT];
+    slot slots[MOST_SLOTS];
     size_t action_capacity;
 
     /* One of each for every env */

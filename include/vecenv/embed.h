@@ -42,6 +42,29 @@ uint32_t vecenv_usable_cores(void);
  * the last batch counts as never delivered. */
 void vecenv_abandon(vecenv_pool *pool);
 
+/* vecenv_recv with no observations in the result. vecenv_gather then copies a leaf's rows. */
+vecenv_status vecenv_recv_in_place(vecenv_pool *pool, double timeout);
+void vecenv_gather(const vecenv_pool *pool, size_t leaf, void *out);
+
+/* A loan is a batch's observations, in memory that stays as it is until the loan is returned. The
+ * borrower may write to it, fork, and close the pool. */
+typedef struct vecenv_loan vecenv_loan;
+
+/* Before the first wait: reserves spare slots, if the observations are large and memory is ample.
+ */
+void vecenv_want_loans(vecenv_pool *pool);
+
+/* Once for a reset's or a step's result. NULL if it must be copied. */
+vecenv_loan *vecenv_borrow(vecenv_pool *pool);
+
+vecenv_bytes vecenv_loan_memory(const vecenv_loan *loan);
+
+/* Where a leaf's column is in a loan's memory. False for one that is better copied. */
+bool vecenv_loan_offset(const vecenv_pool *pool, size_t leaf, size_t *offset);
+
+/* From any thread. */
+void vecenv_loan_return(vecenv_loan *loan);
+
 /* The supervisor */
 
 typedef struct vecenv_supervisor_hooks {

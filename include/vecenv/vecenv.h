@@ -213,10 +213,12 @@ typedef enum vecenv_op {
     VECENV_OP_NONE = 0,
     VECENV_OP_RESET = 1,
     VECENV_OP_STEP = 2,
-    VECENV_OP_CALL = 3,     /* reads an attribute, or calls a method */
-    VECENV_OP_SET_ATTR = 4, /* the value is given to every later replacement too */
-    VECENV_OP_SHUTDOWN = 5, /* what vecenv_close does, without blocking or freeing */
-    VECENV_OP_START = 6,    /* vecenv_open's own; it cannot be submitted */
+    VECENV_OP_CALL = 3,        /* reads an attribute, or calls a method */
+    VECENV_OP_SET_ATTR = 4,    /* the value is given to every later replacement too */
+    VECENV_OP_SHUTDOWN = 5,    /* what vecenv_close does, without blocking or freeing */
+    VECENV_OP_START = 6,       /* vecenv_open's own; it cannot be submitted */
+    VECENV_OP_SEND = 7,        /* a step whose results come from vecenv_recv */
+    VECENV_OP_ASYNC_RESET = 8, /* likewise, a reset */
 } vecenv_op;
 
 /* The library copies what it needs before vecenv_submit returns. */
@@ -236,10 +238,13 @@ typedef struct vecenv_request {
     /* Shutdown: seconds for a busy env to finish, and for each env to close. 0 gives them 3 and
      * 60; a negative grace kills the workers at once. */
     double grace;
+    /* Send, async reset: the envs, or NULL for all. Actions and arguments follow their order. */
+    const uint32_t *env_ids;
+    size_t env_count;
 } vecenv_request;
 
-/* Valid until the next request. Every array has one entry for each env. An array of vecenv_bytes
- * is NULL when no env has such a value. */
+/* Valid until the next request or vecenv_recv. Every array has `count` rows. An array of
+ * vecenv_bytes is NULL when no env has such a value. */
 typedef struct vecenv_result {
     /* Reset and step. Envs that a reset left out keep their observations. */
     const void *const *observations; /* one column for each observation leaf */
@@ -257,10 +262,13 @@ typedef struct vecenv_result {
     const vecenv_bytes *errors;
     /* With VECENV_E_WORKER_* and VECENV_E_RESTART_LIMIT: the fault behind the failure */
     uint64_t failed_by;
+    /* After a good vecenv_recv, each row's env. Otherwise NULL, and there is a row for each env. */
+    const uint32_t *env_ids;
+    size_t count;
 } vecenv_result;
 
-/* Sends a request and returns at once. One request is under way at a time, with two exceptions:
- * a shutdown overrides any request, and a reset discards one whose wait has run out. */
+/* Sends a request and returns at once. One request is under way at a time, but a shutdown overrides
+ * any request, a reset discards one whose wait has run out, and sends overlap (see below). */
 vecenv_status vecenv_submit(vecenv_pool *pool, const vecenv_request *request);
 
 /* Waits for the request for at most `timeout` seconds, or VECENV_FOREVER. Signals do not end it. */
@@ -277,6 +285,25 @@ vecenv_status vecenv_reset(vecenv_pool *pool, int64_t seed);
 
 /* Steps every env and waits. `actions` is the column of the pool's only action leaf. */
 vecenv_status vecenv_step(vecenv_pool *pool, const void *actions);
+
+/* First-ready stepping
+ *
+ * An env is out from a send or an async reset until vecenv_recv returns it. While any is out, a
+ * step or a masked reset is VECENV_E_BUSY, and a reset of all envs discards their results. While
+ * any is at work, VECENV_OP_SEND is pending; vecenv_wait then waits for them all, and keeps their
+ * results for vecenv_recv. After an env's error or a raised fault, all that were out need a reset.
+ */
+
+/* Starts a reset of every env, with seeds as in vecenv_reset. */
+vecenv_status vecenv_async_reset(vecenv_pool *pool, int64_t seed);
+
+/* Starts a step of the given envs. If one is unknown, repeated or out, nothing is sent. */
+vecenv_status vecenv_send(vecenv_pool *pool, const void *actions, const uint32_t *env_ids,
+                          size_t env_count);
+
+/* Waits for batch_size envs, or for all that are out if those are fewer, and makes the result of
+ * those that were ready first. With no batch_size, the rows are in the order of sending. */
+vecenv_status vecenv_recv(vecenv_pool *pool, double timeout);
 
 #ifdef __cplusplus
 }

@@ -27,6 +27,8 @@ typedef struct buffer_view {
 } buffer_view;
 enum { VIEW_BYTES = 0, VIEW_DESCRIBED = 0x1c };
 int PyObject_GetBuffer(PyObject *object, buffer_view *view, int flags);
+int PyBuffer_FillInfo(buffer_view *view, PyObject *owner, void *data, Py_ssize_t size,
+                      int is_readonly, int flags);
 void PyBuffer_Release(buffer_view *view);
 int PyBuffer_IsContiguous(const buffer_view *view, char order);
 const char *PyUnicode_AsUTF8AndSize(PyObject *text, Py_ssize_t *size);

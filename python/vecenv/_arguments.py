@@ -7,6 +7,7 @@ import numbers
 import operator
 import os
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
@@ -133,14 +134,28 @@ def one_for_each(name: str, values: Any, num_envs: int) -> list[Any]:
     return list(values)
 
 
-def seeds(seed: Any, num_envs: int) -> list[Any]:
+def seeds(seed: Any, envs: Sequence[int]) -> list[Any]:
     if seed is None:
         return []
     if isinstance(seed, int):
-        return list(range(seed, seed + num_envs))
+        return [seed + env for env in envs]
     if not hasattr(seed, "__len__"):
         raise TypeError(f"`seed` must be a Python int, a list or None, not {type(seed)}.")
-    return one_for_each("seeds", seed, num_envs)
+    return one_for_each("seeds", seed, len(envs))
+
+
+def env_ids(ids: Any, num_envs: int) -> np.ndarray[Any, Any]:
+    """As uint32. C checks for repeated and busy ids, and for unknown ones that fit that type."""
+    array = np.asarray(ids)
+    if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size > 0):
+        raise ValueError(
+            f"`env_ids` must be a list or a 1-D array of integers, not {ids!r}. For a mask, use "
+            "`np.flatnonzero(mask)`."
+        )
+    narrow = array.astype(np.uint32)
+    if array.dtype != np.int32 and (unknown := array[narrow != array]).size > 0:
+        raise ValueError(f"there is no env {unknown[0]}; the ids run from 0 to {num_envs - 1}")
+    return narrow
 
 
 def reset_mask(mask: Any, num_envs: int) -> bytes:

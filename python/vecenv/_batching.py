@@ -87,9 +87,10 @@ class Observations:
         return tuple(np.zeros((self._num_envs, *leaf.shape), leaf.dtype) for leaf in leaves)
 
     def assemble(self, columns: tuple[Any, ...], objects: list[Any] | None) -> Any:
+        rows = self._num_envs if objects is None else len(objects)
         batches = []
         for index, space in enumerate(self._object_spaces):
-            batch: Any = utils.create_empty_array(space, self._num_envs)
+            batch: Any = utils.create_empty_array(space, rows)
             if objects is not None:
                 items = [own[index] if own else None for own in objects]
                 batch = utils.concatenate(space, items, batch)
@@ -98,15 +99,12 @@ class Observations:
 
 
 class Actions:
-    def __init__(
-        self, description: Description, batched: Space[Any], num_envs: int, is_native: bool
-    ) -> None:
+    def __init__(self, description: Description, batched: Space[Any], is_native: bool) -> None:
         self._layout = Layout(description)
         self._batched = batched
-        self._num_envs = num_envs
         self._is_native = is_native
 
-    def columns(self, actions: Any) -> tuple[Any, ...] | None:
+    def columns(self, actions: Any, count: int) -> tuple[Any, ...] | None:
         """None if the envs must get their actions one by one, as the objects that they are."""
         layout = self._layout
         if layout.object_paths:
@@ -116,7 +114,7 @@ class Actions:
         for part, leaf in zip(parts, layout.leaves):
             is_array = type(part) is np.ndarray and part.ndim > 0
             if self._is_native:
-                shape = (self._num_envs, *leaf.shape)
+                shape = (count, *leaf.shape)
                 if not (is_array and part.dtype == leaf.dtype and part.shape == shape):
                     part = coerce(part, leaf.dtype, shape, name_of("actions", leaf.path))
             elif not is_array:
@@ -124,6 +122,6 @@ class Actions:
             columns.append(np.ascontiguousarray(part))
         return tuple(columns)
 
-    def rows(self, actions: Any) -> list[Any]:
+    def rows(self, actions: Any, count: int) -> list[Any]:
         rows = list(utils.iterate(self._batched, actions))
-        return _arguments.one_for_each("actions", rows, self._num_envs)
+        return _arguments.one_for_each("actions", rows, count)

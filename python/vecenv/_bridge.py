@@ -55,10 +55,13 @@ class Recovery(enum.IntEnum):
 class Op(enum.IntEnum):
     """vecenv_op."""
 
+    NONE = 0
     RESET = 1
     STEP = 2
     CALL = 3
     SET_ATTR = 4
+    SEND = 7
+    ASYNC_RESET = 8
 
 
 def _load() -> ctypes.PyDLL:
@@ -85,9 +88,12 @@ def _function(name: str, argument_count: int) -> Callable[..., Any]:
 create = _function("create", 5)
 launch_program = _function("launch_program", 3)
 launch_fork = _function("launch_fork", 1)
+want_loans = _function("want_loans", 1)
 set_targets = _function("set_targets", 2)
 submit = _function("submit", 2)
 step = _function("step", 3)
+send = _function("send", 3)
+recv = _function("recv", 2)
 wait = _function("wait", 2)
 abandon = _function("abandon", 1)
 shut_down = _function("shut_down", 2)

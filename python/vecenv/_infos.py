@@ -71,6 +71,13 @@ def merge_mixed(cells: list[tuple[int, Any]], num_envs: int) -> np.ndarray[Any, 
     return column
 
 
+def add_env_ids(infos: dict[str, Any], env_ids: np.ndarray[Any, Any]) -> None:
+    """Sets infos["env_id"] and its mask. What the envs put under that key becomes "own_env_id"."""
+    if "env_id" in infos:
+        infos["own_env_id"], infos["_own_env_id"] = infos["env_id"], infos["_env_id"]
+    infos["env_id"], infos["_env_id"] = env_ids, env_ids >= 0
+
+
 def add_faults(infos: dict[str, Any], faults: dict[int, Any], num_envs: int) -> None:
     """Sets infos["fault"] and its mask, keeping what other envs put under that key."""
     column = np.full(num_envs, None, object)

@@ -61,6 +61,8 @@ def make_vec(
 ) -> AsyncVectorEnv:
     """Makes an `AsyncVectorEnv` that packs its envs into one worker for each core.
 
+    With a `batch_size` below `num_envs`, each Python env gets a process of its own instead.
+
     Args:
         id: A Gymnasium id or spec, a built-in env such as "native/CartPole-v1", or the path of a
             plug-in.
@@ -95,7 +97,9 @@ def make_vec(
     kwargs, spec.kwargs = {**spec.kwargs, **kwargs}, {}
 
     factory = functools.partial(_make_one, spec, kwargs, wrappers)
-    envs = AsyncVectorEnv([factory] * num_envs, **{"num_workers": "auto", **own})
+    # A slow env holds up those that share its worker, which would defeat a smaller batch.
+    num_workers = "auto" if own.get("batch_size") in (None, num_envs) else None
+    envs = AsyncVectorEnv([factory] * num_envs, **{"num_workers": num_workers, **own})
     recorded = {"num_envs": num_envs, "vector_kwargs": own, "wrappers": wrappers}
     envs.spec = copy.copy(spec)
     envs.spec.kwargs = {**kwargs, "vectorization_mode": "async"}

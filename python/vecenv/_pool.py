@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 from gymnasium import error as gym_error
 
@@ -115,6 +115,10 @@ class Pool:
         for env, failure in enumerate(failures):
             if failure is not None:
                 return rebuild_error(env, failure)
+        if status == Status.NO_REQUEST:
+            return gym_error.NoAsyncCallError(message, "send")
+        if status == Status.BUSY and op not in _PENDING_NAMES:
+            return gym_error.AlreadyPendingCallError(message, "send")
         if status == Status.BUSY:
             name = _PENDING_NAMES[op]
             return gym_error.AlreadyPendingCallError(
@@ -144,11 +148,15 @@ class Pool:
             self.update_faults()
 
     def _is_quiet(self) -> bool:
-        return not self.lifetime.is_closing and not self.pending()
+        return not self.lifetime.is_closing and self._op() == Op.NONE
+
+    def _op(self) -> int:
+        with self._lock:
+            return int(_bridge.state(self.handle)[0])
 
     def pending(self) -> str | None:
-        with self._lock:
-            return _PENDING_NAMES.get(_bridge.state(self.handle)[0])
+        """The call that a `..._wait` would finish."""
+        return _PENDING_NAMES.get(self._op())
 
     def worker_pids(self) -> list[int | None]:
         with self._lock:
@@ -163,12 +171,31 @@ class Pool:
         name: str | None = None,
         options: Any = None,
         mask: bytes | None = None,
+        env_ids: bytes | None = None,
     ) -> None:
+        if op in (Op.CALL, Op.SET_ATTR):
+            self._let_sent_envs_finish()
         with self._lock:
             # To C, each slice of another thread's wait is a wait that ran out.
             if self._is_waiting and self.pending():
                 self.check(Status.BUSY)
-            self.check(_bridge.submit(self.handle, (op, mask, name, arguments, options)))
+            self.check(_bridge.submit(self.handle, (op, mask, name, arguments, options, env_ids)))
+
+    def _let_sent_envs_finish(self) -> None:
+        """Their results stay for `recv`."""
+        if self._op() == Op.SEND:
+            self._wait_in_slices(_bridge.wait, None)
+
+    def send(self, columns: tuple[Any, ...], env_ids: bytes | None) -> bool:
+        """False as for `submit_step`."""
+        with self._lock:
+            status = _bridge.send(self.handle, columns, env_ids)
+        if status:
+            raise self._error_for(status)
+        return status is not None
+
+    def recv(self, timeout: float | None) -> Any:
+        return self._wait_in_slices(_bridge.recv, timeout)
 
     def submit_step(self, columns: tuple[Any, ...]) -> bool:
         """False, with nothing sent, unless every column is a contiguous array of numbers."""
@@ -192,31 +219,36 @@ class Pool:
     def wait(self, timeout: float | None = None) -> Any:
         try:
             self._is_waiting = True
-            outcome = self._wait_in_slices(timeout)
+            outcome = self._wait_in_slices(_bridge.wait, timeout)
             self._is_waiting = False
         except BaseException:
             self.abandon()
             raise
         return outcome
 
-    def _wait_in_slices(self, timeout: float | None) -> Any:
+    def _wait_in_slices(self, wait: Callable[[Any, float], Any], timeout: float | None) -> Any:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         while not self.lifetime.is_closing:
             left = max(0.0, deadline - time.monotonic())
             with self._lock:
-                outcome = _bridge.wait(self.handle, min(left, _SLICE))
+                outcome = wait(self.handle, min(left, _SLICE))
             if type(outcome) is not int:
                 return outcome
             if outcome != Status.PENDING:
                 raise self._error_for(outcome)
             self.update_faults()
             if left <= _SLICE:
-                name = self.pending()
-                raise multiprocessing.TimeoutError(
-                    f"The `{name}` did not finish in {timeout} s, and is still pending. Call "
-                    f"`{name}_wait` again for its result, or `reset` to discard it."
-                )
+                raise multiprocessing.TimeoutError(self._timeout_message(timeout))
         raise gym_error.ClosedEnvironmentError("The vector env was closed during this call.")
+
+    def _timeout_message(self, timeout: float | None) -> str:
+        name = self.pending()
+        if name is None:
+            return f"Too few envs were ready in {timeout} s. Call `recv` again for them."
+        return (
+            f"The `{name}` did not finish in {timeout} s, and is still pending. Call "
+            f"`{name}_wait` again for its result, or `reset` to discard it."
+        )
 
     def abandon(self, unless_still: int | None = None) -> None:
         """The caller will not see the result. Given the value that `submissions` had before its

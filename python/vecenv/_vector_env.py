@@ -18,7 +18,7 @@ from gymnasium.vector.utils import batch_space
 from vecenv import _arguments, _batching, _bridge, _launch
 from vecenv._bridge import Op
 from vecenv._errors import WorkerError
-from vecenv._infos import add_faults
+from vecenv._infos import add_env_ids, add_faults
 from vecenv._pool import Pool, Settings
 
 Infos = dict[str, Any]
@@ -136,6 +136,8 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         # Also runs at exit, so that envs get their close() even if nobody calls ours.
         self._finalizer = weakref.finalize(self, self._pool.lifetime.close)
         try:
+            if copy:
+                _bridge.want_loans(self._pool.handle)
             self._adopt_spaces(self._pool.wait(), is_native=settings.env is not None)
             self._pool.update_faults()
         except BaseException as error:
@@ -153,7 +155,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
         self._actions = _batching.Actions(
-            descriptions[0]["action_space"], self.action_space, self.num_envs, is_native
+            descriptions[0]["action_space"], self.action_space, is_native
         )
         self._observations = _batching.Observations(
             descriptions[0]["observation_space"], self.single_observation_space, self.num_envs
@@ -198,7 +200,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
     def reset_async(self, seed: Any = None, options: Infos | None = None) -> None:
         """Starts a reset. It discards a call whose wait timed out or was interrupted."""
         self._assert_is_running()
-        seeds = _arguments.seeds(seed, self.num_envs)
+        seeds = _arguments.seeds(seed, range(self.num_envs))
         if options is None or "reset_mask" not in options:
             self._pool.submit(Op.RESET, seeds, options=options)
             return
@@ -213,13 +215,16 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         observations, _, _, _, infos = self._deliver(self._wait_for("reset", timeout))
         return observations, infos
 
-    def step(self, actions: Any) -> Step:
-        """Steps every env."""
+    def step(self, actions: Any, env_ids: Any = None) -> Step:
+        """Steps every env. Given `env_ids`, it is `send` and then `recv`."""
+        if env_ids is not None:
+            self.send(actions, env_ids)
+            return self.recv()
         # Pool.whole_call, written out because a context manager would cost a microsecond a step.
         before = self._pool.submissions[0]
         try:
             if type(self).step_async is _step_async and type(self).step_wait is _step_wait:
-                columns = self._actions.columns(actions)
+                columns = self._actions.columns(actions, self.num_envs)
                 batch = None if columns is None else self._pool.step(columns)
                 if batch is not None:
                     return self._deliver(batch)
@@ -232,26 +237,73 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
     def step_async(self, actions: Any) -> None:
         """Starts a step."""
         self._assert_is_running()
-        columns = self._actions.columns(actions)
+        columns = self._actions.columns(actions, self.num_envs)
         if columns is None or not self._pool.submit_step(columns):
-            self._pool.submit(Op.STEP, self._actions.rows(actions))
+            self._pool.submit(Op.STEP, self._actions.rows(actions, self.num_envs))
 
     def step_wait(self, timeout: float | None = None) -> Step:
         """Waits for the step. After a timeout it is still pending."""
         return self._deliver(self._wait_for("step", timeout))
 
+    def async_reset(
+        self, seed: Any = None, options: Infos | None = None, env_ids: Any = None
+    ) -> None:
+        """Starts a reset whose results come from `recv`: of all envs, or of those in `env_ids`.
+
+        With an int for a seed, env i gets `seed + i`. A list has a seed for each env that is reset.
+        """
+        self._assert_is_running()
+        if options is not None and "reset_mask" in options:
+            raise ValueError("`async_reset` takes `env_ids` in place of a `reset_mask`.")
+        ids = None if env_ids is None else _arguments.env_ids(env_ids, self.num_envs)
+        seeds = _arguments.seeds(seed, range(self.num_envs) if ids is None else ids.tolist())
+        packed_ids = None if ids is None else ids.tobytes()
+        self._pool.submit(Op.ASYNC_RESET, seeds, options=options, env_ids=packed_ids)
+
+    def send(self, actions: Any, env_ids: Any = None) -> None:
+        """Starts a step of the envs in `env_ids`, or of all, with an action for each in that order.
+
+        Raises:
+            ValueError: An id is unknown or repeated, or `recv` has yet to return its env. Nothing
+                is sent.
+        """
+        self._assert_is_running()
+        ids = None if env_ids is None else _arguments.env_ids(env_ids, self.num_envs)
+        count, packed_ids = (self.num_envs, None) if ids is None else (len(ids), ids.tobytes())
+        columns = self._actions.columns(actions, count)
+        if columns is None or not self._pool.send(columns, packed_ids):
+            self._pool.submit(Op.SEND, self._actions.rows(actions, count), env_ids=packed_ids)
+
+    def recv(self, timeout: float | None = None) -> Step:
+        """Returns the first `batch_size` envs that are ready, named by `infos["env_id"]`.
+
+        If fewer were sent, it waits for those. With no `batch_size` it waits for all that were
+        sent, and keeps their order. A timeout loses nothing.
+        """
+        self._assert_is_running()
+        before = self._pool.submissions[0]
+        try:
+            return self._deliver(self._pool.recv(timeout))
+        except BaseException:
+            self._pool.abandon(unless_still=before)
+            raise
+
     def _deliver(self, batch: tuple[Any, ...]) -> Step:
-        columns, rewards, terminated, truncated, fault_ids, has_events, infos, objects = batch
-        self.observations = (
+        columns, rewards, terminated, truncated, ids, fault_ids, has_events, infos, objects = batch
+        observations = (
             columns[0] if self._is_one_leaf else self._observations.assemble(columns, objects)
         )
+        if ids is None:
+            self.observations = observations
+        else:
+            add_env_ids(infos, ids)
         if has_events or fault_ids is not None:
             self._pool.update_faults()
         if fault_ids is not None:
             log = self._pool.faults
-            faults = {env: log[id_] for env, id_ in enumerate(fault_ids.tolist()) if id_}
-            add_faults(infos, faults, self.num_envs)
-        return self.observations, rewards, terminated, truncated, infos
+            faults = {row: log[id_] for row, id_ in enumerate(fault_ids.tolist()) if id_}
+            add_faults(infos, faults, len(rewards))
+        return observations, rewards, terminated, truncated, infos
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Calls a method of every env, or reads an attribute."""

@@ -182,62 +182,62 @@ static void expect_info_step(const vecenv_bytes *infos, uint32_t env, int64_t st
             env, "wrong step in the info");
 }
 
-static void begin_episode(model *self, uint32_t env)
+static void begin_episode(model *self, uint32_t row, uint32_t env)
 {
-    expect_info_step(vecenv_get_result(self->pool)->infos, env, 0);
-    self->envs[env].observation = observation_of(self->pool, env);
+    expect_info_step(vecenv_get_result(self->pool)->infos, row, 0);
+    self->envs[env].observation = observation_of(self->pool, row);
     self->envs[env].step = 0;
-    self->envs[env].is_done = self->envs[env].is_lost = false;
+    self->envs[env].is_done = self->envs[env].is_lost = self->envs[env].is_resetting = false;
 }
 
 vecenv_status model_reset(model *self, int64_t seed)
 {
     vecenv_status status = vecenv_reset(self->pool, seed);
     for (uint32_t env = 0; status == VECENV_OK && env < vecenv_num_envs(self->pool); env++) {
-        begin_episode(self, env);
+        begin_episode(self, env, env);
     }
     return status;
 }
 
-static float final_observation(const model *self, uint32_t env)
+static float final_observation(const model *self, uint32_t row)
 {
     const vecenv_bytes *finals = vecenv_get_result(self->pool)->final_observations;
-    vecenv_bytes encoded = finals ? finals[env] : (vecenv_bytes){0};
+    vecenv_bytes encoded = finals ? finals[row] : (vecenv_bytes){0};
     vecenv_value value = {0};
-    cr_assert(read_typed(&encoded, VECENV_ARRAY, &value), "env %u has no final observation", env);
+    cr_assert(read_typed(&encoded, VECENV_ARRAY, &value), "row %u has no final observation", row);
     return whole_row(self->pool, value.data);
 }
 
-static void check_transition(model *self, uint32_t env)
+static void check_transition(model *self, uint32_t row, uint32_t env)
 {
     const vecenv_result *result = vecenv_get_result(self->pool);
     __typeof__(self->envs[0]) *own = &self->envs[env];
-    bool is_done = result->terminated[env] || result->truncated[env];
+    bool is_done = result->terminated[row] || result->truncated[row];
     bool is_reopened = is_done && self->autoreset == VECENV_AUTORESET_SAME_STEP;
-    if (own->is_done && self->autoreset == VECENV_AUTORESET_NEXT_STEP) {
-        require(!is_done && result->rewards[env] == 0, env, "an autoreset has a reward or a flag");
-        begin_episode(self, env);
+    if (own->is_resetting || (own->is_done && self->autoreset == VECENV_AUTORESET_NEXT_STEP)) {
+        require(!is_done && result->rewards[row] == 0, env, "an autoreset has a reward or a flag");
+        begin_episode(self, row, env);
         return;
     }
-    float seen = is_reopened ? final_observation(self, env) : observation_of(self->pool, env);
-    if (result->truncated[env]) {
-        require(own->is_lost || (result->fault_ids && result->fault_ids[env]), env,
+    float seen = is_reopened ? final_observation(self, row) : observation_of(self->pool, row);
+    if (result->truncated[row]) {
+        require(own->is_lost || (result->fault_ids && result->fault_ids[row]), env,
                 "truncated with no fault");
-        require(seen == own->observation && result->rewards[env] == 0 && !result->terminated[env],
+        require(seen == own->observation && result->rewards[row] == 0 && !result->terminated[row],
                 env, "a truncation does not repeat the last good observation");
         self->truncations += !own->is_lost;
         own->is_lost = true;
     } else {
         own->step++;
         require(!own->is_lost && seen == ++own->observation, env, "wrong observation");
-        require(result->rewards[env] == self->reward + (double)actions[env], env, "wrong reward");
+        require(result->rewards[row] == self->reward + (double)actions[env], env, "wrong reward");
         require(is_done == (own->step >= self->episode_length), env, "wrong flag");
-        expect_info_step(is_reopened ? result->final_infos : result->infos, env, own->step);
+        expect_info_step(is_reopened ? result->final_infos : result->infos, row, own->step);
         self->finished += is_done;
     }
     own->is_done = is_done;
     if (is_reopened) {
-        begin_episode(self, env);
+        begin_episode(self, row, env);
     }
 }
 
@@ -245,9 +245,31 @@ vecenv_status model_step(model *self)
 {
     vecenv_status status = vecenv_step(self->pool, actions);
     for (uint32_t env = 0; status == VECENV_OK && env < vecenv_num_envs(self->pool); env++) {
-        check_transition(self, env);
+        check_transition(self, env, env);
     }
     return status;
+}
+
+vecenv_status model_async_reset(model *self, int64_t seed)
+{
+    for (uint32_t env = 0; env < vecenv_num_envs(self->pool); env++) {
+        self->envs[env].is_resetting = true;
+    }
+    return vecenv_async_reset(self->pool, seed);
+}
+
+vecenv_status model_recv_and_send(model *self)
+{
+    const vecenv_result *result = vecenv_get_result(self->pool);
+    int64_t chosen[MOST_ENVS];
+    vecenv_status status = vecenv_recv(self->pool, VECENV_FOREVER);
+    for (uint32_t row = 0; status == VECENV_OK && row < result->count; row++) {
+        uint32_t env = result->env_ids[row];
+        check_transition(self, row, env);
+        self->envs[env].turns++;
+        chosen[row] = actions[env];
+    }
+    return status ? status : vecenv_send(self->pool, chosen, result->env_ids, result->count);
 }
 
 void run_steps(model *run, int count)

@@ -59,6 +59,8 @@ typedef struct model {
         int64_t step;
         bool is_done;
         bool is_lost;
+        bool is_resetting;
+        int turns; /* in which a recv returned it */
     } envs[MOST_ENVS];
     int truncations;
     int finished;
@@ -67,6 +69,8 @@ typedef struct model {
 model model_of(vecenv_pool *pool, vecenv_autoreset autoreset, int64_t episode_length);
 vecenv_status model_reset(model *self, int64_t seed);
 vecenv_status model_step(model *self);
+vecenv_status model_async_reset(model *self, int64_t seed);
+vecenv_status model_recv_and_send(model *self);
 void run_steps(model *run, int count);
 
 /* Between these two, no descriptor, child process or mapping of a segment may be left behind. */

@@ -23,7 +23,13 @@ static vecenv_status live(vecenv_config config, vecenv_pool **pool, uint64_t *fa
     model run = model_of(*pool, config.autoreset, 2);
     status = set_reward(*pool, run.reward = 5);
     status = status ? status : model_reset(&run, 1);
-    for (int step = 0; step < 6 && status == VECENV_OK; step++) {
+    if (config.batch_size > 0) {
+        status = status ? status : model_async_reset(&run, 1);
+        for (int turn = 0; turn < 8 && status == VECENV_OK; turn++) {
+            status = model_recv_and_send(&run);
+        }
+    }
+    for (int step = 0; step < 6 && config.batch_size == 0 && status == VECENV_OK; step++) {
         status = model_step(&run);
         if (step == 0 && status == VECENV_OK) {
             status = get_attribute(*pool, "reward");
@@ -32,14 +38,16 @@ static vecenv_status live(vecenv_config config, vecenv_pool **pool, uint64_t *fa
         }
     }
     *faults = vecenv_fault_count(*pool);
-    /* Only a second death in the same command may cost an episode. */
+    /* Only a second death in the same command may cost an episode, or a journal with no memory. */
+    bool is_excused = false;
     for (uint64_t id = 1; config.replay && status == VECENV_OK && id <= *faults; id++) {
         const vecenv_fault *fault = vecenv_get_fault(*pool, id);
-        cr_assert(fault->recovery != VECENV_RECOVERY_TRUNCATED ||
+        is_excused |= strstr(fault->message, "replay_bytes") != NULL;
+        cr_assert(fault->recovery != VECENV_RECOVERY_TRUNCATED || is_excused ||
                       (*faults > 1 && strstr(fault->message, "died again")),
                   "%s", fault->message);
     }
-    cr_assert(!config.replay || *faults > 1 || run.truncations == 0);
+    cr_assert(!config.replay || *faults > 1 || is_excused || run.truncations == 0);
     cr_assert_lt(status, VECENV_E_WORKER_CRASH, "%s", vecenv_error_message(*pool));
     return status;
 }
@@ -49,7 +57,8 @@ typedef struct tally {
     int survived; /* runs that went on to their end through an extra fault */
 } tally;
 
-static tally sweep(sabotage_kind kind, vecenv_autoreset mode, bool with_restart, bool replay)
+static tally sweep(sabotage_kind kind, vecenv_autoreset mode, bool with_restart, bool replay,
+                   uint32_t batch_size)
 {
     sabotage *plan = sabotage_share();
     vecenv_config config = synthetic(
@@ -57,6 +66,7 @@ static tally sweep(sabotage_kind kind, vecenv_autoreset mode, bool with_restart,
     config.autoreset = mode;
     config.replay = replay;
     config.worker_program = built("sabotaged-worker");
+    config.batch_size = batch_size;
     int stride = kind == SABOTAGE_KILL_WORKER ? KILL_STRIDE : 1;
     for (tally count = {0};; count.points += stride) {
         int descriptors = begin_leak_check();
@@ -83,7 +93,7 @@ static tally sweep(sabotage_kind kind, vecenv_autoreset mode, bool with_restart,
 
 static void expect_kills_survived(vecenv_autoreset mode, bool with_restart, bool replay)
 {
-    tally count = sweep(SABOTAGE_KILL_WORKER, mode, with_restart, replay);
+    tally count = sweep(SABOTAGE_KILL_WORKER, mode, with_restart, replay, 0);
     cr_assert_gt(count.survived, 300, "%d of %d", count.survived, count.points);
 }
 
@@ -110,15 +120,24 @@ Test(sweeps, a_worker_may_die_anywhere_with_no_autoreset)
     expect_kills_survived(VECENV_AUTORESET_DISABLED, false, false);
 }
 
+Test(sweeps, a_worker_may_die_anywhere_in_first_ready_stepping)
+{
+    tally count = sweep(SABOTAGE_KILL_WORKER, VECENV_AUTORESET_SAME_STEP, false, true, 1);
+    cr_assert_gt(count.survived, 300, "%d of %d", count.survived, count.points);
+}
+
 Test(sweeps, any_allocation_map_or_spawn_may_fail_in_the_learner)
 {
-    cr_assert_gt(sweep(SABOTAGE_LEARNER_RESOURCES, VECENV_AUTORESET_SAME_STEP, true, true).points,
-                 30);
+    for (uint32_t batch_size = 0; batch_size < 2; batch_size++) {
+        tally count =
+            sweep(SABOTAGE_LEARNER_RESOURCES, VECENV_AUTORESET_SAME_STEP, true, true, batch_size);
+        cr_assert_gt(count.points, 30);
+    }
 }
 
 Test(sweeps, any_allocation_map_or_fork_may_fail_in_the_supervisor_or_a_worker)
 {
-    tally count = sweep(SABOTAGE_PROGRAM_RESOURCES, VECENV_AUTORESET_SAME_STEP, true, true);
+    tally count = sweep(SABOTAGE_PROGRAM_RESOURCES, VECENV_AUTORESET_SAME_STEP, true, true, 0);
     cr_assert_gt(count.survived, 20, "%d of %d", count.survived, count.points);
 }
 

@@ -225,3 +225,25 @@ def test_max_concurrency(make, limit):
     envs.reset()
     for count in range(1, 30):
         assert envs.step(ZEROS)[0][:, 1].tolist() == [count] * 4
+
+
+@pytest.mark.parametrize("num_workers", [1, 4])
+def test_pinned_workers_and_their_replacements_share_out_the_inherited_cores(make, num_workers):
+    allowed = sorted(os.sched_getaffinity(0))
+    envs = make(Counter, num_workers=num_workers, pin_workers=True)
+    kill_worker(envs, 3)
+    shares = min(num_workers, len(allowed))
+    wanted = [set(allowed[env * num_workers // 4 % shares :: shares]) for env in range(4)]
+    assert list(envs.call("run", os.sched_getaffinity, 0)) == wanted
+    assert os.sched_getaffinity(0) == set(allowed)
+
+
+def test_a_narrow_affinity_bounds_auto_and_pinning(make):
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(allowed)})
+    try:
+        packed, pinned = make(Counter, num_workers="auto"), make(Counter, pin_workers=True)
+    finally:
+        os.sched_setaffinity(0, allowed)
+    assert packed.num_workers == 1
+    assert pinned.call("run", os.sched_getaffinity, 0) == ({max(allowed)},) * 4

@@ -1,0 +1,37 @@
+/* The learner's handle on a pool. A call on it returns a status as an int, or else its result. */
+#ifndef BRIDGE_LEARNER_H
+#define BRIDGE_LEARNER_H
+
+#include "bridge.h"
+
+#define CAPSULE_NAME "vecenv.pool"
+
+typedef struct learner {
+    vecenv_pool *pool;
+    PyObject *dumps;
+    /* A bytearray of one byte, which changes with each request sent and each batch received. */
+    PyObject *submissions;
+    PyObject *shapes; /* of the observation columns, and last of the rewards */
+    size_t shape_rows;
+    PyObject *targets;    /* with copy=False, the arrays that every batch is written to */
+    vecenv_buffer events; /* the message and the stack of each that is yet to be logged */
+} learner;
+
+static inline learner *learner_of(PyObject *capsule)
+{
+    return PyCapsule_GetPointer(capsule, CAPSULE_NAME);
+}
+
+/* batches.c */
+
+PyObject *build_batch(learner *self, const vecenv_result *result);
+
+/* loans.c */
+
+/* NULL, perhaps with an exception, if the batch must be copied. Its end returns the loan. */
+PyObject *borrow_batch(vecenv_pool *pool);
+
+/* NULL, perhaps with an exception, if the column must be copied. */
+PyObject *borrowed_column(PyObject *self, const vecenv_pool *pool, size_t leaf, PyObject *shape);
+
+#endif

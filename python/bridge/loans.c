@@ -1,0 +1,64 @@
+/* Arrays over a lent slot. Each has a borrower as its base, as has every view of it, so the
+ * borrower ends when the last of them does. */
+#include "learner.h"
+
+/* Py_bf_getbuffer, which works in 3.9 but is in the limited API only from 3.11. */
+enum { GET_BUFFER_SLOT = 1 };
+
+typedef struct borrower {
+    PyObject head;
+    vecenv_loan *loan;
+} borrower;
+
+static int get_buffer(PyObject *self, buffer_view *view, int flags)
+{
+    vecenv_bytes memory = vecenv_loan_memory(((borrower *)self)->loan);
+    return PyBuffer_FillInfo(view, self, (void *)memory.data, (Py_ssize_t)memory.size, 0, flags);
+}
+
+static void end(PyObject *self)
+{
+    PyObject *type = (PyObject *)Py_TYPE(self);
+    vecenv_loan_return(((borrower *)self)->loan);
+    PyObject_Free(self);
+    release(type);
+}
+
+static PyObject *refuse_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords)
+{
+    (void)arguments, (void)keywords;
+    return PyErr_Format(PyExc_TypeError, "only a vector env can make a %R", type);
+}
+
+static PyTypeObject *borrower_type(void)
+{
+    static PyType_Slot slots[] = {
+        {GET_BUFFER_SLOT, get_buffer}, {Py_tp_dealloc, end}, {Py_tp_new, refuse_new}, {0, NULL}};
+    static PyType_Spec spec = {"vecenv.Loan", sizeof(borrower), 0, Py_TPFLAGS_DEFAULT, slots};
+    static PyObject *type;
+    type = type ? type : PyType_FromSpec(&spec);
+    return (PyTypeObject *)type;
+}
+
+PyObject *borrow_batch(vecenv_pool *pool)
+{
+    PyTypeObject *type = borrower_type();
+    vecenv_loan *loan = type ? vecenv_borrow(pool) : NULL;
+    PyObject *self = loan ? PyType_GenericAlloc(type, 0) : NULL;
+    if (self) {
+        ((borrower *)self)->loan = loan;
+    } else if (loan) {
+        vecenv_loan_return(loan);
+    }
+    return self;
+}
+
+PyObject *borrowed_column(PyObject *self, const vecenv_pool *pool, size_t leaf, PyObject *shape)
+{
+    size_t offset;
+    if (!vecenv_loan_offset(pool, leaf, &offset)) {
+        return NULL;
+    }
+    PyObject *dtype = lent.dtypes[vecenv_observation_leaf(pool, leaf)->dtype];
+    return PyObject_CallFunction(lent.ndarray, "OOOn", shape, dtype, self, (Py_ssize_t)offset);
+}

@@ -1,0 +1,186 @@
+/* Sends the learner's requests, and waits for them. */
+#include "learner.h"
+
+static void count_submission(const learner *self)
+{
+    ++*(uint8_t *)PyByteArray_AsString(self->submissions);
+}
+
+/* `env_ids` is None, or the bytes of an array of uint32. */
+static vecenv_status submit(learner *self, vecenv_request *request, PyObject *env_ids)
+{
+    if (env_ids != Py_None) {
+        request->env_ids = (const uint32_t *)PyBytes_AsString(env_ids);
+        request->env_count = (size_t)PyBytes_Size(env_ids) / sizeof(uint32_t);
+    }
+    vecenv_status status = vecenv_submit(self->pool, request);
+    if (status == VECENV_OK) {
+        count_submission(self);
+    }
+    return status;
+}
+
+static PyObject *wait_for_result(learner *self, double timeout)
+{
+    bool is_shutdown = vecenv_pending(self->pool) == VECENV_OP_SHUTDOWN;
+    PyThreadState *thread = PyEval_SaveThread();
+    vecenv_status status = vecenv_wait(self->pool, timeout);
+    PyEval_RestoreThread(thread);
+    const vecenv_result *result = vecenv_get_result(self->pool);
+    if (status != VECENV_OK || is_shutdown) {
+        return PyLong_FromLong(status);
+    }
+    return result->rewards ? build_batch(self, result)
+                           : decode_each(result->values, vecenv_num_envs(self->pool));
+}
+
+/* Returns a batch as a tuple, or the envs' values as a list. */
+EXPORT PyObject *bridge_wait(PyObject *capsule, PyObject *timeout)
+{
+    return wait_for_result(learner_of(capsule), PyFloat_AsDouble(timeout));
+}
+
+EXPORT PyObject *bridge_recv(PyObject *capsule, PyObject *timeout)
+{
+    learner *self = learner_of(capsule);
+    double seconds = PyFloat_AsDouble(timeout);
+    PyThreadState *thread = PyEval_SaveThread();
+    vecenv_status status = vecenv_recv_in_place(self->pool, seconds);
+    PyEval_RestoreThread(thread);
+    if (status != VECENV_OK) {
+        return PyLong_FromLong(status);
+    }
+    count_submission(self);
+    return build_batch(self, vecenv_get_result(self->pool));
+}
+
+EXPORT PyObject *bridge_shut_down(PyObject *capsule, PyObject *grace)
+{
+    vecenv_pool *pool = learner_of(capsule)->pool;
+    vecenv_request request = {
+        .size = sizeof request, .op = VECENV_OP_SHUTDOWN, .grace = PyFloat_AsDouble(grace)};
+    return PyLong_FromLong(vecenv_submit(pool, &request));
+}
+
+/* Encodes the arguments and then the options, back to back, and splits them up again. */
+static vecenv_bytes *encode_all(const learner *self, PyObject *arguments, PyObject *options,
+                                vecenv_buffer *encoded)
+{
+    Py_ssize_t count = PyList_Size(arguments);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (!encode(PyList_GetItem(arguments, i), self->dumps, encoded)) {
+            return NULL;
+        }
+    }
+    if (!encode(options, self->dumps, encoded)) {
+        return NULL;
+    }
+    vecenv_bytes *values = calloc((size_t)count + 1, sizeof *values);
+    vecenv_bytes in = {encoded->data, encoded->size};
+    for (Py_ssize_t i = 0; values && i <= count; i++) {
+        vecenv_take(&in, &values[i]);
+    }
+    return values ? values : (vecenv_bytes *)PyErr_NoMemory();
+}
+
+EXPORT PyObject *bridge_submit(PyObject *capsule, PyObject *fields)
+{
+    learner *self = learner_of(capsule);
+    vecenv_request request = {.size = sizeof request};
+    Py_ssize_t mask_size;
+    PyObject *arguments;
+    PyObject *options;
+    PyObject *env_ids;
+    if (!PyArg_ParseTuple(fields, "Iz#zO!OO", &request.op, &request.mask, &mask_size, &request.name,
+                          &PyList_Type, &arguments, &options, &env_ids)) {
+        return NULL;
+    }
+    vecenv_buffer encoded = {0};
+    vecenv_bytes *values = encode_all(self, arguments, options, &encoded);
+    PyObject *status = NULL;
+    if (values) {
+        request.arguments = values;
+        request.argument_count = (size_t)PyList_Size(arguments);
+        request.options = values[request.argument_count];
+        status = PyLong_FromLong(submit(self, &request, env_ids));
+    }
+    free(values);
+    vecenv_buffer_free(&encoded);
+    return status;
+}
+
+typedef struct action_columns {
+    buffer_view *views;
+    vecenv_value *values;
+    Py_ssize_t count;
+} action_columns;
+
+static bool add_column(action_columns *self, PyObject *array)
+{
+    buffer_view *view = &self->views[self->count];
+    vecenv_dtype dtype;
+    if (!view_numbers(array, view, &dtype)) {
+        return false;
+    }
+    self->count++;
+    return view->ndim > 0 && PyBuffer_IsContiguous(view, 'C') &&
+           view_as_value(view, dtype, &self->values[self->count - 1]);
+}
+
+/* False, with nothing sent, unless each is a contiguous array of numbers. */
+static bool submit_columns(learner *self, vecenv_op op, PyObject *arrays, PyObject *env_ids,
+                           vecenv_status *status)
+{
+    Py_ssize_t count = PyTuple_Size(arrays);
+    buffer_view only_view;
+    vecenv_value only_value;
+    action_columns columns = {.views = &only_view, .values = &only_value};
+    if (count > 1) {
+        columns.views = calloc((size_t)count, sizeof(buffer_view));
+        columns.values = calloc((size_t)count, sizeof(vecenv_value));
+    }
+    bool is_plain = columns.views && columns.values;
+    for (Py_ssize_t i = 0; is_plain && i < count; i++) {
+        is_plain = add_column(&columns, PyTuple_GetItem(arrays, i));
+    }
+    vecenv_request request = {
+        .size = sizeof request, .op = op, .actions = columns.values, .action_count = (size_t)count};
+    *status = is_plain ? submit(self, &request, env_ids) : VECENV_E_INVALID;
+    for (Py_ssize_t i = 0; i < columns.count; i++) {
+        PyBuffer_Release(&columns.views[i]);
+    }
+    if (count > 1) {
+        free(columns.views);
+        free(columns.values);
+    }
+    return is_plain;
+}
+
+/* Both take a tuple of arrays, and return None where submit_columns is false. A step is waited for
+ * unless `timeout` is None. */
+
+EXPORT PyObject *bridge_step(PyObject *capsule, PyObject *arrays, PyObject *timeout)
+{
+    learner *self = learner_of(capsule);
+    vecenv_status status;
+    if (!submit_columns(self, VECENV_OP_STEP, arrays, Py_None, &status)) {
+        return new_reference(Py_None);
+    }
+    return status != VECENV_OK || timeout == Py_None
+               ? PyLong_FromLong(status)
+               : wait_for_result(self, PyFloat_AsDouble(timeout));
+}
+
+EXPORT PyObject *bridge_send(PyObject *capsule, PyObject *arrays, PyObject *env_ids)
+{
+    vecenv_status status;
+    return submit_columns(learner_of(capsule), VECENV_OP_SEND, arrays, env_ids, &status)
+               ? PyLong_FromLong(status)
+               : new_reference(Py_None);
+}
+
+EXPORT PyObject *bridge_abandon(PyObject *capsule)
+{
+    vecenv_abandon(learner_of(capsule)->pool);
+    return new_reference(Py_None);
+}

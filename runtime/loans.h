@@ -1,0 +1,31 @@
+/* Lends a slot to the caller, in place of a copy of it.
+ *
+ * The borrower sees the slot through a private mapping. That shows what workers wrote, while the
+ * borrower's own writes go to copies of the pages, and so cannot spoil the last good observations.
+ */
+#ifndef RUNTIME_LOANS_H
+#define RUNTIME_LOANS_H
+
+#include <vecenv/embed.h>
+
+#include "runtime/space.h"
+
+typedef struct lender {
+    bool is_wanted;
+    vecenv_loan *loans[MOST_SLOTS]; /* all NULL if the pool does not lend */
+    int pagemap;
+    uint32_t pause; /* batches to copy before the next loan */
+} lender;
+
+bool loans_are_worthwhile(const vecenv_pool *pool);
+
+/* Needs the segment's descriptor. If it fails, batches are copied. */
+void loans_open(vecenv_pool *pool);
+
+/* Before the slots are unmapped. Loans that are out live on. */
+void loans_close(vecenv_pool *pool);
+
+/* Accepts NULL. */
+bool loan_is_out(const vecenv_loan *loan);
+
+#endif
