@@ -12,7 +12,11 @@ typedef struct builtin_env {
 /* Ends with an entry that has no name. */
 extern const builtin_env builtin_envs[];
 
+extern const vecenv_plugin acrobot_plugin;
 extern const vecenv_plugin cartpole_plugin;
+extern const vecenv_plugin mountain_car_plugin;
+extern const vecenv_plugin mountain_car_continuous_plugin;
+extern const vecenv_plugin pendulum_plugin;
 extern const vecenv_plugin synthetic_plugin;
 
 #endif

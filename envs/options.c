@@ -10,6 +10,7 @@ static bool scalar_as_number(const vecenv_value *value, double *number)
         float f32;
         int64_t i64;
         int32_t i32;
+        uint8_t flag;
     } scalar = {0};
     memcpy(&scalar, value->data, value->size < sizeof scalar ? value->size : sizeof scalar);
     switch (value->dtype) {
@@ -24,6 +25,9 @@ static bool scalar_as_number(const vecenv_value *value, double *number)
         return true;
     case VECENV_INT32:
         *number = scalar.i32;
+        return true;
+    case VECENV_BOOL:
+        *number = scalar.flag;
         return true;
     default:
         return false;
@@ -74,6 +78,23 @@ bool option_integer(vecenv_host *host, const char *name, int64_t low, int64_t hi
     bool is_good = read_number(host, name, (double)low, (double)high, true, &real);
     *number = (int64_t)real;
     return is_good;
+}
+
+bool option_flag(vecenv_host *host, const char *name, bool *flag)
+{
+    vecenv_value value;
+    double given;
+    if (!host->option(host, name, &value) || value.type == VECENV_NONE) {
+        return true;
+    }
+    if (value_as_number(&value, &given) && (given == 0 || given == 1)) {
+        *flag = given == 1;
+        return true;
+    }
+    char message[160];
+    snprintf(message, sizeof message, "%s must be True or False", name);
+    host->fail(host, 0, message);
+    return false;
 }
 
 bool option_choice(vecenv_host *host, const char *name, const char *const *choices, int *index)

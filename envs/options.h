@@ -11,6 +11,7 @@ bool value_as_number(const vecenv_value *value, double *number);
 bool option_real(vecenv_host *host, const char *name, double low, double high, double *number);
 bool option_integer(vecenv_host *host, const char *name, int64_t low, int64_t high,
                     int64_t *number);
+bool option_flag(vecenv_host *host, const char *name, bool *flag);
 
 /* `choices` ends with NULL. */
 bool option_choice(vecenv_host *host, const char *name, const char *const *choices, int *index);

@@ -81,7 +81,7 @@ def test_errors_have_pythons_types(closing):
     envs.reset()
     with pytest.raises(AttributeError):
         envs.get_attr("gravity")
-    with pytest.raises(ValueError, match=r"env 3: .*0 or 1"):
+    with pytest.raises(ValueError, match=r"env 3: .*from 0 to 1, not 2"):
         envs.step([0, 0, 0, 2])
 
 

@@ -1,0 +1,12 @@
+#include "envs/cartpole.h"
+
+#ifdef __x86_64__
+#include "envs/lanes_avx2.h"
+
+#include "envs/cartpole_kernel.h"
+
+TARGET void cartpole_step_avx2(control_block *block, const vecenv_io *io)
+{
+    step_block(block, io);
+}
+#endif
