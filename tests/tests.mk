@@ -46,7 +46,7 @@ include tests/oom/oom.mk
 
 SABOTAGE := $(foreach name,malloc calloc realloc free strdup strndup mmap fork memfd_create \
 	socketpair posix_fallocate pthread_create posix_spawnp,-Wl,--wrap=$(name))
-TEST_OBJECTS := $(call objects,$(wildcard tests/c/*.c))
+TEST_OBJECTS := $(call objects,$(wildcard tests/c/*.c envs/*.c))
 TEST_PLUGINS := $(patsubst tests/c/plugins/%.c,$(BUILD)/%.so,$(wildcard tests/c/plugins/*.c))
 WATCHED_SOURCES := $(wildcard runtime/worker.c runtime/worker_port.c runtime/native.c runtime/replay.c \
 	runtime/checkpoints.c ipc/ring.c ipc/stream.c envs/synthetic.c)
@@ -64,7 +64,7 @@ $(TEST_PLUGINS): $(BUILD)/%.so: $(BUILD)/tests/c/plugins/%.o
 
 $(BUILD)/c-tests: $(TEST_OBJECTS) $(LIBRARY_OBJECTS) | $(BUILD)/vecenv-worker \
 		$(BUILD)/sabotaged-worker $(TEST_PLUGINS)
-	$(LINK) $(SABOTAGE) $^ $(LIBC) -lcriterion -o $@
+	$(LINK) $(SABOTAGE) $^ $(LIBC) -lm -lcriterion -o $@
 
 criterion:
 	@scripts/system-packages gcc libcriterion-dev
