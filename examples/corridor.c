@@ -2,8 +2,11 @@
  *
  *     cc -shared -fPIC corridor.c $(pkg-config --cflags vecenv) -o corridor.so
  *     python -c 'import vecenv; print(vecenv.make_vec("corridor.so", 4, length=5).reset())'
+ *
+ * corridor_check.py tests it.
  */
 #include <stdlib.h>
+#include <string.h>
 #include <vecenv/plugin.h>
 
 enum { LEFT, RIGHT, TIME_LIMIT = 100 };
@@ -60,6 +63,9 @@ static void step(void *argument, const vecenv_io *io)
         if (!io->active[env]) {
             continue;
         }
+        if (actions[env] != LEFT && actions[env] != RIGHT) {
+            self->host->fail(self->host, env, "an action must be 0 or 1");
+        }
         if (actions[env] == RIGHT && own->position < self->length) {
             own->position++;
         } else if (actions[env] == LEFT && own->position > 0) {
@@ -74,6 +80,25 @@ static void step(void *argument, const vecenv_io *io)
     }
 }
 
+static size_t save(void *argument, uint32_t env, void *snapshot, size_t capacity)
+{
+    const block *self = argument;
+    if (capacity >= sizeof(walker)) {
+        memcpy(snapshot, &self->walkers[env], sizeof(walker));
+    }
+    return sizeof(walker);
+}
+
+static bool restore(void *argument, uint32_t env, const void *snapshot, size_t size)
+{
+    block *self = argument;
+    if (size != sizeof(walker)) {
+        return false;
+    }
+    memcpy(&self->walkers[env], snapshot, size);
+    return true;
+}
+
 const vecenv_plugin *vecenv_plugin_entry(void)
 {
     static const vecenv_plugin plugin = {.size = sizeof plugin,
@@ -81,6 +106,8 @@ const vecenv_plugin *vecenv_plugin_entry(void)
                                          .create = create,
                                          .destroy = free,
                                          .reset = reset,
-                                         .step = step};
+                                         .step = step,
+                                         .save = save,
+                                         .restore = restore};
     return &plugin;
 }

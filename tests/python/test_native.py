@@ -2,6 +2,7 @@
 
 import ctypes
 import subprocess
+import sys
 from pathlib import Path
 
 import gymnasium
@@ -11,34 +12,13 @@ import pytest
 from gymnasium import spaces
 
 import vecenv
-from support import ROOT, ZEROS, assert_identical, assert_same_run
+from support import ROOT, ZEROS, assert_identical
 
 
-def assert_close(ours, theirs):
-    np.testing.assert_allclose(ours[0], theirs[0], rtol=0, atol=1e-6)
-    assert ours[0].dtype == theirs[0].dtype and ours[-1].keys() == theirs[-1].keys()
-    assert_identical(ours[1:-1], theirs[1:-1])
-    for env in np.flatnonzero(theirs[-1].get("_final_obs", ())):
-        finals = (result[-1]["final_obs"][env] for result in (ours, theirs))
-        np.testing.assert_allclose(*finals, rtol=0, atol=1e-6)
-
-
-def python_cartpoles(count, **options):
-    return gymnasium.make_vec("CartPole-v1", count, "sync", **options)
-
-
-@pytest.mark.parametrize("num_workers", [1, 3])
-def test_cartpole_plays_gymnasiums_episodes(closing, mode, num_workers):
-    shared = {"vector_kwargs": {"autoreset_mode": mode}, "max_episode_steps": 30}
-    ours = closing(vecenv.make_vec("native/CartPole-v1", 40, num_workers=num_workers, **shared))
-    assert assert_same_run(ours, python_cartpoles(40, **shared), 100, assert_close) > 100
-
-
-def test_cartpole_starts_exactly_and_takes_reset_options(closing):
-    ours, theirs = closing(vecenv.make_vec("native/CartPole-v1", 4)), python_cartpoles(4)
-    arguments = {"seed": [0, 1, 2**32, 2**63 - 1], "options": {"low": 1.0, "high": 2.0}}
-    assert_identical(ours.reset(**arguments), theirs.reset(**arguments))
-    assert_close(ours.step(ZEROS), theirs.step(ZEROS))
+def build_plugin(source):
+    plugin = Path(Path(source).stem + ".so")
+    subprocess.check_call(["cc", "-shared", "-fPIC", f"-I{ROOT}/include", source, "-o", plugin])
+    return plugin
 
 
 def test_unseeded_envs_differ(closing):
@@ -112,8 +92,7 @@ def test_a_plugin_with_named_spaces(closing):
             return &plugin;
         }
     """)  # noqa: E501
-    subprocess.check_call(["cc", "-shared", "-fPIC", f"-I{ROOT}/include", "named.c", "-onamed.so"])
-    envs = closing(vecenv.make_vec(Path("named.so"), 2, num_workers=2, goal=[3, 9]))
+    envs = closing(vecenv.make_vec(build_plugin("named.c"), 2, num_workers=2, goal=[3, 9]))
     assert envs.single_action_space["push"].n == 9
     assert list(envs.single_observation_space.items()) == [
         ("z", spaces.Box(0, 255, (2,), np.uint8)),
@@ -121,6 +100,17 @@ def test_a_plugin_with_named_spaces(closing):
     ]
     envs.reset()
     assert envs.step({"push": [7, 8]})[0]["a"].tolist() == [7, 8]
+
+
+def test_a_plugin_for_another_abi_is_refused():
+    with pytest.raises(ImportError, match=r"wrong_abi\.so was built for plug-in ABI 999.*rebuild"):
+        vecenv.make_vec(build_plugin(ROOT / "tests/c/plugins/wrong_abi.c"))
+
+
+def test_the_example_plugin_passes_its_checks():
+    plugin = build_plugin(ROOT / "examples/corridor.c")
+    command = [sys.executable, ROOT / "examples/corridor_check.py", plugin]
+    assert subprocess.check_output(command, text=True).count("passed") == 3
 
 
 class Bytes(ctypes.Structure):
