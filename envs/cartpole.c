@@ -9,21 +9,37 @@ typedef double reals;
 #define INLINE static inline
 #include "envs/cartpole_motion.h"
 
-static control_outcome step(control_env *env, double action, double sutton_barto_reward)
+static control_outcome move(control_env *env, accelerations of, double sutton_barto_reward)
 {
-    double *state = env->state;
-    double sine = small_sine(state[ANGLE]);
-    double cosine = small_cosine(state[ANGLE]);
-    if (fabs(state[ANGLE]) > SMALL_ANGLE) {
-        sine = sin(state[ANGLE]);
-        cosine = cos(state[ANGLE]);
-    }
-    integrate(state, accelerate((2 * action - 1) * FORCE, sine, cosine, state[SPIN]));
+    integrate(env->state, of);
     cartpole_rewards rewards = cartpole_rewards_for(sutton_barto_reward);
-    if (fabs(state[X]) > LARGEST_X || fabs(state[ANGLE]) > LARGEST_ANGLE) {
+    if (fabs(env->state[X]) > LARGEST_X || fabs(env->state[ANGLE]) > LARGEST_ANGLE) {
         return (control_outcome){env->has_terminated ? rewards.fallen : rewards.falling, true};
     }
     return (control_outcome){rewards.standing, false};
+}
+
+static control_outcome step(control_env *env, double action, double sutton_barto_reward)
+{
+    double angle = env->state[ANGLE];
+    bool is_tilted = fabs(angle) > SMALL_ANGLE;
+    double sine = is_tilted ? sin(angle) : small_sine(angle);
+    double cosine = is_tilted ? cos(angle) : small_cosine(angle);
+    return move(env, accelerate((2 * action - 1) * FORCE, sine, cosine, env->state[SPIN]),
+                sutton_barto_reward);
+}
+
+/* Rounds wherever Gymnasium does, which takes libm and three more divisions. */
+static control_outcome step_exactly(control_env *env, double action, double sutton_barto_reward)
+{
+    double sine = sin(env->state[ANGLE]);
+    double cosine = cos(env->state[ANGLE]);
+    double spin = env->state[SPIN];
+    double push = ((2 * action - 1) * FORCE + POLE_MOMENT * (spin * spin) * sine) / TOTAL_MASS;
+    double inertia = HALF_LENGTH * (4.0 / 3.0 - POLE_MASS * (cosine * cosine) / TOTAL_MASS);
+    double pole = (GRAVITY * sine - cosine * push) / inertia;
+    double cart = push - POLE_MOMENT * pole * cosine / TOTAL_MASS;
+    return move(env, (accelerations){.cart = cart, .pole = pole}, sutton_barto_reward);
 }
 
 static bool read_start(vecenv_host *host, control_range *ranges)
@@ -62,10 +78,18 @@ static control_kernel *kernel_for(int wanted)
 static void *create(vecenv_host *host)
 {
     bool sutton_barto_reward = false;
+    bool is_exact = false;
     int simd = AUTO;
-    if (!option_flag(host, "sutton_barto_reward", &sutton_barto_reward) ||
+    if (!option_flag(host, "exact", &is_exact) ||
+        !option_flag(host, "sutton_barto_reward", &sutton_barto_reward) ||
         !option_choice(host, "simd", simd_names, &simd)) {
         return NULL;
+    }
+    if (is_exact) {
+        static control_task exact_task;
+        exact_task = task;
+        exact_task.step = step_exactly;
+        return control_create(host, &exact_task, sutton_barto_reward, NULL);
     }
     control_kernel *kernel = kernel_for(simd);
     if (!kernel) {

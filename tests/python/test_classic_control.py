@@ -135,6 +135,12 @@ def test_a_spinning_pendulum_keeps_every_bit(pair, options):
     assert_same_states(ours, theirs)
 
 
+def test_an_exact_pole_keeps_every_bit_up_to_its_time_limit(native):
+    ours, theirs = native(CARTPOLE, 9, exact=True), gymnasium.make_vec(CARTPOLE, 9, "sync")
+    assert drive_both(CARTPOLE, ours, theirs, 530) == (0, 9)
+    assert_same_states(ours, theirs)
+
+
 def test_a_balanced_pole_stays_close_for_200_steps(pair):
     assert drive_both(CARTPOLE, *pair(CARTPOLE, 19), 200) == (0, 0)
 
