@@ -33,6 +33,15 @@ spinner spinner_for(spin_style style)
     return (spinner){.yields = style.yields, .longest = longest, .budget = longest};
 }
 
+int32_t publish_core(_Atomic int32_t *core)
+{
+    int32_t own = sched_getcpu();
+    if (atomic_load_explicit(core, memory_order_relaxed) != own) {
+        atomic_store_explicit(core, own, memory_order_relaxed);
+    }
+    return own;
+}
+
 static void relax(void)
 {
 #if defined(__x86_64__)
@@ -51,7 +60,7 @@ bool spinner_spin(spinner *self)
     if (now - self->began >= self->budget) {
         return false;
     }
-    if (self->yields) {
+    if (self->yields || self->shares_core) {
         sched_yield();
     } else {
         for (int i = 0; i < PAUSES_PER_SPIN; i++) {

@@ -36,12 +36,16 @@ typedef struct spin_style {
 
 typedef struct spinner {
     bool yields;
+    bool shares_core; /* with a process that it waits for, which holding the core would stall */
     double longest;
     double budget; /* seconds to spin in this wait */
     double began;  /* 0 between waits */
 } spinner;
 
 spinner spinner_for(spin_style style);
+
+/* Returns the caller's core, having stored it if it changed. The line otherwise stays shared. */
+int32_t publish_core(_Atomic int32_t *core);
 
 /* Spins once. False when it is time to sleep. */
 bool spinner_spin(spinner *self);

@@ -38,8 +38,12 @@ void link_wake_workers(vecenv_pool *pool)
     }
     bell_fence();
     uint32_t groups = 0;
+    int32_t core = publish_core(&pool->hall->learner_core);
+    pool->spinner.shares_core = false;
     for (worker_link *link; (link = pool->to_wake); pool->to_wake = link->next_to_wake) {
         link->is_to_wake = false;
+        pool->spinner.shares_core |=
+            atomic_load_explicit(&link->channel->worker_core, memory_order_relaxed) == core;
         if (atomic_load_explicit(&link->channel->worker_asleep, memory_order_relaxed)) {
             groups |= bell_group(link->index);
         }

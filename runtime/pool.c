@@ -10,6 +10,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "envs/grains.h"
 #include "ipc/clock.h"
 #include "runtime/cores.h"
 #include "runtime/memory.h"
@@ -157,7 +158,7 @@ static vecenv_status share(vecenv_pool *pool, size_t offset, size_t size, mappin
                  : VECENV_OK;
 }
 
-static bool fill_tables(vecenv_pool *pool, cores machine)
+static bool fill_tables(vecenv_pool *pool)
 {
     uint32_t workers = pool->config.num_workers;
     uint32_t envs = pool->config.num_envs;
@@ -166,7 +167,7 @@ static bool fill_tables(vecenv_pool *pool, cores machine)
     pool->hall->num_envs = envs;
     pool->hall->num_workers = workers;
     pool->hall->learner = pool->owner;
-    pool->hall->spin = cores_spin_style(machine, workers + 1);
+    pool->hall->spin = cores_spin_style(cores_find(""), workers + 1);
     pool->spinner = spinner_for(pool->hall->spin);
     for (uint32_t i = 0; i < workers; i++) {
         uint32_t first_env = first_env_of(i, workers, envs);
@@ -236,6 +237,18 @@ static vecenv_status post_settings(vecenv_pool *pool)
     return failed ? pool_out_of_memory(pool) : VECENV_OK;
 }
 
+uint32_t vecenv_auto_workers(const char *env, uint32_t num_envs)
+{
+    uint32_t worthwhile = num_envs;
+    for (size_t i = 0; env && i < sizeof builtin_grains / sizeof builtin_grains[0]; i++) {
+        if (strcmp(env, builtin_grains[i].name) == 0) {
+            worthwhile = num_envs > builtin_grains[i].envs ? num_envs / builtin_grains[i].envs : 1;
+        }
+    }
+    uint32_t usable = cores_usable(cores_find(""));
+    return usable < worthwhile ? usable : worthwhile;
+}
+
 static vecenv_status build(vecenv_pool *pool, const vecenv_config *given)
 {
     vecenv_config *config = &pool->config;
@@ -245,8 +258,9 @@ static vecenv_status build(vecenv_pool *pool, const vecenv_config *given)
                          "vecenv_default_config()",
                          VECENV_VERSION);
     }
-    cores machine = cores_find("");
-    config->num_workers = config->num_workers ? config->num_workers : cores_usable(machine);
+    if (config->num_workers == 0) {
+        config->num_workers = vecenv_auto_workers(config->env, config->num_envs);
+    }
     if (config->num_workers > config->num_envs) {
         config->num_workers = config->num_envs;
     }
@@ -273,7 +287,7 @@ static vecenv_status build(vecenv_pool *pool, const vecenv_config *given)
     if (status != VECENV_OK) {
         return status;
     }
-    return fill_tables(pool, machine) ? post_settings(pool) : pool_out_of_memory(pool);
+    return fill_tables(pool) ? post_settings(pool) : pool_out_of_memory(pool);
 }
 
 vecenv_status vecenv_create(const vecenv_config *config, vecenv_pool **out)
@@ -402,11 +416,6 @@ void vecenv_close(vecenv_pool *pool)
     free(pool->crash_dir);
     free(pool->env_name);
     free(pool);
-}
-
-uint32_t vecenv_usable_cores(void)
-{
-    return cores_usable(cores_find(""));
 }
 
 const char *vecenv_version(void)

@@ -36,6 +36,7 @@ typedef struct shared_hall {
 
     /* Bumped by the supervisor, so that the learner need not poll its socket on every step. */
     alignas(CACHE_LINE) _Atomic uint32_t notices;
+    _Atomic int32_t learner_core; /* learner */
 } shared_hall;
 
 /* Written by the worker alone, once the supervisor has cleared it for a new process. */
@@ -59,6 +60,7 @@ typedef struct shared_channel {
     _Atomic uint32_t closing;                  /* supervisor: SUPERVISORS_ORDER */
     _Atomic uint32_t condemned;                /* likewise */
     _Atomic uint32_t worker_asleep;            /* worker */
+    _Atomic int32_t worker_core;               /* likewise */
     _Atomic uint32_t learner_asleep;           /* set by the learner, cleared by the worker */
     _Atomic uint64_t ceiling; /* supervisor: anonymous bytes that it should retire before, or 0 */
 

@@ -216,6 +216,9 @@ static stream_state try_receive(worker_port *port)
 bool port_receive(worker_port *port)
 {
     homing_return(&port->homing);
+    port->spinner.shares_core =
+        publish_core(&port->channel->worker_core) ==
+        atomic_load_explicit(&port->hall->learner_core, memory_order_relaxed);
     return persist(port, try_receive, STREAM_WAITING);
 }
 

@@ -36,7 +36,7 @@ vecenv_status vecenv_launch_fork(vecenv_pool *pool, pid_t (*fork_process)(void),
 void vecenv_set_recipe(vecenv_pool *pool, vecenv_bytes recipe);
 
 /* What num_workers = 0 stands for. */
-uint32_t vecenv_usable_cores(void);
+uint32_t vecenv_auto_workers(const char *env, uint32_t num_envs);
 
 /* The caller was interrupted: a reset may discard the request that is under way, and if none is,
  * the last batch counts as never delivered. */

@@ -75,7 +75,7 @@ typedef struct vecenv_config {
     const char *env;      /* "native/CartPole-v1", or the path of a plug-in */
     vecenv_bytes options; /* an encoded map for the env, or nothing */
     uint32_t num_envs;
-    uint32_t num_workers; /* 0: one a core, by affinity and CPU quota; never above num_envs */
+    uint32_t num_workers; /* 0: one a usable core, if the envs are worth it; never above num_envs */
     vecenv_autoreset autoreset;
     vecenv_on_fault on_fault;
     uint32_t max_restarts;    /* per worker, in a row with no finished episode or 100 steps */

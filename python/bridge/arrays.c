@@ -1,15 +1,48 @@
-/* NumPy arrays, reached through the buffer protocol so that no NumPy header is needed. */
+/* NumPy arrays, with no NumPy header. They are reached directly under the two ABIs that are known
+ * here, which is several times quicker, and otherwise through the buffer protocol. */
 #include "bridge.h"
 
 lent_objects lent;
+
+enum {
+    ABI_FUNCTION = 0,
+    NEW_ARRAY_FUNCTION = 94,
+    NUMPY_1_ABI = 0x01000009,
+    NUMPY_2_ABI = 0x02000000
+};
+
+typedef struct numpy_array {
+    PyObject head;
+    void *data;
+    int ndim;
+    Py_ssize_t *shape;
+    Py_ssize_t *strides;
+    PyObject *base;
+    PyObject *dtype;
+} numpy_array;
+
+/* PyArray_NewFromDescr, which takes over a reference to the dtype. NULL under an unknown ABI. */
+static PyObject *(*new_numpy_array)(PyObject *type, PyObject *dtype, int ndim,
+                                    const Py_ssize_t *shape, const Py_ssize_t *strides, void *data,
+                                    int flags, PyObject *source);
+
+/* Takes the capsule of NumPy's functions, or None. */
+EXPORT PyObject *bridge_use_numpy_api(PyObject *capsule)
+{
+    void **functions =
+        PyCapsule_IsValid(capsule, NULL) ? PyCapsule_GetPointer(capsule, NULL) : NULL;
+    unsigned abi = functions ? ((unsigned (*)(void))functions[ABI_FUNCTION])() : 0;
+    new_numpy_array =
+        abi == NUMPY_1_ABI || abi == NUMPY_2_ABI ? functions[NEW_ARRAY_FUNCTION] : NULL;
+    return PyBool_FromLong(new_numpy_array != NULL);
+}
 
 EXPORT PyObject *bridge_init(PyObject *objects)
 {
     PyObject *dtypes;
     PyObject *scalar_types;
-    if (!PyArg_ParseTuple(objects, "OOOOOOOO", &lent.ndarray, &lent.empty, &lent.zeros,
-                          &lent.object_dtype, &dtypes, &scalar_types, &lent.loads,
-                          &lent.merge_mixed)) {
+    if (!PyArg_ParseTuple(objects, "OOOOOOO", &lent.ndarray, &lent.empty, &lent.object_dtype,
+                          &dtypes, &scalar_types, &lent.loads, &lent.merge_mixed)) {
         return NULL;
     }
     Py_IncRef(objects);
@@ -40,21 +73,45 @@ static bool read_format(const buffer_view *view, vecenv_dtype *dtype)
     return true;
 }
 
-static bool is_numpy_number(PyObject *type)
+static bool find_dtype(PyObject *const *table, PyObject *wanted, vecenv_dtype *dtype)
 {
     for (size_t i = DTYPE_COUNT; i-- > 0;) {
-        if (type == lent.scalar_types[i]) {
+        if (table[i] == wanted) {
+            *dtype = (vecenv_dtype)i;
             return true;
         }
     }
     return false;
 }
 
+/* The view holds no reference. A scalar's value follows its head. */
+static void view_directly(PyObject *object, bool is_array, vecenv_dtype dtype, buffer_view *view)
+{
+    const numpy_array *array = (const numpy_array *)object;
+    Py_ssize_t item_size = (Py_ssize_t)vecenv_dtype_size(dtype);
+    *view = (buffer_view){.data = object + 1, .size = item_size, .item_size = item_size};
+    if (is_array) {
+        view->data = array->data;
+        view->ndim = array->ndim;
+        view->shape = array->shape;
+        view->strides = array->strides;
+    }
+    for (int axis = 0; axis < view->ndim; axis++) {
+        view->size *= view->shape[axis];
+    }
+}
+
 bool view_numbers(PyObject *object, buffer_view *view, vecenv_dtype *dtype)
 {
     PyObject *type = (PyObject *)Py_TYPE(object);
-    if (type != lent.ndarray && !is_numpy_number(type)) {
+    bool is_array = type == lent.ndarray;
+    if (!is_array && !find_dtype(lent.scalar_types, type, dtype)) {
         return false;
+    }
+    if (new_numpy_array &&
+        (!is_array || find_dtype(lent.dtypes, ((numpy_array *)object)->dtype, dtype))) {
+        view_directly(object, is_array, *dtype, view);
+        return true;
     }
     if (PyObject_GetBuffer(object, view, VIEW_DESCRIBED) != 0) {
         PyErr_Clear();
@@ -94,10 +151,22 @@ PyObject *array_shape(Py_ssize_t rows, uint32_t ndim, const uint32_t *shape)
     return tuple;
 }
 
-PyObject *array_new(PyObject *constructor, PyObject *shape, vecenv_dtype dtype, void **data)
+PyObject *array_new(Py_ssize_t rows, uint32_t ndim, const uint32_t *shape, vecenv_dtype dtype,
+                    void **data)
 {
+    if (new_numpy_array) {
+        Py_ssize_t axes[VECENV_MAX_DIMS + 1] = {rows};
+        for (uint32_t axis = 0; axis < ndim; axis++) {
+            axes[axis + 1] = shape[axis];
+        }
+        PyObject *array =
+            new_numpy_array(lent.ndarray, new_reference(lent.dtypes[dtype]),
+                            (int)ndim + (rows >= 0), axes + (rows < 0), NULL, NULL, 0, NULL);
+        *data = array ? ((numpy_array *)array)->data : NULL;
+        return array;
+    }
     PyObject *array =
-        shape ? PyObject_CallFunctionObjArgs(constructor, shape, lent.dtypes[dtype], NULL) : NULL;
+        PyObject_CallFunction(lent.empty, "NO", array_shape(rows, ndim, shape), lent.dtypes[dtype]);
     buffer_view view;
     if (!array || PyObject_GetBuffer(array, &view, VIEW_BYTES) != 0) {
         release(array);

@@ -1,26 +1,6 @@
 /* Turns the result of a reset, a step or a recv into Python objects. */
 #include "learner.h"
 
-static PyObject *column_shapes(const vecenv_pool *pool, size_t rows)
-{
-    size_t count = 0;
-    while (vecenv_observation_leaf(pool, count)) {
-        count++;
-    }
-    PyObject *shapes = PyTuple_New((Py_ssize_t)count + 1);
-    for (size_t i = 0; shapes && i <= count; i++) {
-        const vecenv_leaf *leaf = vecenv_observation_leaf(pool, i);
-        PyObject *shape =
-            array_shape((Py_ssize_t)rows, leaf ? leaf->ndim : 0, leaf ? leaf->shape : NULL);
-        if (!shape) {
-            release(shapes);
-            return NULL;
-        }
-        PyTuple_SetItem(shapes, (Py_ssize_t)i, shape);
-    }
-    return shapes;
-}
-
 EXPORT PyObject *bridge_set_targets(PyObject *capsule, PyObject *targets)
 {
     learner *self = learner_of(capsule);
@@ -41,12 +21,12 @@ static void copy_column(void *out, const void *column, size_t size, vecenv_dtype
     }
 }
 
-static PyObject *new_column(PyObject *shape, const void *column, size_t size, vecenv_dtype dtype)
+static PyObject *new_vector(const void *column, size_t rows, vecenv_dtype dtype)
 {
     void *data;
-    PyObject *array = array_new(lent.empty, shape, dtype, &data);
+    PyObject *array = array_new((Py_ssize_t)rows, 0, NULL, dtype, &data);
     if (array) {
-        copy_column(data, column, size, dtype);
+        copy_column(data, column, rows * vecenv_dtype_size(dtype), dtype);
     }
     return array;
 }
@@ -67,43 +47,36 @@ static PyObject *fill_target(PyObject *array, const void *column, size_t size, v
     return fits ? new_reference(array) : NULL;
 }
 
-static PyObject *gathered_column(const vecenv_pool *pool, size_t index, PyObject *shape,
-                                 size_t size)
-{
-    void *data;
-    vecenv_dtype dtype = vecenv_observation_leaf(pool, index)->dtype;
-    PyObject *array = array_new(lent.empty, shape, dtype, &data);
-    if (array) {
-        vecenv_gather(pool, index, data);
-    }
-    if (array && dtype == VECENV_BOOL) {
-        copy_column(data, data, size, dtype);
-    }
-    return array;
-}
-
 static PyObject *observation_column(const learner *self, const vecenv_result *result, size_t index,
                                     PyObject *borrower)
 {
     const vecenv_leaf *leaf = vecenv_observation_leaf(self->pool, index);
-    PyObject *shape = PyTuple_GetItem(self->shapes, (Py_ssize_t)index);
     size_t size = leaf->row_size * result->count;
-    if (result->env_ids) {
-        return gathered_column(self->pool, index, shape, size);
-    }
-    if (self->targets) {
+    if (self->targets && !result->env_ids) {
         return fill_target(PyTuple_GetItem(self->targets, (Py_ssize_t)index),
                            result->observations[index], size, leaf->dtype);
     }
-    PyObject *array = borrower ? borrowed_column(borrower, self->pool, index, shape) : NULL;
-    return array || PyErr_Occurred()
-               ? array
-               : new_column(shape, result->observations[index], size, leaf->dtype);
+    PyObject *array = borrower ? borrowed_column(borrower, self->pool, index) : NULL;
+    if (array || PyErr_Occurred()) {
+        return array;
+    }
+    void *data;
+    array = array_new((Py_ssize_t)result->count, leaf->ndim, leaf->shape, leaf->dtype, &data);
+    if (array && result->env_ids) {
+        vecenv_gather(self->pool, index, data);
+    }
+    if (array && (!result->env_ids || leaf->dtype == VECENV_BOOL)) {
+        copy_column(data, result->env_ids ? data : result->observations[index], size, leaf->dtype);
+    }
+    return array;
 }
 
 static PyObject *observation_columns(const learner *self, const vecenv_result *result)
 {
-    Py_ssize_t count = PyTuple_Size(self->shapes) - 1;
+    Py_ssize_t count = 0;
+    while (vecenv_observation_leaf(self->pool, (size_t)count)) {
+        count++;
+    }
     PyObject *borrower = borrow_batch(self->pool);
     PyObject *columns = PyErr_Occurred() ? NULL : PyTuple_New(count);
     for (Py_ssize_t i = 0; columns && i < count; i++) {
@@ -136,24 +109,21 @@ enum {
 static PyObject *batch_part(const learner *self, const vecenv_result *result, int part)
 {
     size_t count = result->count;
-    PyObject *shape = PyTuple_GetItem(self->shapes, PyTuple_Size(self->shapes) - 1);
     switch (part) {
     case COLUMNS:
         return observation_columns(self, result);
     case REWARDS:
-        return new_column(shape, result->rewards, count * sizeof(double), VECENV_FLOAT64);
+        return new_vector(result->rewards, count, VECENV_FLOAT64);
     case TERMINATED:
-        return new_column(shape, result->terminated, count, VECENV_BOOL);
+        return new_vector(result->terminated, count, VECENV_BOOL);
     case TRUNCATED:
-        return new_column(shape, result->truncated, count, VECENV_BOOL);
+        return new_vector(result->truncated, count, VECENV_BOOL);
     case ENV_IDS:
-        return result->env_ids
-                   ? new_column(shape, result->env_ids, count * sizeof(int32_t), VECENV_INT32)
-                   : new_reference(Py_None);
+        return result->env_ids ? new_vector(result->env_ids, count, VECENV_INT32)
+                               : new_reference(Py_None);
     case FAULT_IDS:
-        return result->fault_ids
-                   ? new_column(shape, result->fault_ids, count * sizeof(uint64_t), VECENV_UINT64)
-                   : new_reference(Py_None);
+        return result->fault_ids ? new_vector(result->fault_ids, count, VECENV_UINT64)
+                                 : new_reference(Py_None);
     case HAS_EVENTS:
         return PyBool_FromLong(self->events.size > 0);
     case INFOS:
@@ -165,12 +135,7 @@ static PyObject *batch_part(const learner *self, const vecenv_result *result, in
 
 PyObject *build_batch(learner *self, const vecenv_result *result)
 {
-    if (!self->shapes || self->shape_rows != result->count) {
-        release(self->shapes);
-        self->shapes = column_shapes(self->pool, result->count);
-        self->shape_rows = result->count;
-    }
-    PyObject *batch = self->shapes ? PyTuple_New(BATCH_SIZE) : NULL;
+    PyObject *batch = PyTuple_New(BATCH_SIZE);
     for (int part = 0; batch && part < BATCH_SIZE; part++) {
         PyObject *item = batch_part(self, result, part);
         if (!item) {

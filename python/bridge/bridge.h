@@ -39,7 +39,6 @@ enum { DTYPE_COUNT = VECENV_FLOAT64 + 1, DEEPEST_VALUE = 100 };
 typedef struct lent_objects {
     PyObject *ndarray;
     PyObject *empty;
-    PyObject *zeros;
     PyObject *object_dtype;
     PyObject *dtypes[DTYPE_COUNT];
     PyObject *scalar_types[DTYPE_COUNT];
@@ -68,9 +67,12 @@ bool view_numbers(PyObject *object, buffer_view *view, vecenv_dtype *dtype);
 /* Describes a view as an array token. False if it has too many axes or elements. */
 bool view_as_value(const buffer_view *view, vecenv_dtype dtype, vecenv_value *value);
 
-/* `rows` is an extra first axis, or negative for none. Calls numpy.empty or numpy.zeros. */
+/* `rows` is an extra first axis, or negative for none. */
 PyObject *array_shape(Py_ssize_t rows, uint32_t ndim, const uint32_t *shape);
-PyObject *array_new(PyObject *constructor, PyObject *shape, vecenv_dtype dtype, void **data);
+
+/* Likewise. Its elements are not set. */
+PyObject *array_new(Py_ssize_t rows, uint32_t ndim, const uint32_t *shape, vecenv_dtype dtype,
+                    void **data);
 
 /* codec.c. Whatever C cannot read is pickled by `dumps`. */
 

@@ -159,17 +159,17 @@ bool encode_info(PyObject *info, PyObject *dumps, vecenv_buffer *out)
 PyObject *decode_array(const vecenv_value *value)
 {
     void *data;
-    PyObject *shape = array_shape(-1, value->ndim, value->shape);
-    PyObject *array = array_new(lent.empty, shape, value->dtype, &data);
+    PyObject *array = array_new(-1, value->ndim, value->shape, value->dtype, &data);
     if (array) {
         memcpy(data, value->data, value->size);
     }
     if (array && value->type == VECENV_SCALAR) {
-        PyObject *scalar = PyObject_GetItem(array, shape);
+        PyObject *no_index = PyTuple_New(0);
+        PyObject *scalar = PyObject_GetItem(array, no_index);
+        release(no_index);
         release(array);
         array = scalar;
     }
-    release(shape);
     return array;
 }
 

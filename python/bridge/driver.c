@@ -231,7 +231,10 @@ static bool read_reward(python_driver *self, PyObject *reward, double *out)
 static bool read_flag(PyObject *flag, uint8_t *out)
 {
     int truth = PyObject_IsTrue(flag);
-    *out = truth > 0;
+    /* One cache line holds the flags of many workers, and stays shared while none writes to it. */
+    if (*out != (truth > 0)) {
+        *out = truth > 0;
+    }
     return truth >= 0;
 }
 

@@ -161,12 +161,22 @@ static PyObject *build_mixed(const table *self, const column *own)
     return cells ? PyObject_CallFunction(lent.merge_mixed, "NI", cells, self->num_envs) : NULL;
 }
 
+static bool has_every_env(const table *self, const column *own)
+{
+    bool all = own->count == self->num_envs;
+    for (size_t i = 0; all && i < own->count; i++) {
+        all = own->cells[i].env == i;
+    }
+    return all;
+}
+
 static PyObject *build_numbers(const table *self, const column *own, const vecenv_value *first)
 {
     void *data;
-    PyObject *shape = array_shape(self->num_envs, first->ndim, first->shape);
-    PyObject *array = array_new(lent.zeros, shape, first->dtype, &data);
-    release(shape);
+    PyObject *array = array_new(self->num_envs, first->ndim, first->shape, first->dtype, &data);
+    if (array && !has_every_env(self, own)) {
+        memset(data, 0, self->num_envs * first->size);
+    }
     for (size_t i = 0; array && i < own->count; i++) {
         int64_t storage;
         vecenv_value token = token_of(&own->cells[i]);
@@ -234,9 +244,10 @@ static PyObject *build_column(const table *self, const column *own)
 static PyObject *build_mask(const table *self, const column *own)
 {
     void *data;
-    PyObject *shape = PyLong_FromLong(self->num_envs);
-    PyObject *mask = array_new(lent.zeros, shape, VECENV_BOOL, &data);
-    release(shape);
+    PyObject *mask = array_new(self->num_envs, 0, NULL, VECENV_BOOL, &data);
+    if (mask) {
+        memset(data, 0, self->num_envs);
+    }
     for (size_t i = 0; mask && i < own->count; i++) {
         ((uint8_t *)data)[own->cells[i].env] = 1;
     }

@@ -24,7 +24,6 @@ static void destroy(PyObject *capsule)
     vecenv_close(self->pool);
     release(self->dumps);
     release(self->submissions);
-    release(self->shapes);
     release(self->targets);
     vecenv_buffer_free(&self->events);
     free(self);
@@ -73,6 +72,7 @@ EXPORT PyObject *bridge_create(PyObject *settings, PyObject *options, PyObject *
     if (read_settings(settings, &config) && encode_info(options, dumps, &encoded) &&
         encode(recipe, dumps, &encoded_recipe)) {
         config.options = (vecenv_bytes){encoded.data, encoded.size};
+        self->is_native = config.env != NULL;
         config.on_event = keep_event;
         config.event_context = self;
         vecenv_status status = vecenv_create(&config, &self->pool);
@@ -127,9 +127,14 @@ EXPORT PyObject *bridge_launch_fork(PyObject *capsule)
                               : PyLong_FromLong(status);
 }
 
-EXPORT PyObject *bridge_usable_cores(void)
+/* Takes a native env's name or None, and the number of envs. */
+EXPORT PyObject *bridge_auto_workers(PyObject *fields)
 {
-    return PyLong_FromLong(vecenv_usable_cores());
+    const char *env;
+    uint32_t num_envs;
+    return PyArg_ParseTuple(fields, "zI", &env, &num_envs)
+               ? PyLong_FromLong(vecenv_auto_workers(env, num_envs))
+               : NULL;
 }
 
 /* The pending op, the last message, and the fault behind it. */
@@ -152,9 +157,7 @@ EXPORT PyObject *bridge_worker_pids(PyObject *capsule)
 {
     vecenv_pool *pool = learner_of(capsule)->pool;
     void *pids;
-    PyObject *shape = PyLong_FromLong(vecenv_num_envs(pool));
-    PyObject *array = array_new(lent.zeros, shape, VECENV_INT32, &pids);
-    release(shape);
+    PyObject *array = array_new(vecenv_num_envs(pool), 0, NULL, VECENV_INT32, &pids);
     if (array) {
         PyThreadState *thread = PyEval_SaveThread();
         vecenv_worker_pids(pool, pids);

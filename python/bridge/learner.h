@@ -11,8 +11,7 @@ typedef struct learner {
     PyObject *dumps;
     /* A bytearray of one byte, which changes with each request sent and each batch received. */
     PyObject *submissions;
-    PyObject *shapes; /* of the observation columns, and last of the rewards */
-    size_t shape_rows;
+    bool is_native;
     PyObject *targets;    /* with copy=False, the arrays that every batch is written to */
     vecenv_buffer events; /* the message and the stack of each that is yet to be logged */
 } learner;
@@ -32,6 +31,6 @@ PyObject *build_batch(learner *self, const vecenv_result *result);
 PyObject *borrow_batch(vecenv_pool *pool);
 
 /* NULL, perhaps with an exception, if the column must be copied. */
-PyObject *borrowed_column(PyObject *self, const vecenv_pool *pool, size_t leaf, PyObject *shape);
+PyObject *borrowed_column(PyObject *self, const vecenv_pool *pool, size_t leaf);
 
 #endif

@@ -53,12 +53,14 @@ PyObject *borrow_batch(vecenv_pool *pool)
     return self;
 }
 
-PyObject *borrowed_column(PyObject *self, const vecenv_pool *pool, size_t leaf, PyObject *shape)
+PyObject *borrowed_column(PyObject *self, const vecenv_pool *pool, size_t leaf)
 {
     size_t offset;
     if (!vecenv_loan_offset(pool, leaf, &offset)) {
         return NULL;
     }
-    PyObject *dtype = lent.dtypes[vecenv_observation_leaf(pool, leaf)->dtype];
-    return PyObject_CallFunction(lent.ndarray, "OOOn", shape, dtype, self, (Py_ssize_t)offset);
+    const vecenv_leaf *own = vecenv_observation_leaf(pool, leaf);
+    return PyObject_CallFunction(lent.ndarray, "NOOn",
+                                 array_shape(vecenv_num_envs(pool), own->ndim, own->shape),
+                                 lent.dtypes[own->dtype], self, (Py_ssize_t)offset);
 }

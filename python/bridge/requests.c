@@ -6,12 +6,17 @@ static void count_submission(const learner *self)
     ++*(uint8_t *)PyByteArray_AsString(self->submissions);
 }
 
+static size_t id_count(PyObject *env_ids)
+{
+    return (size_t)PyBytes_Size(env_ids) / sizeof(uint32_t);
+}
+
 /* `env_ids` is None, or the bytes of an array of uint32. */
 static vecenv_status submit(learner *self, vecenv_request *request, PyObject *env_ids)
 {
     if (env_ids != Py_None) {
         request->env_ids = (const uint32_t *)PyBytes_AsString(env_ids);
-        request->env_count = (size_t)PyBytes_Size(env_ids) / sizeof(uint32_t);
+        request->env_count = id_count(env_ids);
     }
     vecenv_status status = vecenv_submit(self->pool, request);
     if (status == VECENV_OK) {
@@ -40,10 +45,11 @@ EXPORT PyObject *bridge_wait(PyObject *capsule, PyObject *timeout)
     return wait_for_result(learner_of(capsule), PyFloat_AsDouble(timeout));
 }
 
-EXPORT PyObject *bridge_recv(PyObject *capsule, PyObject *timeout)
+static PyObject *receive(PyObject *module, PyObject *const *arguments, Py_ssize_t count)
 {
-    learner *self = learner_of(capsule);
-    double seconds = PyFloat_AsDouble(timeout);
+    (void)module, (void)count;
+    learner *self = learner_of(arguments[0]);
+    double seconds = PyFloat_AsDouble(arguments[1]);
     PyThreadState *thread = PyEval_SaveThread();
     vecenv_status status = vecenv_recv_in_place(self->pool, seconds);
     PyEval_RestoreThread(thread);
@@ -115,6 +121,13 @@ typedef struct action_columns {
     Py_ssize_t count;
 } action_columns;
 
+static bool is_column_of(const vecenv_value *column, const vecenv_leaf *leaf, size_t rows)
+{
+    return leaf && column->dtype == leaf->dtype && column->ndim == leaf->ndim + 1 &&
+           column->shape[0] == rows &&
+           memcmp(column->shape + 1, leaf->shape, leaf->ndim * sizeof *leaf->shape) == 0;
+}
+
 static bool add_column(action_columns *self, PyObject *array)
 {
     buffer_view *view = &self->views[self->count];
@@ -127,11 +140,13 @@ static bool add_column(action_columns *self, PyObject *array)
            view_as_value(view, dtype, &self->values[self->count - 1]);
 }
 
-/* False, with nothing sent, unless each is a contiguous array of numbers. */
+/* False, with nothing sent, unless each is a contiguous array of numbers, and for a native env
+ * has just its leaf's dtype and shape. */
 static bool submit_columns(learner *self, vecenv_op op, PyObject *arrays, PyObject *env_ids,
                            vecenv_status *status)
 {
     Py_ssize_t count = PyTuple_Size(arrays);
+    size_t rows = env_ids == Py_None ? vecenv_num_envs(self->pool) : id_count(env_ids);
     buffer_view only_view;
     vecenv_value only_value;
     action_columns columns = {.views = &only_view, .values = &only_value};
@@ -141,7 +156,10 @@ static bool submit_columns(learner *self, vecenv_op op, PyObject *arrays, PyObje
     }
     bool is_plain = columns.views && columns.values;
     for (Py_ssize_t i = 0; is_plain && i < count; i++) {
-        is_plain = add_column(&columns, PyTuple_GetItem(arrays, i));
+        is_plain =
+            add_column(&columns, PyTuple_GetItem(arrays, i)) &&
+            (!self->is_native ||
+             is_column_of(&columns.values[i], vecenv_action_leaf(self->pool, (size_t)i), rows));
     }
     vecenv_request request = {
         .size = sizeof request, .op = op, .actions = columns.values, .action_count = (size_t)count};
@@ -156,14 +174,16 @@ static bool submit_columns(learner *self, vecenv_op op, PyObject *arrays, PyObje
     return is_plain;
 }
 
-/* Both take a tuple of arrays, and return None where submit_columns is false. A step is waited for
- * unless `timeout` is None. */
+/* Both take the handle and a tuple of arrays, and return None where submit_columns is false. Last
+ * comes a step's timeout, or None not to wait; or a send's env ids. */
 
-EXPORT PyObject *bridge_step(PyObject *capsule, PyObject *arrays, PyObject *timeout)
+static PyObject *step(PyObject *module, PyObject *const *arguments, Py_ssize_t count)
 {
-    learner *self = learner_of(capsule);
+    (void)module, (void)count;
+    learner *self = learner_of(arguments[0]);
+    PyObject *timeout = arguments[2];
     vecenv_status status;
-    if (!submit_columns(self, VECENV_OP_STEP, arrays, Py_None, &status)) {
+    if (!submit_columns(self, VECENV_OP_STEP, arguments[1], Py_None, &status)) {
         return new_reference(Py_None);
     }
     return status != VECENV_OK || timeout == Py_None
@@ -171,12 +191,28 @@ EXPORT PyObject *bridge_step(PyObject *capsule, PyObject *arrays, PyObject *time
                : wait_for_result(self, PyFloat_AsDouble(timeout));
 }
 
-EXPORT PyObject *bridge_send(PyObject *capsule, PyObject *arrays, PyObject *env_ids)
+static PyObject *send(PyObject *module, PyObject *const *arguments, Py_ssize_t count)
 {
+    (void)module, (void)count;
     vecenv_status status;
-    return submit_columns(learner_of(capsule), VECENV_OP_SEND, arrays, env_ids, &status)
+    return submit_columns(learner_of(arguments[0]), VECENV_OP_SEND, arguments[1], arguments[2],
+                          &status)
                ? PyLong_FromLong(status)
                : new_reference(Py_None);
+}
+
+/* Built-in functions, since a call through ctypes costs as much as a small native step. */
+EXPORT PyObject *bridge_hot_functions(void)
+{
+    /* METH_FASTCALL, which works in 3.9 but is in the limited API only from 3.10. */
+    enum { TAKES_VECTOR = 0x80 };
+    static PyMethodDef functions[] = {
+        {"step", (PyCFunction)(void (*)(void))step, TAKES_VECTOR, NULL},
+        {"send", (PyCFunction)(void (*)(void))send, TAKES_VECTOR, NULL},
+        {"recv", (PyCFunction)(void (*)(void))receive, TAKES_VECTOR, NULL}};
+    return Py_BuildValue("NNN", PyCFunction_NewEx(&functions[0], NULL, NULL),
+                         PyCFunction_NewEx(&functions[1], NULL, NULL),
+                         PyCFunction_NewEx(&functions[2], NULL, NULL));
 }
 
 EXPORT PyObject *bridge_abandon(PyObject *capsule)

@@ -83,11 +83,11 @@ def closing_grace(timeout: Any, terminate: bool) -> float:
     return seconds("timeout", timeout)
 
 
-def worker_count(num_workers: Any, num_envs: int) -> int:
+def worker_count(num_workers: Any, num_envs: int, native_name: str | None) -> int:
     if num_workers is None:
         return num_envs
     if isinstance(num_workers, str) and num_workers == "auto":
-        return min(int(_bridge.usable_cores()), num_envs)
+        return int(_bridge.auto_workers((native_name, num_envs)))
     if isinstance(num_workers, (int, np.integer)) and num_workers >= 1:
         return min(int(num_workers), num_envs)
     raise ValueError(

@@ -100,13 +100,13 @@ class Observations:
 
 class Actions:
     def __init__(self, description: Description, batched: Space[Any], is_native: bool) -> None:
-        self._layout = Layout(description)
+        self.layout = Layout(description)
         self._batched = batched
         self._is_native = is_native
 
     def columns(self, actions: Any, count: int) -> tuple[Any, ...] | None:
         """None if the envs must get their actions one by one, as the objects that they are."""
-        layout = self._layout
+        layout = self.layout
         if layout.object_paths:
             return None
         parts = (actions,) if layout.is_one_leaf else layout.split(actions, "actions")[0]

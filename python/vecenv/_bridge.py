@@ -1,4 +1,4 @@
-"""Loads the C libraries. Each function here is `bridge_<name>` in python/bridge."""
+"""Loads the C libraries. A function here is `bridge_<name>` in python/bridge, or in requests.c."""
 
 from __future__ import annotations
 
@@ -91,13 +91,11 @@ launch_fork = _function("launch_fork", 1)
 want_loans = _function("want_loans", 1)
 set_targets = _function("set_targets", 2)
 submit = _function("submit", 2)
-step = _function("step", 3)
-send = _function("send", 3)
-recv = _function("recv", 2)
+step, send, recv = _function("hot_functions", 0)()
 wait = _function("wait", 2)
 abandon = _function("abandon", 1)
 shut_down = _function("shut_down", 2)
-usable_cores = _function("usable_cores", 0)
+auto_workers = _function("auto_workers", 1)
 state = _function("state", 1)
 errors = _function("errors", 1)
 worker_pids = _function("worker_pids", 1)
@@ -113,7 +111,6 @@ VERSION: str = _function("init", 1)(
     (
         np.ndarray,
         np.empty,
-        np.zeros,
         np.dtype(object),
         DTYPES,
         tuple(dtype.type for dtype in DTYPES),
@@ -121,3 +118,10 @@ VERSION: str = _function("init", 1)(
         merge_mixed,
     )
 )
+
+use_numpy_api = _function("use_numpy_api", 1)
+_numpy_core = sys.modules.get("numpy._core._multiarray_umath") or sys.modules.get(
+    "numpy.core._multiarray_umath"
+)
+NUMPY_API = getattr(_numpy_core, "_ARRAY_API", None)
+use_numpy_api(NUMPY_API)

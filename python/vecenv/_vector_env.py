@@ -100,11 +100,12 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         self.autoreset_mode = _arguments.AutoresetMode(autoreset_mode)
         self.max_concurrency = max_concurrency
         self.num_envs = _arguments.count("len(env_fns)", len(env_fns), 1)
-        self.num_workers = _arguments.worker_count(num_workers, self.num_envs)
+        native_name = env_fns.name if isinstance(env_fns, _launch.NativeEnvs) else None
+        self.num_workers = _arguments.worker_count(num_workers, self.num_envs, native_name)
         self.batch_size = _arguments.batch_size(batch_size, self.num_envs)
 
         settings = Settings(
-            env=env_fns.name if isinstance(env_fns, _launch.NativeEnvs) else None,
+            env=native_name,
             num_envs=self.num_envs,
             num_workers=self.num_workers,
             autoreset=_arguments.AUTORESET_MODES.index(self.autoreset_mode),
@@ -160,6 +161,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         self._observations = _batching.Observations(
             descriptions[0]["observation_space"], self.single_observation_space, self.num_envs
         )
+        self._takes_one_column = self._actions.layout.is_one_leaf
         self._is_one_leaf = self._observations.layout.is_one_leaf
         columns = self._observations.zero_columns()
         self.observations = self._observations.assemble(columns, None)
@@ -224,8 +226,12 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         before = self._pool.submissions[0]
         try:
             if type(self).step_async is _step_async and type(self).step_wait is _step_wait:
-                columns = self._actions.columns(actions, self.num_envs)
-                batch = None if columns is None else self._pool.step(columns)
+                batch = self._pool.step((actions,)) if self._takes_one_column else None
+                if (
+                    batch is None
+                    and (columns := self._actions.columns(actions, self.num_envs)) is not None
+                ):
+                    batch = self._pool.step(columns)
                 if batch is not None:
                     return self._deliver(batch)
             self.step_async(actions)
