@@ -1,42 +1,63 @@
 #include "runtime/digest.h"
 
+#include <stdbool.h>
 #include <string.h>
 
-enum { LANES = 64, STRIPE = LANES * sizeof(uint32_t), FEWEST_STRIPES = 2 };
+enum { STRIPE = DIGEST_LANES * sizeof(uint32_t), FEWEST_STRIPES = 2 };
 
 /* Each step of a lane can be undone, so no change to one word goes unseen in it. */
-__attribute__((always_inline)) static inline void stir(uint32_t *restrict out, const uint8_t *data,
-                                                       size_t stripes)
+__attribute__((always_inline)) static inline void stir(digest_lanes *out,
+                                                       const uint8_t *restrict data, size_t stripes,
+                                                       uint8_t *restrict copy, bool copies)
 {
-    uint32_t lanes[LANES] = {0};
-    for (; stripes > 0; stripes--, data += STRIPE) {
-        for (size_t lane = 0; lane < LANES; lane++) {
+    uint32_t lanes[DIGEST_LANES] = {0};
+    for (size_t start = 0; start < stripes * STRIPE; start += STRIPE) {
+        for (size_t lane = 0; lane < DIGEST_LANES; lane++) {
             uint32_t word;
-            memcpy(&word, data + lane * sizeof word, sizeof word);
+            memcpy(&word, data + start + lane * sizeof word, sizeof word);
+            if (copies) {
+                memcpy(copy + start + lane * sizeof word, &word, sizeof word);
+            }
             word = (lanes[lane] + word) * 0x9e3779b1U;
             lanes[lane] = word ^ word >> 15;
         }
     }
-    memcpy(out, lanes, sizeof lanes);
+    memcpy(out->words, lanes, sizeof lanes);
+}
+
+/* `copy` may be NULL. */
+__attribute__((always_inline)) static inline void
+stir_either(digest_lanes *out, const uint8_t *data, size_t stripes, uint8_t *copy)
+{
+    if (copy) {
+        stir(out, data, stripes, copy, true);
+    } else {
+        stir(out, data, stripes, NULL, false);
+    }
 }
 
 #ifdef __x86_64__
-__attribute__((target("avx2"))) static void stir_wide(uint32_t *out, const uint8_t *data,
-                                                      size_t stripes)
+__attribute__((target("avx2"))) static void stir_wide(digest_lanes *out, const uint8_t *data,
+                                                      size_t stripes, uint8_t *copy)
 {
-    stir(out, data, stripes);
+    stir_either(out, data, stripes, copy);
 }
 #endif
 
-static void stir_fastest(uint32_t *out, const uint8_t *data, size_t stripes)
+static void stir_fastest(digest_lanes *out, const uint8_t *data, size_t stripes, uint8_t *copy)
 {
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx2")) {
-        stir_wide(out, data, stripes);
+        stir_wide(out, data, stripes, copy);
         return;
     }
 #endif
-    stir(out, data, stripes);
+    stir_either(out, data, stripes, copy);
+}
+
+static size_t stripes_in(size_t size)
+{
+    return size / STRIPE >= FEWEST_STRIPES ? size / STRIPE : 0;
 }
 
 static uint64_t fold_words(uint64_t state, const uint8_t *data, size_t size)
@@ -53,15 +74,28 @@ static uint64_t fold_words(uint64_t state, const uint8_t *data, size_t size)
     return mix(state, word);
 }
 
-uint32_t digest_bytes(uint32_t digest, const void *data, size_t size)
+void digest_copy(void *to, const void *from, size_t size, digest_lanes *lanes)
+{
+    size_t stirred = stripes_in(size) * STRIPE;
+    stir_fastest(lanes, from, stripes_in(size), to);
+    memcpy((uint8_t *)to + stirred, (const uint8_t *)from + stirred, size - stirred);
+}
+
+uint32_t digest_copied(uint32_t digest, const void *data, size_t size, const digest_lanes *lanes)
 {
     uint64_t state = mix(digest, size);
-    size_t stripes = size / STRIPE >= FEWEST_STRIPES ? size / STRIPE : 0;
-    if (stripes > 0) {
-        uint32_t lanes[LANES];
-        stir_fastest(lanes, data, stripes);
-        state = fold_words(state, (const uint8_t *)lanes, sizeof lanes);
+    size_t stirred = stripes_in(size) * STRIPE;
+    if (stirred > 0) {
+        state = fold_words(state, (const uint8_t *)lanes->words, sizeof lanes->words);
     }
-    return (uint32_t)fold_words(state, (const uint8_t *)data + stripes * STRIPE,
-                                size - stripes * STRIPE);
+    return (uint32_t)fold_words(state, (const uint8_t *)data + stirred, size - stirred);
+}
+
+uint32_t digest_bytes(uint32_t digest, const void *data, size_t size)
+{
+    digest_lanes lanes;
+    if (stripes_in(size) > 0) {
+        stir_fastest(&lanes, data, stripes_in(size), NULL);
+    }
+    return digest_copied(digest, data, size, &lanes);
 }

@@ -16,4 +16,14 @@ static inline uint64_t mix(uint64_t state, uint64_t input)
     return mixed ^ mixed >> 32;
 }
 
+enum { DIGEST_LANES = 64 };
+
+typedef struct digest_lanes {
+    uint32_t words[DIGEST_LANES];
+} digest_lanes;
+
+/* digest_bytes in two halves. The first does nearly all of the work, for free, as it copies. */
+void digest_copy(void *to, const void *from, size_t size, digest_lanes *lanes);
+uint32_t digest_copied(uint32_t digest, const void *data, size_t size, const digest_lanes *lanes);
+
 #endif

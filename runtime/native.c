@@ -149,10 +149,9 @@ static void mark_started(native *self, uint32_t env)
 static void reset(void *argument, const vecenv_work *work)
 {
     native *self = argument;
-    const uint8_t *end = work->active + self->host.num_envs;
     self->failed = false;
-    for (const uint8_t *at = work->active; (at = memchr(at, 1, (size_t)(end - at))); at++) {
-        uint32_t env = (uint32_t)(at - work->active);
+    for (size_t i = 0; i < work->reset_count; i++) {
+        uint32_t env = work->resets[i];
         self->seeds[env] = seed_for(self, env, work->arguments[env]);
     }
     vecenv_bytes options = work->options;
@@ -168,11 +167,8 @@ static void reset(void *argument, const vecenv_work *work)
     self->plugin->reset(self->block, &io);
     self->options = (vecenv_bytes){0};
     flush_infos(self);
-    for (uint32_t env = 0; self->unstarted > 0 && !self->failed && env < self->host.num_envs;
-         env++) {
-        if (work->active[env]) {
-            mark_started(self, env);
-        }
+    for (size_t i = 0; self->unstarted > 0 && !self->failed && i < work->reset_count; i++) {
+        mark_started(self, work->resets[i]);
     }
 }
 

@@ -18,10 +18,29 @@ void vecenv_worker_add_generator(vecenv_worker *worker, vecenv_generator generat
     require(generators_add(&worker->generators, generator), EXIT_NO_RESOURCES);
 }
 
+void vecenv_worker_copy_row(vecenv_worker *worker, uint32_t env, size_t leaf, void *row,
+                            const void *from)
+{
+    enum { LEAST_WORTH_FUSING = 2048 };
+    size_t leaves = worker->observation.leaf_count;
+    size_t size = worker->observation.leaves[leaf].row_size;
+    if (size < LEAST_WORTH_FUSING || !worker->takes_notes) {
+        memcpy(row, from, size);
+        return;
+    }
+    if (!worker->copied_rows) {
+        worker->copied_rows = worker_allocate(worker->env_count * leaves, sizeof(copied_row));
+    }
+    copied_row *copied = &worker->copied_rows[env * leaves + leaf];
+    copied->command = worker->commands;
+    digest_copy(row, from, size, &copied->lanes);
+}
+
 void notes_begin(vecenv_worker *worker)
 {
     if (worker->takes_notes) {
         worker->began = clock_now();
+        worker->commands++;
         memset(worker->digests, 0, worker->unit_count * sizeof *worker->digests);
     }
 }
@@ -45,10 +64,15 @@ void notes_digest_records(vecenv_worker *worker)
 static void digest_observations(vecenv_worker *worker, const slot *out, uint32_t env, size_t rows)
 {
     uint32_t *digest = &worker->digests[unit_of(worker, env)].observation;
-    for (size_t i = 0; i < worker->observation.leaf_count; i++) {
+    size_t leaves = worker->observation.leaf_count;
+    for (size_t i = 0; i < leaves; i++) {
         size_t size = worker->observation.leaves[i].row_size;
-        *digest =
-            digest_bytes(*digest, (const uint8_t *)out->observations[i] + env * size, rows * size);
+        const uint8_t *row = (const uint8_t *)out->observations[i] + env * size;
+        const copied_row *copied =
+            worker->copied_rows ? &worker->copied_rows[env * leaves + i] : NULL;
+        *digest = copied && copied->command == worker->commands
+                      ? digest_copied(*digest, row, size, &copied->lanes)
+                      : digest_bytes(*digest, row, rows * size);
     }
 }
 

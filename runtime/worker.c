@@ -1,6 +1,8 @@
 /* The worker loop: one for Python envs and native envs alike. */
 #include "runtime/worker.h"
 
+#include <endian.h>
+#include <limits.h>
 #include <stdlib.h>
 
 void *worker_allocate(size_t count, size_t size)
@@ -16,7 +18,8 @@ static vecenv_worker *new_worker(uint32_t env_count)
     vecenv_worker *worker = worker_allocate(0, sizeof *worker);
     worker->env_count = env_count;
     worker->open_part = NO_PART;
-    worker->active = worker_allocate(env_count, sizeof *worker->active);
+    worker->active = worker_allocate(round_up(env_count, sizeof(uint64_t)), sizeof *worker->active);
+    worker->resets = worker_allocate(env_count, sizeof *worker->resets);
     worker->arguments = worker_allocate(env_count, sizeof *worker->arguments);
     worker->owed_seeds = worker_allocate(env_count, sizeof *worker->owed_seeds);
     worker->encoded_seeds = worker_allocate(env_count, sizeof *worker->encoded_seeds);
@@ -220,10 +223,18 @@ static bool activate_finished(vecenv_worker *worker, const command *order)
     return any;
 }
 
-static uint32_t next_active(const vecenv_worker *worker, uint32_t from)
+/* Few are active, so it looks at eight at a time. */
+static size_t list_resets(vecenv_worker *worker)
 {
-    const uint8_t *found = memchr(worker->active + from, 1, worker->env_count - from);
-    return found ? (uint32_t)(found - worker->active) : worker->env_count;
+    size_t count = 0;
+    for (uint32_t first = 0; first < worker->env_count; first += sizeof(uint64_t)) {
+        uint64_t eight;
+        memcpy(&eight, worker->active + first, sizeof eight);
+        for (eight = le64toh(eight); eight; eight &= eight - 1) {
+            worker->resets[count++] = first + (uint32_t)__builtin_ctzll(eight) / CHAR_BIT;
+        }
+    }
+    return count;
 }
 
 static vecenv_work work_on(const vecenv_worker *worker, const command *order)
@@ -253,8 +264,10 @@ void worker_reset(vecenv_worker *worker, const command *order)
     vecenv_work work = work_on(worker, order);
     work.arguments = worker->arguments;
     work.options = is_explicit ? order->options : (vecenv_bytes){0};
-    for (uint32_t env = next_active(worker, 0); env < worker->env_count;
-         env = next_active(worker, env + 1)) {
+    work.resets = worker->resets;
+    work.reset_count = list_resets(worker);
+    for (size_t i = 0; i < work.reset_count; i++) {
+        uint32_t env = work.resets[i];
         if (!is_explicit || !order->head.has_arguments || is_none(worker->arguments[env])) {
             worker->arguments[env] = owed_seed(worker, env);
         }
@@ -266,9 +279,8 @@ void worker_reset(vecenv_worker *worker, const command *order)
     worker_enter_phase(worker, VECENV_PHASE_RESET);
     worker->driver->reset(worker->driver->self, &work);
     drop_open_part(worker);
-    for (uint32_t env = next_active(worker, 0); env < worker->env_count && !worker->has_error;
-         env = next_active(worker, env + 1)) {
-        worker->owed_seeds[env] = VECENV_NO_SEED;
+    for (size_t i = 0; i < work.reset_count && !worker->has_error; i++) {
+        worker->owed_seeds[work.resets[i]] = VECENV_NO_SEED;
     }
 }
 

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "ipc/stream.h"
+#include "runtime/digest.h"
 #include "runtime/generators.h"
 #include "runtime/homing.h"
 #include "runtime/past.h"
@@ -43,6 +44,12 @@ typedef struct memory_trail {
     double next_look;
 } memory_trail;
 
+/* A large row that was digested as it was copied, in this command. */
+typedef struct copied_row {
+    uint64_t command;
+    digest_lanes lanes;
+} copied_row;
+
 struct vecenv_worker {
     worker_port port;
     const vecenv_driver *driver;
@@ -57,6 +64,7 @@ struct vecenv_worker {
 
     /* One of each for every env */
     uint8_t *active;
+    uint32_t *resets;
     vecenv_bytes *arguments;
     /* For its next reset that is given none; or VECENV_NO_SEED. */
     int64_t *owed_seeds;
@@ -71,6 +79,8 @@ struct vecenv_worker {
     uint32_t unit_count;
     worker_unit *units;
     unit_digest *digests;
+    copied_row *copied_rows; /* for each env and leaf; NULL until there is one */
+    uint64_t commands;
     vecenv_buffer notes;
     double began; /* this command */
     double unsaved_work;

@@ -110,6 +110,8 @@ typedef enum vecenv_part {
 
 typedef struct vecenv_work {
     const uint8_t *active;
+    const uint32_t *resets; /* in a reset, the active envs as a list */
+    size_t reset_count;
     const vecenv_bytes *arguments; /* each env's seed or action; NULL with action columns */
     vecenv_bytes options;
     const vecenv_value *actions;
@@ -166,6 +168,11 @@ void vecenv_worker_enter(vecenv_worker *worker, uint32_t env);
 /* Begin a part, write one value to the buffer, and end it. A part that is not ended is dropped. */
 vecenv_buffer *vecenv_worker_begin(vecenv_worker *worker, uint32_t env, vecenv_part part);
 void vecenv_worker_end(vecenv_worker *worker);
+
+/* Optional, and not for a block: a memcpy to an env's row of a leaf, which spares the digest a
+ * second pass. The row must not change again in the same command. */
+void vecenv_worker_copy_row(vecenv_worker *worker, uint32_t env, size_t leaf, void *row,
+                            const void *from);
 
 /* In a call: it runs a method, and so must be journalled. Reading an attribute need not be. */
 void vecenv_worker_note_method(vecenv_worker *worker, uint32_t env);

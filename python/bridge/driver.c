@@ -95,8 +95,11 @@ static bool has_shape(const buffer_view *view, const vecenv_leaf *leaf)
 }
 
 /* False, with no exception, if the value needs checking or casting. */
-static bool copy_leaf(PyObject *value, const vecenv_leaf *leaf, void *row)
+static bool copy_leaf(const python_driver *self, const vecenv_work *work, uint32_t env,
+                      size_t index, PyObject *value)
 {
+    const vecenv_leaf *leaf = &self->leaves[index];
+    void *row = (char *)work->observations[index] + env * leaf->row_size;
     if (PyLong_CheckExact(value) && leaf->dtype == VECENV_INT64 && leaf->ndim == 0) {
         int overflow;
         *(int64_t *)row = PyLong_AsLongLongAndOverflow(value, &overflow);
@@ -109,7 +112,7 @@ static bool copy_leaf(PyObject *value, const vecenv_leaf *leaf, void *row)
     }
     bool fits = has_shape(&view, leaf) && PyBuffer_IsContiguous(&view, 'C');
     if (fits && dtype == leaf->dtype) {
-        memcpy(row, view.data, leaf->row_size);
+        vecenv_worker_copy_row(self->worker, env, index, row, view.data);
     } else if (fits && dtype == VECENV_FLOAT64 && leaf->dtype == VECENV_FLOAT32) {
         for (size_t i = 0; i < leaf->row_size / sizeof(float); i++) {
             ((float *)row)[i] = (float)((const double *)view.data)[i];
@@ -124,13 +127,11 @@ static bool copy_leaf(PyObject *value, const vecenv_leaf *leaf, void *row)
 static bool write_leaf(python_driver *self, const vecenv_work *work, uint32_t env, size_t index,
                        PyObject *value)
 {
-    const vecenv_leaf *leaf = &self->leaves[index];
-    void *row = (char *)work->observations[index] + env * leaf->row_size;
-    if (copy_leaf(value, leaf, row)) {
+    if (copy_leaf(self, work, env, index, value)) {
         return true;
     }
     PyObject *array = PyObject_CallMethod(self->host, "coerce", "InO", env, index, value);
-    bool is_written = array && copy_leaf(array, leaf, row);
+    bool is_written = array && copy_leaf(self, work, env, index, array);
     if (array && !is_written) {
         PyErr_SetString(PyExc_TypeError, "an observation could not be made into a plain array");
     }
@@ -206,12 +207,11 @@ static bool reset_env(python_driver *self, const vecenv_work *work, uint32_t env
 static void reset(void *argument, const vecenv_work *work)
 {
     python_driver *self = take_gil(argument);
-    for (uint32_t env = 0; env < self->env_count; env++) {
-        if (work->active[env]) {
-            vecenv_worker_enter(self->worker, env);
-            if (!reset_env(self, work, env)) {
-                report_exception(self, env);
-            }
+    for (size_t i = 0; i < work->reset_count; i++) {
+        uint32_t env = work->resets[i];
+        vecenv_worker_enter(self->worker, env);
+        if (!reset_env(self, work, env)) {
+            report_exception(self, env);
         }
     }
     give_gil(self);
