@@ -1,74 +1,124 @@
-"""Compares vecenv with Gymnasium. Contenders take turns, so that drift falls on all alike."""
+"""Compares vecenv with Gymnasium and its peers. Prints tables, and writes JSON and a chart."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import os
-import statistics
-import subprocess
+import platform
+import re
 import sys
-import tempfile
+import time
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
-import gymnasium
+import psutil
 
-PYTHON_ENVS = ("gymnasium async", "vecenv", "vecenv no replay", "vecenv packed")
-# The first contender of each is the baseline.
-WORKLOADS = (
-    ("CartPole-v1", 64, PYTHON_ENVS),
-    ("HalfCheetah-v5", 64, PYTHON_ENVS),
-    ("CartPole-v1", 4096, ("gymnasium numpy", "vecenv native")),
-)
-Figures = dict[str, float]
+from contest import Contest, Plan
+from summary import summarize
+from table import LEGEND, print_table
+from workloads import CORES, WORKLOADS, Workload
 
-
-def measure(contender: str, env_id: str, num_envs: int) -> Figures:
-    script = Path(__file__).resolve().with_name("measure.py")
-    command = [sys.executable, str(script), contender, env_id, str(num_envs)]
-    # MuJoCo prints warnings for each env, and leaves a log in the current folder.
-    with tempfile.TemporaryDirectory() as folder:
-        run = subprocess.run(command, capture_output=True, text=True, cwd=folder)
-    if run.returncode != 0:
-        raise SystemExit(f"{contender} failed on {env_id}:\n{run.stderr}")
-    figures: Figures = json.loads(run.stdout)
-    return figures
+FORMAT_VERSION = 1
+ROOT = Path(__file__).resolve().parent.parent
 
 
-def median(rounds: list[Figures], name: str) -> float:
-    return statistics.median(figures[name] for figures in rounds)
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--only", nargs="+", metavar="TEXT", help="workloads with any of these in their names")
+    add("--contenders", nargs="+", metavar="TEXT", help="the same, for contenders")
+    add("--rounds", type=int, default=12, help="turns for each contender (default: 12)")
+    add("--out", type=Path, default=ROOT / "build/bench.json", help="default: build/bench.json")
+    add("--chart", type=Path, help="default: docs/speed.svg, if the run is whole and succeeds")
+    add("--peers", type=Path, help="run the peers too, from the virtual environments in here")
+    arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    return arguments
 
 
-def row(contender: str, rounds: list[Figures], baseline: list[Figures]) -> str:
-    def with_ratio(name: str, spec: str) -> str:
-        return (
-            f"{median(rounds, name):{spec}} {median(rounds, name) / median(baseline, name):6.2f}x"
-        )
+def matches(name: str, texts: list[str] | None) -> bool:
+    return not texts or any(text.lower() in name.lower() for text in texts)
 
-    speeds = [figures["speed"] for figures in rounds]
-    spread = 100 * (max(speeds) - min(speeds)) / median(rounds, "speed")
-    idle = f"{median(rounds, 'idle'):7.2f}%" if "idle" in rounds[0] else ""
-    return (
-        f"  {contender:16}{with_ratio('speed', '13,.0f')}{spread:7.0f}%"
-        f"{with_ratio('memory', '9.0f')}{with_ratio('start', '9.3f')}{idle}"
+
+def entered(workload: Workload, arguments: argparse.Namespace) -> Workload:
+    contenders = tuple(
+        contender
+        for contender in workload.contenders
+        if matches(workload.name, arguments.only)
+        and matches(contender.name, arguments.contenders)
+        and (arguments.peers or not contender.venv)
     )
+    return replace(workload, contenders=contenders)
+
+
+def describe_machine() -> dict[str, Any]:
+    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return {
+        "cpu": model[1] if model else platform.machine(),
+        "cores": CORES,
+        "memory_bytes": psutil.virtual_memory().total,
+        "kernel": platform.release(),
+        "python": platform.python_version(),
+    }
+
+
+def measure(workload: Workload, baseline: str, plan: Plan, peers: Path | None) -> dict[str, Any]:
+    began = time.monotonic()
+    contenders = Contest(workload, plan, peers).run()
+    record = {
+        "name": workload.name,
+        "group": workload.group,
+        "baseline": baseline,
+        "wall_seconds": time.monotonic() - began,
+        "contenders": contenders,
+    }
+    for contender in contenders:
+        contender["summary"] = None if contender["failure"] else summarize(record, contender)
+    return record
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    rounds = parser.parse_args().rounds
-    cores = len(os.sched_getaffinity(0))
-    print(f"Gymnasium {gymnasium.__version__}, {cores} cores, medians of {rounds} rounds")
-    for env_id, num_envs, contenders in WORKLOADS:
-        results: dict[str, list[Figures]] = {contender: [] for contender in contenders}
-        for _ in range(rounds):
-            for contender in contenders:
-                results[contender].append(measure(contender, env_id, num_envs))
-        title = f"{env_id} x {num_envs}"
-        print(f"\n{title:22}{'steps/s':>9}{'spread':>16}{'PSS MiB':>9}{'start s':>17}{'idle':>16}")
-        for contender in contenders:
-            print(row(contender, results[contender], results[contenders[0]]), flush=True)
+    arguments = parse_arguments()
+    baselines = {workload.name: workload.contenders[0].name for workload in WORKLOADS}
+    workloads = [each for whole in WORKLOADS if (each := entered(whole, arguments)).contenders]
+    if not workloads:
+        sys.exit("Nothing matches. The workloads are:\n  " + "\n  ".join(baselines))
+    os.environ.setdefault("BARE_CARTPOLES", str(ROOT / "build/release/bare-cartpoles.so"))
+    peers = arguments.peers and arguments.peers.resolve()
+    plan = Plan(arguments.rounds)
+    results: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "machine": describe_machine(),
+        "plan": asdict(plan),
+        "workloads": [],
+    }
+    print("{cpu}, {cores} cores, Python {python}".format(**results["machine"]))
+    print(LEGEND, flush=True)
+    arguments.out.parent.mkdir(parents=True, exist_ok=True)
+    for workload in workloads:
+        results["workloads"].append(measure(workload, baselines[workload.name], plan, peers))
+        arguments.out.write_text(json.dumps(results, indent=1) + "\n")
+        print_table(results["workloads"][-1])
+    print(f"\nWrote {arguments.out}")
+
+    failures = [
+        f"{contender['name']} failed on {workload['name']}: {contender['failure']}"
+        for workload in results["workloads"]
+        for contender in workload["contenders"]
+        if contender["failure"] and not contender["is_peer"]
+    ]
+    is_whole = not (arguments.only or arguments.contenders or failures)
+    if chart := arguments.chart or (is_whole and ROOT / "docs/speed.svg"):
+        # Only now, since NumPy in this process would take a share of the contenders' PSS.
+        from chart import draw
+
+        draw(results, chart)
+        print(f"Wrote {chart}")
+    if failures:
+        sys.exit("\n".join(failures))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 # Targets for working on vecenv. Each installs what it needs.
 
-.PHONY: venv demo bench soak test test-c test-python test-sanitizers lint format criterion
+.PHONY: venv demo soak test test-c test-python test-sanitizers lint format criterion
 
 JOBS := $(shell nproc)
 VENV_PYTHON := $(VENV)/bin/python
@@ -26,10 +26,6 @@ demo: $(VENV)/runs ## step real envs, kill a worker, and compare speeds
 	@$(MAKE) --no-print-directory -s -j$(JOBS) package
 	$(VENV_PYTHON) examples/demo.py
 
-bench: venv ## measure speed, memory, start-up, idle cost and recovery
-	$(VENV_PYTHON) bench/run.py
-	$(VENV_PYTHON) bench/recovery.py
-
 soak: venv ## survive 10,000 random faults, and check every transition
 	$(VENV_PYTHON) tests/python/soak.py --faults 10000
 
@@ -41,6 +37,7 @@ test-python: venv ## run the Python tests
 	$(VENV_PYTHON) -m pytest
 
 include tests/oom/oom.mk
+include bench/bench.mk
 
 # The C tests
 
@@ -95,7 +92,7 @@ test-sanitizers: criterion ## run the C tests under ASan and UBSan, and the ring
 	setarch -R build/address/c-tests; status=$$?; ! grep -sh '' $(REPORT).* && exit $$status
 
 C_FILES := $(wildcard $(addsuffix /*.[ch],include/vecenv ipc runtime envs python/bridge examples \
-	tests/c tests/c/plugins tests/c/programs tests/oom))
+	bench tests/c tests/c/plugins tests/c/programs tests/oom))
 
 lint: venv criterion ## run clang-format, clang-tidy, ruff and mypy
 	$(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)

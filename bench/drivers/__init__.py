@@ -1,0 +1,1 @@
+"""A module for each library, so that a contender imports only its own."""

@@ -1,0 +1,107 @@
+"""The limit: the same envs in bare loops, a process for each core, with no talk within a turn."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import multiprocessing
+import os
+import time
+from multiprocessing.connection import Connection
+from typing import Any, Callable
+
+import gymnasium
+import numpy as np
+
+from stepping import Runner, Stepper, Turn, random_actions
+from toy_envs import factory
+from workloads import CORES, Task
+
+Loop = Callable[[float], Turn]
+
+
+def _python_loop(task: Task, seeds: range) -> Loop:
+    envs = [factory(task)() for _ in seeds]
+    for env, seed in zip(envs, seeds):
+        env.reset(seed=seed)
+    ended = [False] * len(envs)
+
+    def step(actions: Any) -> int:
+        for index, env in enumerate(envs):
+            if ended[index]:
+                env.reset()
+                ended[index] = False
+            else:
+                _, _, terminated, truncated, _ = env.step(actions[index])
+                ended[index] = terminated or truncated
+        return len(envs)
+
+    batches = [list(batch) for batch in random_actions(envs[0].action_space, len(envs))]
+    return Stepper(step, lambda: batches, lambda: None).run
+
+
+def _native_loop(seeds: range) -> Loop:
+    library = ctypes.CDLL(os.environ["BARE_CARTPOLES"])
+    library.bare_create.restype = ctypes.c_void_p
+    block = ctypes.c_void_p(library.bare_create(seeds.start, len(seeds)))
+    if not block:
+        raise MemoryError
+    actions = np.array(random_actions(gymnasium.spaces.Discrete(2), len(seeds)), np.int64)
+
+    def run(seconds: float) -> Turn:
+        address = ctypes.c_void_p(actions.ctypes.data)
+        steps, began = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - began) < seconds:
+            library.bare_run(block, address, len(actions))
+            steps += actions.size
+        return Turn(steps, elapsed)
+
+    return run
+
+
+def _serve(make_loop: Callable[[range], Loop], seeds: range, core: int, pipe: Connection) -> None:
+    # A turn can be over before the scheduler has spread the processes out.
+    os.sched_setaffinity(0, {core})
+    loop = make_loop(seeds)
+    pipe.send(None)
+    while True:
+        turn = loop(pipe.recv())
+        pipe.send((turn.steps, turn.seconds))
+
+
+class BareLoops:
+    def __init__(self, make_loop: Callable[[range], Loop], num_envs: int) -> None:
+        context = multiprocessing.get_context("fork")
+        count = min(CORES, num_envs)
+        self._pipes, self._processes = [], []
+        for index, core in zip(range(count), sorted(os.sched_getaffinity(0))):
+            seeds = range(index * num_envs // count, (index + 1) * num_envs // count)
+            ours, theirs = context.Pipe()
+            process = context.Process(
+                target=_serve, args=(make_loop, seeds, core, theirs), daemon=True
+            )
+            process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self._processes.append(process)
+        for pipe in self._pipes:
+            pipe.recv()
+
+    def run(self, seconds: float) -> Turn:
+        for pipe in self._pipes:
+            pipe.send(seconds)
+        shares = [pipe.recv() for pipe in self._pipes]
+        steps = sum(count for count, _ in shares)
+        return Turn(steps, steps / sum(count / elapsed for count, elapsed in shares))
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.terminate()
+
+
+def python_envs(task: Task) -> Runner:
+    return BareLoops(functools.partial(_python_loop, task), task.num_envs)
+
+
+def native_cartpoles(task: Task) -> Runner:
+    return BareLoops(_native_loop, task.num_envs)
