@@ -5,21 +5,24 @@
 
 enum { STRIPE = DIGEST_LANES * sizeof(uint32_t), FEWEST_STRIPES = 2 };
 
+/* Spelled out, or the compiler splits the copy off into a second pass. */
+typedef uint32_t words __attribute__((vector_size(32)));
+
 /* Each step of a lane can be undone, so no change to one word goes unseen in it. */
-__attribute__((always_inline)) static inline void stir(digest_lanes *out,
-                                                       const uint8_t *restrict data, size_t stripes,
-                                                       uint8_t *restrict copy, bool copies)
+__attribute__((always_inline)) static inline void stir(digest_lanes *out, const uint8_t *data,
+                                                       size_t stripes, uint8_t *copy, bool copies)
 {
-    uint32_t lanes[DIGEST_LANES] = {0};
-    for (size_t start = 0; start < stripes * STRIPE; start += STRIPE) {
-        for (size_t lane = 0; lane < DIGEST_LANES; lane++) {
-            uint32_t word;
-            memcpy(&word, data + start + lane * sizeof word, sizeof word);
+    words lanes[STRIPE / sizeof(words)] = {0};
+    for (size_t at = 0; at < stripes * STRIPE;) {
+#pragma GCC unroll 8
+        for (size_t i = 0; i < STRIPE / sizeof(words); i++, at += sizeof(words)) {
+            words next;
+            memcpy(&next, data + at, sizeof next);
             if (copies) {
-                memcpy(copy + start + lane * sizeof word, &word, sizeof word);
+                memcpy(copy + at, &next, sizeof next);
             }
-            word = (lanes[lane] + word) * 0x9e3779b1U;
-            lanes[lane] = word ^ word >> 15;
+            next = (lanes[i] + next) * 0x9e3779b1U;
+            lanes[i] = next ^ next >> 15;
         }
     }
     memcpy(out->words, lanes, sizeof lanes);
