@@ -14,7 +14,6 @@ __attribute__((always_inline)) static inline void stir(digest_lanes *out, const 
 {
     words lanes[STRIPE / sizeof(words)] = {0};
     for (size_t at = 0; at < stripes * STRIPE;) {
-#pragma GCC unroll 8
         for (size_t i = 0; i < STRIPE / sizeof(words); i++, at += sizeof(words)) {
             words next;
             memcpy(&next, data + at, sizeof next);
