@@ -8,7 +8,8 @@ enum { STRIPE = DIGEST_LANES * sizeof(uint32_t), FEWEST_STRIPES = 2 };
 /* Spelled out, or the compiler splits the copy off into a second pass. */
 typedef uint32_t words __attribute__((vector_size(32)));
 
-/* Each step of a lane can be undone, so no change to one word goes unseen in it. */
+/* Each step of a lane can be undone, so no change to one word goes unseen in it. It shifts and adds
+ * in place of multiplying, since wide multiplications slow the whole core of some processors. */
 __attribute__((always_inline)) static inline void stir(digest_lanes *out, const uint8_t *data,
                                                        size_t stripes, uint8_t *copy, bool copies)
 {
@@ -20,7 +21,8 @@ __attribute__((always_inline)) static inline void stir(digest_lanes *out, const 
             if (copies) {
                 memcpy(copy + at, &next, sizeof next);
             }
-            next = (lanes[i] + next) * 0x9e3779b1U;
+            next += lanes[i];
+            next += next << 11;
             lanes[i] = next ^ next >> 15;
         }
     }

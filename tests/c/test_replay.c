@@ -154,6 +154,30 @@ Test(replay, bad_limits_are_refused)
     vecenv_close(pool);
 }
 
+Test(replay, the_digest_tells_apart_every_place_of_a_sprite_and_is_the_same_when_it_copies)
+{
+    enum { SIDE = 84, PLACES = (SIDE - 2) * SIDE };
+    static uint32_t digests[PLACES];
+    static uint8_t frame[SIDE * SIDE + 1];
+    static uint8_t copy[sizeof frame];
+    size_t repeats = 0;
+    for (size_t place = 0; place < PLACES; place++) {
+        memset(frame, 87, sizeof frame);
+        frame[place] = frame[place + 1] = frame[place + SIDE] = 236;
+        digest_lanes lanes;
+        digest_copy(copy, frame, sizeof frame, &lanes);
+        digests[place] = digest_bytes(7, frame, sizeof frame);
+        repeats += memcmp(copy, frame, sizeof frame) != 0 ||
+                   digests[place] != digest_copied(7, copy, sizeof copy, &lanes);
+        for (size_t other = 0; other < place; other++) {
+            repeats += digests[other] == digests[place];
+        }
+    }
+    cr_assert_eq(repeats, 0);
+    /* Crash records store digests. */
+    cr_assert_eq(digests[0], 93321109);
+}
+
 Test(replay, the_digest_sees_every_bit_and_every_pair_of_signs)
 {
     static uint8_t data[1300];
