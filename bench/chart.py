@@ -12,7 +12,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from workloads import LIMIT
+from workloads import IN_LOCK_STEP, LIMIT
 
 Record = dict[str, Any]
 TITLES = {"python": "Python envs", "native": "Native envs"}
@@ -41,7 +41,8 @@ def label(summary: Record) -> str:
 
 
 def measured(workload: Record) -> list[Record]:
-    return [contender for contender in workload["contenders"] if contender["summary"]]
+    contenders = workload["contenders"]
+    return [each for each in contenders if each["summary"] and each["name"] != IN_LOCK_STEP.name]
 
 
 def draw_workload(axes: Axes, workload: Record, lines: int) -> None:

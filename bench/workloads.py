@@ -53,6 +53,7 @@ SYNC = Contender("Gymnasium Sync", "gymnasium.in_the_learner")
 EACH = Contender("vecenv, a process each", "vecenv.lock_step")
 PACKED = Contender("vecenv, packed", "vecenv.lock_step", ({"num_workers": "auto"},))
 LIMIT = Contender("the limit", "limit.python_envs")
+IN_LOCK_STEP = Contender("the limit in lock-step", LIMIT.driver, ({"in_lock_step": True},))
 
 
 def given(contender: Contender, **settings: Any) -> Contender:
@@ -86,7 +87,7 @@ def python_peers(num_envs: int) -> tuple[Contender, ...]:
 
 def python_envs(name: str, task: Task, with_peers: bool = False) -> Workload:
     peers = python_peers(task.num_envs) if with_peers else ()
-    contenders = (ASYNC, SYNC, EACH, PACKED, *peers, LIMIT)
+    contenders = (ASYNC, SYNC, EACH, PACKED, *peers, IN_LOCK_STEP, LIMIT)
     return Workload(f"{name} x {task.num_envs}", "python", task, contenders)
 
 

@@ -1,9 +1,13 @@
-"""The limit: the same envs in bare loops, a process for each core, with no talk within a turn."""
+"""The limit: the same envs in bare loops, a process for each core, with no talk within a turn.
+
+Loops that also wait for each other after every batch show what lock-step itself costs.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import mmap
 import multiprocessing
 import os
 import time
@@ -20,7 +24,26 @@ from workloads import CORES, Task
 Loop = Callable[[float], Turn]
 
 
-def _python_loop(task: Task, seeds: range) -> Loop:
+class Barrier:
+    """Each loop counts its batches on a cache line of its own, and spins on the others' counts."""
+
+    def __init__(self, count: int) -> None:
+        self._counts = memoryview(mmap.mmap(-1, 128 * count)).cast("q")[::16]
+
+    def wait(self, index: int) -> None:
+        self._counts[index] += 1
+        while min(self._counts) < self._counts[index]:
+            pass
+
+    def leave(self, index: int) -> None:
+        self._counts[index] = 2**62
+
+    def reset(self) -> None:
+        for index in range(len(self._counts)):
+            self._counts[index] = 0
+
+
+def _python_loop(task: Task, barrier: Barrier | None, rank: int, seeds: range) -> Loop:
     envs = [factory(task)() for _ in seeds]
     for env, seed in zip(envs, seeds):
         env.reset(seed=seed)
@@ -34,13 +57,23 @@ def _python_loop(task: Task, seeds: range) -> Loop:
             else:
                 _, _, terminated, truncated, _ = env.step(actions[index])
                 ended[index] = terminated or truncated
+        if barrier:
+            barrier.wait(rank)
         return len(envs)
 
     batches = [list(batch) for batch in random_actions(envs[0].action_space, len(envs))]
-    return Stepper(step, lambda: batches, lambda: None).run
+    stepper = Stepper(step, lambda: batches, lambda: None)
+
+    def run(seconds: float) -> Turn:
+        turn = stepper.run(seconds)
+        if barrier:
+            barrier.leave(rank)
+        return turn
+
+    return run
 
 
-def _native_loop(seeds: range) -> Loop:
+def _native_loop(rank: int, seeds: range) -> Loop:
     library = ctypes.CDLL(os.environ["BARE_CARTPOLES"])
     library.bare_create.restype = ctypes.c_void_p
     block = ctypes.c_void_p(library.bare_create(seeds.start, len(seeds)))
@@ -59,10 +92,10 @@ def _native_loop(seeds: range) -> Loop:
     return run
 
 
-def _serve(make_loop: Callable[[range], Loop], seeds: range, core: int, pipe: Connection) -> None:
+def _serve(make_loop: Callable[[], Loop], core: int, pipe: Connection) -> None:
     # A turn can be over before the scheduler has spread the processes out.
     os.sched_setaffinity(0, {core})
-    loop = make_loop(seeds)
+    loop = make_loop()
     pipe.send(None)
     while True:
         turn = loop(pipe.recv())
@@ -70,7 +103,10 @@ def _serve(make_loop: Callable[[range], Loop], seeds: range, core: int, pipe: Co
 
 
 class BareLoops:
-    def __init__(self, make_loop: Callable[[range], Loop], num_envs: int) -> None:
+    def __init__(
+        self, make_loop: Callable[[int, range], Loop], num_envs: int, barrier: Barrier | None = None
+    ) -> None:
+        self._barrier = barrier
         context = multiprocessing.get_context("fork")
         count = min(CORES, num_envs)
         self._pipes, self._processes = [], []
@@ -78,7 +114,9 @@ class BareLoops:
             seeds = range(index * num_envs // count, (index + 1) * num_envs // count)
             ours, theirs = context.Pipe()
             process = context.Process(
-                target=_serve, args=(make_loop, seeds, core, theirs), daemon=True
+                target=_serve,
+                args=(functools.partial(make_loop, index, seeds), core, theirs),
+                daemon=True,
             )
             process.start()
             theirs.close()
@@ -88,6 +126,8 @@ class BareLoops:
             pipe.recv()
 
     def run(self, seconds: float) -> Turn:
+        if self._barrier:
+            self._barrier.reset()
         for pipe in self._pipes:
             pipe.send(seconds)
         shares = [pipe.recv() for pipe in self._pipes]
@@ -99,8 +139,9 @@ class BareLoops:
             process.terminate()
 
 
-def python_envs(task: Task) -> Runner:
-    return BareLoops(functools.partial(_python_loop, task), task.num_envs)
+def python_envs(task: Task, in_lock_step: bool = False) -> Runner:
+    barrier = Barrier(min(CORES, task.num_envs)) if in_lock_step else None
+    return BareLoops(functools.partial(_python_loop, task, barrier), task.num_envs, barrier)
 
 
 def native_cartpoles(task: Task) -> Runner:
