@@ -33,7 +33,8 @@ PROGRAM_OBJECTS := $(call objects,$(PROGRAM_SOURCES))
 .PHONY: all c package install uninstall clean help
 all: c package ## build the C library, vecenv-worker and the Python package's libraries
 c: $(BUILD)/$(SONAME) $(BUILD)/libvecenv.so $(BUILD)/vecenv-worker ## the same, with no Python
-package: $(addprefix $(PACKAGE_LIB)/,$(SONAME) libvecenv-bridge.so vecenv-worker)
+package: $(addprefix $(PACKAGE_LIB)/,$(SONAME) libvecenv-bridge.so vecenv-worker \
+	include/vecenv/plugin.h include/vecenv/value.h)
 
 $(BUILD)/%.o: %.c Makefile
 	@mkdir -p $(@D)
@@ -57,6 +58,9 @@ $(BUILD)/vecenv-worker: $(PROGRAM_OBJECTS) $(LIBRARY_OBJECTS)
 # An RPATH, not a RUNPATH: the package must find its own library before one in LD_LIBRARY_PATH.
 $(BUILD)/libvecenv-bridge.so: $(call objects,$(BRIDGE_SOURCES)) $(BUILD)/$(SONAME)
 	$(LINK) -shared -Wl,--disable-new-dtags,-rpath,'$$ORIGIN' $^ -o $@
+
+$(PACKAGE_LIB)/include/%: include/%
+	install -D -m 644 $< $@
 
 $(PACKAGE_LIB)/%: $(BUILD)/%
 	install -D $< $@

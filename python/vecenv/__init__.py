@@ -1,6 +1,7 @@
 """A fast drop-in for Gymnasium's AsyncVectorEnv, whose workers may die without ending the run."""
 
 from vecenv import _bridge
+from vecenv._bridge import get_include
 from vecenv._errors import (
     MemoryBudgetError,
     RestartLimitError,
@@ -29,6 +30,7 @@ __all__ = [
     "WorkerKilledError",
     "WorkerOOMError",
     "WorkerTimeoutError",
+    "get_include",
     "is_replaying",
     "make_vec",
 ]

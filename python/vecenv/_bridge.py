@@ -14,6 +14,8 @@ import numpy as np
 
 from vecenv._infos import merge_mixed
 
+_BUILT = Path(__file__).with_name("_lib")
+
 # Indexed by vecenv_dtype.
 DTYPES = tuple(
     map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"])
@@ -64,12 +66,17 @@ class Op(enum.IntEnum):
     ASYNC_RESET = 8
 
 
+def get_include() -> str:
+    """The folder to give a C compiler with -I, to build a plug-in."""
+    return str(_BUILT / "include")
+
+
 def _load() -> ctypes.PyDLL:
     if sys.platform != "linux" or sys.implementation.name != "cpython":
         raise ImportError("vecenv needs CPython on Linux")
     if sysconfig.get_config_var("Py_GIL_DISABLED"):
         raise ImportError("vecenv does not support free-threaded Python; use the default build")
-    path = Path(__file__).with_name("_lib") / "libvecenv-bridge.so"
+    path = _BUILT / "libvecenv-bridge.so"
     if not path.exists():
         raise ImportError(f"{path} is missing: install vecenv with pip, or run `make` in its clone")
     return ctypes.PyDLL(str(path))

@@ -132,6 +132,18 @@ class Cgroup:
             _call("umount2", "/guest/cgroup", MNT_DETACH)
 
 
+def limit_cpu(version: str, cores: float) -> None:
+    """Moves the caller to a new cgroup whose parent has this quota."""
+    root = CGROUP_FOLDER if version == "v2" else CGROUP_FOLDER / "cpu,cpuacct"
+    if version == "v2":
+        (root / "cgroup.subtree_control").write_text("+cpu")
+    own = root / f"job-{next(_numbers)}" / "leaf"
+    own.mkdir(parents=True)
+    quota = own.parent / ("cpu.max" if version == "v2" else "cpu.cfs_quota_us")
+    quota.write_text(str(round(cores * 100_000)))
+    (own / "cgroup.procs").write_text("0")
+
+
 def start(work: Callable[[], object], cgroup: Cgroup | None) -> int:
     """Runs `work` in a child process, and returns its pid."""
     pid = os.fork()

@@ -6,6 +6,7 @@ defined by. A slow machine makes the growth slower, never faster.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import time
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
 import machine
+import vecenv
 from learner import Learner, LearnerError
 from machine import MIB, Cgroup
 
@@ -345,3 +347,19 @@ def envs_that_fit_are_accepted(lab: Lab) -> None:
     assert not learner.events
     assert not learner.faults
     assert lab.kills() == 0
+
+
+@scenario("v2", "v1", apis=("python",))
+def a_cpu_quota_bounds_the_workers(lab: Lab) -> None:
+    """Not about memory, but only the guest has cgroups that a test may change."""
+
+    def count_workers() -> int:
+        with contextlib.closing(vecenv.make_vec("native/Synthetic-v0", 4)) as envs:
+            return envs.num_workers
+
+    def compare() -> None:
+        assert count_workers() == 2
+        machine.limit_cpu(lab.cgroups, 0.9)
+        assert count_workers() == 1
+
+    assert os.waitpid(machine.start(compare, None), 0)[1] == 0

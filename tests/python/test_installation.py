@@ -42,11 +42,13 @@ def test_pip_install_gives_a_whole_package():
         "import psutil, vecenv\n"
         "vecenv.make_vec('CartPole-v1', context='spawn').reset()\n"
         "envs = vecenv.make_vec('native/CartPole-v1')\n"
-        "print(vecenv.__file__, psutil.Process(envs.worker_pids[0]).exe(), sep='\\n')"
+        "print(vecenv.__file__, psutil.Process(envs.worker_pids[0]).exe(), sep='\\n')\n"
+        "print(vecenv.get_include())"
     )
     site = Path("site").resolve()
     paths = shell(f"'{sys.executable}' use.py", PYTHONPATH=str(site)).splitlines()
-    assert [site in Path(path).parents for path in paths] == [True, True]
+    assert [site in Path(path).parents for path in paths] == [True] * 3
+    shell(f"cc -shared -fPIC '{ROOT}/examples/corridor.c' -I'{paths[2]}' -o corridor.so")
 
 
 @pytest.mark.timeout(600)
