@@ -80,7 +80,7 @@ def python_peers(num_envs: int) -> tuple[Contender, ...]:
             "pufferlib.python_envs",
             tuple({"num_workers": count} for count in counts),
             "pufferlib",
-            note="It returns its shared buffer, not a copy, and does not batch infos.",
+            note="It returns its shared buffer, not a copy, and does not batch infos. Its envs run on NumPy 1.",
         ),
     )
 
@@ -93,7 +93,8 @@ def python_envs(name: str, task: Task, with_peers: bool = False) -> Workload:
 
 def read_in_full(workload: Workload) -> Workload:
     task = replace(workload.task, reads_batch=True)
-    return Workload(f"{workload.name}, all read", "python", task, (ASYNC, SYNC, EACH, PACKED))
+    contenders = tuple(each for each in workload.contenders if each.library != LIMIT.library)
+    return Workload(f"{workload.name}, all read", "python", task, contenders)
 
 
 def native_cartpoles(num_envs: int) -> Workload:

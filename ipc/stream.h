@@ -50,4 +50,9 @@ static inline bool stream_has_backlog(const stream *self)
     return self->backlog.size > 0;
 }
 
+static inline bool stream_is_mid_message(const stream *self)
+{
+    return stream_has_backlog(self) || self->frame_filled > 0;
+}
+
 #endif

@@ -132,7 +132,7 @@ static bool are_alike(vecenv_bytes first, vecenv_bytes second)
 }
 
 /* Steps that wait for one worker become one, or small batches would split its work ever finer. */
-void command_keep_queued(worker_link *link)
+void command_merge_queued(worker_link *link)
 {
     record before = {0};
     record newest = find_newest(link, &before);

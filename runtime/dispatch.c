@@ -1,4 +1,6 @@
 /* Drives a request to its end: sends commands, collects replies, and hears of deaths. */
+#include <sched.h>
+
 #include "ipc/clock.h"
 #include "runtime/pool.h"
 
@@ -6,6 +8,8 @@
 static const double longest_sleep = 0.1;
 static const double nudge_period = 0.5;
 static const double discard_patience = 10;
+static const double longest_streaming = 0.01;
+static const double streaming_patience = 0.001;
 
 static bool moves_envs(vecenv_op op)
 {
@@ -159,11 +163,9 @@ void dispatch_discard(vecenv_pool *pool)
 void vecenv_abandon(vecenv_pool *pool)
 {
     pool->abandoned = true;
-    const vecenv_result *result = &pool->result;
-    for (size_t row = 0; result->env_ids && row < result->count; row++) {
-        pool->states[result->env_ids[row]] = ENV_UNSEEN;
-    }
-    if (pool->op == VECENV_OP_NONE && result->rewards && !result->env_ids) {
+    if (pool->result.env_ids) {
+        flow_put_back(pool);
+    } else if (pool->op == VECENV_OP_NONE && pool->result.rewards) {
         episodes_forfeit(pool);
     }
 }
@@ -314,6 +316,35 @@ static double deadline_after(double timeout)
     return timeout >= 0 ? clock_now() + timeout : VECENV_FOREVER;
 }
 
+static bool is_mid_message(const vecenv_pool *pool)
+{
+    bool any = false;
+    for (uint32_t i = 0; i < pool->config.num_workers && !any; i++) {
+        any = link_is_talking(&pool->links[i]) && stream_is_mid_message(&pool->links[i].stream);
+    }
+    return any;
+}
+
+/* A message that is longer than its ring moves only while the learner is here. With quick envs to
+ * fill each batch, it would move by one ring for each of the caller's turns. */
+static void finish_long_messages(vecenv_pool *pool)
+{
+    double until = clock_now() + longest_streaming;
+    for (double now, moved_at = clock_now();
+         (now = clock_now()) < sooner(until, moved_at + streaming_patience);) {
+        pool->has_streamed = false;
+        advance(pool);
+        if (pool->broken || !is_mid_message(pool)) {
+            return;
+        }
+        if (pool->has_streamed) {
+            moved_at = now;
+        } else {
+            sched_yield();
+        }
+    }
+}
+
 bool dispatch_collect(vecenv_pool *pool, double timeout)
 {
     /* While other envs keep the caller busy, no sleep runs out. */
@@ -321,7 +352,11 @@ bool dispatch_collect(vecenv_pool *pool, double timeout)
         dispatch_notices(pool, true);
         tend_stalled_links(pool);
     }
-    return collect(pool, deadline_after(timeout));
+    bool is_done = collect(pool, deadline_after(timeout));
+    if (is_done && pool->has_streamed) {
+        finish_long_messages(pool);
+    }
+    return is_done;
 }
 
 /* The first start has two rounds: the envs are described, and then the slots are shared out. */
@@ -345,6 +380,9 @@ static vecenv_status conclude(vecenv_pool *pool)
     vecenv_status status = result_collect(pool);
     if (pool->failed_by) {
         status = fault_raise(pool, pool->failed_by);
+        if (pool->config.on_fault == VECENV_FAULT_RAISE && pool->flow.out > 0) {
+            flow_discard(pool);
+        }
     }
     pool->recovering &= !(pool->op == VECENV_OP_RESET && status == VECENV_OK);
     if (moves_envs(pool->op)) {

@@ -75,7 +75,7 @@ static void say_fact(text *out, const notice *death, vecenv_phase phase)
             phase == VECENV_PHASE_REPLAY ? "deadline" : "_timeout", death->seconds);
         break;
     case CAUSE_ABANDONED:
-        say(out, "was still busy %g s after a reset discarded its request,", death->seconds);
+        say(out, "was still busy %g s after its request was discarded,", death->seconds);
         break;
     case CAUSE_SILENT:
         say(out, "showed no sign of life for %g s", death->seconds);

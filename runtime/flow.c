@@ -128,6 +128,9 @@ static void hand_over(vecenv_pool *pool, const vecenv_request *request, size_t l
     for (size_t row = 0; row < request->env_count; row++) {
         uint32_t env = env_at(request, row);
         self->is_out[env] = true;
+        if (self->has_records) {
+            buffer_clear(&pool->histories[env].records);
+        }
         if (waits_for_all(pool)) {
             join_line(pool, env);
         }
@@ -139,7 +142,7 @@ static void hand_over(vecenv_pool *pool, const vecenv_request *request, size_t l
     pool->recovering &= request->op != VECENV_OP_SEND;
     pool->op = link_count > 0 ? VECENV_OP_SEND : pool->op;
     for (size_t i = 0; i < link_count; i++) {
-        command_keep_queued(&pool->links[self->links[i]]);
+        command_merge_queued(&pool->links[self->links[i]]);
         start_next(pool, &pool->links[self->links[i]]);
     }
     dispatch_push(pool, self->links, link_count);
@@ -191,7 +194,7 @@ static void keep_record(vecenv_pool *pool, uint32_t env, const record *part)
         return;
     }
     vecenv_buffer *kept = &pool->histories[env].records;
-    pool->flow.with_records += kept->size == 0;
+    pool->flow.has_records = true;
     record_append(kept, 0, part->part, part->value);
     if (kept->failed) {
         pool_out_of_memory(pool);
@@ -249,7 +252,6 @@ void flow_discard(vecenv_pool *pool)
     for (uint32_t env = 0; env < pool->config.num_envs && self->out > 0; env++) {
         if (self->is_out[env]) {
             pool->states[env] = ENV_UNSEEN;
-            buffer_clear(&pool->histories[env].records);
             self->is_out[env] = false;
             self->out--;
         }
@@ -257,13 +259,13 @@ void flow_discard(vecenv_pool *pool)
     for (uint32_t i = 0; i < pool->config.num_workers; i++) {
         buffer_clear(&pool->links[i].queue);
     }
-    self->line_size = self->ready = self->with_records = 0;
+    self->line_size = self->ready = 0;
     self->raiser = NULL;
     result_drop_faults(pool);
     dispatch_discard(pool);
 }
 
-vecenv_status flow_check(vecenv_pool *pool)
+vecenv_status flow_take_failure(vecenv_pool *pool)
 {
     if (!has_failed(pool)) {
         return VECENV_OK;
@@ -289,7 +291,7 @@ vecenv_status flow_wait(vecenv_pool *pool, uint32_t wanted, double timeout)
         pool->op = VECENV_OP_NONE;
         return pool_fail(pool, pool->broken, "%s", pool->broken_message);
     }
-    vecenv_status status = flow_check(pool);
+    vecenv_status status = flow_take_failure(pool);
     if (status == VECENV_OK && pool->owing == 0) {
         pool->op = VECENV_OP_NONE;
         pool->recovering = false;
@@ -330,6 +332,25 @@ vecenv_status vecenv_recv_in_place(vecenv_pool *pool, double timeout)
     self->out -= count;
     result_of_rows(pool, self->batch, count);
     return VECENV_OK;
+}
+
+void flow_put_back(vecenv_pool *pool)
+{
+    flow *self = &pool->flow;
+    const vecenv_result *result = &pool->result;
+    uint32_t count = (uint32_t)result->count;
+    self->line_start = place_in_line(pool, pool->config.num_envs - count);
+    for (uint32_t row = 0; row < count; row++) {
+        uint32_t env = self->batch[row];
+        self->line[place_in_line(pool, row)] = env;
+        self->is_out[env] = true;
+        pool->histories[env].told_fault = result->fault_ids ? result->fault_ids[row] : 0;
+        pool->faults_to_tell += pool->histories[env].told_fault != 0;
+    }
+    self->line_size += count;
+    self->ready += count;
+    self->out += count;
+    result_clear(pool);
 }
 
 void vecenv_gather(const vecenv_pool *pool, size_t leaf, void *out)

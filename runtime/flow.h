@@ -24,7 +24,7 @@ typedef struct flow {
     uint32_t out;
     uint32_t ready;
     uint32_t wanted;
-    uint32_t with_records;
+    bool has_records;           /* some env has had one */
     struct worker_link *raiser; /* the first whose reply held an env's error */
 } flow;
 
@@ -42,7 +42,10 @@ bool flow_is_satisfied(const vecenv_pool *pool);
 uint32_t flow_replies_needed(const vecenv_pool *pool);
 
 /* If an env has raised or a fault is to be raised: discards the flow, and returns the failure. */
-vecenv_status flow_check(vecenv_pool *pool);
+vecenv_status flow_take_failure(vecenv_pool *pool);
+
+/* Returns the envs of the result to the head of the line. */
+void flow_put_back(vecenv_pool *pool);
 
 /* The caller will never see the envs that are out. */
 void flow_discard(vecenv_pool *pool);

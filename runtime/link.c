@@ -255,8 +255,7 @@ static link_event take_reply(vecenv_pool *pool, worker_link *link)
 
 link_event link_pump(vecenv_pool *pool, worker_link *link)
 {
-    if (link->state != LINK_BUSY && link->state != LINK_GREETING &&
-        link->state != LINK_CONFIGURING) {
+    if (!link_is_talking(link)) {
         return LINK_QUIET;
     }
     bool is_sending = stream_has_backlog(&link->stream);
@@ -270,6 +269,7 @@ link_event link_pump(vecenv_pool *pool, worker_link *link)
     if (is_sound(pool, link, state)) {
         /* The rest of a long message is about to follow, so it is worth spinning afresh. */
         spinner_done(&pool->spinner);
+        pool->has_streamed = true;
         wake_later(pool, link);
     }
     return LINK_MOVED;

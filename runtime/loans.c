@@ -14,27 +14,38 @@ enum { PAUSE_AFTER_WRITES = 256 };
 
 struct vecenv_loan {
     mapping view;
-    mapping heirloom; /* during a fork: the child's copy */
+    mapping slot; /* shared, to give its pages back by; a forked child does not have it */
     _Atomic bool is_out;
-    bool is_orphan; /* its pool has closed */
+    bool is_orphan;    /* its pool has closed */
+    bool is_unshared;  /* every page of the view is a private copy */
+    bool is_inherited; /* by the child of the fork under way */
     LIST_ENTRY(vecenv_loan) peers;
 };
 
 static LIST_HEAD(, vecenv_loan) all_loans = LIST_HEAD_INITIALIZER(all_loans);
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
-/* A child does not inherit the views, since the slots will be used again. It gets copies. */
+/* Has the kernel copy each page, by a write that changes nothing even if another thread writes. */
+static void unshare_pages(mapping view)
+{
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    for (size_t at = 0; at < view.size; at += page) {
+        volatile _Atomic uint8_t *first = (volatile _Atomic uint8_t *)(view.base + at);
+        uint8_t same = *first;
+        atomic_compare_exchange_strong(first, &same, same);
+    }
+}
 
+/* The parent will use the slots again, so a child must inherit views that no longer show them. */
 static void before_fork(void)
 {
     pthread_mutex_lock(&lock);
     for (vecenv_loan *loan = LIST_FIRST(&all_loans); loan; loan = LIST_NEXT(loan, peers)) {
-        void *copy = loan_is_out(loan) ? mmap(NULL, loan->view.size, PROT_READ | PROT_WRITE,
-                                              MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
-                                       : MAP_FAILED;
-        if (copy != MAP_FAILED) {
-            loan->heirloom =
-                (mapping){memcpy(copy, loan->view.base, loan->view.size), loan->view.size};
+        loan->is_inherited =
+            loan_is_out(loan) && madvise(loan->view.base, loan->view.size, MADV_DOFORK) == 0;
+        if (loan->is_inherited && !loan->is_unshared) {
+            unshare_pages(loan->view);
+            loan->is_unshared = true;
         }
     }
 }
@@ -42,20 +53,19 @@ static void before_fork(void)
 static void in_parent(void)
 {
     for (vecenv_loan *loan = LIST_FIRST(&all_loans); loan; loan = LIST_NEXT(loan, peers)) {
-        segment_unmap(&loan->heirloom);
+        if (loan->is_inherited) {
+            madvise(loan->view.base, loan->view.size, MADV_DONTFORK);
+        }
     }
     pthread_mutex_unlock(&lock);
 }
 
+/* What it inherits is as good as plain memory, which later forks need no help with. */
 static void in_child(void)
 {
     for (vecenv_loan *loan; (loan = LIST_FIRST(&all_loans));) {
-        mapping copy = loan->heirloom;
-        if (!copy.base || mremap(copy.base, copy.size, copy.size, MREMAP_MAYMOVE | MREMAP_FIXED,
-                                 loan->view.base) == MAP_FAILED) {
-            loan->view = (mapping){0};
-        }
-        /* It is plain memory now, which later forks need no help with. */
+        loan->view = loan->is_inherited ? loan->view : (mapping){0};
+        loan->slot = (mapping){0};
         LIST_REMOVE(loan, peers);
         loan->peers.le_prev = NULL;
     }
@@ -91,23 +101,31 @@ bool loans_are_worthwhile(const vecenv_pool *pool)
     return any && pool->lender.is_wanted;
 }
 
-/* With the lock held. */
+/* These two need the lock. */
+
 static vecenv_loan *new_loan(int segment, size_t offset, size_t size)
 {
     vecenv_loan *loan = calloc(1, sizeof *loan);
-    if (!loan || segment_map_privately(segment, offset, size, &loan->view) != 0) {
-        free(loan);
-        return NULL;
+    if (loan && segment_map(segment, offset, size, &loan->slot) == 0 &&
+        segment_map_privately(segment, offset, size, &loan->view) == 0) {
+        LIST_INSERT_HEAD(&all_loans, loan, peers);
+        return loan;
     }
-    LIST_INSERT_HEAD(&all_loans, loan, peers);
-    return loan;
+    if (loan) {
+        segment_unmap(&loan->slot);
+    }
+    free(loan);
+    return NULL;
 }
 
 static void free_loan(vecenv_loan *loan)
 {
     if (loan->peers.le_prev) {
         LIST_REMOVE(loan, peers);
+        /* Any other view, here or in a child, would keep the whole segment's pages alive. */
+        madvise(loan->slot.base, loan->slot.size, MADV_REMOVE);
     }
+    segment_unmap(&loan->slot);
     segment_unmap(&loan->view);
     free(loan);
 }
@@ -133,10 +151,6 @@ void loans_close(vecenv_pool *pool)
         if (loan_is_out(loan)) {
             loan->is_orphan = true;
         } else if (loan) {
-            /* A loan keeps the whole segment alive, so the other slots' pages are given back. */
-            if (pool_is_ours(pool)) {
-                madvise(pool->data.base + i * loan->view.size, loan->view.size, MADV_REMOVE);
-            }
             free_loan(loan);
         }
         pool->lender.loans[i] = NULL;
@@ -177,7 +191,7 @@ static view_state inspect(int pagemap, mapping view)
 }
 
 /* False unless the view now shows the slot, and a loan of it is likely to pay. */
-static bool refresh(lender *self, const vecenv_loan *loan)
+static bool refresh_or_pause(lender *self, const vecenv_loan *loan)
 {
     view_state state = inspect(self->pagemap, loan->view);
     bool is_fresh =
@@ -201,9 +215,10 @@ vecenv_loan *vecenv_borrow(vecenv_pool *pool)
     for (uint32_t i = 0; i < pool->slot_count; i++) {
         unlent += !loan_is_out(self->loans[i]);
     }
-    if (unlent <= FEWEST_SLOTS || !refresh(self, loan)) {
+    if (unlent <= FEWEST_SLOTS || !refresh_or_pause(self, loan)) {
         return NULL;
     }
+    loan->is_unshared = false;
     atomic_store(&loan->is_out, true);
     return loan;
 }

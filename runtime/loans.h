@@ -22,7 +22,7 @@ bool loans_are_worthwhile(const vecenv_pool *pool);
 /* Needs the segment's descriptor. If it fails, batches are copied. */
 void loans_open(vecenv_pool *pool);
 
-/* Before the slots are unmapped. Loans that are out live on. */
+/* Once the workers are gone. Loans that are out live on. */
 void loans_close(vecenv_pool *pool);
 
 /* Accepts NULL. */

@@ -144,7 +144,7 @@ typedef struct env_history {
     uint64_t seed_basis;
     vecenv_buffer orders;
     vecenv_buffer objects; /* of its last good observation */
-    vecenv_buffer records; /* that wait for vecenv_recv */
+    vecenv_buffer records; /* of its latest send */
 } env_history;
 
 typedef struct kept_fault {
@@ -196,6 +196,7 @@ struct vecenv_pool {
     double next_nudge;
     uint64_t failed_by;
     uint32_t next_turn; /* the link that is served first */
+    bool has_streamed;  /* part of a long message has moved */
     spinner spinner;
     flow flow;
 
@@ -239,6 +240,12 @@ static inline journal_unit *unit_of_env(const worker_link *link, uint32_t env)
     return &link->journal.units[link->journal.unit_count > 1 ? env - link->first_env : 0];
 }
 
+static inline bool link_is_talking(const worker_link *link)
+{
+    return link->state == LINK_BUSY || link->state == LINK_GREETING ||
+           link->state == LINK_CONFIGURING;
+}
+
 /* The command that the worker is busy with. */
 static inline vecenv_bytes link_command(const worker_link *link)
 {
@@ -277,10 +284,11 @@ vecenv_status shutdown_wait(vecenv_pool *pool, double timeout);
 void command_encode(const vecenv_pool *pool, const worker_link *link, const vecenv_request *request,
                     const uint32_t *rows, vecenv_buffer *out);
 
-/* False without memory. What is queued is either kept, or taken back. */
+/* False without memory. What is queued is then either merged with the one before, if it can be, or
+ * taken back. */
 bool command_queue(const vecenv_pool *pool, worker_link *link, const vecenv_request *request,
                    const uint32_t *rows);
-void command_keep_queued(worker_link *link);
+void command_merge_queued(worker_link *link);
 void command_take_back(worker_link *link);
 
 /* Makes the oldest that is queued the link's command, selects its envs, and returns its op. */

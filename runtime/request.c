@@ -110,7 +110,7 @@ static bool discards_flow(const vecenv_request *request)
 static vecenv_status check_flow(vecenv_pool *pool, const vecenv_request *request)
 {
     vecenv_status status =
-        discards_flow(request) && !pool->failed_by ? VECENV_OK : flow_check(pool);
+        discards_flow(request) && !pool->failed_by ? VECENV_OK : flow_take_failure(pool);
     if (status == VECENV_OK && pool->flow.out > 0 && !discards_flow(request) &&
         (request->op == VECENV_OP_STEP || request->op == VECENV_OP_RESET)) {
         return pool_fail(pool, VECENV_E_BUSY,
@@ -249,9 +249,7 @@ static vecenv_status submit_reset(vecenv_pool *pool, vecenv_op op, int64_t seed)
 static vecenv_status submit_step(vecenv_pool *pool, vecenv_op op, const void *actions,
                                  const uint32_t *env_ids, size_t env_count)
 {
-    vecenv_value column = {.type = VECENV_ARRAY,
-                           .data = actions,
-                           .shape = {env_ids ? (uint32_t)env_count : pool->config.num_envs}};
+    vecenv_value column = {.type = VECENV_ARRAY, .data = actions, .shape = {(uint32_t)env_count}};
     const vecenv_leaf *leaf = vecenv_action_leaf(pool, 0);
     if (leaf) {
         column.dtype = leaf->dtype;
@@ -279,7 +277,7 @@ vecenv_status vecenv_reset(vecenv_pool *pool, int64_t seed)
 
 vecenv_status vecenv_step(vecenv_pool *pool, const void *actions)
 {
-    return then_wait(pool, submit_step(pool, VECENV_OP_STEP, actions, NULL, 0));
+    return then_wait(pool, submit_step(pool, VECENV_OP_STEP, actions, NULL, pool->config.num_envs));
 }
 
 vecenv_status vecenv_async_reset(vecenv_pool *pool, int64_t seed)
@@ -290,5 +288,8 @@ vecenv_status vecenv_async_reset(vecenv_pool *pool, int64_t seed)
 vecenv_status vecenv_send(vecenv_pool *pool, const void *actions, const uint32_t *env_ids,
                           size_t env_count)
 {
+    if (env_count == 0) {
+        return pool_check_usable(pool);
+    }
     return submit_step(pool, VECENV_OP_SEND, actions, env_ids, env_count);
 }

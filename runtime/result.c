@@ -135,12 +135,8 @@ void result_of_rows(vecenv_pool *pool, const uint32_t *envs, size_t count)
     flow *self = &pool->flow;
     pool->result = (vecenv_result){.env_ids = envs, .count = count};
     clear_parts(pool, count);
-    for (size_t row = 0; self->with_records > 0 && row < count; row++) {
-        vecenv_buffer *records = &pool->histories[envs[row]].records;
-        vecenv_bytes in = buffer_bytes(records);
-        self->with_records -= in.size > 0;
-        /* The bytes stay until the env is next ready. */
-        records->size = 0;
+    for (size_t row = 0; self->has_records && row < count; row++) {
+        vecenv_bytes in = buffer_bytes(&pool->histories[envs[row]].records);
         for (record next; record_take(&in, &next);) {
             place(pool, row, &next);
         }

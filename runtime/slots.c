@@ -1,4 +1,5 @@
-/* Which slot holds each env's last good row, and which may be written. Two are never on loan. */
+/* Which slot holds each env's last good row, and which may be written. At least two are always free
+ * of loans. */
 #include "runtime/pool.h"
 
 enum { OUTCOME_COLUMNS = 3 };

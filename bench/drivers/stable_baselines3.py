@@ -20,7 +20,10 @@ def subprocesses(task: Task, start_method: str) -> Runner:
     envs.reset()
 
     def step(actions: Any) -> int:
+        observations, _, dones, _ = envs.step(actions)
+        if task.reads_batch:
+            observations.max()
         # It resets within the step that ends an episode. The others count that reset as a step.
-        return task.num_envs + int(np.count_nonzero(envs.step(actions)[2]))
+        return task.num_envs + int(np.count_nonzero(dones))
 
     return Stepper(step, lambda: random_actions(envs.action_space, task.num_envs), envs.close)

@@ -31,6 +31,8 @@ def parallel(task: Task, num_workers: int) -> Runner:
     def step(actions: Any) -> int:
         nonlocal state
         outcome, state = envs.step_and_maybe_reset(state.set("action", actions))
+        if task.reads_batch:
+            state["observation"].numpy().max()
         # It resets within the step that ends an episode. The others count that reset as a step.
         return task.num_envs + int(outcome["next", "done"].sum())
 

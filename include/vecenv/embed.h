@@ -39,7 +39,7 @@ void vecenv_set_recipe(vecenv_pool *pool, vecenv_bytes recipe);
 uint32_t vecenv_auto_workers(const char *env, uint32_t num_envs);
 
 /* The caller was interrupted: a reset may discard the request that is under way, and if none is,
- * the last batch counts as never delivered. */
+ * the last batch counts as never delivered. That of a recv will be returned by the next. */
 void vecenv_abandon(vecenv_pool *pool);
 
 /* vecenv_recv with no observations in the result. vecenv_gather then copies a leaf's rows. */

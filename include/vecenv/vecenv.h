@@ -297,7 +297,8 @@ vecenv_status vecenv_step(vecenv_pool *pool, const void *actions);
 /* Starts a reset of every env, with seeds as in vecenv_reset. */
 vecenv_status vecenv_async_reset(vecenv_pool *pool, int64_t seed);
 
-/* Starts a step of the given envs. If one is unknown, repeated or out, nothing is sent. */
+/* Starts a step of the given envs; or with NULL and a count of num_envs, of all. If one is unknown,
+ * repeated or out, nothing is sent. */
 vecenv_status vecenv_send(vecenv_pool *pool, const void *actions, const uint32_t *env_ids,
                           size_t env_count);
 

@@ -2,7 +2,7 @@
  * here, which is several times quicker, and otherwise through the buffer protocol. */
 #include "bridge.h"
 
-lent_objects lent;
+package_objects package;
 
 enum {
     ABI_FUNCTION = 0,
@@ -41,14 +41,15 @@ EXPORT PyObject *bridge_init(PyObject *objects)
 {
     PyObject *dtypes;
     PyObject *scalar_types;
-    if (!PyArg_ParseTuple(objects, "OOOOOOO", &lent.ndarray, &lent.empty, &lent.object_dtype,
-                          &dtypes, &scalar_types, &lent.loads, &lent.merge_mixed)) {
+    if (!PyArg_ParseTuple(objects, "OOOOOOO", &package.ndarray, &package.empty,
+                          &package.object_dtype, &dtypes, &scalar_types, &package.loads,
+                          &package.merge_mixed)) {
         return NULL;
     }
     Py_IncRef(objects);
     for (Py_ssize_t i = 0; i < DTYPE_COUNT; i++) {
-        lent.dtypes[i] = PyTuple_GetItem(dtypes, i);
-        lent.scalar_types[i] = PyTuple_GetItem(scalar_types, i);
+        package.dtypes[i] = PyTuple_GetItem(dtypes, i);
+        package.scalar_types[i] = PyTuple_GetItem(scalar_types, i);
     }
     return PyUnicode_FromString(vecenv_version());
 }
@@ -104,12 +105,12 @@ static void view_directly(PyObject *object, bool is_array, vecenv_dtype dtype, b
 bool view_numbers(PyObject *object, buffer_view *view, vecenv_dtype *dtype)
 {
     PyObject *type = (PyObject *)Py_TYPE(object);
-    bool is_array = type == lent.ndarray;
-    if (!is_array && !find_dtype(lent.scalar_types, type, dtype)) {
+    bool is_array = type == package.ndarray;
+    if (!is_array && !find_dtype(package.scalar_types, type, dtype)) {
         return false;
     }
     if (new_numpy_array &&
-        (!is_array || find_dtype(lent.dtypes, ((numpy_array *)object)->dtype, dtype))) {
+        (!is_array || find_dtype(package.dtypes, ((numpy_array *)object)->dtype, dtype))) {
         view_directly(object, is_array, *dtype, view);
         return true;
     }
@@ -160,13 +161,13 @@ PyObject *array_new(Py_ssize_t rows, uint32_t ndim, const uint32_t *shape, vecen
             axes[axis + 1] = shape[axis];
         }
         PyObject *array =
-            new_numpy_array(lent.ndarray, new_reference(lent.dtypes[dtype]),
+            new_numpy_array(package.ndarray, new_reference(package.dtypes[dtype]),
                             (int)ndim + (rows >= 0), axes + (rows < 0), NULL, NULL, 0, NULL);
         *data = array ? ((numpy_array *)array)->data : NULL;
         return array;
     }
-    PyObject *array =
-        PyObject_CallFunction(lent.empty, "NO", array_shape(rows, ndim, shape), lent.dtypes[dtype]);
+    PyObject *array = PyObject_CallFunction(package.empty, "NO", array_shape(rows, ndim, shape),
+                                            package.dtypes[dtype]);
     buffer_view view;
     if (!array || PyObject_GetBuffer(array, &view, VIEW_BYTES) != 0) {
         release(array);

@@ -35,8 +35,8 @@ const char *PyUnicode_AsUTF8AndSize(PyObject *text, Py_ssize_t *size);
 
 enum { DTYPE_COUNT = VECENV_FLOAT64 + 1, DEEPEST_VALUE = 100 };
 
-/* What the package lends the bridge, once. */
-typedef struct lent_objects {
+/* What the package gives the bridge, once. */
+typedef struct package_objects {
     PyObject *ndarray;
     PyObject *empty;
     PyObject *object_dtype;
@@ -44,8 +44,8 @@ typedef struct lent_objects {
     PyObject *scalar_types[DTYPE_COUNT];
     PyObject *loads;
     PyObject *merge_mixed;
-} lent_objects;
-extern lent_objects lent;
+} package_objects;
+extern package_objects package;
 
 /* Not Py_RETURN_NONE: built with 3.12's headers, that loses a reference on older versions. */
 static inline PyObject *new_reference(PyObject *object)

@@ -27,7 +27,7 @@ static bool write_numbers(PyObject *object, vecenv_buffer *out)
     /* Other layouts are rare, and pickle keeps them as they are. */
     bool is_plain = view_as_value(&view, dtype, &value) && PyBuffer_IsContiguous(&view, 'C');
     if (is_plain) {
-        value.type = (PyObject *)Py_TYPE(object) == lent.ndarray ? VECENV_ARRAY : VECENV_SCALAR;
+        value.type = (PyObject *)Py_TYPE(object) == package.ndarray ? VECENV_ARRAY : VECENV_SCALAR;
         vecenv_write(out, &value);
     }
     PyBuffer_Release(&view);
@@ -233,7 +233,7 @@ static PyObject *read_value(vecenv_bytes *in, int depth)
     case VECENV_SCALAR:
         return decode_array(&value);
     case VECENV_OPAQUE:
-        return PyObject_CallFunction(lent.loads, "y#", value.data, (Py_ssize_t)value.size);
+        return PyObject_CallFunction(package.loads, "y#", value.data, (Py_ssize_t)value.size);
     default:
         return new_reference(Py_None);
     }

@@ -220,7 +220,7 @@ static void reset(void *argument, const vecenv_work *work)
 static bool read_reward(python_driver *self, PyObject *reward, double *out)
 {
     bool is_plain = PyFloat_Check(reward) || PyLong_Check(reward) ||
-                    (PyObject *)Py_TYPE(reward) == lent.scalar_types[VECENV_FLOAT32];
+                    (PyObject *)Py_TYPE(reward) == package.scalar_types[VECENV_FLOAT32];
     PyObject *number = is_plain ? new_reference(reward)
                                 : PyObject_CallMethod(self->host, "coerce_reward", "(O)", reward);
     *out = number ? PyFloat_AsDouble(number) : 0;

@@ -158,7 +158,7 @@ static PyObject *build_mixed(const table *self, const column *own)
         }
         PyList_SetItem(cells, (Py_ssize_t)i, pair);
     }
-    return cells ? PyObject_CallFunction(lent.merge_mixed, "NI", cells, self->num_envs) : NULL;
+    return cells ? PyObject_CallFunction(package.merge_mixed, "NI", cells, self->num_envs) : NULL;
 }
 
 static bool has_every_env(const table *self, const column *own)
@@ -193,7 +193,8 @@ static PyObject *build_numbers(const table *self, const column *own, const vecen
 
 static PyObject *build_objects(const table *self, const column *own)
 {
-    PyObject *array = PyObject_CallFunction(lent.empty, "IO", self->num_envs, lent.object_dtype);
+    PyObject *array =
+        PyObject_CallFunction(package.empty, "IO", self->num_envs, package.object_dtype);
     for (size_t i = 0; array && i < own->count; i++) {
         PyObject *item = decode(own->cells[i].value);
         PyObject *index = item ? PyLong_FromLong(own->cells[i].env) : NULL;

@@ -60,7 +60,7 @@ PyObject *borrowed_column(PyObject *self, const vecenv_pool *pool, size_t leaf)
         return NULL;
     }
     const vecenv_leaf *own = vecenv_observation_leaf(pool, leaf);
-    return PyObject_CallFunction(lent.ndarray, "NOOn",
+    return PyObject_CallFunction(package.ndarray, "NOOn",
                                  array_shape(vecenv_num_envs(pool), own->ndim, own->shape),
-                                 lent.dtypes[own->dtype], self, (Py_ssize_t)offset);
+                                 package.dtypes[own->dtype], self, (Py_ssize_t)offset);
 }

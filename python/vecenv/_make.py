@@ -85,6 +85,8 @@ def make_vec(
     if native:
         if wrappers:
             raise ValueError("A native env runs no Python. Wrap the vector env instead.")
+        if kwargs.get("render_mode", "") is None:
+            del kwargs["render_mode"]
         native_envs = NativeEnvs(native, kwargs, _arguments.count("num_envs", num_envs, 1))
         return AsyncVectorEnv(native_envs, **{"num_workers": "auto", **own})
 

@@ -173,18 +173,17 @@ class Pool:
         mask: bytes | None = None,
         env_ids: bytes | None = None,
     ) -> None:
-        if op in (Op.CALL, Op.SET_ATTR):
-            self._let_sent_envs_finish()
         with self._lock:
             # To C, each slice of another thread's wait is a wait that ran out.
             if self._is_waiting and self.pending():
                 self.check(Status.BUSY)
             self.check(_bridge.submit(self.handle, (op, mask, name, arguments, options, env_ids)))
 
-    def _let_sent_envs_finish(self) -> None:
-        """Their results stay for `recv`."""
+    def finish_sends(self, timeout: float | None = None) -> None:
+        """Waits for the envs that are at work, if there are any. Their results stay for `recv`."""
         if self._op() == Op.SEND:
-            self._wait_in_slices(_bridge.wait, None)
+            with contextlib.suppress(multiprocessing.TimeoutError):
+                self._wait_in_slices(_bridge.wait, timeout)
 
     def send(self, columns: tuple[Any, ...], env_ids: bytes | None) -> bool:
         """False as for `submit_step`."""
@@ -252,7 +251,7 @@ class Pool:
 
     def abandon(self, unless_still: int | None = None) -> None:
         """The caller will not see the result. Given the value that `submissions` had before its
-        call, this does nothing unless that call sent a request."""
+        call, this does nothing unless that call sent a request or received a batch."""
         if self.submissions[0] != unless_still:
             self._is_waiting = False
             with self._lock:

@@ -284,7 +284,8 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         """Returns the first `batch_size` envs that are ready, named by `infos["env_id"]`.
 
         If fewer were sent, it waits for those. With no `batch_size` it waits for all that were
-        sent, and keeps their order. A timeout loses nothing.
+        sent, and keeps their order. A timeout or Ctrl-C loses nothing. After an env's exception,
+        all envs that had yet to be returned need a reset.
         """
         self._assert_is_running()
         before = self._pool.submissions[0]
@@ -312,13 +313,15 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         return observations, rewards, terminated, truncated, infos
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Calls a method of every env, or reads an attribute."""
+        """Calls a method of every env, or reads an attribute. It first waits for any that were sent."""
+        self._pool.finish_sends()
         with self._pool.whole_call():
             self.call_async(name, *args, **kwargs)
             return self.call_wait()
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
-        """Starts a call."""
+        """Starts a call. No env that was sent may still be at work."""
+        self._pool.finish_sends(timeout=0)
         self._pool.submit(Op.CALL, [[list(args), kwargs]], name)
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
@@ -342,6 +345,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
             _arguments.one_for_each("entries in `kwargs_list`", each_kwargs, count),
         )
         arguments = [[list(args), dict(kwargs)] for args, kwargs in pairs]
+        self._pool.finish_sends()
         with self._pool.whole_call():
             self._pool.submit(Op.CALL, arguments, name)
             return self.call_wait()
@@ -364,6 +368,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
             each = _arguments.one_for_each("values", values, self.num_envs)
         else:
             each = [values]
+        self._pool.finish_sends()
         with self._pool.whole_call():
             self._pool.submit(Op.SET_ATTR, each, name)
             self.call_wait()

@@ -82,6 +82,9 @@ Test(first_ready, bad_ids_are_refused_and_nothing_is_sent)
             EXPECT_TEXT(vecenv_error_message(pool), causes[env]);
         }
     }
+    EXPECT_STATUS(pool, vecenv_send(pool, zeros, NULL, 3), VECENV_E_INVALID);
+    EXPECT_TEXT(vecenv_error_message(pool), "3 actions for 4 envs");
+    EXPECT_OK(pool, vecenv_send(pool, NULL, NULL, 0));
     EXPECT_STATUS(pool, vecenv_step(pool, zeros), VECENV_E_BUSY);
     EXPECT_OK(pool, vecenv_send(pool, zeros, (uint32_t[]){2, 0}, 2));
     EXPECT_OK(pool, vecenv_recv(pool, VECENV_FOREVER));

@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
 import machine
-import vecenv
 from learner import Learner, LearnerError
 from machine import MIB, Cgroup
+
+import vecenv
 
 # The memory controller cannot leave a hierarchy that has used it, so v1 has a guest of its own.
 GUESTS = {"v2": ("none", "v2"), "v1": ("v1",)}

@@ -89,6 +89,11 @@ def drive_both(task, ours, theirs, steps, options=None):
 
 
 @each_task
+def test_a_few_envs_get_one_worker_by_default(closing, task):
+    assert closing(vecenv.make_vec(f"native/{task}", 8, render_mode=None)).num_workers == 1
+
+
+@each_task
 def test_random_play_in_each_autoreset_mode(pair, task, mode):
     count = 75 if task == CARTPOLE else 7
     options = {"vector_kwargs": {"autoreset_mode": mode}, "max_episode_steps": 25}

@@ -21,6 +21,7 @@ from support import (
     be_killed,
     block_until,
     counters,
+    kill_worker,
     once,
     wait_until,
 )
@@ -290,6 +291,40 @@ def test_ctrl_c_in_recv_loses_nothing(make):
     Path("go").touch()
     assert envs.recv()[0][:, 1].tolist() == [1] * 4
     assert envs.step(ZEROS)[0][:, 1].tolist() == [2] * 4
+
+
+def test_a_batch_that_ctrl_c_cuts_off_comes_again(make, monkeypatch):
+    def interrupted(batch):
+        first.append(deliver(batch))
+        raise KeyboardInterrupt
+
+    envs = make(lambda: Fixed(info={"key": 1.5}), batch_size=3)
+    envs.reset()
+    kill_worker(envs, 1)
+    first, deliver, seen = [], envs._deliver, []
+    envs.send(ZEROS)
+    for _ in range(2):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(envs, "_deliver", interrupted)
+            envs.recv()
+        batch = envs.recv()
+        assert_identical(batch, first.pop())
+        seen += [(env, "fault" in batch[4]) for env in batch[4]["env_id"].tolist()]
+    assert sorted(env for env, _ in seen) == [0, 1, 2, 3] and (1, True) in seen
+    envs.step(ZEROS)
+
+
+def test_a_call_that_may_not_wait_is_refused_and_a_raised_fault_ends_the_flow(make):
+    envs = make(counters(step1=lambda: block_until("go"), poke=be_killed), on_fault="raise")
+    envs.reset()
+    envs.send(ZEROS)
+    with pytest.raises(error.AlreadyPendingCallError):
+        envs.call_async("poke")
+    Path("go").touch()
+    with pytest.raises(vecenv.WorkerKilledError):
+        envs.call("poke")
+    envs.async_reset(env_ids=[0, 1, 2, 3])
+    assert envs.recv()[0][:, 1].tolist() == [0] * 4
 
 
 def test_batch_size_is_checked_and_unpacks_make_vec(make, closing):

@@ -4,6 +4,7 @@ import gc
 import os
 import random
 import threading
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -62,7 +63,12 @@ def test_the_usual_loop_copies_nothing_even_if_one_batch_is_kept(make):
 def test_what_is_kept_never_changes_and_outlives_the_pool(make, num_workers):
     envs = make(Frames, num_workers=num_workers)
     envs.reset()
-    views = [lambda a: a, lambda a: a[3, ::2].T, memoryview, lambda a: np.from_dlpack(a[1])]
+    views = [
+        lambda a: a,
+        lambda a: a[3, ::2].T,
+        memoryview,
+        lambda a: np.frombuffer(a[1], np.uint8),
+    ]
     draws, kept, lent = random.Random(0), [], 0
     for steps in range(1, 200):
         if steps % 7 == 0:
@@ -119,17 +125,16 @@ def test_a_forked_child_keeps_its_batch_while_the_slot_is_used_again(make):
     if child == 0:
         try:
             os.read(reader, 1)
-            is_shared = any(
-                "vecenv" in m.path and "memfd" in m.path for m in psutil.Process().memory_maps()
-            )
             is_whole = holds(observations[0], 77) and holds(observations[1:], 1)
             del observations, envs.observations
-            os._exit(0 if is_whole and not is_shared else 1)
+            os._exit(0 if is_whole else 1)
         finally:
             os._exit(2)
     del observations
     for _ in range(6):
         envs.step(ZEROS)
+    envs.close()
+    del envs.observations
     os.write(writer, b"x")
     assert os.waitpid(child, 0)[1] == 0
     os.close(reader)
@@ -160,6 +165,26 @@ def test_another_thread_may_drop_batches(make):
     for thread in threads:
         thread.join()
     assert outcomes == [True] * 99
+
+
+def test_after_close_only_the_batches_that_are_kept_take_memory(make):
+    envs = make(Frames)
+    envs.reset()
+    batches = [envs.step(ZEROS)[0] for _ in range(3)]
+    assert all(map(is_lent, batches))
+    supervisor = psutil.Process(envs.worker_pids[0]).ppid()
+    files = Path(f"/proc/{supervisor}/fd").iterdir()
+    with next(f for f in files if "memfd:vecenv " in os.readlink(f)).open("rb") as segment:
+
+        def taken():
+            return os.fstat(segment.fileno()).st_blocks * 512 / batches[0].nbytes
+
+        sizes = [taken()]
+        envs.close()
+        sizes.append(taken())
+        del batches[:2]
+        sizes.append(taken())
+    assert sizes[0] - sizes[1] >= 2 and sizes[1] - sizes[2] >= 2 and holds(batches[0], 3)
 
 
 def test_the_last_array_takes_the_segment_with_it():
