@@ -380,7 +380,7 @@ static vecenv_status conclude(vecenv_pool *pool)
     vecenv_status status = result_collect(pool);
     if (pool->failed_by) {
         status = fault_raise(pool, pool->failed_by);
-        if (pool->config.on_fault == VECENV_FAULT_RAISE && pool->flow.out > 0) {
+        if (pool->config.on_fault != VECENV_FAULT_RESTART && pool->flow.out > 0) {
             flow_discard(pool);
         }
     }

@@ -222,7 +222,7 @@ static env_state state_after_loss(const vecenv_pool *pool, const worker_link *li
     if (state == ENV_FRESH && !was_stepping) {
         return state;
     }
-    if (pool->config.on_fault == VECENV_FAULT_RAISE) {
+    if (pool->config.on_fault != VECENV_FAULT_RESTART) {
         return ENV_UNSEEN;
     }
     if (was_stepping && link->stepped && has_finished(pool, link, env)) {

@@ -225,7 +225,12 @@ static void say_loss(text *out, const vecenv_pool *pool, const recovery *outcome
 static void say_recovery(text *out, const vecenv_pool *pool, const vecenv_fault *fault)
 {
     const recovery *outcome = &pool->links[fault->worker].recovery;
-    if (fault->recovery == VECENV_RECOVERY_NONE) {
+    if (fault->recovery == VECENV_RECOVERY_NONE && fault->restarted &&
+        pool->config.on_fault == VECENV_FAULT_REPLAY_OR_RAISE) {
+        say(out, " Restarted, but not replayed");
+        say_loss(out, pool, outcome);
+        say(out, ". Reset to go on.");
+    } else if (fault->recovery == VECENV_RECOVERY_NONE) {
         say(out, fault->restarted ? " Restarted; reset to go on." : " Not restarted.");
     } else if (fault->recovery == VECENV_RECOVERY_PENDING) {
         say(out, " Restarting.");
@@ -318,7 +323,7 @@ uint64_t fault_record(vecenv_pool *pool, const worker_link *link, const notice *
         stack = (vecenv_bytes){traceback.data, traceback.size};
     }
     bool is_restarted = !death->gave_up && pool->op != VECENV_OP_START;
-    bool recovers = is_restarted && pool->config.on_fault == VECENV_FAULT_RESTART;
+    bool recovers = is_restarted && pool->config.on_fault != VECENV_FAULT_RAISE;
     kept_fault kept = {.death = *death};
     kept.fault = (vecenv_fault){
         .id = pool->fault_count + 1,
@@ -373,7 +378,10 @@ void fault_settle(vecenv_pool *pool, const worker_link *link, uint64_t id)
     }
     const recovery *outcome = &link->recovery;
     vecenv_fault *fault = &kept->fault;
-    fault->recovery = outcome->lost_count ? VECENV_RECOVERY_TRUNCATED : VECENV_RECOVERY_REPLAYED;
+    vecenv_recovery if_lost = pool->config.on_fault == VECENV_FAULT_RESTART
+                                  ? VECENV_RECOVERY_TRUNCATED
+                                  : VECENV_RECOVERY_NONE;
+    fault->recovery = outcome->lost_count ? if_lost : VECENV_RECOVERY_REPLAYED;
     fault->steps_compared = outcome->steps_compared;
     vecenv_buffer truncated = {0};
     buffer_append(&truncated, outcome->truncated.data, outcome->truncated.size);

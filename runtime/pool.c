@@ -88,7 +88,7 @@ static const char *config_problem(const vecenv_config *config)
         return "batch_size must not be above num_envs";
     }
     if ((unsigned)config->autoreset > VECENV_AUTORESET_DISABLED ||
-        (unsigned)config->on_fault > VECENV_FAULT_RAISE) {
+        (unsigned)config->on_fault > VECENV_FAULT_REPLAY_OR_RAISE) {
         return "autoreset or on_fault is not one of its enum's values";
     }
     if (!(config->start_timeout >= 0 && config->reset_timeout >= 0 && config->step_timeout >= 0 &&

@@ -209,7 +209,12 @@ static void decide(vecenv_pool *pool, worker_link *link, const notice *death)
     episodes_resume(pool, link);
     list_truncated(pool, link);
     bool is_calling = pool->op == VECENV_OP_CALL && link->owes;
-    if ((death && fails_request(pool, death)) ||
+    bool refuses_loss = pool->config.on_fault == VECENV_FAULT_REPLAY_OR_RAISE &&
+                        self->lost_count > 0 && !pool->broken;
+    for (uint32_t env = link->first_env; refuses_loss && env < link_end(link); env++) {
+        pool->histories[env].untold_fault = 0;
+    }
+    if (refuses_loss || (death && fails_request(pool, death)) ||
         (is_calling && recovery_blocks_call(pool, link, pool->selected))) {
         fail_request(pool, link);
     }

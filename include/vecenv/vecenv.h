@@ -55,6 +55,7 @@ typedef enum vecenv_autoreset {
 typedef enum vecenv_on_fault {
     VECENV_FAULT_RESTART = 0, /* the request succeeds; episodes are replayed or truncated */
     VECENV_FAULT_RAISE = 1,   /* the request fails with the fault's status; reset to go on */
+    VECENV_FAULT_REPLAY_OR_RAISE = 2, /* the first if every env is replayed, else the second */
 } vecenv_on_fault;
 
 typedef enum vecenv_event_kind {

@@ -23,6 +23,9 @@ AutoresetMode: Any = getattr(gymnasium.vector, "AutoresetMode", None) or enum.En
 # Indexed by vecenv_autoreset.
 AUTORESET_MODES = (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED)
 
+# Indexed by vecenv_on_fault.
+_FAULT_MODES = ("restart", "raise", "replay_or_raise")
+
 _LARGEST_COUNT = 2**31 - 1
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])(ib|i|b)?|b)?")
 
@@ -103,10 +106,12 @@ def batch_size(value: Any, num_envs: int) -> int:
     return int(value)
 
 
-def raises_on_fault(on_fault: Any) -> bool:
-    if on_fault not in ("restart", "raise"):
-        raise ValueError(f'`on_fault` must be "restart" or "raise", not {on_fault!r}.')
-    return bool(on_fault == "raise")
+def fault_mode(on_fault: Any) -> int:
+    if on_fault not in _FAULT_MODES:
+        raise ValueError(
+            f'`on_fault` must be "restart", "raise" or "replay_or_raise", not {on_fault!r}.'
+        )
+    return _FAULT_MODES.index(on_fault)
 
 
 def exception_types(restart_on: Any) -> tuple[type[BaseException], ...]:
@@ -132,6 +137,16 @@ def one_for_each(name: str, values: Any, num_envs: int) -> list[Any]:
     if len(values) != num_envs:
         raise ValueError(f"Got {len(values)} {name} for {num_envs} envs.")
     return list(values)
+
+
+def call_arguments(args_list: Any, kwargs_list: Any, num_envs: int) -> list[Any]:
+    each_args = [()] * num_envs if args_list is None else args_list
+    each_kwargs = [{}] * num_envs if kwargs_list is None else kwargs_list
+    pairs = zip(
+        one_for_each("entries in `args_list`", each_args, num_envs),
+        one_for_each("entries in `kwargs_list`", each_kwargs, num_envs),
+    )
+    return [[list(args), dict(kwargs)] for args, kwargs in pairs]
 
 
 def seeds(seed: Any, envs: Sequence[int]) -> list[Any]:

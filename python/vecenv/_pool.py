@@ -44,7 +44,7 @@ class Settings(NamedTuple):
     num_envs: int
     num_workers: int
     autoreset: int
-    raises: bool
+    on_fault: int
     max_restarts: int
     max_concurrency: int
     start_timeout: float

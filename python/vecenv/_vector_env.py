@@ -35,7 +35,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         batch_size: How many envs `recv` returns: the first that are ready. None waits for all.
         pin_workers: Keep each worker on its own share of the cores that the learner may use.
         on_fault: "restart" replaces a dead worker and goes on; "raise" raises its `WorkerError`,
-            after which `reset` works.
+            after which `reset` works; "replay_or_raise" raises it only if an env is not replayed.
         replay: Bring a replacement to the lost envs' state. Otherwise their episodes are truncated.
         replay_bytes: The most that the journal may hold, for all workers together.
         replay_seconds: The most work that one replacement may repeat.
@@ -68,7 +68,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         num_workers: int | Literal["auto"] | None = None,
         batch_size: int | None = None,
         pin_workers: bool = False,
-        on_fault: Literal["restart", "raise"] = "restart",
+        on_fault: Literal["restart", "raise", "replay_or_raise"] = "restart",
         replay: bool = True,
         replay_bytes: int | str = "256MiB",
         replay_seconds: float = 300,
@@ -109,7 +109,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
             num_envs=self.num_envs,
             num_workers=self.num_workers,
             autoreset=_arguments.AUTORESET_MODES.index(self.autoreset_mode),
-            raises=_arguments.raises_on_fault(on_fault),
+            on_fault=_arguments.fault_mode(on_fault),
             max_restarts=_arguments.count("max_restarts", max_restarts, 0),
             max_concurrency=(
                 0
@@ -337,14 +337,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         kwargs_list: Sequence[Mapping[str, Any]] | None = None,
     ) -> tuple[Any, ...]:
         """Like `call`, but env i gets `*args_list[i]` and `**kwargs_list[i]`."""
-        count = self.num_envs
-        each_args = [()] * count if args_list is None else args_list
-        each_kwargs = [{}] * count if kwargs_list is None else kwargs_list
-        pairs = zip(
-            _arguments.one_for_each("entries in `args_list`", each_args, count),
-            _arguments.one_for_each("entries in `kwargs_list`", each_kwargs, count),
-        )
-        arguments = [[list(args), dict(kwargs)] for args, kwargs in pairs]
+        arguments = _arguments.call_arguments(args_list, kwargs_list, self.num_envs)
         self._pool.finish_sends()
         with self._pool.whole_call():
             self._pool.submit(Op.CALL, arguments, name)
