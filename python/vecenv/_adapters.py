@@ -20,6 +20,10 @@ class Adapter:
     def save(self, owner: Any) -> Any:
         return None
 
+    def save_as_data(self, owner: Any) -> Any:
+        """For a checkpoint without pickles. `restore` takes either."""
+        return self.save(owner)
+
     def restore(self, owner: Any, state: Any) -> None:
         pass
 
@@ -39,8 +43,17 @@ class _Atari(Adapter):
     def save(self, owner: Any) -> Any:
         return owner.ale.cloneState(include_rng=True)
 
+    def save_as_data(self, owner: Any) -> Any:
+        return self.save(owner).__getstate__()
+
     def restore(self, owner: Any, state: Any) -> None:
-        owner.ale.restoreState(state)
+        # Through the class, since a checkpoint may have set attributes.
+        emulator = type(owner.ale)
+        if isinstance(state, (bytes, tuple)):  # It depends on the version of ale-py.
+            kind: Any = type(emulator.cloneState(owner.ale))
+            data, state = state, kind.__new__(kind)
+            state.__setstate__(data)
+        emulator.restoreState(owner.ale, state)
 
 
 class _Video(Adapter):
