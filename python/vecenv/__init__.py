@@ -13,6 +13,7 @@ from vecenv._errors import (
     WorkerOOMError,
     WorkerTimeoutError,
 )
+from vecenv._install import install
 from vecenv._make import make_vec
 from vecenv._recovery import is_replaying
 from vecenv._vector_env import AsyncVectorEnv
@@ -31,6 +32,7 @@ __all__ = [
     "WorkerOOMError",
     "WorkerTimeoutError",
     "get_include",
+    "install",
     "is_replaying",
     "make_vec",
 ]
