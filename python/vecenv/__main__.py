@@ -5,13 +5,17 @@ from __future__ import annotations
 import argparse
 import sys
 
-from vecenv import _bridge, _crash_records
+from vecenv import _bridge, _crash_records, _run
 
 
 def main() -> int:
+    # It has a parser of its own, which leaves the script's arguments alone.
+    if sys.argv[1:2] == ["run"]:
+        _run.main(sys.argv[2:])
     parser = argparse.ArgumentParser(prog="vecenv")
     parser.add_argument("--version", action="version", version=f"vecenv {_bridge.VERSION}")
     commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("run", help=_run.SUMMARY)
     replay = commands.add_parser(
         "replay",
         help="reproduce a crash from its record",

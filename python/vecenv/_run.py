@@ -1,0 +1,125 @@
+"""`vecenv run`: checks the flags, and then becomes a plain `python` that runs the script.
+
+So the script meets no trace of this process. `_startup/sitecustomize.py` does the switch, there and
+in each Python that the script starts.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.machinery
+import json
+import os
+import pkgutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+from vecenv import _flags, _install
+from vecenv._host import flush_streams
+
+SUMMARY = "run a Python script, with Gymnasium's AsyncVectorEnv replaced by vecenv's"
+
+_VARIABLE = "VECENV_RUN"
+_PACKAGE = Path(os.path.abspath(__file__)).parent
+_STARTUP = str(_PACKAGE / "_startup")
+
+
+class _NamedExceptions(list[Any]):
+    """Imports them only as they are read: their module may be the one that is loading Gymnasium."""
+
+    def __iter__(self) -> Iterator[Any]:
+        for name in super().__iter__():
+            try:
+                yield pkgutil.resolve_name(name if "." in name else f"builtins.{name}")
+            except Exception as error:
+                raise ValueError(f"{name} cannot be imported: {error}") from error
+
+
+def _inherited_options() -> dict[str, Any]:
+    return dict(json.loads(os.environ.get(_VARIABLE) or "{}"))
+
+
+def _usable(options: dict[str, Any]) -> dict[str, Any]:
+    if "restart_on" not in options:
+        return options
+    return {**options, "restart_on": _NamedExceptions(options["restart_on"])}
+
+
+def adopt_options() -> None:
+    """In the script's process, and in its children."""
+    _install.switch(_usable(_inherited_options()))
+
+
+def _split(words: list[str], flags_with_values: set[str]) -> tuple[list[str], list[str]]:
+    """Our flags, and Python's command line. argparse would take `--` out of the script's."""
+    at = 0
+    while at < len(words):
+        word = words[at]
+        if word in ("-", "--") or word.startswith(("-m", "-c")) or not word.startswith("-"):
+            break
+        at += 2 if word in flags_with_values else 1
+    return words[:at], words[at:]
+
+
+def _first_on_path(command: list[str]) -> str:
+    """What Python will make `sys.path[0]`."""
+    if command[0] == "-" or command[0].startswith(("-m", "-c")):
+        return os.getcwd()
+    script = os.path.realpath(command[command[0] == "--"])
+    return script if os.path.isdir(script) else os.path.dirname(script)
+
+
+def _obstacle(folder: str) -> str | None:
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        return "it works through PYTHONPATH and `site`, which -E, -I and -S turn off"
+    if os.pathsep in _STARTUP:
+        return f"PYTHONPATH cannot hold {_STARTUP}, because of the {os.pathsep!r} in it"
+    namesake = importlib.machinery.PathFinder.find_spec("vecenv", [folder])
+    if namesake and namesake.origin and not Path(namesake.origin).parent.samefile(_PACKAGE):
+        return f"{namesake.origin} would hide the vecenv package from the script; rename it"
+    return None
+
+
+def _environment(options: dict[str, Any]) -> dict[str, str]:
+    # As this process got it, since importing Gymnasium sets variables.
+    entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+    environment = dict(entry.split("=", 1) for entry in entries if entry.find("=") > 0)
+    path = environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
+    environment["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([_STARTUP, *path]))
+    environment[_VARIABLE] = json.dumps({**_inherited_options(), **options})
+    return environment
+
+
+def _interpreter() -> list[str]:
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    is_unbuffered = getattr(sys.stdout, "write_through", False)
+    return [sys.executable, *flags, *(["-u"] if is_unbuffered else [])]
+
+
+def main(words: list[str]) -> NoReturn:
+    parser = argparse.ArgumentParser(
+        prog="vecenv run",
+        usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE | -c CODE) [ARGS ...]",
+        description="Runs a script as `python` would, with Gymnasium's AsyncVectorEnv replaced by "
+        "vecenv's. Each option is a default: a value that the script gives wins. All that follows "
+        "the script's name is the script's.",
+        allow_abbrev=False,
+    )
+    flags, command = _split(words, _flags.add_to(parser))
+    options = _flags.options_from(parser.parse_args(flags))
+    if command in ([], ["--"], ["-m"], ["-c"]):
+        parser.error("give a script, -m MODULE or -c CODE")
+    folder = _first_on_path(command)
+    if obstacle := _obstacle(folder):
+        parser.error(obstacle)
+    sys.path.insert(0, folder)
+    for name, value in options.items():
+        try:
+            _install.check(_usable({name: value}))
+        except (OSError, TypeError, ValueError) as error:
+            parser.error(f"argument {_flags.flag_for(name)}: {error}")
+    flush_streams()
+    os.execve(sys.executable, [*_interpreter(), *command], _environment(_install.anchored(options)))
