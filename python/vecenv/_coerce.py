@@ -55,3 +55,9 @@ def coerce(
         culprit = next(row[0] for row in array.reshape(-1, 1) if _cast(row, dtype) is None)
         raise ValueError(f"{subject} holds {culprit}, which its space's dtype {dtype} cannot")
     return cast.reshape(shape)
+
+
+def coerce_reward(reward: Any) -> float:
+    if hasattr(reward, "__float__") and not isinstance(reward, (np.ndarray, np.generic)):
+        return float(reward)
+    return float(coerce(reward, np.dtype(np.float64), (), "the reward"))

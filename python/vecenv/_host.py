@@ -13,7 +13,7 @@ import gymnasium
 import numpy as np
 
 from vecenv import _random_streams, _recovery
-from vecenv._coerce import coerce
+from vecenv._coerce import coerce, coerce_reward
 from vecenv._layout import Layout, name_of
 from vecenv._muted_files import MutedFiles, is_monitor_log, is_rewritten
 from vecenv._pickling import describe_error, dumps_for_learner, format_error, pack_traits
@@ -153,10 +153,7 @@ class EnvHost:
         leaf = self._observation.leaves[index]
         return coerce(value, leaf.dtype, leaf.shape, name_of(self._subject(env), leaf.path))
 
-    def coerce_reward(self, reward: Any) -> float:
-        if hasattr(reward, "__float__") and not isinstance(reward, (np.ndarray, np.generic)):
-            return float(reward)
-        return float(coerce(reward, np.dtype(np.float64), (), "the reward"))
+    coerce_reward = staticmethod(coerce_reward)
 
     def unpack(self, result: Any, size: int) -> tuple[Any, ...]:
         is_sequence = isinstance(result, (tuple, list))

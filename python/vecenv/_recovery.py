@@ -8,6 +8,7 @@ from typing import Any, Callable
 
 from vecenv import _random_streams
 from vecenv._checkpoint import Checkpoints, Restoration, generators_in
+from vecenv._dialects import EvaluatedOldGymEnv
 
 Order = Callable[[Any], Any]
 
@@ -34,7 +35,7 @@ class EnvRecovery:
     def __init__(self, env: Any) -> None:
         self._checkpoints = Checkpoints(env)
         self.forbids_replay = self._checkpoints.forbids_replay
-        self.saves_every_reset = any(
+        self.saves_every_reset = isinstance(env, EvaluatedOldGymEnv) or any(
             adapter.saves_every_reset for adapter in self._checkpoints.adapters.values()
         )
         self._has_warned = False

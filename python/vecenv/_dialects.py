@@ -1,0 +1,178 @@
+"""In a worker, presents the envs of other libraries' vector classes as Gymnasium's.
+
+`_front.py` is the learner's half. Crash records name these classes.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from vecenv._coerce import coerce_reward
+from vecenv._pickling import pack_traits
+
+# The key of a list: the env's info, and its reward unless the batch has that as it is. Inside a
+# list, both keep their types and are not batched.
+OWN = "own"
+
+_LEAVES = frozenset({"Box", "Discrete", "MultiDiscrete", "MultiBinary"})
+_FOR_NEWER_ENVS = "For Gymnasium's API, use vecenv.AsyncVectorEnv."
+_REWARD_GRID = 2.0**24
+
+
+class _Anything(gymnasium.Space[Any]):
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Anything)
+
+
+@functools.cache
+def _box(shape: tuple[int, ...], dtype: np.dtype[Any]) -> spaces.Box:
+    return spaces.Box(0, 1, shape, dtype.type)
+
+
+def layout_of(space: Any) -> gymnasium.Space[Any]:
+    """A space with the same shapes and dtypes, from Gymnasium's or from any release of gym's."""
+    kinds = {kind.__name__ for kind in type(space).__mro__}
+    if "Dict" in kinds:
+        return spaces.Dict([(key, layout_of(part)) for key, part in space.spaces.items()])
+    if "Tuple" in kinds:
+        return spaces.Tuple([layout_of(part) for part in space.spaces])
+    return _box(tuple(space.shape), np.dtype(space.dtype)) if kinds & _LEAVES else _Anything()
+
+
+class Dialect:
+    """A name such as "read:gravity" says what to do with the attribute. Only a method is
+    journalled, so the other answers come in a list, which cannot be called."""
+
+    render_mode = None
+
+    def __init__(self, factory: Callable[[], Any]) -> None:
+        self.env = self._checked(factory())
+        self.observation_space = layout_of(self.env.observation_space)
+        # Whatever the real space, these classes give env i `actions[i]`, as a plain array's do.
+        self.action_space = _box((), np.dtype(np.int64))
+
+    def _checked(self, env: Any) -> Any:
+        if not all(hasattr(env, name) for name in ("reset", "step", "observation_space")):
+            raise TypeError(f"A factory must return an env, not {env!r}.")
+        return env
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return dict(getattr(self.env, "metadata", {}))
+
+    @property
+    def unwrapped(self) -> Any:
+        return getattr(self.env, "unwrapped", self.env)
+
+    def find(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        verb, is_marked, attribute = name.partition(":")
+        return getattr(self, f"_{verb}")(attribute) if is_marked else self.find(name)
+
+    def set_wrapper_attr(self, name: str, value: Any) -> None:
+        setattr(self.env, name, value)
+
+    def _any(self, name: str) -> Any:
+        return self.find(name)
+
+    def _method(self, name: str) -> Any:
+        method = self.find(name)
+        if not callable(method):
+            raise TypeError(f"`{name}` is not a method: {type(method).__name__} is not callable")
+        return method
+
+    def _read(self, name: str) -> list[Any]:
+        return [self.find(name)]
+
+    def _has(self, name: str) -> bool:
+        try:
+            self.find(name)
+        except AttributeError:
+            return False
+        return True
+
+    def _packed(self, name: str) -> tuple[bool, bytes]:
+        return pack_traits({name: getattr(self.env, name)})
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+
+class OldGymEnv(Dialect):
+    """gym 0.21's API."""
+
+    def reset(self, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        # The seed could only be the runtime's, for a fresh start, and would undo the user's.
+        observation = self.env.reset()
+        is_pair = type(observation) is tuple and len(observation) == 2
+        if (
+            is_pair
+            and isinstance(observation[1], dict)
+            and type(self.observation_space) in (spaces.Box, spaces.Dict)
+        ):
+            raise ValueError(f"An env's reset must return the observation alone. {_FOR_NEWER_ENVS}")
+        return observation, {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        result = self.env.step(action)
+        if len(result) != 4:
+            raise ValueError(
+                f"An env's step must return (observation, reward, done, info), not {len(result)} "
+                f"values. {_FOR_NEWER_ENVS}"
+            )
+        observation, reward, done, info = result
+        reward = float(reward) if isinstance(reward, float) else coerce_reward(reward)
+        return observation, _rounded(reward), done, False, {OWN: [info, reward]}
+
+
+class EvaluatedOldGymEnv(OldGymEnv):
+    """It has no autoreset, and is saved at every reset: what a call set up for an episode, such as
+    the name of its video, is then restored and not made up again."""
+
+
+def _rounded(reward: float) -> float:
+    """What a replay compares. Some envs' rewards differ between instances in their last bits."""
+    if abs(reward) < 1:
+        return round(reward * _REWARD_GRID) / _REWARD_GRID
+    return float(np.float32(reward)) if abs(reward) < 1e38 else reward
+
+
+class StableBaselinesEnv(Dialect):
+    def _checked(self, env: Any) -> Any:
+        if isinstance(env, gymnasium.Env):
+            return env
+        from stable_baselines3.common.vec_env.patch_gym import _patch_env
+
+        return _patch_env(env)
+
+    def find(self, name: str) -> Any:
+        return self.env.get_wrapper_attr(name)
+
+    def _wrappers(self, _: str) -> list[tuple[str, str]]:
+        """By name: given the class to look for, a worker might have to import torch."""
+        names, layer = [], self.env
+        while isinstance(layer, gymnasium.Wrapper):
+            names += [(kind.__module__, kind.__name__) for kind in type(layer).__mro__]
+            layer = layer.env
+        return names
+
+    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
+        """A request has one set of options, so an env's own come in a pair with its seed."""
+        arguments.pop("options", None)
+        if isinstance(arguments.get("seed"), tuple):
+            arguments["seed"], arguments["options"] = arguments["seed"]
+        observation, info = self.env.reset(**arguments)
+        return observation, {OWN: [info]}
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        own = [info] if type(reward) is float else [info, reward]
+        return observation, reward, terminated, truncated, {OWN: own}

@@ -1,0 +1,98 @@
+"""What the classes for old gym and Stable-Baselines3 share. `_dialects.py` is the workers' half."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecenv._dialects import OWN, Dialect
+from vecenv._errors import WorkerError
+from vecenv._pickling import unpack_traits
+from vecenv._vector_env import AsyncVectorEnv
+
+_GYMNASIUMS_OWN = ("autoreset_mode", "batch_size", "observation_mode")
+
+
+class Transition(NamedTuple):
+    """For one env."""
+
+    info: Any
+    reward: Any  # None if the batch has it as it is
+    reset_info: Any  # None unless it was reset
+
+
+def _own_values(infos: dict[str, Any], count: int) -> Sequence[list[Any] | None]:
+    column: Sequence[list[Any] | None] = infos[OWN].tolist() if OWN in infos else [None] * count
+    return column
+
+
+def with_faults(own_infos: list[Any], infos: dict[str, Any]) -> list[Any]:
+    for env in np.flatnonzero(infos.get("_fault", ())).tolist():
+        own_infos[env] = {**own_infos[env], "fault": infos["fault"][env]}
+    return own_infos
+
+
+def reset_infos(infos: dict[str, Any], count: int) -> list[Any]:
+    return with_faults([own[0] if own else {} for own in _own_values(infos, count)], infos)
+
+
+def transitions(infos: dict[str, Any], count: int) -> list[Transition]:
+    """An episode that a fault cut short has an empty info."""
+    latest = _own_values(infos, count)
+    finals = _own_values(infos.get("final_info", {}), count)
+    was_reset = infos.get("_final_info", np.zeros(count, bool)).tolist()
+    found = []
+    for own, final, is_new in zip(latest, finals, was_reset):
+        info, reward, *_ = *((final if is_new else own) or [{}]), None
+        found.append(Transition(info, reward, (own[0] if own else {}) if is_new else None))
+    return found
+
+
+class Front:
+    _envs: AsyncVectorEnv
+
+    def _open(
+        self,
+        dialect: type[Dialect],
+        env_fns: Iterable[Callable[[], Any]],
+        options: dict[str, Any],
+        **fixed: Any,
+    ) -> None:
+        for name in set(options).intersection((*_GYMNASIUMS_OWN, *fixed)):
+            raise TypeError(f"`{name}` is for vecenv.AsyncVectorEnv, not for this class.")
+        # One that is repeated stays one object, which is pickled once.
+        by_identity: dict[int, Any] = {}
+        factories = []
+        for index, factory in enumerate(env_fns):
+            if not callable(factory):
+                raise TypeError(
+                    f"`env_fns[{index}]` must be a function that makes an env: {factory!r}"
+                )
+            made = functools.partial(dialect, factory)
+            factories.append(by_identity.setdefault(id(factory), made))
+        self._envs = AsyncVectorEnv(factories, **options, **fixed)
+        # A batched Box is four times the size of a batch, and the front has its own spaces.
+        del self._envs.observation_space
+
+    def _spaces(self, name: str) -> list[Any]:
+        """Each env's. Equal pickles give one object."""
+        load = functools.cache(unpack_traits)
+        return [load(packed)[name] for packed in self._envs.call(f"packed:{name}")]
+
+    @property
+    def num_workers(self) -> int:
+        """The number of worker processes."""
+        return self._envs.num_workers
+
+    @property
+    def worker_pids(self) -> list[int | None]:
+        """The pid of each env's worker; None for one that is gone for good."""
+        return self._envs.worker_pids
+
+    @property
+    def faults(self) -> list[WorkerError]:
+        """The latest faults, oldest first."""
+        return self._envs.faults

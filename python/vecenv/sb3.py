@@ -1,0 +1,155 @@
+"""The drop-in for Stable-Baselines3's SubprocVecEnv."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, Callable
+
+import gymnasium
+import numpy as np
+
+from vecenv import _front
+from vecenv._bridge import Op
+from vecenv._dialects import StableBaselinesEnv
+
+try:
+    from stable_baselines3.common.vec_env.base_vec_env import VecEnv
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"vecenv.sb3 needs Stable-Baselines3 2.0 or later: pip install stable-baselines3 ({error})"
+    ) from error
+
+__all__ = ["SubprocVecEnv"]
+
+Step = tuple[Any, np.ndarray[Any, Any], np.ndarray[Any, Any], Any]
+
+
+class SubprocVecEnv(_front.Front, VecEnv):  # type: ignore[misc,unused-ignore]
+    """Steps envs in worker processes, and replaces any worker that dies.
+
+    Args:
+        env_fns: A function for each env, which makes it.
+        start_method: "forkserver" if None, as in Stable-Baselines3; or "fork" or "spawn".
+        **options: Those of `vecenv.AsyncVectorEnv`, such as `num_workers`.
+    """
+
+    def __init__(
+        self,
+        env_fns: Sequence[Callable[[], gymnasium.Env[Any, Any]]],
+        start_method: str | None = None,
+        **options: Any,
+    ) -> None:
+        context = start_method or options.pop("context", None) or "forkserver"
+        self._open(StableBaselinesEnv, env_fns, options, context=context, autoreset_mode="SameStep")
+        try:
+            spaces = (self._spaces(name)[0] for name in ("observation_space", "action_space"))
+            super().__init__(self._envs.num_envs, *spaces)
+        except BaseException:
+            self._envs.close()
+            raise
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close` was called."""
+        return bool(self._envs.closed)
+
+    @property
+    def waiting(self) -> bool:
+        """Whether a step is under way."""
+        return not self.closed and self._envs._pool.pending() == "step"
+
+    def reset(self) -> Any:
+        """Resets every env, with the seeds and options that were set since the last reset."""
+        pairs = zip(self._seeds, self._options)
+        seeds = [(seed, options) if options else seed for seed, options in pairs]
+        if self.waiting:
+            self._envs._pool.abandon()
+        observations, infos = self._envs.reset(seed=seeds)
+        self.reset_infos: Any = tuple(_front.reset_infos(infos, self.num_envs))
+        self._reset_seeds()
+        self._reset_options()
+        return observations
+
+    def step_async(self, actions: Any) -> None:
+        """Starts a step."""
+        self._envs.step_async(actions)
+
+    def step_wait(self) -> Step:
+        """Returns the observations, the rewards, the dones, and each env's info."""
+        observations, rewards, terminated, truncated, infos = self._envs.step_wait()
+        each = _front.transitions(infos, self.num_envs)
+        for own, is_cut in zip(each, (truncated & ~terminated).tolist()):
+            own.info["TimeLimit.truncated"] = is_cut
+        dones = terminated | truncated
+        if "final_obs" in infos:
+            latest = list(self.reset_infos)
+            for env in np.flatnonzero(dones).tolist():
+                each[env].info["terminal_observation"] = infos["final_obs"][env]
+                latest[env] = each[env].reset_info
+            self.reset_infos = tuple(latest)
+        if any(own.reward is not None for own in each):
+            rewards = _as_the_envs_gave_them(rewards, each)
+        own_infos = _front.with_faults([own.info for own in each], infos)
+        return observations, rewards, dones, tuple(own_infos)
+
+    def close(self) -> None:
+        """Closes the envs and ends the workers."""
+        self._envs.close()
+
+    def get_images(self) -> Sequence[np.ndarray[Any, Any] | None]:
+        """Each env's frame."""
+        if self.render_mode != "rgb_array":
+            warnings.warn(
+                f'There are no images: the render mode is {self.render_mode}, not "rgb_array".',
+                stacklevel=2,
+            )
+            return [None] * self.num_envs
+        return self._ask(Op.CALL, "render", None)
+
+    def has_attr(self, attr_name: str) -> bool:
+        """Whether every env has the attribute."""
+        return all(self._ask(Op.CALL, f"has:{attr_name}", None))
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        """The attribute of each env in `indices`, from any of its wrappers."""
+        return [value for (value,) in self._ask(Op.CALL, f"read:{attr_name}", indices)]
+
+    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        """Sets an attribute of the outermost wrapper. A worker's replacement is given it too."""
+        self._ask(Op.SET_ATTR, attr_name, indices, value)
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: Any = None, **method_kwargs: Any
+    ) -> list[Any]:
+        """Calls a method of each env in `indices`."""
+        name = method_name if method_name == "render" else f"method:{method_name}"
+        return self._ask(Op.CALL, name, indices, [list(method_args), method_kwargs])
+
+    def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
+        """Whether each env in `indices` has a wrapper of this class."""
+        wanted = (wrapper_class.__module__, wrapper_class.__name__)
+        return [wanted in names for names in self._ask(Op.CALL, "wrappers:", indices)]
+
+    def _ask(self, op: Op, name: str, indices: Any, argument: Any = None) -> list[Any]:
+        """An env that is named twice is asked twice."""
+        everyone = range(self.num_envs)
+        named = [indices] if isinstance(indices, np.integer) else self._get_indices(indices)
+        waiting = dict(enumerate(everyone[index] for index in named))
+        answers: list[Any] = [None] * len(waiting)
+        while waiting:
+            places = {env: place for place, env in reversed(waiting.items())}
+            with self._envs._pool.whole_call():
+                mask = bytes(env in places for env in everyone)
+                self._envs._pool.submit(op, [argument], name, mask=mask)
+                values = self._envs.call_wait()
+            for env, place in places.items():
+                answers[place] = values[env]
+                del waiting[place]
+        return answers
+
+
+def _as_the_envs_gave_them(rewards: np.ndarray[Any, Any], each: list[_front.Transition]) -> Any:
+    """Their dtype shows in what a learner computes."""
+    pairs = zip(rewards.tolist(), each)
+    return np.stack([plain if own.reward is None else own.reward for plain, own in pairs])
