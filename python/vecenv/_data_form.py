@@ -10,9 +10,7 @@ from __future__ import annotations
 
 import collections
 import datetime
-import decimal
 import enum
-import fractions
 import functools
 import itertools
 import math
@@ -43,9 +41,11 @@ _MUTABLE: dict[str, Any] = {
 }
 _BITS = (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64)
 _REDUCED = (
-    *(range, decimal.Decimal, fractions.Fraction, pathlib.PosixPath, pathlib.PurePosixPath),
+    *(range, pathlib.PosixPath, pathlib.PurePosixPath),
     *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone),
 )
+# By name, so that workers need not import them.
+_WRITTEN_OUT = (("decimal", "Decimal"), ("fractions", "Fraction"))
 # The classes that may be values, such as a defaultdict's factory.
 _CLASSES = {kind.__name__: kind for kind in (bool, int, float, str, tuple, *_MUTABLE.values())}
 _CLASSES.update({np.dtype(kind).str: kind for kind in _NUMBERS})
@@ -86,6 +86,8 @@ def _class_named(module: str, name: str) -> Any:
 def _tag_of_class(kind: type) -> str | None:
     if _class_named(kind.__module__, kind.__qualname__) is not kind:
         return None
+    if (kind.__module__, kind.__qualname__) in _WRITTEN_OUT:
+        return "number"
     if issubclass(kind, enum.Enum):
         is_usual = getattr(kind._missing_, "__module__", None) == "enum"
         return "flag" if issubclass(kind, enum.Flag) and is_usual else "enum"
@@ -190,6 +192,8 @@ def _take_apart(value: Any) -> tuple[str, Any]:
     if kind is type and value in _CLASS_NAMES:
         return "class", [_CLASS_NAMES[value]]
     tag, name = _tag_of_class(kind), (kind.__module__, kind.__qualname__)
+    if tag == "number":
+        return tag, [*name, str(value)]
     if tag == "object":
         return tag, [*name, *itertools.chain.from_iterable(vars(value).items())]
     if tag == "namedtuple" and not getattr(value, "__dict__", None):
@@ -293,12 +297,14 @@ class Reader:
             else:
                 (made.update if kind is set else made.extend)(parts)
             return made
-        _require(tag in ("object", "namedtuple", "enum", "flag"), f"{tag!r} is no tag")
+        _require(tag in ("object", "number", "namedtuple", "enum", "flag"), f"{tag!r} is no tag")
         module, name = next(parts), next(parts)
         _require(type(module) is type(name) is str, "a class has no name")
         kind = self._class_named(module, name)
         is_right = kind is not None and _tag_of_class(kind) == tag
         _require(is_right, f"{module}.{name} is no plain {tag} here")
+        if tag == "number":
+            return kind(str.__str__(next(parts)))
         if tag == "namedtuple":
             return tuple.__new__(kind, parts)
         if tag == "enum":

@@ -207,7 +207,7 @@ def test_what_has_no_form_is_skipped_whole(carried):
     assert env.x0 == 0 and env.last == [1] and not any(map(vars(env).get, attributes))
 
 
-def test_hooks(carried):
+def test_hooks(carried, monkeypatch):
     def carry(state):
         def change(env):
             env.simulator.values = state
@@ -216,7 +216,8 @@ def test_hooks(carried):
 
     state = {"cards": [Card(2**70)], "deep": nested(34), "window": np.frombuffer(b"ab", "u1")}
     assert_identical(carry(state), state)
-    for state in (print, nested(50), [[] for _ in range(_data_form._MOST_TUPLES)]):
+    monkeypatch.setattr(_data_form, "_MOST_TUPLES", 100)
+    for state in (print, nested(50), [[] for _ in range(100)]):
         with pytest.raises(TypeError, match=r"`vecenv_save` returned cannot be saved as data"):
             carry(state)
 
