@@ -41,6 +41,8 @@ def _value(annotation: str, text: str) -> Any:
     if "None" in words and text.lower() == "none":
         return None
     with contextlib.suppress(ValueError):
+        if "Sequence[int]" in annotation:
+            return [int(part) for part in text.split(",")] if text else []
         if "int" in words or "float" in words:
             return int(text) if re.fullmatch(r"[-+]?[\d_]+", text) else float(text)
     return text

@@ -64,12 +64,23 @@ def _split(words: list[str], flags_with_values: set[str]) -> tuple[list[str], li
     return words[:at], words[at:]
 
 
-def _first_on_path(command: list[str]) -> str:
-    """What Python will make `sys.path[0]`."""
-    if command[0] == "-" or command[0].startswith(("-m", "-c")):
-        return os.getcwd()
-    script = os.path.realpath(command[command[0] == "--"])
-    return script if os.path.isdir(script) else os.path.dirname(script)
+def _locate(command: list[str]) -> tuple[str, str | None]:
+    """What Python will make `sys.path[0]`, and the name by which the script could be imported."""
+    if command[0].startswith("-m"):
+        return os.getcwd(), command[0][2:] or command[1]
+    if command[0] == "-" or command[0].startswith("-c"):
+        return os.getcwd(), None
+    script = Path(os.path.realpath(command[1] if command[0] == "--" else command[0]))
+    return (str(script), None) if os.path.isdir(script) else (str(script.parent), script.stem)
+
+
+def _importable(exception_names: list[str], script: str | None) -> list[str]:
+    """Those that can be checked without running the script."""
+    for name in exception_names:
+        module, _, kind = name.rpartition(".")
+        if module == script:
+            raise ValueError(f"the script's own class is called __main__.{kind}, not {name}")
+    return [name for name in exception_names if not name.startswith("__main__.")]
 
 
 def _obstacle(folder: str) -> str | None:
@@ -112,12 +123,14 @@ def main(words: list[str]) -> NoReturn:
     options = _flags.options_from(parser.parse_args(flags))
     if command in ([], ["--"], ["-m"], ["-c"]):
         parser.error("give a script, -m MODULE or -c CODE")
-    folder = _first_on_path(command)
+    folder, script = _locate(command)
     if obstacle := _obstacle(folder):
         parser.error(obstacle)
     sys.path.insert(0, folder)
     for name, value in options.items():
         try:
+            if name == "restart_on":
+                value = _importable(value, script)
             _install.check(_usable({name: value}))
         except (OSError, TypeError, ValueError) as error:
             parser.error(f"argument {_flags.flag_for(name)}: {error}")

@@ -13,7 +13,7 @@ import pytest
 
 import vecenv
 from support import is_gone, wait_until
-from vecenv import _run
+from vecenv import _flags, _run
 
 RUN = [str(Path(sys.executable).with_name("vecenv")), "run"]
 
@@ -125,11 +125,12 @@ def test_flags_become_defaults():
         "--context spawn --autoreset-mode SameStep --max-concurrency 3 --num-workers auto "
         "--batch-size 4 --pin-workers --on-fault raise --no-replay --replay-bytes 1e6 "
         "--crash-dir 2024 --step-timeout .5 --heartbeat-timeout none --memory-limit 2GiB "
-        "--worker-env A=1 --worker-env B=x=y --restart-on OSError --restart-on queue.Empty"
+        "--worker-env A=1 --worker-env B=x=y --restart-on OSError --restart-on __main__.Own"
     )
     # vecenv is imported first here, and is what loads Gymnasium.
     code = """if True:
         import vecenv, gymnasium, inspect, json
+        class Own(Exception): pass
         assert gymnasium.vector.AsyncVectorEnv is vecenv.AsyncVectorEnv
         options = inspect.signature(vecenv.AsyncVectorEnv).parameters
         print(json.dumps({name: option.default for name, option in options.items()}, default=repr))
@@ -150,10 +151,15 @@ def test_flags_become_defaults():
         "heartbeat_timeout": None,
         "memory_limit": "2GiB",
         "worker_env": {"A": "1", "B": "x=y"},
-        "restart_on": ["<class 'OSError'>", "<class '_queue.Empty'>"],
+        "restart_on": ["<class 'OSError'>", "<class '__main__.Own'>"],
         "max_restarts": 5,
     }
     assert {name: defaults[name] for name in expected} == expected
+
+
+def test_a_list_of_integers_is_written_with_commas():
+    values = [_flags._value("Sequence[int] | None", text) for text in ("0,2", "1", "", "none", "a")]
+    assert values == [[0, 2], [1], [], None, "a"]
 
 
 def test_the_scripts_children_switch_too():
@@ -256,6 +262,8 @@ def exit_of(monkeypatch, capsys):
         ("--worker-env A train.py", "must be NAME=VALUE"),
         ("--restart-on nowhere.Error train.py", "nowhere.Error cannot be imported"),
         ("--restart-on os.path train.py", "must hold exception types"),
+        ("--restart-on train.Glitch train.py", "is called __main__.Glitch"),
+        ("--restart-on app.train.Glitch -mapp.train", "is called __main__.Glitch"),
         ("app/train.py", "app/vecenv.py would hide the vecenv package"),
     ],
 )

@@ -31,15 +31,15 @@ class _Watcher:
     If vecenv is what imports Gymnasium, it waits for vecenv, which is only half there by then.
     """
 
-    is_loading = False
+    is_watching = True
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name not in ("gymnasium", "vecenv") or self.is_loading:
+        if name not in ("gymnasium", "vecenv") or not self.is_watching:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
-                if spec.loader is not None:
+                if hasattr(spec.loader, "exec_module"):
                     self._follow(spec.loader)
                 return spec
         return None
@@ -49,14 +49,13 @@ class _Watcher:
 
         def load_and_switch(module: "Any") -> None:
             loader.exec_module = load
-            self.is_loading = True
+            was_watching, self.is_watching = self.is_watching, False
             try:
                 load(module)
             finally:
-                self.is_loading = False
-            if "gymnasium" in sys.modules and self in sys.meta_path:
-                # A new list, since an import that is under way may be going through the old one.
-                sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+                self.is_watching = was_watching
+            if was_watching and "gymnasium" in sys.modules:
+                self.is_watching = False
                 _switch()
 
         loader.exec_module = load_and_switch
