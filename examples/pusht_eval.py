@@ -25,7 +25,7 @@ CLEARANCE = 105  # from the T's centre of mass, in pixels
 
 
 def rounded_rewards(env: Any) -> Any:
-    """The reward's last bit differs from one process to the next, and replay compares every bit."""
+    """The reward's last bits differ between instances, and replay compares every bit."""
     return gymnasium.wrappers.TransformReward(env, lambda reward: round(float(reward), 6))
 
 
