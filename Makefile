@@ -31,7 +31,7 @@ LIBRARY_OBJECTS := $(call objects,$(LIBRARY_SOURCES))
 PROGRAM_OBJECTS := $(call objects,$(PROGRAM_SOURCES))
 
 .PHONY: all c package install uninstall clean help
-all: c package ## build the C library, vecenv-worker and the Python package's libraries
+all: c package ## build the C library, the programs and the Python package's libraries
 c: $(BUILD)/$(SONAME) $(BUILD)/libvecenv.so $(BUILD)/vecenv-worker ## the same, with no Python
 package: $(addprefix $(PACKAGE_LIB)/,$(SONAME) libvecenv-bridge.so vecenv-worker \
 	include/vecenv/plugin.h include/vecenv/value.h)
@@ -65,20 +65,22 @@ $(PACKAGE_LIB)/include/%: include/%
 $(PACKAGE_LIB)/%: $(BUILD)/%
 	install -D $< $@
 
+include net/net.mk
+
 PUBLIC_HEADERS := $(addprefix include/vecenv/,vecenv.h value.h plugin.h)
 
-install: c ## install headers, library, vecenv-worker and vecenv.pc under PREFIX
+install: c ## install headers, library, programs and vecenv.pc under PREFIX
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/include/vecenv $(PUBLIC_HEADERS)
 	install -D -t $(DESTDIR)$(PREFIX)/lib $(BUILD)/$(SONAME)
 	ln -sf $(SONAME) $(DESTDIR)$(PREFIX)/lib/libvecenv.so
-	install -D -t $(DESTDIR)$(PREFIX)/bin $(BUILD)/vecenv-worker
+	install -D -t $(DESTDIR)$(PREFIX)/bin $(addprefix $(BUILD)/,vecenv-worker $(NET_PROGRAMS))
 	install -d $(DESTDIR)$(PREFIX)/lib/pkgconfig
 	sed 's|@PREFIX@|$(abspath $(PREFIX))|; s|@VERSION@|$(VERSION)|' runtime/vecenv.pc.in \
 		> $(DESTDIR)$(PREFIX)/lib/pkgconfig/vecenv.pc
 
 uninstall: ## remove what install installed
 	rm -f $(addprefix $(DESTDIR)$(PREFIX)/,$(PUBLIC_HEADERS) bin/vecenv-worker lib/$(SONAME) \
-		lib/libvecenv.so lib/pkgconfig/vecenv.pc)
+		bin/vecenv-server bin/vecenv-gateway lib/libvecenv.so lib/pkgconfig/vecenv.pc)
 
 clean: ## remove all that was built, but not the virtual environment
 	rm -rf build python/vecenv/_lib

@@ -129,3 +129,25 @@ bool is_none(vecenv_bytes value)
     vecenv_value token;
     return !vecenv_read(&value, &token) || token.type == VECENV_NONE;
 }
+
+bool is_plain_value(vecenv_bytes bytes, size_t deepest)
+{
+    size_t missing[DEEPEST_PLAIN + 1] = {1};
+    size_t depth = 0;
+    for (vecenv_value value; missing[depth] > 0;) {
+        if (!vecenv_read(&bytes, &value) || value.type == VECENV_OPAQUE) {
+            return false;
+        }
+        missing[depth]--;
+        if (value.type == VECENV_LIST || value.type == VECENV_TUPLE || value.type == VECENV_MAP) {
+            if (depth >= deepest || depth >= DEEPEST_PLAIN) {
+                return false;
+            }
+            missing[++depth] = value.type == VECENV_MAP ? 2 * value.size : value.size;
+        }
+        while (depth > 0 && missing[depth] == 0) {
+            depth--;
+        }
+    }
+    return bytes.size == 0;
+}

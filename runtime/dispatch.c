@@ -170,18 +170,22 @@ void vecenv_abandon(vecenv_pool *pool)
     }
 }
 
-static void take_notice(vecenv_pool *pool, const notice *news, vecenv_bytes stack)
+static void take_notice(vecenv_pool *pool, const notice *news, vecenv_bytes tail)
 {
     worker_link *link = &pool->links[news->worker % pool->config.num_workers];
     if (news->kind == NOTICE_SPAWNED) {
+        buffer_clear(&link->server);
+        buffer_append(&link->server, tail.data, tail.size);
         link_admit(pool, link, news->generation, news->pid);
+    } else if (news->kind == NOTICE_REFUSED) {
+        remote_take_refusal(pool, news, tail);
     } else if (news->kind == NOTICE_DIED) {
         /* A reply that it finished before it died still counts. */
         while (pump(pool, link)) {
         }
-        recovery_begin(pool, link, news, stack);
+        recovery_begin(pool, link, news, tail);
     } else {
-        event_from_notice(pool, link, news, stack);
+        event_from_notice(pool, link, news, tail);
     }
 }
 
@@ -190,11 +194,9 @@ void dispatch_notices(vecenv_pool *pool, bool always)
     if (!pool->hall || pool->op == VECENV_OP_SHUTDOWN) {
         return;
     }
-    uint32_t notices = atomic_load_explicit(&pool->hall->notices, memory_order_acquire);
-    if (!always && notices == pool->notices_seen) {
+    if (!pool_has_notices(pool) && !always) {
         return;
     }
-    pool->notices_seen = notices;
     mailbox_exchange(&pool->mailbox);
     notice news;
     vecenv_bytes tail;
@@ -207,21 +209,11 @@ void dispatch_notices(vecenv_pool *pool, bool always)
     } else if (pool->mailbox.peer_gone && !pool->broken) {
         pool_break(pool,
                    pool_fail(pool, VECENV_E_SUPERVISOR_LOST,
-                             "the supervisor (pid %d) %s, and no worker outlives it. Close "
+                             "the %s (pid %d) %s, and no worker outlives it. Close "
                              "this pool and make a new one.",
-                             (int)pool->supervisor,
+                             pool->is_remote ? "gateway" : "supervisor", (int)pool->supervisor,
                              pool->op == VECENV_OP_START ? "ended before the workers had started"
                                                          : "was killed or failed"));
-    }
-}
-
-/* Repairs what a stray write may have done to the words that waking depends on. */
-static void nudge(vecenv_pool *pool, worker_link *link)
-{
-    if (link->pid > 0) {
-        stream_republish(&link->stream);
-        atomic_store(&link->channel->admitted, link->generation + 1);
-        bell_ring(&pool->hall->workers, bell_group(link->index));
     }
 }
 
@@ -245,7 +237,7 @@ static void tend_stalled_links(vecenv_pool *pool)
             now - link->stale_since >= patience_with(pool, link)) {
             link_kill(pool, link, CAUSE_ABANDONED, patience_with(pool, link));
         } else if (link->owes && is_due) {
-            nudge(pool, link);
+            link_nudge(pool, link);
         }
     }
 }
@@ -259,13 +251,7 @@ static void arm(vecenv_pool *pool)
         only_collecting = !pool->links[i].stale && pool->links[i].queue.size == 0;
     }
     uint32_t replies = pool->op == VECENV_OP_SEND ? flow_replies_needed(pool) : pool->owing;
-    atomic_store(&pool->hall->awaited, only_collecting ? (int32_t)replies : 1);
-    for (uint32_t i = 0; i < pool->config.num_workers; i++) {
-        if (pool->links[i].owes) {
-            atomic_store_explicit(&pool->links[i].channel->learner_asleep, 1, memory_order_release);
-        }
-    }
-    bell_fence();
+    link_await_replies(pool, only_collecting ? replies : 1);
 }
 
 static void sleep_for(vecenv_pool *pool, double seconds)
@@ -371,7 +357,7 @@ static void begin_configuring(vecenv_pool *pool)
     }
     for (uint32_t i = 0; i < pool->config.num_workers; i++) {
         dispatch_owe(pool, &pool->links[i], VECENV_OP_START, 0);
-        link_configure(pool, &pool->links[i]);
+        link_configure(pool, &pool->links[i], (vecenv_bytes){0});
     }
 }
 
@@ -411,7 +397,8 @@ vecenv_status vecenv_wait(vecenv_pool *pool, double timeout)
         return flow_wait(pool, UINT32_MAX, timeout);
     }
     double until = deadline_after(timeout);
-    bool finished = pool->broken || collect(pool, until);
+    bool finished = pool->broken || pool->hall || remote_await_size(pool, timeout);
+    finished = finished && (pool->broken || collect(pool, until));
     if (finished && !pool->broken && pool->op == VECENV_OP_START && !pool->data.base) {
         begin_configuring(pool);
         finished = collect(pool, until);

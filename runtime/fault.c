@@ -47,6 +47,8 @@ vecenv_status fault_status_of(const notice *death)
     case CAUSE_MEMORY_LIMIT:
     case CAUSE_RECYCLED:
         return VECENV_E_WORKER_OOM;
+    case CAUSE_SERVER_LOST:
+        return VECENV_E_SERVER_LOST;
     case CAUSE_OWN:
         return death->signal && !facts_of(death->signal).is_own ? VECENV_E_WORKER_KILLED
                                                                 : VECENV_E_WORKER_CRASH;
@@ -101,6 +103,9 @@ static void say_fact(text *out, const notice *death, vecenv_phase phase)
     case CAUSE_RECYCLED:
         say(out, "was recycled for its memory");
         break;
+    case CAUSE_SERVER_LOST:
+        say(out, "was lost with its server");
+        break;
     default:
         say_own_end(out, death);
     }
@@ -117,8 +122,11 @@ static vecenv_phase phase_of(const notice *news)
 
 void say_worker(text *out, const worker_link *link, pid_t pid)
 {
-    say(out, "worker %u (pid %d, env%s %u", link->index, (int)pid, plural(link->env_count),
-        link->first_env);
+    say(out, "worker %u (pid %d", link->index, (int)pid);
+    if (link->server.size > 0) {
+        say(out, " on %.*s", (int)link->server.size, (const char *)link->server.data);
+    }
+    say(out, ", env%s %u", plural(link->env_count), link->first_env);
     if (link->env_count > 1) {
         say(out, " to %u", link_end(link) - 1);
     }
@@ -186,7 +194,9 @@ static void say_facts(text *out, const vecenv_pool *pool, const worker_link *lin
         say(out, ")");
     }
     say(out, ".");
-    say_memory(out, pool, death);
+    if (death->cause != CAUSE_SERVER_LOST) {
+        say_memory(out, pool, death);
+    }
 }
 
 static void say_loss(text *out, const vecenv_pool *pool, const recovery *outcome)
@@ -213,6 +223,9 @@ static void say_loss(text *out, const vecenv_pool *pool, const recovery *outcome
         break;
     case LOSS_DIED_IN_REPLAY:
         say(out, "was given up, since its worker died again in the replay");
+        break;
+    case LOSS_FOREIGN:
+        say(out, "was saved by a server with another --seal key");
         break;
     case LOSS_EARLIER:
         say(out, "had no checkpoint since an earlier fault");
@@ -322,6 +335,12 @@ uint64_t fault_record(vecenv_pool *pool, const worker_link *link, const notice *
     if (find_typed(buffer_bytes(&link->complaint), "traceback", VECENV_STRING, &traceback)) {
         stack = (vecenv_bytes){traceback.data, traceback.size};
     }
+    text facts = {0};
+    say_facts(&facts, pool, link, death);
+    if (death->cause == CAUSE_SERVER_LOST) {
+        say(&facts, " %.*s", (int)stack.size, (const char *)stack.data);
+        stack = (vecenv_bytes){0};
+    }
     bool is_restarted = !death->gave_up && pool->op != VECENV_OP_START;
     bool recovers = is_restarted && pool->config.on_fault != VECENV_FAULT_RAISE;
     kept_fault kept = {.death = *death};
@@ -346,8 +365,6 @@ uint64_t fault_record(vecenv_pool *pool, const worker_link *link, const notice *
         forget(&kept);
         return 0;
     }
-    text facts = {0};
-    say_facts(&facts, pool, link, death);
     write_message(pool, &kept, &facts);
     kept_fault *place = &pool->faults[kept.fault.id % pool->fault_capacity];
     forget(place);
@@ -401,7 +418,7 @@ vecenv_status fault_raise(vecenv_pool *pool, uint64_t id)
     pool->failed_by = 0;
     pool->recovering = true;
     pool->result.failed_by = fault->id;
-    if (fault->restarted || pool->op == VECENV_OP_START) {
+    if (fault->restarted || pool->op == VECENV_OP_START || fault->status == VECENV_E_SERVER_LOST) {
         return pool_fail(pool, fault->status, "%s", fault->message);
     }
     return pool_fail(pool, VECENV_E_RESTART_LIMIT,

@@ -13,20 +13,26 @@
 #include "ipc/clock.h"
 #include "runtime/pool.h"
 
-#define WORKER_PROGRAM "vecenv-worker"
-
 static const double shutdown_tick = 0.02;
 static const double supervisor_patience = 5;
 
 static vecenv_status launched(vecenv_pool *pool, pid_t pid, int error, const char *what)
 {
     descriptor_close(&pool->supervisor_socket);
+    if (error == ENOENT && pool->is_remote) {
+        return pool_break(pool, pool_fail(pool, VECENV_E_SYSTEM,
+                                          "vecenv was built without its network programs. Install "
+                                          "libzmq3-dev and libsodium-dev, and then vecenv again."));
+    }
     if (error) {
         return pool_break(pool, pool_fail(pool, VECENV_E_SYSTEM, "could not start %s: %s", what,
                                           strerror(error)));
     }
     pool->supervisor = pid;
-    dispatch_begin(pool, VECENV_OP_START);
+    pool->op = VECENV_OP_START;
+    if (!pool->is_remote) {
+        dispatch_begin(pool, VECENV_OP_START);
+    }
     return VECENV_OK;
 }
 
@@ -74,7 +80,7 @@ vecenv_status vecenv_launch_fork(vecenv_pool *pool, pid_t (*fork_process)(void),
 }
 
 /* Beside the library, as in a wheel; or in the bin beside its lib; or else on the PATH. */
-static void find_worker_program(char path[PATH_MAX])
+static void find_program(const char *name, char path[PATH_MAX])
 {
     static const char *const places[] = {"", "../bin/", "../../bin/"};
     char library[PATH_MAX];
@@ -82,22 +88,22 @@ static void find_worker_program(char path[PATH_MAX])
     if (dladdr(places, &info) && info.dli_fname && realpath(info.dli_fname, library)) {
         int folder = (int)(strrchr(library, '/') - library);
         for (size_t i = 0; i < sizeof places / sizeof places[0]; i++) {
-            snprintf(path, PATH_MAX, "%.*s/%s" WORKER_PROGRAM, folder, library, places[i]);
+            snprintf(path, PATH_MAX, "%.*s/%s%s", folder, library, places[i], name);
             if (access(path, X_OK) == 0) {
                 return;
             }
         }
     }
-    snprintf(path, PATH_MAX, WORKER_PROGRAM);
+    snprintf(path, PATH_MAX, "%s", name);
 }
 
 vecenv_status vecenv_launch_native(vecenv_pool *pool, const char *program, char *const *envp)
 {
     char path[PATH_MAX];
-    if (program) {
+    if (program && !pool->is_remote) {
         snprintf(path, sizeof path, "%s", program);
     } else {
-        find_worker_program(path);
+        find_program(pool->is_remote ? "vecenv-gateway" : "vecenv-worker", path);
     }
     char flag[] = "--supervise";
     return vecenv_launch_program(pool, (char *const[]){path, flag, NULL}, envp);
@@ -106,7 +112,7 @@ vecenv_status vecenv_launch_native(vecenv_pool *pool, const char *program, char 
 vecenv_status vecenv_open(const vecenv_config *config, vecenv_pool **pool)
 {
     vecenv_status status = vecenv_create(config, pool);
-    if (status == VECENV_OK && !config->env) {
+    if (status == VECENV_OK && !config->env && !config->servers) {
         status = pool_break(*pool, pool_fail(*pool, VECENV_E_INVALID, "the config names no env"));
     }
     if (status == VECENV_OK) {
@@ -137,6 +143,7 @@ void shutdown_begin(vecenv_pool *pool, double grace)
 {
     pool->op = VECENV_OP_SHUTDOWN;
     pool->stalled = 0;
+    pool->looked_at = clock_now();
     if (supervisor_lives(pool)) {
         notice news = {.kind = NOTICE_SHUTDOWN, .seconds = grace};
         mailbox_post(&pool->mailbox, &news, sizeof news, (vecenv_bytes){0});
@@ -150,16 +157,13 @@ void shutdown_begin(vecenv_pool *pool, double grace)
 vecenv_status shutdown_wait(vecenv_pool *pool, double timeout)
 {
     double began = clock_now();
-    for (double last = began; supervisor_lives(pool);) {
+    while (supervisor_lives(pool)) {
         double now = clock_now();
-        if (timeout >= 0 && now - began > timeout) {
-            return pool_fail(pool, VECENV_PENDING, "the workers are still closing");
-        }
-        uint32_t notices = atomic_load(&pool->hall->notices);
-        pool->stalled += sooner(now - last, 2 * shutdown_tick);
+        uint32_t notices = pool->hall ? atomic_load(&pool->hall->notices) : 0;
+        pool->stalled += sooner(now - pool->looked_at, 2 * shutdown_tick);
         pool->stalled = notices == pool->notices_seen ? pool->stalled : 0;
         pool->notices_seen = notices;
-        last = now;
+        pool->looked_at = now;
         if (pool->stalled > supervisor_patience) {
             if (pool->mailbox.peer_gone) {
                 break;
@@ -168,6 +172,9 @@ vecenv_status shutdown_wait(vecenv_pool *pool, double timeout)
             pool->stalled = 0;
         }
         mailbox_exchange(&pool->mailbox);
+        if (timeout >= 0 && now - began >= timeout) {
+            return pool_fail(pool, VECENV_PENDING, "the workers are still closing");
+        }
         mailbox_wait(&pool->mailbox, -1, pool->mailbox.peer_gone ? 0.0005 : shutdown_tick);
     }
     pool->supervisor = 0;

@@ -21,7 +21,7 @@ void link_kill(vecenv_pool *pool, worker_link *link, death_cause cause, double s
                          (notice){.kind = NOTICE_KILL, .cause = cause, .seconds = seconds});
 }
 
-static void wake_later(vecenv_pool *pool, worker_link *link)
+void link_wake_later(vecenv_pool *pool, worker_link *link)
 {
     if (!link->is_to_wake) {
         link->is_to_wake = true;
@@ -71,7 +71,7 @@ void link_admit(vecenv_pool *pool, worker_link *link, uint32_t generation, pid_t
     }
     link_set_state(pool, link, LINK_GREETING);
     atomic_store_explicit(&channel->admitted, generation + 1, memory_order_release);
-    wake_later(pool, link);
+    link_wake_later(pool, link);
 }
 
 static bool is_sound(vecenv_pool *pool, worker_link *link, stream_state state)
@@ -94,17 +94,21 @@ static void send(vecenv_pool *pool, worker_link *link, enum message_kind kind,
     is_sound(pool, link,
              body->failed ? STREAM_NO_MEMORY
                           : stream_send(&link->stream, kind, buffer_bytes(body)));
-    wake_later(pool, link);
+    link_wake_later(pool, link);
 }
 
-void link_configure(vecenv_pool *pool, worker_link *link)
+void link_configure(vecenv_pool *pool, worker_link *link, vecenv_bytes past)
 {
     vecenv_buffer body = {0};
     write_encoded(&body, buffer_bytes(&pool->description));
     write_integer(&body, pool->config.num_envs);
     write_boolean(&body, pool->config.replay);
     write_integer(&body, pool->slot_count);
-    journal_write_past(pool, link, NULL, &body);
+    if (past.size > 0) {
+        buffer_append(&body, past.data, past.size);
+    } else {
+        journal_write_past(pool, link, NULL, &body);
+    }
     send(pool, link, COMMAND_CONFIGURE, &body);
     vecenv_buffer_free(&body);
 }
@@ -118,12 +122,6 @@ void link_send_command(vecenv_pool *pool, worker_link *link)
     memcpy(link->command.data + offsetof(command_head, slot), &link->slot, sizeof link->slot);
     send(pool, link, kinds[link->op], &link->command);
 }
-
-typedef struct reply {
-    vecenv_bytes records;
-    vecenv_bytes notes;
-    vecenv_bytes error; /* the first */
-} reply;
 
 static bool is_sound_note(const worker_link *link, const record *note)
 {
@@ -147,7 +145,7 @@ static bool is_sound_note(const worker_link *link, const record *note)
     }
 }
 
-static bool read_reply(const worker_link *link, reply *out)
+static bool read_reply(const worker_link *link, link_reply *out)
 {
     uint32_t kind = link->stream.frame.kind;
     bool may_be_partial = link->state == LINK_BUSY && link->sent <= COMMAND_STEP;
@@ -156,7 +154,7 @@ static bool read_reply(const worker_link *link, reply *out)
         return false;
     }
     vecenv_bytes in = buffer_bytes(&link->stream.message);
-    *out = (reply){.records = {in.data, 0}, .notes = in};
+    *out = (link_reply){.kind = (enum message_kind)kind, .records = {in.data, 0}, .notes = in};
     for (bool has_note = false; in.size > 0;) {
         record next;
         if (!record_take(&in, &next) || next.env >= link->env_count) {
@@ -177,7 +175,7 @@ static bool read_reply(const worker_link *link, reply *out)
     return true;
 }
 
-static void keep_records(vecenv_pool *pool, worker_link *link, const reply *answer)
+static void keep_records(vecenv_pool *pool, worker_link *link, const link_reply *answer)
 {
     vecenv_buffer *message = &link->stream.message;
     message->size = answer->records.size;
@@ -193,7 +191,7 @@ static void keep_records(vecenv_pool *pool, worker_link *link, const reply *answ
     }
 }
 
-static link_event take_start_reply(vecenv_pool *pool, worker_link *link, const reply *answer)
+static link_event take_start_reply(vecenv_pool *pool, worker_link *link, const link_reply *answer)
 {
     bool is_greeting = link->state == LINK_GREETING;
     link_set_state(pool, link, is_greeting ? LINK_GREETED : LINK_IDLE);
@@ -209,7 +207,7 @@ static link_event take_start_reply(vecenv_pool *pool, worker_link *link, const r
         buffer_append(&link->complaint, answer->error.data, answer->error.size);
         link_kill(pool, link, CAUSE_BAD_START, 0);
     } else if (is_greeting) {
-        link_configure(pool, link);
+        link_configure(pool, link, (vecenv_bytes){0});
     } else {
         recovery_take_verdicts(pool, link, answer->notes);
         journal_take_checkpoints(pool, link, answer->notes);
@@ -217,27 +215,22 @@ static link_event take_start_reply(vecenv_pool *pool, worker_link *link, const r
     return LINK_MOVED;
 }
 
-static link_event take_reply(vecenv_pool *pool, worker_link *link)
+static link_event take_reply(vecenv_pool *pool, worker_link *link, const link_reply *answer)
 {
-    reply answer;
-    if (!read_reply(link, &answer)) {
-        link_kill(pool, link, CAUSE_CORRUPT, 0);
-        return LINK_MOVED;
-    }
     if (link->state != LINK_BUSY) {
-        return take_start_reply(pool, link, &answer);
+        return take_start_reply(pool, link, answer);
     }
-    uint32_t kind = link->stream.frame.kind;
+    enum message_kind kind = answer->kind;
     bool wanted = !link->stale;
     if (kind != REPLY_STEPPED) {
-        journal_add(pool, link, answer.records, answer.notes);
+        journal_add(pool, link, answer->records, answer->notes);
     }
     if (wanted) {
-        keep_records(pool, link, &answer);
+        keep_records(pool, link, answer);
     }
     if (kind == REPLY_STEPPED) {
         link->stepped = wanted;
-        wake_later(pool, link);
+        link_wake_later(pool, link);
         return LINK_MOVED;
     }
     link->stale = link->stepped = false;
@@ -253,7 +246,7 @@ static link_event take_reply(vecenv_pool *pool, worker_link *link)
     return wanted ? LINK_ANSWERED : LINK_MOVED;
 }
 
-link_event link_pump(vecenv_pool *pool, worker_link *link)
+link_event link_exchange(vecenv_pool *pool, worker_link *link, link_reply *answer)
 {
     if (!link_is_talking(link)) {
         return LINK_QUIET;
@@ -264,13 +257,43 @@ link_event link_pump(vecenv_pool *pool, worker_link *link)
         return LINK_QUIET;
     }
     if (state == STREAM_DONE && !is_sending) {
-        return take_reply(pool, link);
+        if (read_reply(link, answer)) {
+            return LINK_ANSWERED;
+        }
+        state = STREAM_CORRUPT;
     }
     if (is_sound(pool, link, state)) {
         /* The rest of a long message is about to follow, so it is worth spinning afresh. */
         spinner_done(&pool->spinner);
         pool->has_streamed = true;
-        wake_later(pool, link);
+        link_wake_later(pool, link);
     }
     return LINK_MOVED;
+}
+
+link_event link_pump(vecenv_pool *pool, worker_link *link)
+{
+    link_reply answer;
+    link_event event = link_exchange(pool, link, &answer);
+    return event == LINK_ANSWERED ? take_reply(pool, link, &answer) : event;
+}
+
+void link_nudge(vecenv_pool *pool, worker_link *link)
+{
+    if (link->pid > 0) {
+        stream_republish(&link->stream);
+        atomic_store(&link->channel->admitted, link->generation + 1);
+        bell_ring(&pool->hall->workers, bell_group(link->index));
+    }
+}
+
+void link_await_replies(vecenv_pool *pool, uint32_t count)
+{
+    atomic_store(&pool->hall->awaited, (int32_t)count);
+    for (uint32_t i = 0; i < pool->config.num_workers; i++) {
+        if (pool->links[i].owes) {
+            atomic_store_explicit(&pool->links[i].channel->learner_asleep, 1, memory_order_release);
+        }
+    }
+    bell_fence();
 }

@@ -51,10 +51,14 @@ static void write_operands(vecenv_buffer *out, vecenv_bytes operands, size_t cou
     write_binary(out, (vecenv_bytes){0});
 }
 
-static bool take_operands(vecenv_bytes *in, vecenv_bytes *operands, vecenv_buffer *room)
+static bool take_operands(vecenv_bytes *in, size_t env_count, vecenv_bytes *operands,
+                          vecenv_buffer *room)
 {
     vecenv_bytes small;
     if (!take_binary(in, operands) || !take_binary(in, &small)) {
+        return false;
+    }
+    if (small.size > env_count) {
         return false;
     }
     if (small.size > 0) {
@@ -93,7 +97,8 @@ bool entry_take(vecenv_bytes *in, journal_entry *entry, vecenv_buffer *room)
                              .head = {.action_count = (uint32_t)fields[2],
                                       .has_arguments = fields[3] != 0,
                                       .reset_finished = fields[4] != 0}};
-    return take_binary(in, &entry->tasks) && take_operands(in, &entry->operands, room) &&
+    return take_binary(in, &entry->tasks) &&
+           take_operands(in, entry->tasks.size, &entry->operands, room) &&
            take_binary(in, &entry->digests) && take_binary(in, &entry->draws);
 }
 

@@ -105,7 +105,7 @@ static const char *config_problem(const vecenv_config *config)
         !(is_one_value(options) && read_typed(&options, VECENV_MAP, &header))) {
         return "the options must be one encoded map";
     }
-    return NULL;
+    return config->servers ? remote_config_problem(config) : NULL;
 }
 
 static bool allocate_tables(vecenv_pool *pool)
@@ -167,7 +167,7 @@ static bool fill_tables(vecenv_pool *pool)
     pool->hall->num_envs = envs;
     pool->hall->num_workers = workers;
     pool->hall->learner = pool->owner;
-    pool->hall->spin = cores_spin_style(cores_find(""), workers + 1);
+    pool->hall->spin = cores_spin_style(cores_find(""), pool->is_remote ? 3 : workers + 1);
     pool->spinner = spinner_for(pool->hall->spin);
     for (uint32_t i = 0; i < workers; i++) {
         uint32_t first_env = first_env_of(i, workers, envs);
@@ -185,6 +185,16 @@ static bool fill_tables(vecenv_pool *pool)
         pool->histories[env].seed_basis = pool->entropy;
     }
     return true;
+}
+
+vecenv_status pool_make_links(vecenv_pool *pool)
+{
+    uint32_t workers = pool->config.num_workers;
+    if (!allocate_tables(pool)) {
+        return pool_out_of_memory(pool);
+    }
+    vecenv_status status = share(pool, 0, channel_offset(workers, workers), &pool->control);
+    return status != VECENV_OK || fill_tables(pool) ? status : pool_out_of_memory(pool);
 }
 
 /* Both paths are made absolute, since the caller may change its folder. */
@@ -227,10 +237,15 @@ static vecenv_status post_settings(vecenv_pool *pool)
                               .stall_warning = config->stall_warning,
                               .memory_limit = config->memory_limit,
                               .memory_check = config->memory_check,
-                              .pin_workers = config->pin_workers};
+                              .pin_workers = config->pin_workers,
+                              .first_generation = pool->first_generation};
     vecenv_buffer tail = {0};
     write_name(&tail, config->env ? config->env : "");
-    buffer_append(&tail, config->options.data, config->options.size);
+    if (pool->is_remote) {
+        remote_write_options(config, &tail);
+    } else {
+        buffer_append(&tail, config->options.data, config->options.size);
+    }
     mailbox_post(&pool->mailbox, &settings, sizeof settings, buffer_bytes(&tail));
     bool failed = tail.failed || mailbox_out_of_memory(&pool->mailbox);
     vecenv_buffer_free(&tail);
@@ -258,7 +273,7 @@ static vecenv_status build(vecenv_pool *pool, const vecenv_config *given)
                          "vecenv_default_config()",
                          VECENV_VERSION);
     }
-    if (config->num_workers == 0) {
+    if (config->num_workers == 0 && !config->servers) {
         config->num_workers = vecenv_auto_workers(config->env, config->num_envs);
     }
     if (config->num_workers > config->num_envs) {
@@ -269,9 +284,7 @@ static vecenv_status build(vecenv_pool *pool, const vecenv_config *given)
         return pool_fail(pool, VECENV_E_INVALID, "%s", problem);
     }
     pool->is_native = config->env != NULL;
-    if (!allocate_tables(pool)) {
-        return pool_out_of_memory(pool);
-    }
+    pool->is_remote = config->servers != NULL;
     pool->segment = segment_create(SEGMENT_LABEL);
     int error =
         pool->segment < 0 ? errno : mailbox_pair(&pool->mailbox.socket, &pool->supervisor_socket);
@@ -279,18 +292,19 @@ static vecenv_status build(vecenv_pool *pool, const vecenv_config *given)
         return pool_fail(pool, VECENV_E_SYSTEM, "could not create the pool's descriptors: %s",
                          strerror(error));
     }
-    vecenv_status status =
-        share(pool, 0, channel_offset(config->num_workers, config->num_workers), &pool->control);
+    vecenv_status status = pool->is_remote ? VECENV_OK : pool_make_links(pool);
     if (status == VECENV_OK && config->crash_dir) {
         status = prepare_crash_dir(pool);
     }
-    if (status != VECENV_OK) {
-        return status;
-    }
-    return fill_tables(pool) ? post_settings(pool) : pool_out_of_memory(pool);
+    return status == VECENV_OK ? post_settings(pool) : status;
 }
 
 vecenv_status vecenv_create(const vecenv_config *config, vecenv_pool **out)
+{
+    return pool_create(config, 0, out);
+}
+
+vecenv_status pool_create(const vecenv_config *config, uint32_t first_generation, vecenv_pool **out)
 {
     vecenv_pool *pool = calloc(1, sizeof *pool);
     *out = pool;
@@ -298,9 +312,12 @@ vecenv_status vecenv_create(const vecenv_config *config, vecenv_pool **out)
         return VECENV_E_NO_MEMORY;
     }
     pool->owner = own_pid();
+    pool->first_generation = first_generation;
+    pool->remote_seed = (uint32_t)(uint64_t)(clock_now() * 1e9);
     pool->lender.pagemap = pool->segment = pool->supervisor_socket = pool->mailbox.socket = -1;
     vecenv_status status = build(pool, config);
     pool->config.env = pool->config.worker_program = pool->config.crash_dir = NULL;
+    pool->config.servers = pool->config.key_file = pool->config.server_key_file = NULL;
     pool->config.options = (vecenv_bytes){0};
     return status == VECENV_OK ? status : pool_break(pool, status);
 }
@@ -373,6 +390,7 @@ static void free_tables(vecenv_pool *pool)
         vecenv_buffer_free(&link->command);
         vecenv_buffer_free(&link->records);
         vecenv_buffer_free(&link->complaint);
+        vecenv_buffer_free(&link->server);
         vecenv_buffer_free(&link->stale_command);
         vecenv_buffer_free(&link->recovery.truncated);
         journal_free(&link->journal);

@@ -119,6 +119,7 @@ typedef struct worker_link {
     bool proved;             /* it has made progress since it replaced another */
     uint32_t new_steps;      /* counted until then */
     vecenv_buffer complaint; /* the error that a replacement failed to start with */
+    vecenv_buffer server;    /* its endpoint, if it is remote */
 } worker_link;
 
 typedef enum env_state {
@@ -157,6 +158,10 @@ typedef struct kept_fault {
 struct vecenv_pool {
     vecenv_config config;
     bool is_native;
+    bool is_remote; /* it has no links and no hall until its servers have answered */
+    uint32_t first_generation;
+    uint32_t remote_seed;
+    uint64_t longest_message; /* that its servers take */
     pid_t owner;
     uint64_t entropy;
     vecenv_status broken; /* once set, every request fails with it */
@@ -192,7 +197,8 @@ struct vecenv_pool {
     worker_link *to_wake; /* a list */
     bool abandoned;       /* a wait for it has run out */
     bool recovering;      /* a fault was raised, and no reset has succeeded since */
-    double stalled; /* seconds of a shutdown with no sign of the supervisor, in capped ticks */
+    double stalled;   /* seconds of a shutdown with no sign of the supervisor, in capped ticks */
+    double looked_at; /* for one */
     double next_nudge;
     uint64_t failed_by;
     uint32_t next_turn; /* the link that is served first */
@@ -223,6 +229,14 @@ struct vecenv_pool {
 static inline bool pool_is_ours(const vecenv_pool *pool)
 {
     return pool->owner == own_pid();
+}
+
+/* Whether the supervisor has signalled any since this was last asked. */
+static inline bool pool_has_notices(vecenv_pool *pool)
+{
+    uint32_t before = pool->notices_seen;
+    pool->notices_seen = atomic_load_explicit(&pool->hall->notices, memory_order_acquire);
+    return pool->notices_seen != before;
 }
 
 static inline uint8_t *link_tasks(const worker_link *link)
@@ -268,6 +282,13 @@ vecenv_status pool_check_usable(vecenv_pool *pool);
 /* Copies a struct that begins with its size. False if it sets fields that this release lacks. */
 bool copy_sized(void *known, size_t known_size, const void *given);
 
+/* vecenv_create, for a pool whose first workers have this generation. */
+vecenv_status pool_create(const vecenv_config *config, uint32_t first_generation,
+                          vecenv_pool **out);
+
+/* Makes the links and their channels, once the number of workers is known. */
+vecenv_status pool_make_links(vecenv_pool *pool);
+
 /* Makes the slots, once the first worker has described its spaces. */
 vecenv_status pool_lay_out(vecenv_pool *pool, vecenv_bytes description);
 void pool_release_shared(vecenv_pool *pool);
@@ -276,6 +297,18 @@ void pool_release_shared(vecenv_pool *pool);
 
 void shutdown_begin(vecenv_pool *pool, double grace);
 vecenv_status shutdown_wait(vecenv_pool *pool, double timeout);
+
+/* remote.c */
+
+const char *remote_config_problem(const vecenv_config *config);
+void remote_write_options(const vecenv_config *config, vecenv_buffer *out);
+
+/* Refuses what a server would. */
+vecenv_status remote_check_request(vecenv_pool *pool, const vecenv_request *request);
+
+/* The first part of a remote pool's start. False if the time ran out. */
+bool remote_await_size(vecenv_pool *pool, double timeout);
+void remote_take_refusal(vecenv_pool *pool, const notice *news, vecenv_bytes message);
 
 /* commands.c */
 
@@ -347,13 +380,33 @@ void result_keep_objects(vecenv_pool *pool, uint32_t env, vecenv_bytes objects);
 
 typedef enum link_event { LINK_QUIET, LINK_MOVED, LINK_ANSWERED } link_event;
 
+/* It points into the link's stream. */
+typedef struct link_reply {
+    enum message_kind kind;
+    vecenv_bytes records;
+    vecenv_bytes notes;
+    vecenv_bytes error; /* the first */
+} link_reply;
+
 void link_admit(vecenv_pool *pool, worker_link *link, uint32_t generation, pid_t pid);
-void link_configure(vecenv_pool *pool, worker_link *link);
+
+/* With no `past`, the journal's is sent. */
+void link_configure(vecenv_pool *pool, worker_link *link, vecenv_bytes past);
 void link_send_command(vecenv_pool *pool, worker_link *link);
 link_event link_pump(vecenv_pool *pool, worker_link *link);
+
+/* What link_pump does short of acting on a reply, which is in if this gives LINK_ANSWERED. */
+link_event link_exchange(vecenv_pool *pool, worker_link *link, link_reply *answer);
+
+/* Repairs what a stray write may have done to the words that waking depends on. */
+void link_nudge(vecenv_pool *pool, worker_link *link);
+
+/* The last of so many replies from the links that owe one is to ring the learner's bell. */
+void link_await_replies(vecenv_pool *pool, uint32_t count);
 void link_set_state(vecenv_pool *pool, worker_link *link, link_state state);
 void link_kill(vecenv_pool *pool, worker_link *link, death_cause cause, double seconds);
 void link_tell_supervisor(vecenv_pool *pool, const worker_link *link, notice news);
+void link_wake_later(vecenv_pool *pool, worker_link *link);
 void link_wake_workers(vecenv_pool *pool);
 
 /* episodes.c */

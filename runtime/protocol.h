@@ -56,6 +56,7 @@ typedef enum loss {
     LOSS_OBSERVATION,
     LOSS_OUTCOME,
     LOSS_RAISED,
+    LOSS_FOREIGN, /* by its server, which could not unseal the checkpoints */
     /* Known to the learner */
     LOSS_UNWANTED, /* replay is off, or faults are raised */
     LOSS_FORBIDDEN,
@@ -139,7 +140,8 @@ static inline void record_append(vecenv_buffer *out, uint32_t env, uint32_t part
 
 /* Learner and supervisor, through a socket that no worker can reach. */
 
-/* The learner's first message. Its tail is the env's name, and then the options. */
+/* The learner's first message. Its tail is the env's name, and then the options; for a gateway,
+ * the endpoints, the two key files and a remote_options. */
 typedef struct pool_settings {
     char version[16];
     int32_t learner;
@@ -154,6 +156,7 @@ typedef struct pool_settings {
     uint64_t memory_limit;
     uint32_t memory_check;
     uint32_t pin_workers;
+    uint32_t first_generation; /* above 0, the workers replace those of a lost server */
 } pool_settings;
 
 typedef enum notice_kind {
@@ -162,8 +165,14 @@ typedef enum notice_kind {
     NOTICE_HEALTHY,  /* this worker has made progress: forget its earlier deaths */
     NOTICE_KILL,     /* for `cause` */
     NOTICE_SHUTDOWN, /* with a grace of `seconds`: 0 for the defaults, negative for none */
+    /* To a gateway, which stands in for the supervisor and the workers */
+    NOTICE_SHARED,         /* the segment has its channels; `env` is the seed */
+    NOTICE_REPLACE_SERVER, /* its tail is two names */
+    /* From a gateway */
+    NOTICE_SIZED,   /* its tail is a remote_size */
+    NOTICE_REFUSED, /* with the status `exit_code`; its tail is the message */
     /* To the learner */
-    NOTICE_SPAWNED,
+    NOTICE_SPAWNED,    /* its tail is the server's endpoint, if there is one */
     NOTICE_DIED,       /* its tail is the stack */
     NOTICE_STALLED,    /* for `seconds`; likewise */
     NOTICE_MEMORY_LOW, /* `env` is the worker that grows most, or NO_ENV if workers do not */
@@ -181,8 +190,23 @@ typedef enum death_cause {
     CAUSE_NO_FORK,   /* exit_code is the errno */
     CAUSE_KERNEL_OOM,
     CAUSE_MEMORY_LIMIT,
-    CAUSE_RECYCLED, /* it asked to be replaced, and closed its envs */
+    CAUSE_RECYCLED,    /* it asked to be replaced, and closed its envs */
+    CAUSE_SERVER_LOST, /* the tail says how, in place of a stack */
 } death_cause;
+
+typedef struct remote_options {
+    double server_timeout;
+    double reconnect_timeout;
+    uint32_t replay;
+    uint32_t is_lock_step;
+} remote_options;
+
+/* What the servers will give. */
+typedef struct remote_size {
+    pool_settings settings;
+    uint64_t longest_message;
+    uint64_t is_native;
+} remote_size;
 
 /* Bytes, or 0 where unknown. */
 typedef struct memory_facts {

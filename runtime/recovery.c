@@ -99,7 +99,8 @@ static void judge_death(vecenv_pool *pool, worker_link *link, const notice *deat
 {
     recovery *self = &link->recovery;
     vecenv_status status = fault_status_of(death);
-    bool is_from_outside = status == VECENV_E_WORKER_KILLED || status == VECENV_E_WORKER_FROZEN;
+    bool is_from_outside = status == VECENV_E_WORKER_KILLED || status == VECENV_E_WORKER_FROZEN ||
+                           status == VECENV_E_SERVER_LOST;
     bool is_starved = status == VECENV_E_WORKER_OOM;
     bool is_at_work = was_at_work(link, death);
     loss reason = LOSS_NONE;
@@ -286,7 +287,7 @@ void recovery_take_verdicts(vecenv_pool *pool, worker_link *link, vecenv_bytes n
         self->steps_compared += verdict.steps;
         if (verdict.loss != LOSS_NONE) {
             lose_unit(&link->journal.units[note.env], LOSS_EARLIER);
-            verdict.loss = verdict.loss <= LOSS_RAISED ? verdict.loss : LOSS_OBSERVATION;
+            verdict.loss = verdict.loss <= LOSS_FOREIGN ? verdict.loss : LOSS_OBSERVATION;
             note_reason(self, link->first_env + note.env, verdict, note.value);
         }
     }

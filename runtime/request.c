@@ -212,6 +212,9 @@ vecenv_status vecenv_submit(vecenv_pool *pool, const vecenv_request *request)
     if (status == VECENV_OK) {
         status = check_arguments(pool, &known);
     }
+    if (status == VECENV_OK && pool->is_remote) {
+        status = remote_check_request(pool, &known);
+    }
     if (status == VECENV_OK) {
         status = check_state(pool, &known);
     }

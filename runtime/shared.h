@@ -8,8 +8,8 @@
 #ifndef RUNTIME_SHARED_H
 #define RUNTIME_SHARED_H
 
-#include "ipc/ring.h"
 #include "ipc/segment.h"
+#include "ipc/stream.h"
 #include "ipc/wait.h"
 
 #define SEGMENT_LABEL "vecenv"
@@ -108,20 +108,56 @@ static inline uint8_t *reply_bytes(shared_channel *channel, size_t capacity)
     return command_bytes(channel) + capacity;
 }
 
+/* Only the last of the replies that the learner awaits wakes it, unless this one is `urgent`. */
+static inline void wake_learner(shared_hall *hall, shared_channel *channel, bool urgent)
+{
+    bell_fence();
+    _Atomic uint32_t *asleep = &channel->learner_asleep;
+    if (atomic_load_explicit(asleep, memory_order_relaxed) && atomic_exchange(asleep, 0) &&
+        (atomic_fetch_sub(&hall->awaited, 1) <= 1 || urgent)) {
+        bell_ring(&hall->learner_bell, BELL_EVERYONE);
+    }
+}
+
+/* After a notice is posted. */
+static inline void alert_learner(shared_hall *hall)
+{
+    atomic_fetch_add(&hall->notices, 1);
+    bell_ring(&hall->learner_bell, BELL_EVERYONE);
+}
+
+/* A worker's end of its rings, once the learner has cleared them for this generation. */
+static inline bool channel_join(shared_channel *channel, uint32_t num_workers, uint32_t generation,
+                                stream *end)
+{
+    /* Pairs with link_admit. */
+    if (atomic_load_explicit(&channel->admitted, memory_order_acquire) != generation + 1) {
+        return false;
+    }
+    size_t capacity = ring_capacity(num_workers);
+    stream_open(end, ring_writer(&channel->replies, reply_bytes(channel, capacity), capacity),
+                ring_reader(&channel->commands, command_bytes(channel), capacity), generation);
+    return true;
+}
+
 static inline uint32_t bell_group(uint32_t worker)
 {
     return 1U << (worker % 32);
 }
 
-/* Workers hold consecutive envs, in counts that differ by one at most. */
+/* Workers hold consecutive envs, and the first few hold one more. So any run of workers, such as a
+ * server's, divides its own envs just as the whole pool does. */
 static inline uint32_t first_env_of(uint32_t worker, uint32_t num_workers, uint32_t num_envs)
 {
-    return (uint32_t)((uint64_t)worker * num_envs / num_workers);
+    uint32_t fuller = num_envs % num_workers;
+    return worker * (num_envs / num_workers) + (worker < fuller ? worker : fuller);
 }
 
 static inline uint32_t worker_of(uint32_t env, uint32_t num_workers, uint32_t num_envs)
 {
-    return (uint32_t)((((uint64_t)env + 1) * num_workers - 1) / num_envs);
+    uint32_t fewest = num_envs / num_workers;
+    uint32_t fuller = num_envs % num_workers;
+    return env < fuller * (fewest + 1) ? env / (fewest + 1) : (env - fuller) / fewest;
 }
 
 #endif

@@ -2,30 +2,15 @@
  * of loans. */
 #include "runtime/pool.h"
 
-enum { OUTCOME_COLUMNS = 3 };
-
-typedef struct column_rows {
-    uint8_t *base;
-    size_t row_size;
-} column_rows;
-
-static column_rows column_of(const vecenv_pool *pool, uint32_t slot_index, size_t column)
+static slot_column column_of(const vecenv_pool *pool, uint32_t slot_index, size_t column)
 {
-    const slot *rows = &pool->slots[slot_index];
-    size_t leaves = pool->observation.leaf_count;
-    if (column < leaves) {
-        return (column_rows){rows->observations[column], pool->observation.leaves[column].row_size};
-    }
-    if (column == leaves) {
-        return (column_rows){(uint8_t *)rows->rewards, sizeof(double)};
-    }
-    return (column_rows){column == leaves + 1 ? rows->terminated : rows->truncated, 1};
+    return column_in(&pool->slots[slot_index], &pool->observation, column);
 }
 
 static void copy_row(const vecenv_pool *pool, uint32_t env, uint32_t to_slot, size_t columns)
 {
     for (size_t column = 0; column < columns; column++) {
-        column_rows to = column_of(pool, to_slot, column);
+        slot_column to = column_of(pool, to_slot, column);
         slots_gather(pool, column, &env, 1, to.base + env * to.row_size);
     }
 }
@@ -45,7 +30,7 @@ void slots_gather(const vecenv_pool *pool, size_t column, const uint32_t *envs, 
              row + run < count && envs[row + run] == first + run && homes[run] == *homes;) {
             run++;
         }
-        column_rows from = column_of(pool, *homes, column);
+        slot_column from = column_of(pool, *homes, column);
         memcpy((uint8_t *)out + row * from.row_size, from.base + first * from.row_size,
                run * from.row_size);
     }

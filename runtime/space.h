@@ -33,6 +33,26 @@ typedef struct slot {
     uint8_t *truncated;
 } slot;
 
+typedef struct slot_column {
+    uint8_t *base;
+    size_t row_size;
+} slot_column;
+
+enum { OUTCOME_COLUMNS = 3 };
+
+/* After the leaves come the rewards and the two flags. */
+static inline slot_column column_in(const slot *rows, const space *observation, size_t column)
+{
+    size_t leaves = observation->leaf_count;
+    if (column < leaves) {
+        return (slot_column){rows->observations[column], observation->leaves[column].row_size};
+    }
+    if (column == leaves) {
+        return (slot_column){(uint8_t *)rows->rewards, sizeof(double)};
+    }
+    return (slot_column){column == leaves + 1 ? rows->terminated : rows->truncated, 1};
+}
+
 /* The bytes in one slot, in whole pages; SIZE_MAX if no machine could hold it. */
 size_t slot_size(const space *observation, uint32_t num_envs);
 

@@ -25,17 +25,11 @@ static shared_hall *hall_of(const supervisor *self)
     return (shared_hall *)self->control.base;
 }
 
-static void alert_learner(const supervisor *self)
-{
-    atomic_fetch_add(&hall_of(self)->notices, 1);
-    bell_ring(&hall_of(self)->learner_bell, BELL_EVERYONE);
-}
-
 void tell_learner(supervisor *self, const notice *news, vecenv_bytes tail)
 {
     if (!self->closing) {
         mailbox_post(&self->mailbox, news, sizeof *news, tail);
-        alert_learner(self);
+        alert_learner(hall_of(self));
     }
 }
 
@@ -165,7 +159,9 @@ static bool spawn(supervisor *self, uint32_t worker, vecenv_seat *out)
         .state = SEAT_RUNNING,
         .spawned = place->spawned + 1,
         .deaths_in_a_row = place->deaths_in_a_row,
-        .death = {.worker = worker, .generation = place->spawned, .env = NO_ENV},
+        .death = {.worker = worker,
+                  .generation = self->settings.first_generation + place->spawned,
+                  .env = NO_ENV},
     };
     memset(status_of(self, place), 0, sizeof(shared_status));
     atomic_store(&status_of(self, place)->env, NO_ENV);
@@ -216,7 +212,7 @@ static void begin_closing(supervisor *self, double grace)
 static void read_notices(supervisor *self)
 {
     if (mailbox_exchange(&self->mailbox)) {
-        alert_learner(self);
+        alert_learner(hall_of(self));
     }
     notice news;
     vecenv_bytes tail;

@@ -134,17 +134,6 @@ void port_enter(worker_port *port, vecenv_phase phase, int32_t env)
     atomic_store_explicit(&status->phase, phase, memory_order_release);
 }
 
-/* Only the last of the replies that the learner awaits wakes it, unless this one is `urgent`. */
-static void wake_learner(worker_port *port, bool urgent)
-{
-    bell_fence();
-    _Atomic uint32_t *asleep = &port->channel->learner_asleep;
-    if (atomic_load_explicit(asleep, memory_order_relaxed) && atomic_exchange(asleep, 0) &&
-        (atomic_fetch_sub(&port->hall->awaited, 1) <= 1 || urgent)) {
-        bell_ring(&port->hall->learner_bell, BELL_EVERYONE);
-    }
-}
-
 bool port_is_closing(const worker_port *port)
 {
     return atomic_load_explicit(&port->channel->closing, memory_order_relaxed) == SUPERVISORS_ORDER;
@@ -173,7 +162,7 @@ static bool persist(worker_port *port, attempt_function *attempt, stream_state s
 {
     while (state != STREAM_DONE && !port_is_closing(port)) {
         if (state == STREAM_MOVED) {
-            wake_learner(port, true);
+            wake_learner(port->hall, port->channel, true);
             spinner_done(&port->spinner);
             state = attempt(port);
         } else if (state != STREAM_WAITING) {
@@ -190,22 +179,15 @@ static bool persist(worker_port *port, attempt_function *attempt, stream_state s
 
 static stream_state try_admission(worker_port *port)
 {
-    /* Pairs with link_admit, which clears the rings first. */
-    uint32_t admitted = atomic_load_explicit(&port->channel->admitted, memory_order_acquire);
-    return admitted == port->seat.restarts + 1 ? STREAM_DONE : STREAM_WAITING;
+    const vecenv_seat *seat = &port->seat;
+    return channel_join(port->channel, seat->num_workers, seat->restarts, &port->stream)
+               ? STREAM_DONE
+               : STREAM_WAITING;
 }
 
 bool port_await_admission(worker_port *port)
 {
-    if (!persist(port, try_admission, try_admission(port))) {
-        return false;
-    }
-    shared_channel *channel = port->channel;
-    size_t capacity = ring_capacity(port->seat.num_workers);
-    stream_open(
-        &port->stream, ring_writer(&channel->replies, reply_bytes(channel, capacity), capacity),
-        ring_reader(&channel->commands, command_bytes(channel), capacity), port->seat.restarts);
-    return true;
+    return persist(port, try_admission, try_admission(port));
 }
 
 static stream_state try_receive(worker_port *port)
@@ -239,7 +221,7 @@ bool port_send(worker_port *port, enum message_kind kind, vecenv_bytes body)
         return false;
     }
     if (kind == REPLY_DONE) {
-        wake_learner(port, false);
+        wake_learner(port->hall, port->channel, false);
     }
     return true;
 }

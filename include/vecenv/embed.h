@@ -25,6 +25,8 @@ typedef struct vecenv_tether {
  * an encoded action in `arguments`, or columns of any dtype and shape. */
 vecenv_status vecenv_create(const vecenv_config *config, vecenv_pool **out);
 vecenv_status vecenv_launch_program(vecenv_pool *pool, char *const *argv, char *const *envp);
+
+/* Starts vecenv-worker; or for a pool with servers, vecenv-gateway. */
 vecenv_status vecenv_launch_native(vecenv_pool *pool, const char *program, char *const *envp);
 
 /* Returns twice. In the child `tether` is filled in, and the pool must not be used again; in the
@@ -37,6 +39,12 @@ void vecenv_set_recipe(vecenv_pool *pool, vecenv_bytes recipe);
 
 /* What num_workers = 0 stands for. */
 uint32_t vecenv_auto_workers(const char *env, uint32_t num_envs);
+
+/* Before the first wait: what the global generators of remote Python workers follow from. */
+void vecenv_set_remote_seed(vecenv_pool *pool, uint32_t seed);
+
+/* For a pool with servers: `gone` is lost at once, and `added` may take envs. Either may be "". */
+void vecenv_replace_server(vecenv_pool *pool, const char *gone, const char *added);
 
 /* The caller was interrupted: a reset may discard the request that is under way, and if none is,
  * the last batch counts as never delivered. That of a recv will be returned by the next. */

@@ -37,11 +37,13 @@ typedef enum vecenv_status {
     VECENV_E_MEMORY_BUDGET = 10,   /* the batch or the workers will not fit in memory */
     VECENV_E_SUPERVISOR_LOST = 11, /* the pool can only be closed */
     VECENV_E_RESTART_LIMIT = 12,   /* the pool can only be closed */
+    VECENV_E_REFUSED = 13,         /* by a server; the pool can only be closed */
     VECENV_E_WORKER_CRASH = 32,    /* a fatal signal of its own, or an exit */
     VECENV_E_WORKER_KILLED = 33,   /* killed from outside */
     VECENV_E_WORKER_OOM = 34,      /* the kernel's OOM killer, or memory_limit */
     VECENV_E_WORKER_TIMEOUT = 35,  /* alive, but past a deadline */
     VECENV_E_WORKER_FROZEN = 36,   /* no heartbeat */
+    VECENV_E_SERVER_LOST = 37,     /* a worker's server is gone, or could not be reached */
 } vecenv_status;
 
 /* Opening and closing */
@@ -100,6 +102,15 @@ typedef struct vecenv_config {
 
     uint32_t batch_size; /* how many envs vecenv_recv waits for; 0: all that were sent */
     bool pin_workers;    /* keep each worker on its own share of the caller's cores */
+
+    /* Endpoints of vecenv-server, with commas between; NULL for local workers. `env` is then one
+     * that they offer, or NULL for their first. The servers' flags stand in for max_restarts, the
+     * four timeouts, stall_warning, pin_workers and the two memory fields. */
+    const char *servers;
+    const char *key_file;        /* this client's secret key; NULL for no CURVE */
+    const char *server_key_file; /* the servers' public key */
+    double server_timeout;       /* seconds of silence after which a server is lost */
+    double reconnect_timeout;    /* seconds more in which some server must take its envs */
 } vecenv_config;
 
 static inline vecenv_config vecenv_default_config(void)
@@ -118,6 +129,8 @@ static inline vecenv_config vecenv_default_config(void)
     config.stall_warning = 30;
     config.replay = true;
     config.memory_check = true;
+    config.server_timeout = 10;
+    config.reconnect_timeout = 60;
     return config;
 }
 
@@ -155,7 +168,8 @@ const vecenv_leaf *vecenv_action_leaf(const vecenv_pool *pool, size_t index);
 vecenv_bytes vecenv_description(const vecenv_pool *pool);
 
 /* Fills in the pid of each env's worker, waiting for any replacement that is about to start.
- * A worker that is gone for good has pid 0, which must not be passed to kill(). */
+ * A worker that is gone for good has pid 0, which must not be passed to kill(). Nor must a remote
+ * worker's, which is a pid on its server. */
 void vecenv_worker_pids(vecenv_pool *pool, int32_t *pid_of_env);
 
 /* Faults */
@@ -261,7 +275,7 @@ typedef struct vecenv_result {
     const vecenv_bytes *values;
     /* With VECENV_E_ENV: maps of "type" and "message", and perhaps "traceback" */
     const vecenv_bytes *errors;
-    /* With VECENV_E_WORKER_* and VECENV_E_RESTART_LIMIT: the fault behind the failure */
+    /* The fault behind a failure, or 0 */
     uint64_t failed_by;
     /* After a good vecenv_recv, each row's env. Otherwise NULL, and there is a row for each env. */
     const uint32_t *env_ids;

@@ -106,17 +106,33 @@ static bool check_written(const vecenv_buffer *out)
     return !out->failed;
 }
 
+/* In place of a pickle, `dumps` may give a tuple that holds a plain stand-in. */
+static bool write_dumped(PyObject *dumped, vecenv_buffer *out)
+{
+    if (PyBytes_Check(dumped)) {
+        return write_span(out, VECENV_OPAQUE, PyBytes_AsString(dumped), PyBytes_Size(dumped));
+    }
+    bool is_plain = write_plain(&(encoder){.out = out}, PyTuple_GetItem(dumped, 0), 0);
+    if (!is_plain) {
+        PyErr_Format(PyExc_ValueError,
+                     "a value with %d containers or more cannot cross the network",
+                     MOST_CONTAINERS);
+    }
+    return is_plain;
+}
+
 bool encode(PyObject *object, PyObject *dumps, vecenv_buffer *out)
 {
     size_t mark = out->size;
     if (!write_plain(&(encoder){.out = out}, object, 0)) {
         out->size = mark;
-        PyObject *pickled = PyObject_CallFunctionObjArgs(dumps, object, NULL);
-        if (!pickled) {
+        PyObject *dumped = PyObject_CallFunctionObjArgs(dumps, object, NULL);
+        bool is_written = dumped && write_dumped(dumped, out);
+        release(dumped);
+        if (!is_written) {
+            out->size = mark;
             return false;
         }
-        write_span(out, VECENV_OPAQUE, PyBytes_AsString(pickled), PyBytes_Size(pickled));
-        release(pickled);
     }
     return check_written(out);
 }

@@ -36,13 +36,15 @@ static bool read_settings(PyObject *settings, vecenv_config *config)
     int pin_workers;
     unsigned long long replay_bytes;
     unsigned long long memory_limit;
-    if (!PyArg_ParseTuple(settings, "zIIIIIIddddpKdyKpdIp", &config->env, &config->num_envs,
+    if (!PyArg_ParseTuple(settings, "zIIIIIIddddpKdyKpdIpzzzdd", &config->env, &config->num_envs,
                           &config->num_workers, &config->autoreset, &config->on_fault,
                           &config->max_restarts, &config->max_concurrency, &config->start_timeout,
                           &config->reset_timeout, &config->step_timeout, &config->heartbeat_timeout,
                           &replay, &replay_bytes, &config->replay_seconds, &config->crash_dir,
                           &memory_limit, &memory_check, &config->stall_warning, &config->batch_size,
-                          &pin_workers)) {
+                          &pin_workers, &config->servers, &config->key_file,
+                          &config->server_key_file, &config->server_timeout,
+                          &config->reconnect_timeout)) {
         return false;
     }
     config->replay = replay;
@@ -93,6 +95,26 @@ EXPORT PyObject *bridge_want_loans(PyObject *capsule)
     return new_reference(Py_None);
 }
 
+EXPORT PyObject *bridge_set_remote_seed(PyObject *capsule, PyObject *seed)
+{
+    vecenv_set_remote_seed(learner_of(capsule)->pool, (uint32_t)PyLong_AsUnsignedLong(seed));
+    return new_reference(Py_None);
+}
+
+/* What a server's env turned out to be. Returns the number of workers. */
+EXPORT PyObject *bridge_adopt_remote(PyObject *capsule, PyObject *is_native)
+{
+    learner_of(capsule)->is_native = is_native == Py_True;
+    return PyLong_FromLong(vecenv_num_workers(learner_of(capsule)->pool));
+}
+
+EXPORT PyObject *bridge_replace_server(PyObject *capsule, PyObject *gone, PyObject *added)
+{
+    vecenv_replace_server(learner_of(capsule)->pool, PyBytes_AsString(gone),
+                          PyBytes_AsString(added));
+    return new_reference(Py_None);
+}
+
 /* From a list of bytes, which must outlive the result. */
 static char **string_vector(PyObject *list)
 {
@@ -103,7 +125,7 @@ static char **string_vector(PyObject *list)
     return strings;
 }
 
-/* With no arguments, the program is vecenv-worker. */
+/* With no arguments, the program is vecenv-worker or vecenv-gateway. */
 EXPORT PyObject *bridge_launch_program(PyObject *capsule, PyObject *arguments, PyObject *variables)
 {
     vecenv_pool *pool = learner_of(capsule)->pool;

@@ -5,6 +5,7 @@ from vecenv._bridge import get_include
 from vecenv._errors import (
     MemoryBudgetError,
     RestartLimitError,
+    ServerLostError,
     VecEnvError,
     WorkerCrashError,
     WorkerError,
@@ -16,6 +17,7 @@ from vecenv._errors import (
 from vecenv._install import install
 from vecenv._make import make_vec
 from vecenv._recovery import is_replaying
+from vecenv._remote import RemoteVectorEnv
 from vecenv._vector_env import AsyncVectorEnv
 
 __version__: str = _bridge.VERSION
@@ -23,7 +25,9 @@ __version__: str = _bridge.VERSION
 __all__ = [
     "AsyncVectorEnv",
     "MemoryBudgetError",
+    "RemoteVectorEnv",
     "RestartLimitError",
+    "ServerLostError",
     "VecEnvError",
     "WorkerCrashError",
     "WorkerError",

@@ -15,7 +15,17 @@ from vecenv import _arguments
 from vecenv._coerce import coerce
 from vecenv._layout import Layout, name_of
 from vecenv._pickling import unpack_traits
-from vecenv._spaces import Description, native_space
+from vecenv._spaces import Description, space_from
+
+
+def described_traits(description: Description) -> dict[str, Any]:
+    """Of a plug-in, or of a server's env. No pickle is read."""
+    return {
+        "observation_space": space_from(description["observation_space"]),
+        "action_space": space_from(description["action_space"]),
+        "metadata": description.get("metadata", {"render_modes": []}),
+        "render_mode": description.get("render_mode"),
+    }
 
 
 def read_traits(descriptions: list[Description | None]) -> list[dict[str, Any]]:
@@ -23,9 +33,7 @@ def read_traits(descriptions: list[Description | None]) -> list[dict[str, Any]]:
     first = descriptions[0]
     assert first is not None
     if "python" not in first:
-        traits: dict[str, Any] = {"metadata": {"render_modes": []}, "render_mode": None}
-        traits.update({key: native_space(first[key]) for key in first})
-        return [traits] * len(descriptions)
+        return [described_traits(first)] * len(descriptions)
     load = functools.cache(unpack_traits)
     return [load(description["python"]) for description in descriptions if description]
 

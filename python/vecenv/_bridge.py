@@ -14,7 +14,7 @@ import numpy as np
 
 from vecenv._infos import merge_mixed
 
-_BUILT = Path(__file__).with_name("_lib")
+BUILT = Path(__file__).with_name("_lib")
 
 # Indexed by vecenv_dtype.
 DTYPES = tuple(
@@ -38,11 +38,13 @@ class Status(enum.IntEnum):
     MEMORY_BUDGET = 10
     SUPERVISOR_LOST = 11
     RESTART_LIMIT = 12
+    REFUSED = 13
     WORKER_CRASH = 32
     WORKER_KILLED = 33
     WORKER_OOM = 34
     WORKER_TIMEOUT = 35
     WORKER_FROZEN = 36
+    SERVER_LOST = 37
 
 
 class Recovery(enum.IntEnum):
@@ -68,7 +70,7 @@ class Op(enum.IntEnum):
 
 def get_include() -> str:
     """The folder to give a C compiler with -I, to build a plug-in."""
-    return str(_BUILT / "include")
+    return str(BUILT / "include")
 
 
 def _load() -> ctypes.PyDLL:
@@ -76,7 +78,7 @@ def _load() -> ctypes.PyDLL:
         raise ImportError("vecenv needs CPython on Linux")
     if sysconfig.get_config_var("Py_GIL_DISABLED"):
         raise ImportError("vecenv does not support free-threaded Python; use the default build")
-    path = _BUILT / "libvecenv-bridge.so"
+    path = BUILT / "libvecenv-bridge.so"
     if not path.exists():
         raise ImportError(f"{path} is missing: install vecenv with pip, or run `make` in its clone")
     return ctypes.PyDLL(str(path))
@@ -96,6 +98,9 @@ create = _function("create", 5)
 launch_program = _function("launch_program", 3)
 launch_fork = _function("launch_fork", 1)
 want_loans = _function("want_loans", 1)
+set_remote_seed = _function("set_remote_seed", 2)
+adopt_remote = _function("adopt_remote", 2)
+replace_server = _function("replace_server", 3)
 set_targets = _function("set_targets", 2)
 submit = _function("submit", 2)
 step, send, recv = _function("hot_functions", 0)()

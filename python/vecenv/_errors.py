@@ -7,23 +7,8 @@ class VecEnvError(Exception):
     """The base of vecenv's own errors."""
 
 
-class WorkerError(VecEnvError):
-    """A worker process died, or had to be killed.
-
-    Attributes:
-        env_ids: The envs that it held.
-        pid: Its process id.
-        signal: The signal that ended it, or None.
-        exit_code: The code that it exited with, or None.
-        phase: What it was doing: "start", "idle", "reset", "step", "call" or "replay".
-        rss_bytes: Its peak resident memory.
-        stack: Its stack at the crash or the deadline, or None.
-        recovery: "replayed" if every env was brought back, "truncated" if any had to start afresh.
-            None if the fault was raised, and until the replacement has finished.
-        truncated_env_ids: The envs whose episodes it cut short.
-        steps_compared: How many steps the replay matched, summed over the envs.
-        record: The path of its crash record, or None.
-    """
+class FaultError(VecEnvError):
+    """What `WorkerError` and `ServerLostError` share."""
 
     def __init__(
         self,
@@ -59,6 +44,25 @@ class WorkerError(VecEnvError):
         return f"{message}\n{self.stack}" if self.stack else message
 
 
+class WorkerError(FaultError):
+    """A worker process died, or had to be killed.
+
+    Attributes:
+        env_ids: The envs that it held.
+        pid: Its process id.
+        signal: The signal that ended it, or None.
+        exit_code: The code that it exited with, or None.
+        phase: What it was doing: "start", "idle", "reset", "step", "call" or "replay".
+        rss_bytes: Its peak resident memory.
+        stack: Its stack at the crash or the deadline, or None.
+        recovery: "replayed" if every env was brought back, "truncated" if any had to start afresh.
+            None if the fault was raised, and until the replacement has finished.
+        truncated_env_ids: The envs whose episodes it cut short.
+        steps_compared: How many steps the replay matched, summed over the envs.
+        record: The path of its crash record, or None.
+    """
+
+
 class WorkerCrashError(WorkerError):
     """A fatal signal of the worker's own, an exit, or an exception in `restart_on`."""
 
@@ -85,3 +89,10 @@ class RestartLimitError(VecEnvError):
 
 class MemoryBudgetError(VecEnvError):
     """The envs, or their batch, will not fit in memory."""
+
+
+class ServerLostError(FaultError):
+    """A server is gone, or could not be reached.
+
+    It has the attributes of `WorkerError`: there is one for each worker that the server held.
+    """

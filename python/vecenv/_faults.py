@@ -18,12 +18,13 @@ _log = logging.getLogger("vecenv")
 _KEPT = 1000
 _FRESH_SECONDS = 2.0
 _RECOVERIES: dict[int, str] = {Recovery.REPLAYED: "replayed", Recovery.TRUNCATED: "truncated"}
-_CLASSES: dict[int, type[_errors.WorkerError]] = {
+_CLASSES: dict[int, type[_errors.FaultError]] = {
     Status.WORKER_CRASH: _errors.WorkerCrashError,
     Status.WORKER_KILLED: _errors.WorkerKilledError,
     Status.WORKER_OOM: _errors.WorkerOOMError,
     Status.WORKER_TIMEOUT: _errors.WorkerTimeoutError,
     Status.WORKER_FROZEN: _errors.WorkerFrozenError,
+    Status.SERVER_LOST: _errors.ServerLostError,
 }
 # Below the env's frames come the worker's own, and under fork, the learner's.
 _NOISE = re.compile(
@@ -64,13 +65,13 @@ class FaultLog:
     def __init__(self, num_workers: int) -> None:
         self._last_id = 0
         self._capacity = max(_KEPT, 8 * num_workers)
-        self._by_id: collections.OrderedDict[int, _errors.WorkerError] = collections.OrderedDict()
+        self._by_id: collections.OrderedDict[int, _errors.FaultError] = collections.OrderedDict()
         self._pending_since: dict[int, float] = {}
 
-    def __getitem__(self, fault_id: int) -> _errors.WorkerError:
+    def __getitem__(self, fault_id: int) -> _errors.FaultError:
         return self._by_id.get(fault_id) or self._by_id[self._last_id]
 
-    def latest(self) -> list[_errors.WorkerError]:
+    def latest(self) -> list[_errors.FaultError]:
         return list(self._by_id.values())
 
     def last_settled_id(self) -> int:
@@ -121,7 +122,7 @@ class FaultLog:
             _log_fault(self._by_id[self._pending_since.popitem()[0]])
 
 
-def _log_fault(error: _errors.WorkerError) -> None:
+def _log_fault(error: _errors.FaultError) -> None:
     _log.warning("%s: %s", type(error).__name__, str(error))
 
 

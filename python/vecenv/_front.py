@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecenv._dialects import OWN, Dialect
-from vecenv._errors import WorkerError
+from vecenv._errors import FaultError
 from vecenv._pickling import unpack_traits
 from vecenv._vector_env import AsyncVectorEnv
 
@@ -93,6 +93,6 @@ class Front:
         return self._envs.worker_pids
 
     @property
-    def faults(self) -> list[WorkerError]:
+    def faults(self) -> list[FaultError]:
         """The latest faults, oldest first."""
         return self._envs.faults

@@ -47,11 +47,11 @@ def _register(registrations: list[bytes]) -> None:
             gymnasium.registry[spec.id] = spec
 
 
-def _portable(metadata: dict[str, Any]) -> dict[str, Any]:
+def portable(metadata: dict[str, Any], dumps: Callable[[Any], Any]) -> dict[str, Any]:
     kept = {}
     for key, value in metadata.items():
         try:
-            dumps_for_learner(value)
+            dumps(value)
             kept[key] = value
         except Exception as error:
             warnings.warn(f"The vector env lacks metadata[{key!r}]: {error}", stacklevel=1)
@@ -62,6 +62,8 @@ class EnvHost:
     """`env` counts from 0 within the worker."""
 
     is_alone = False  # it reproduces a crash record
+    dumps: Callable[[Any], Any] = staticmethod(dumps_for_learner)
+    _description_of: Callable[[BaseException], dict[str, Any]] = staticmethod(describe_error)
 
     def __init__(
         self,
@@ -105,13 +107,18 @@ class EnvHost:
             _random_streams.after_factories(plan, seat)
             # Only now, since a factory may change an object that it shares with earlier ones.
             self._recoveries = [EnvRecovery(own) for own in self._envs if plan.replay]
+        return self._describe(seat.first_env + env, made)
+
+    def _describe(self, env_in_pool: int, made: Any) -> Description:
         traits = {"observation_space": made.observation_space, "action_space": made.action_space}
         description: Description = {}
-        if seat.first_env + env == 0:
+        if env_in_pool == 0:
             description = {
                 key: describe(space, key == "action_space") for key, space in traits.items()
             }
-            traits.update(metadata=_portable(made.metadata), render_mode=made.render_mode)
+            traits.update(
+                metadata=portable(made.metadata, self.dumps), render_mode=made.render_mode
+            )
         return {**description, "python": pack_traits(traits)}
 
     def _adopt(self, made: Any) -> None:
@@ -126,8 +133,11 @@ class EnvHost:
         self._identities.add(identity)
         self._envs.append(made)
 
+    def _load_restart_on(self) -> tuple[type[BaseException], ...]:
+        return () if self.is_alone else self._load(self._plan.restart_on)
+
     def configure(self, description: Description) -> tuple[Any, ...]:
-        self._restart_on = () if self.is_alone else self._load(self._plan.restart_on)
+        self._restart_on = self._load_restart_on()
         self._observation = Layout(description["observation_space"])
         self._action = Layout(description["action_space"])
         return (
@@ -293,7 +303,7 @@ class EnvHost:
         # In a replay it is either a difference, or a call's failure that no longer matters.
         is_crash &= not _recovery.is_replaying()
         if not (is_crash or isinstance(error, SystemExit)):
-            return describe_error(error)
+            return self._description_of(error)
         os.write(self._stack_file, format_error(error).encode(errors="replace"))
         flush_streams()
         if isinstance(error, SystemExit):

@@ -107,7 +107,7 @@ def _each_workers_variables(worker_env: WorkerEnv, num_workers: int) -> list[Var
     return [_environment.checked(worker_env)] * num_workers
 
 
-def _launch_program(pool: Pool, command: list[str], variables: Variables) -> Pool:
+def launch_program(pool: Pool, command: list[str], variables: Variables) -> Pool:
     environment = _environment.for_workers()
     _environment.update(environment, variables)
     entries = [os.fsencode(f"{name}={value}") for name, value in environment.items()]
@@ -144,7 +144,7 @@ def launch(
     if isinstance(env_fns, NativeEnvs):
         if common is None:
             raise ValueError("The workers of a native env must all have the same `worker_env`.")
-        return _launch_program(Pool(settings, env_fns.options), [], common)
+        return launch_program(Pool(settings, env_fns.options), [], common)
 
     for index, factory in enumerate(env_fns):
         if not callable(factory):
@@ -168,4 +168,4 @@ def launch(
     if method == "fork":
         return _launch_fork(Pool(settings, {}, recipe), plan)
     pool = Pool(settings, {"plan": pickle.dumps(plan)}, recipe)
-    return _launch_program(pool, python_command("_supervisor"), common or {})
+    return launch_program(pool, python_command("_supervisor"), common or {})

@@ -211,21 +211,24 @@ def format_error(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, error.__traceback__))
 
 
-def describe_error(error: BaseException) -> dict[str, Any]:
-    """The error as the C API gives it, and its pickle if it has a faithful one."""
+def error_texts(error: BaseException) -> dict[str, Any]:
+    """The error as the C API gives it."""
     texts = {
         "type": type(error).__qualname__,
         "message": _text_of(error),
         "traceback": format_error(error),
     }
-    description: dict[str, Any] = {
-        key: text.encode(errors="backslashreplace").decode() for key, text in texts.items()
-    }
+    return {key: text.encode(errors="backslashreplace").decode() for key, text in texts.items()}
+
+
+def describe_error(error: BaseException) -> dict[str, Any]:
+    """With its pickle, if it has a faithful one."""
+    description = error_texts(error)
     for form in (_WithoutConstructor(error), error):
         with contextlib.suppress(Exception):
             pickled = dumps_for_learner(form)
             copy = pickle.loads(pickled)
-            is_faithful = _text_of(copy) == texts["message"]
+            is_faithful = _text_of(copy) == _text_of(error)
             if type(copy) is type(error) and (is_faithful or "pickle" not in description):
                 description["pickle"] = pickled
     return description
@@ -246,6 +249,10 @@ def rebuild_error(env: int, description: dict[str, Any]) -> BaseException:
             f"env {env} raised {kind}: {message}\nIt could not be pickled, so here is its "
             f"traceback instead.\n{description['traceback']}"
         )
+    return with_origin(error, env, description)
+
+
+def with_origin(error: BaseException, env: int, description: dict[str, Any]) -> BaseException:
     error.__cause__ = RemoteTraceback(f"in env {env}:\n{description['traceback']}")
     with contextlib.suppress(AttributeError, TypeError):
         error.__notes__ = [*getattr(error, "__notes__", ()), f"Raised in env {env}."]

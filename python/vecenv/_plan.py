@@ -30,6 +30,7 @@ class Plan:
     replay: bool
     secret: bytes  # from which unseeded generators get their seeds
     forked_state: Any = None  # in a crash record, NumPy's global state at the fork
+    host: Any = None  # a subclass of EnvHost
 
 
 class Seat(NamedTuple):

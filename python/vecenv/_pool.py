@@ -13,7 +13,7 @@ from typing import Any, Callable, NamedTuple
 
 from gymnasium import error as gym_error
 
-from vecenv import _bridge, _errors
+from vecenv import _bridge, _errors, _wire_values
 from vecenv._bridge import Op, Status
 from vecenv._faults import Fault, FaultLog, log_event
 from vecenv._pickling import dumps_for_worker, rebuild_error
@@ -34,6 +34,7 @@ _PLAIN_ERRORS: dict[int, type[Exception]] = {
     Status.NO_MEMORY: MemoryError,
     Status.SYSTEM: OSError,
     Status.MEMORY_BUDGET: _errors.MemoryBudgetError,
+    Status.SERVER_LOST: _errors.ServerLostError,
 }
 
 
@@ -45,21 +46,26 @@ class Settings(NamedTuple):
     num_workers: int
     autoreset: int
     on_fault: int
-    max_restarts: int
-    max_concurrency: int
-    start_timeout: float
-    reset_timeout: float
-    step_timeout: float
-    heartbeat_timeout: float
-    replay: bool
-    replay_bytes: int
-    replay_seconds: float
-    crash_dir: bytes
-    memory_limit: int
-    memory_check: bool
-    stall_warning: float
-    batch_size: int
-    pin_workers: bool
+    max_restarts: int = 0
+    max_concurrency: int = 0
+    start_timeout: float = 0
+    reset_timeout: float = 0
+    step_timeout: float = 0
+    heartbeat_timeout: float = 0
+    replay: bool = False
+    replay_bytes: int = 0
+    replay_seconds: float = 0
+    crash_dir: bytes = b""
+    memory_limit: int = 0
+    memory_check: bool = True
+    stall_warning: float = 0
+    batch_size: int = 0
+    pin_workers: bool = False
+    servers: str | None = None
+    key_file: str | None = None
+    server_key_file: str | None = None
+    server_timeout: float = 0
+    reconnect_timeout: float = 0
 
 
 class _Lifetime:
@@ -94,13 +100,15 @@ class _Lifetime:
 class Pool:
     def __init__(self, settings: Settings, options: dict[str, Any], recipe: Any = None) -> None:
         self.submissions = bytearray(1)
+        dumps = _wire_values.dumps if settings.servers else dumps_for_worker
+        self._rebuild_error = _wire_values.rebuild_error if settings.servers else rebuild_error
         self.handle, status = _bridge.create(
-            tuple(settings), options, recipe, dumps_for_worker, self.submissions
+            tuple(settings), options, recipe, dumps, self.submissions
         )
         self.lifetime = _Lifetime(self.handle)
         self._lock = self.lifetime.lock
         self._is_waiting = False
-        self.faults = FaultLog(settings.num_workers)
+        self.faults = FaultLog(settings.num_workers or settings.num_envs)
         self.check(status)
 
     def check(self, status: int) -> None:
@@ -114,7 +122,7 @@ class Pool:
         self.update_faults()
         for env, failure in enumerate(failures):
             if failure is not None:
-                return rebuild_error(env, failure)
+                return self._rebuild_error(env, failure)
         if status == Status.NO_REQUEST:
             return gym_error.NoAsyncCallError(message, "send")
         if status == Status.BUSY and op not in _PENDING_NAMES:
@@ -128,7 +136,7 @@ class Pool:
             error = _errors.RestartLimitError(message)
             error.__cause__ = self.faults[fault_id]
             return error
-        if status >= Status.WORKER_CRASH:
+        if status >= Status.WORKER_CRASH and fault_id:
             return self.faults[fault_id]
         return _PLAIN_ERRORS.get(status, _errors.VecEnvError)(message)
 

@@ -64,9 +64,35 @@ def describe(space: Any, is_action: bool, depth: int = 0) -> Description:
     return {"type": type(space).__name__}
 
 
+def describe_in_full(space: Any, is_action: bool) -> Description:
+    """So that `space_from` can make it again."""
+    description = describe(space, is_action)
+    if "spaces" in description:
+        parts = description["spaces"]
+        for key in list(parts) if isinstance(parts, dict) else range(len(parts)):
+            parts[key] = describe_in_full(space[key], is_action)
+        return {**description, "keys": list(space.spaces)} if type(parts) is dict else description
+    if isinstance(space, spaces.MultiBinary) and "dtype" in description:
+        return {**description, "is_flat": isinstance(space.n, int)}
+    if "dtype" in description:
+        return description
+    if type(space) is spaces.Text:
+        lengths = {"min_length": space.min_length, "max_length": space.max_length}
+        return {**description, **lengths, "charset": "".join(space.character_list)}
+    if type(space) is spaces.Sequence:
+        feature = describe_in_full(space.feature_space, False)
+        return {**description, "feature": feature, "stack": space.stack}
+    if type(space) is spaces.OneOf:
+        return {**description, "choices": [describe_in_full(own, False) for own in space.spaces]}
+    raise TypeError(
+        f"The space {space} cannot cross the network. Those that can are Box, Discrete, "
+        "MultiDiscrete, MultiBinary, Text, Sequence, OneOf, Tuple, and Dict with str keys."
+    )
+
+
 def _bound(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
     bound = np.broadcast_to(value, shape)
-    if dtype.kind == "f":
+    if dtype.kind == "f" or bound.dtype == dtype:
         return bound.astype(dtype)
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     is_inside = (bound > low) & (bound < high)
@@ -74,12 +100,39 @@ def _bound(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarr
     return np.where(is_inside, np.where(is_inside, bound, 0).astype(dtype), extreme)
 
 
-def native_space(description: Description) -> spaces.Space[Any]:
-    """The space that a plug-in declared."""
-    if description["type"] == "Dict":
-        return spaces.Dict([(k, native_space(v)) for k, v in description["spaces"].items()])
-    if description["type"] == "Discrete":
-        return spaces.Discrete(description["n"])
-    dtype, shape = DTYPES[description["dtype"]], tuple(description["shape"])
-    low, high = (_bound(description[name], shape, dtype) for name in ("low", "high"))
-    return spaces.Box(low, high, shape, dtype.type)
+def space_from(description: Description) -> spaces.Space[Any]:
+    """The space that a plug-in or a server described."""
+    kind = description["type"]
+    if kind == "Dict":
+        parts: Any = description["spaces"]
+        return spaces.Dict(
+            [(key, space_from(parts[key])) for key in description.get("keys", parts)]
+        )
+    if kind == "Tuple":
+        return spaces.Tuple(map(space_from, description["spaces"]))
+    if kind == "OneOf":
+        return spaces.OneOf(map(space_from, description["choices"]))
+    if kind == "Sequence":
+        return spaces.Sequence(space_from(description["feature"]), stack=description["stack"])
+    if kind == "Text":
+        names = ("max_length", "min_length", "charset")
+        return spaces.Text(**{name: description[name] for name in names})
+    return _leaf_from(description)
+
+
+def _leaf_from(description: Description) -> spaces.Space[Any]:
+    kind, dtype = description["type"], DTYPES[description["dtype"]]
+    shape = tuple(description["shape"])
+
+    def spread(name: str) -> np.ndarray[Any, Any]:
+        return _bound(description[name], shape, dtype)
+
+    if kind == "Discrete":
+        # Only newer releases of Gymnasium take a dtype.
+        extras: Any = {} if dtype == np.int64 else {"dtype": dtype}
+        return spaces.Discrete(int(description["n"]), start=int(description["start"]), **extras)
+    if kind == "MultiDiscrete":
+        return spaces.MultiDiscrete(spread("nvec"), dtype.type, start=spread("start"))
+    if kind == "MultiBinary":
+        return spaces.MultiBinary(shape[0] if description["is_flat"] else shape)
+    return spaces.Box(spread("low"), spread("high"), shape, dtype.type)

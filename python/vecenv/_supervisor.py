@@ -10,13 +10,16 @@ import os
 import pickle
 import signal
 import tempfile
-from typing import Any, NoReturn
+from typing import Any, Callable, NoReturn
 
 from vecenv import _bridge, _environment, _random_streams, _worker
 from vecenv._host import flush_streams
 from vecenv._plan import Plan, Seat, python_command
 from vecenv._rehearsal import rehearse
 from vecenv._shared_imports import ImportReport
+
+# From the pool's options
+PlanMaker = Callable[[dict[str, Any]], Plan]
 
 
 def _prepare_for_forking() -> None:
@@ -29,11 +32,11 @@ def _prepare_for_forking() -> None:
 class _Hooks:
     """vecenv_supervisor_hooks."""
 
-    def __init__(self, plan: Plan | None) -> None:
-        self._inherited = plan
+    def __init__(self, make_plan: PlanMaker) -> None:
+        self._make_plan = make_plan
 
     def prepare(self, options: dict[str, Any]) -> bool:
-        self.plan: Plan = self._inherited or pickle.loads(options["plan"])
+        self.plan: Plan = self._make_plan(options)
         self.report = ImportReport() if self.plan.shares_imports else None
         _environment.adopt(self.plan.environment, self.plan.variables[0])
         if self.plan.method == "fork":
@@ -66,9 +69,9 @@ def _exec_worker(seat: Seat, plan: Plan) -> NoReturn:
         os.execv(command[0], command)
 
 
-def _supervise(tether: tuple[int, ...], inherited: Plan | None) -> None:
+def _supervise(tether: tuple[int, ...], make_plan: PlanMaker) -> None:
     """Returns only in a worker, once it has closed its envs."""
-    hooks = _Hooks(inherited)
+    hooks = _Hooks(make_plan)
     fields = _bridge.supervise(tether, hooks)
     if fields is None:
         os._exit(0)
@@ -87,7 +90,7 @@ def run_forked(tether: tuple[int, ...], plan: Plan) -> NoReturn:
     # The learner's garbage is the learner's to finalize.
     gc.freeze()
     _forget_signal_handlers()
-    _worker.live_as_child(lambda: _supervise(tether, plan))
+    _worker.live_as_child(lambda: _supervise(tether, lambda _: plan))
 
 
 def _forget_signal_handlers() -> None:
@@ -99,6 +102,11 @@ def _forget_signal_handlers() -> None:
                 signal.signal(number, signal.SIG_DFL)
 
 
-def main() -> NoReturn:
+def _learners_plan(options: dict[str, Any]) -> Plan:
+    plan: Plan = pickle.loads(options["plan"])
+    return plan
+
+
+def main(make_plan: PlanMaker = _learners_plan) -> NoReturn:
     _forget_signal_handlers()
-    _worker.live_as_child(lambda: _supervise((), None))
+    _worker.live_as_child(lambda: _supervise((), make_plan))

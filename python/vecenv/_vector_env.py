@@ -17,7 +17,7 @@ from gymnasium.vector.utils import batch_space
 
 from vecenv import _arguments, _batching, _bridge, _launch
 from vecenv._bridge import Op
-from vecenv._errors import WorkerError
+from vecenv._errors import FaultError
 from vecenv._infos import add_env_ids, add_faults
 from vecenv._pool import Pool, Settings
 
@@ -133,20 +133,27 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
             pin_workers=_arguments.flag("pin_workers", pin_workers),
         )
         restart_on = _arguments.exception_types(restart_on)
-        self._pool: Pool = _launch.launch(settings, env_fns, context, worker_env, restart_on)
+        self._await_start(_launch.launch(settings, env_fns, context, worker_env, restart_on))
+
+    def _await_start(self, pool: Pool) -> None:
+        self._pool = pool
         # Also runs at exit, so that envs get their close() even if nobody calls ours.
         self._finalizer = weakref.finalize(self, self._pool.lifetime.close)
         try:
-            if copy:
+            if self.copy:
                 _bridge.want_loans(self._pool.handle)
-            self._adopt_spaces(self._pool.wait(), is_native=settings.env is not None)
+            self._adopt_spaces(self._pool.wait())
             self._pool.update_faults()
         except BaseException as error:
             self._pool.lifetime.close(0.0 if isinstance(error, Exception) else -1.0)
             raise
 
-    def _adopt_spaces(self, descriptions: list[Any], is_native: bool) -> None:
-        traits = _batching.read_traits(descriptions)
+    def _read_traits(self, descriptions: list[Any]) -> tuple[list[dict[str, Any]], bool]:
+        """Each env's, and whether the envs are native."""
+        return _batching.read_traits(descriptions), isinstance(self.env_fns, _launch.NativeEnvs)
+
+    def _adopt_spaces(self, descriptions: list[Any]) -> None:
+        traits, is_native = self._read_traits(descriptions)
         self.metadata = {**traits[0]["metadata"], "autoreset_mode": self.autoreset_mode}
         self.render_mode = traits[0]["render_mode"]
         self.observation_space, self.single_observation_space = _batching.observation_spaces_of(
@@ -174,7 +181,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         return self._pool.worker_pids()
 
     @property
-    def faults(self) -> list[WorkerError]:
+    def faults(self) -> list[FaultError]:
         """The latest faults, oldest first. At least 1,000 are kept."""
         self._pool.await_recoveries()
         return self._pool.faults.latest()
@@ -313,7 +320,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         return observations, rewards, terminated, truncated, infos
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Calls a method of every env, or reads an attribute. It first waits for any that were sent."""
+        """Calls a method of every env, or reads an attribute, once any that were sent are done."""
         self._pool.finish_sends()
         with self._pool.whole_call():
             self.call_async(name, *args, **kwargs)

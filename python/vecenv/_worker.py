@@ -15,7 +15,6 @@ from typing import Any, Callable, NoReturn
 
 from vecenv import _bridge
 from vecenv._host import EnvHost, flush_streams
-from vecenv._pickling import dumps_for_learner
 from vecenv._plan import Plan, Seat
 from vecenv._shared_imports import ImportReport
 
@@ -41,7 +40,7 @@ def _write_stacks_to(stack_file: int, stack_signal: int) -> None:
 
 
 def _serve(host: EnvHost) -> None:
-    _bridge.work(host, dumps_for_learner)
+    _bridge.work(host, host.dumps)
 
 
 class _Child(multiprocessing.process.BaseProcess):
@@ -69,7 +68,8 @@ def run(seat: Seat, plan: Plan, report: ImportReport | None) -> None:
     process._identity = (seat.worker + 1,)
     # Renews the queues, locks and proxies that came through the fork.
     multiprocessing.util._run_after_forkers()  # type: ignore[attr-defined]
-    _serve(EnvHost(seat, plan, stack_file, report.recording if report else contextlib.nullcontext))
+    host = plan.host or EnvHost
+    _serve(host(seat, plan, stack_file, report.recording if report else contextlib.nullcontext))
 
 
 def main() -> NoReturn:

@@ -1,0 +1,270 @@
+/* vecenv-gateway's dealings with its learner, and its main loop. */
+#include <poll.h>
+#include <signal.h>
+#include <sodium.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+#include <zmq.h>
+
+#include "ipc/clock.h"
+#include "net/gateway.h"
+
+static const double tick = 0.02;
+/* The clock runs on while the gateway is stopped, which is no silence of its servers. */
+static const double longest_counted_tick = 0.25;
+
+enum { EXIT_USAGE = 64, FAREWELL_MILLISECONDS = 200 };
+
+void gateway_tell(gateway *self, const notice *news, vecenv_bytes tail)
+{
+    if (self->has_failed || self->is_closing) {
+        return;
+    }
+    mailbox_post(&self->mailbox, news, sizeof *news, tail);
+    if (self->hall) {
+        alert_learner(self->hall);
+    }
+}
+
+void gateway_fail(gateway *self, vecenv_status status, const char *format, ...)
+{
+    char reason[TEXT_SIZE];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(reason, sizeof reason, format, arguments);
+    va_end(arguments);
+    gateway_tell(self, &(notice){.kind = NOTICE_REFUSED, .exit_code = (int32_t)status},
+                 (vecenv_bytes){(const uint8_t *)reason, strlen(reason)});
+    self->has_failed = true;
+}
+
+static bool has_input(const gateway *self)
+{
+    bool any = false;
+    for (size_t i = 0; i < self->host_count; i++) {
+        any |= self->hosts[i]->outlet.has_input || self->hosts[i]->monitor.has_input;
+    }
+    return any;
+}
+
+static void *await_learner(void *argument)
+{
+    gateway *self = argument;
+    for (;;) {
+        uint32_t ticket = bell_ticket(&self->hall->workers);
+        pthread_mutex_lock(&self->lock);
+        proxies_tend(self);
+        bool must_poke = has_input(self);
+        pthread_mutex_unlock(&self->lock);
+        if (must_poke) {
+            eventfd_write(self->poke, 1);
+        }
+        bell_wait(&self->hall->workers, ticket, BELL_EVERYONE, 0);
+    }
+    return NULL;
+}
+
+static void begin_closing(gateway *self, double grace)
+{
+    self->is_closing = true;
+    self->grace = grace;
+    shares_close_all(self);
+}
+
+static void begin_relaying(gateway *self, uint32_t seed)
+{
+    pthread_t thread;
+    self->seed = seed;
+    if (!proxies_make(self) || pthread_create(&thread, NULL, await_learner, self) != 0) {
+        gateway_fail(self, VECENV_E_NO_MEMORY, "the gateway ran out of memory or of threads");
+    } else if (!self->has_failed) {
+        shares_open_all(self);
+    }
+}
+
+static void replace_server(gateway *self, vecenv_bytes names)
+{
+    const char *gone = read_name(&names);
+    const char *added = read_name(&names);
+    if (*gone) {
+        hosts_remove(self, gone);
+    }
+    if (*added) {
+        hosts_add(self, added, strlen(added));
+    }
+}
+
+static void read_learner(gateway *self)
+{
+    if (mailbox_exchange(&self->mailbox) && self->hall) {
+        alert_learner(self->hall);
+    }
+    notice news;
+    vecenv_bytes tail;
+    while (mailbox_take(&self->mailbox, &news, sizeof news, &tail)) {
+        if (news.kind == NOTICE_SHUTDOWN) {
+            begin_closing(self, news.seconds);
+        } else if (news.kind == NOTICE_SHARED) {
+            begin_relaying(self, (uint32_t)news.env);
+        } else if (news.kind == NOTICE_STARTED) {
+            self->has_started = true;
+        } else if (news.kind == NOTICE_REPLACE_SERVER && !self->is_closing) {
+            replace_server(self, tail);
+        } else if (self->proxies && (news.kind == NOTICE_KILL || news.kind == NOTICE_HEALTHY)) {
+            proxy_pass_notice(self, &news);
+        }
+    }
+    shares_flush(self);
+}
+
+static bool is_over(gateway *self)
+{
+    /* The socket alone cannot tell: a child of the learner may hold its other end. */
+    if (self->mailbox.peer_gone || mailbox_out_of_memory(&self->mailbox) ||
+        getppid() != self->settings.learner) {
+        begin_closing(self, -1);
+        return true;
+    }
+    bool is_any_open = false;
+    for (size_t i = 0; i < self->share_count; i++) {
+        is_any_open |= self->shares[i].state != SHARE_OVER;
+    }
+    /* Shows the learner that the wait is for the envs, not for a stuck gateway. */
+    if (self->is_closing && self->hall) {
+        atomic_fetch_add(&self->hall->notices, 1);
+    }
+    return self->is_closing && !is_any_open;
+}
+
+/* Returns whether it is time for a tick ahead of its time. */
+static bool wait_and_read(gateway *self, double seconds)
+{
+    enum { LEARNER, POKE, HOSTS };
+    static struct pollfd watched[HOSTS + 2 * MOST_HOSTS];
+    size_t count = self->host_count;
+    short sending = mailbox_has_backlog(&self->mailbox) ? POLLOUT : 0;
+    watched[LEARNER] = (struct pollfd){self->mailbox.socket, (short)(POLLIN | sending), 0};
+    watched[POKE] = (struct pollfd){self->poke, POLLIN, 0};
+    for (size_t i = 0; i < count; i++) {
+        watched[HOSTS + 2 * i] = (struct pollfd){self->hosts[i]->outlet.descriptor, POLLIN, 0};
+        watched[HOSTS + 2 * i + 1] = (struct pollfd){self->hosts[i]->monitor.descriptor, POLLIN, 0};
+    }
+    struct timespec pause = clock_timespec(has_input(self) ? 0 : later(seconds, 0));
+    pthread_mutex_unlock(&self->lock);
+    ppoll(watched, HOSTS + 2 * count, &pause, NULL);
+    pthread_mutex_lock(&self->lock);
+    if (watched[POKE].revents) {
+        eventfd_read(self->poke, &(eventfd_t){0});
+    }
+    /* The learner first, since a start that it has declared over changes what a loss means. */
+    bool is_urgent = watched[LEARNER].revents != 0;
+    if (is_urgent) {
+        read_learner(self);
+    }
+    for (size_t i = 0; i < count; i++) {
+        host *server = self->hosts[i];
+        if (server->outlet.socket && (watched[HOSTS + 2 * i].revents || server->outlet.has_input)) {
+            host_read(self, server);
+        }
+        if (server->monitor.socket &&
+            (watched[HOSTS + 2 * i + 1].revents || server->monitor.has_input)) {
+            host_read_monitor(self, server);
+            is_urgent = true;
+        }
+    }
+    shares_flush(self);
+    return is_urgent || self->is_closing;
+}
+
+static void run(gateway *self)
+{
+    for (double ticked = clock_now();;) {
+        bool is_urgent = wait_and_read(self, ticked + tick - clock_now());
+        double now = clock_now();
+        if (is_urgent || now - ticked >= tick) {
+            hosts_tick(self, sooner(now - ticked, longest_counted_tick));
+            shares_tick(self, sooner(now - ticked, longest_counted_tick));
+            ticked = now;
+            if (is_over(self)) {
+                return;
+            }
+        }
+    }
+}
+
+static void read_keys(gateway *self, const char *own_file, const char *servers_file)
+{
+    text problem = {0};
+    self->has_keys = *own_file;
+    if (self->has_keys && !(keys_read_one(own_file, KEY_SECRET, &self->secret, &problem) &&
+                            keys_read_one(servers_file, KEY_PUBLIC, &self->server_key, &problem))) {
+        gateway_fail(self, VECENV_E_INVALID, "%s", problem.data);
+    }
+}
+
+static bool set_up(gateway *self)
+{
+    vecenv_bytes tail;
+    pid_t learner = getppid();
+    while (!mailbox_take(&self->mailbox, &self->settings, sizeof self->settings, &tail)) {
+        if (self->mailbox.peer_gone || getppid() != learner) {
+            return false;
+        }
+        mailbox_wait(&self->mailbox, -1, tick);
+        mailbox_exchange(&self->mailbox);
+    }
+    if (strncmp(self->settings.version, VECENV_VERSION, sizeof self->settings.version) != 0) {
+        return false;
+    }
+    self->env = strdup(read_name(&tail));
+    const char *endpoints = read_name(&tail);
+    const char *own_key = read_name(&tail);
+    read_keys(self, own_key, read_name(&tail));
+    memcpy(&self->options, tail.data, sizeof self->options);
+    for (bool has_more = true; has_more && !self->has_failed;) {
+        endpoints += strspn(endpoints, " ");
+        size_t size = strcspn(endpoints, ",");
+        hosts_add(self, endpoints, size);
+        has_more = endpoints[size];
+        endpoints += size + has_more;
+    }
+    return self->env != NULL;
+}
+
+int main(int argc, char **argv)
+{
+    if (argc != 2 || strcmp(argv[1], "--supervise") != 0) {
+        fputs(
+            "vecenv-gateway connects libvecenv to its servers. The library starts it by itself.\n",
+            stderr);
+        return EXIT_USAGE;
+    }
+    /* A signal to the whole job is the learner's to handle; the gateway ends when it does. */
+    sigset_t signals;
+    sigfillset(&signals);
+    sigprocmask(SIG_SETMASK, &signals, NULL);
+    static gateway self = {.lock = PTHREAD_MUTEX_INITIALIZER};
+    self.mailbox.socket = VECENV_PROGRAM_TETHER.socket;
+    self.segment = VECENV_PROGRAM_TETHER.segment;
+    self.poke = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    self.context = transport_start();
+    /* It is held to the end, which keeps the other thread off the sockets as they close. */
+    pthread_mutex_lock(&self.lock);
+    if (sodium_init() < 0 || !self.context ||
+        zmq_ctx_set(self.context, ZMQ_MAX_SOCKETS, 4 * MOST_HOSTS) != 0 || self.poke < 0 ||
+        !set_up(&self)) {
+        return EXIT_NO_RESOURCES;
+    }
+    read_learner(&self);
+    run(&self);
+    for (size_t i = 0; i < self.host_count; i++) {
+        outlet_close(&self.hosts[i]->monitor);
+        outlet_set(&self.hosts[i]->outlet, ZMQ_LINGER, FAREWELL_MILLISECONDS);
+        outlet_close(&self.hosts[i]->outlet);
+    }
+    zmq_ctx_term(self.context);
+    return EXIT_SUCCESS;
+}

@@ -1,0 +1,123 @@
+/* Hands the items of a client's message to its workers. */
+#include "net/server.h"
+
+/* The first few are the kinds of commands. */
+enum { OP_KILL = COMMAND_SET_ATTR + 1, OP_HEALTHY, OP_COUNT };
+
+static rules rules_for(const session *self, const worker_link *link)
+{
+    return (rules){.env_count = link->env_count,
+                   .is_native = self->pool->is_native,
+                   .action = &self->pool->action,
+                   .permits = &self->server->options.permits,
+                   .seal = &self->seal};
+}
+
+static bool restore(session *self, worker_link *link, message *work, text *problem)
+{
+    vecenv_bytes past;
+    if (!message_take_frame(work, &past)) {
+        say(problem, "a restore takes a frame");
+        return false;
+    }
+    rules own = rules_for(self, link);
+    vecenv_buffer opened = {0};
+    vetting verdict = vet_past(&own, past, &opened, problem);
+    if (verdict == VETTED || verdict == VETTED_FOREIGN) {
+        self->workers[link->index].is_foreign = verdict == VETTED_FOREIGN;
+        link_configure(self->pool, link, buffer_bytes(&opened));
+    }
+    vecenv_buffer_free(&opened);
+    return verdict == VETTED || verdict == VETTED_FOREIGN;
+}
+
+static bool run(session *self, worker_link *link, enum message_kind kind, fields *item,
+                message *work, text *problem)
+{
+    static const vecenv_op ops[] = {[COMMAND_RESET] = VECENV_OP_RESET,
+                                    [COMMAND_STEP] = VECENV_OP_STEP,
+                                    [COMMAND_CALL] = VECENV_OP_CALL,
+                                    [COMMAND_SET_ATTR] = VECENV_OP_SET_ATTR};
+    rules own = rules_for(self, link);
+    buffer_clear(&link->command);
+    vetting verdict = vet_command(&own, kind, item, work, &link->command, problem);
+    if (verdict == VETTED_FORBIDDEN) {
+        if (link->index == 0 && log_has_room()) {
+            log_line("pool %llu: %s", (unsigned long long)self->number, problem->data);
+        }
+        relay_answer_with_error(self, link, "AttributeError", problem->data);
+        problem->size = 0;
+    } else if (verdict == VETTED) {
+        /* The rows are copied out before the next command, so one slot is enough. */
+        link->slot = 0;
+        link->op = ops[kind];
+        link->steps += kind == COMMAND_STEP;
+        link_send_command(self->pool, link);
+    }
+    return verdict != VETTED_MALFORMED;
+}
+
+static void skip_frames(size_t op, fields *item, message *work)
+{
+    size_t count = op == COMMAND_CONFIGURE ? 1 : field_list(item, "actions", &(vecenv_bytes){0});
+    while (count-- > 0 && message_take_frame(work, &(vecenv_bytes){0})) {
+    }
+}
+
+static bool take_item(session *self, fields *item, message *work, text *problem)
+{
+    const char *names[OP_COUNT] = {[OP_KILL] = "kill", [OP_HEALTHY] = "healthy"};
+    memcpy((void *)names, (const void *)command_names, sizeof command_names);
+    vecenv_pool *pool = self->pool;
+    size_t op = field_choice(item, "op", names, OP_COUNT);
+    worker_link *link =
+        &pool->links[field_integer(item, "worker", 0, pool->config.num_workers - 1, -1)];
+    uint32_t generation = field_u32(item, "generation", 0);
+    double seconds = field_real(item, "seconds");
+    if (item->bad) {
+        say(problem, "an item's \"%s\" is missing, or has the wrong type or range", item->bad);
+        return false;
+    }
+    /* It crossed the news of that process's death. */
+    if (generation != link->generation || link->state == LINK_DOWN || link->state >= LINK_DOOMED) {
+        skip_frames(op, item, work);
+        return true;
+    }
+    if (op == OP_KILL) {
+        link_kill(pool, link, field_cause(item), seconds);
+        return true;
+    }
+    if (op == OP_HEALTHY) {
+        link_tell_supervisor(pool, link, (notice){.kind = NOTICE_HEALTHY});
+        return true;
+    }
+    const relayed *own = &self->workers[link->index];
+    if (link->state != (op == COMMAND_CONFIGURE ? LINK_GREETED : LINK_IDLE) || !own->is_announced ||
+        own->result_seq > self->channel.acknowledged) {
+        say(problem,
+            "worker %u cannot take a %s now: it takes one command at a time, once it is "
+            "ready and its last result is acknowledged",
+            link->index, names[op]);
+        return false;
+    }
+    return op == COMMAND_CONFIGURE ? restore(self, link, work, problem)
+                                   : run(self, link, (enum message_kind)op, item, work, problem);
+}
+
+void relay_take_work(session *self, message *work)
+{
+    text problem;
+    problem.size = 0;
+    vecenv_bytes items;
+    size_t count = field_list(&work->header, "items", &items);
+    bool is_good = !work->header.bad;
+    for (fields item; is_good && count > 0; count--) {
+        is_good = fields_take(&items, &item) && take_item(self, &item, work, &problem);
+    }
+    if (is_good) {
+        relay_tend(self, false);
+    } else {
+        session_refuse(self, "malformed",
+                       problem.size ? problem.data : "\"items\" must be a list of maps");
+    }
+}

@@ -1,0 +1,190 @@
+/* vecenv-server's start, its main loop and its end. */
+#include <poll.h>
+#include <signal.h>
+#include <sodium.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
+#include <zmq.h>
+
+#include "ipc/clock.h"
+#include "net/server.h"
+
+static const double busy_tick = 0.02;
+static const double idle_tick = 1;
+/* The clock runs on while the server is stopped, which is no silence of its clients. */
+static const double longest_counted_tick = 0.25;
+
+/* Before any thread exists, so that all inherit the mask. */
+static int watch_signals(void)
+{
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGTERM);
+    sigaddset(&signals, SIGINT);
+    int descriptor = signalfd(-1, &signals, SFD_NONBLOCK | SFD_CLOEXEC);
+    sigaddset(&signals, SIGPIPE);
+    sigprocmask(SIG_BLOCK, &signals, NULL);
+    signal(SIGCHLD, SIG_DFL);
+    return descriptor;
+}
+
+static bool take_signal(int signals)
+{
+    struct signalfd_siginfo info;
+    return read(signals, &info, sizeof info) > 0;
+}
+
+static bool choose_secret(server *self, text *problem)
+{
+    const char *file = self->options.seal_file ? self->options.seal_file : self->options.key_file;
+    if (file) {
+        return keys_read_one(file, KEY_SECRET, &self->secret, problem);
+    }
+    text reason = {0};
+    if (!keys_read_users_own(&self->secret, &reason)) {
+        log_line("%s; without --seal, no later server can replay this one's envs", reason.data);
+        randombytes_buf(&self->secret, sizeof self->secret);
+    }
+    return true;
+}
+
+/* So that a misspelt env stops the server, and not its first client. */
+static bool try_env(server *self, const char *env, int signals, text *problem)
+{
+    vecenv_pool *pool;
+    opening wanted = {.env = env, .num_envs = 1, .entropy = {(const uint8_t *)"", 0}};
+    vecenv_status status = pool_launch_for(&self->options, &wanted, NULL, &pool);
+    if (status == VECENV_OK) {
+        do {
+            status = vecenv_wait(pool, busy_tick);
+            self->is_stopping = take_signal(signals);
+        } while (status == VECENV_PENDING && !self->is_stopping);
+    }
+    bool is_good = status == VECENV_OK || status == VECENV_PENDING;
+    if (!is_good) {
+        say(problem, "cannot run %s: %s", env, vecenv_error_message(pool));
+    }
+    if (!is_good && !env_is_native(env) && status != VECENV_E_ENV) {
+        say(problem, " (--python, now %s, must name an interpreter that has vecenv %s)",
+            self->options.python, VECENV_VERSION);
+    }
+    vecenv_close(pool);
+    return is_good;
+}
+
+static bool start(server *self, void *context, int signals, text *problem)
+{
+    const server_options *options = &self->options;
+    if (!context || signals < 0 || self->poke < 0) {
+        say(problem, "it has no descriptors to spare");
+        return false;
+    }
+    bool is_good = gate_open(self, context, problem) && choose_secret(self, problem);
+    for (size_t i = 0;
+         is_good && !options->skips_check && !self->is_stopping && i < name_count(&options->envs);
+         i++) {
+        is_good = try_env(self, name_at(&options->envs, i), signals, problem);
+    }
+    if (is_good && !self->is_stopping) {
+        char endpoint[256] = "";
+        zmq_getsockopt(self->router.socket, ZMQ_LAST_ENDPOINT, endpoint,
+                       &(size_t){sizeof endpoint});
+        log_line("ready on %s with %s, for %s", endpoint, name_at(&options->envs, 0),
+                 options->key_file      ? "the listed keys"
+                 : options->is_insecure ? "anyone"
+                                        : "this machine's users");
+    }
+    return is_good;
+}
+
+/* The clients hear at once, and can move their envs while these close. */
+static void stop(server *self)
+{
+    log_line(self->is_stopping ? "killing the workers" : "shutting down");
+    for (session *own = self->sessions; own; own = own->next) {
+        if (own->state == SESSION_RUNNING) {
+            session_refuse(own, "unknown_pool", "the server is shutting down");
+        } else if (self->is_stopping) {
+            session_end(own, -1, "");
+        }
+    }
+    self->is_stopping = true;
+}
+
+static void tick(server *self, double elapsed)
+{
+    for (session **place = &self->sessions; *place;) {
+        session *next = (*place)->next;
+        if (session_tick(*place, elapsed)) {
+            *place = next;
+        } else {
+            place = &(*place)->next;
+        }
+    }
+}
+
+static void serve(server *self, int signals)
+{
+    enum { ROUTER, GATE, POKE, SIGNALS, COUNT };
+    struct pollfd watched[COUNT] = {{self->router.descriptor, POLLIN, 0},
+                                    {self->gate.descriptor, POLLIN, 0},
+                                    {self->poke, POLLIN, 0},
+                                    {signals, POLLIN, 0}};
+    pthread_mutex_lock(&self->lock);
+    for (double ticked = clock_now(); !self->is_stopping || self->sessions;) {
+        double left = ticked + (self->sessions ? busy_tick : idle_tick) - clock_now();
+        struct timespec pause =
+            clock_timespec(self->router.has_input || self->gate.has_input ? 0 : later(left, 0));
+        pthread_mutex_unlock(&self->lock);
+        ppoll(watched, COUNT, &pause, NULL);
+        pthread_mutex_lock(&self->lock);
+        self->router.has_input |= watched[ROUTER].revents != 0;
+        if (watched[POKE].revents) {
+            eventfd_read(self->poke, &(eventfd_t){0});
+        }
+        if (watched[SIGNALS].revents && take_signal(signals)) {
+            stop(self);
+        }
+        if (watched[GATE].revents || self->gate.has_input) {
+            gate_answer(self);
+        }
+        server_read_socket(self);
+        double now = clock_now();
+        if (now - ticked >= busy_tick) {
+            tick(self, sooner(now - ticked, longest_counted_tick));
+            ticked = now;
+        }
+    }
+    pthread_mutex_unlock(&self->lock);
+}
+
+int main(int argc, char **argv)
+{
+    static server self = {.lock = PTHREAD_MUTEX_INITIALIZER, .gate = {.descriptor = -1}};
+    if (sodium_init() < 0) {
+        fputs("vecenv-server: libsodium could not start\n", stderr);
+        return EXIT_FAILURE;
+    }
+    int outcome = options_read(&self.options, argc, argv);
+    if (outcome != EXIT_GO_ON) {
+        return outcome;
+    }
+    int signals = watch_signals();
+    void *context = transport_start();
+    self.poke = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    text problem = {0};
+    bool is_started = start(&self, context, signals, &problem);
+    if (is_started) {
+        serve(&self, signals);
+        log_line("stopped");
+    } else {
+        fprintf(stderr, "vecenv-server: %s\n", problem.data);
+    }
+    outlet_close(&self.gate);
+    outlet_close(&self.router);
+    zmq_ctx_term(context);
+    return is_started ? EXIT_SUCCESS : EXIT_FAILURE;
+}

@@ -1,0 +1,210 @@
+/* The life of one client's pool. */
+#include <stdlib.h>
+#include <sys/eventfd.h>
+
+#include "ipc/clock.h"
+#include "net/server.h"
+
+#define SERVED_MAIN "from vecenv._served import main; main()"
+
+static const double nudge_period = 0.5;
+
+/* Events that a client has yet to acknowledge, for each worker and for the pool. */
+enum { MOST_KEPT_A_WORKER = 64, MOST_KEPT = 1024 };
+
+bool env_is_native(const char *env)
+{
+    size_t size = strlen(env);
+    return strncmp(env, "native/", strlen("native/")) == 0 ||
+           (size > strlen(".so") && strcmp(env + size - strlen(".so"), ".so") == 0);
+}
+
+uint32_t workers_offered(const server_options *options, const char *env, uint32_t num_envs)
+{
+    uint32_t chosen = options->pool.num_workers;
+    if (chosen == 0) {
+        return vecenv_auto_workers(env_is_native(env) ? env : NULL, num_envs);
+    }
+    return chosen < num_envs ? chosen : num_envs;
+}
+
+/* For python/vecenv/_served.py. */
+static void write_python_options(const server_options *options, const opening *wanted,
+                                 uint32_t num_workers, vecenv_buffer *out)
+{
+    container map = map_begin(out);
+    map_string(map, "env", wanted->env);
+    write_encoded(map_add(map, "options"), buffer_bytes(&options->env_options));
+    container names = list_begin(map_add(map, "restart_on"));
+    for (size_t i = 0; i < name_count(&options->restart_on); i++) {
+        write_string(list_add(names), name_at(&options->restart_on, i));
+    }
+    map_integer(map, "num_envs", wanted->num_envs);
+    map_integer(map, "num_workers", num_workers);
+    map_integer(map, "first_env", wanted->first_env);
+    map_integer(map, "seed", wanted->seed);
+    map_span(map, "entropy", VECENV_BINARY, wanted->entropy);
+    map_flag(map, "replay", wanted->replay);
+}
+
+static void log_event(void *owner, const vecenv_event *event)
+{
+    log_line("pool %llu: %s", owner ? (unsigned long long)((session *)owner)->number : 0,
+             event->message);
+}
+
+vecenv_status pool_launch_for(const server_options *options, const opening *wanted, session *owner,
+                              vecenv_pool **pool)
+{
+    bool is_native = env_is_native(wanted->env);
+    vecenv_config config = options->pool;
+    config.env = is_native ? wanted->env : NULL;
+    config.num_envs = wanted->num_envs;
+    config.num_workers = wanted->num_workers
+                             ? wanted->num_workers
+                             : workers_offered(options, wanted->env, wanted->num_envs);
+    config.replay = wanted->replay;
+    config.on_event = log_event;
+    config.event_context = owner;
+    vecenv_buffer for_python = {0};
+    write_python_options(options, wanted, config.num_workers, &for_python);
+    config.options = buffer_bytes(is_native ? &options->env_options : &for_python);
+    *pool = NULL;
+    vecenv_status status =
+        for_python.failed ? VECENV_E_NO_MEMORY : pool_create(&config, wanted->generation, pool);
+    vecenv_buffer_free(&for_python);
+    if (status != VECENV_OK) {
+        return status;
+    }
+    char *const python[] = {(char *)options->python, "-c", SERVED_MAIN, NULL};
+    return is_native ? vecenv_launch_native(*pool, NULL, NULL)
+                     : vecenv_launch_program(*pool, python, NULL);
+}
+
+static void *await_workers(void *argument)
+{
+    session *self = argument;
+    server *owner = self->server;
+    bell *learner_bell = &self->pool->hall->learner_bell;
+    for (bool is_running = true; is_running;) {
+        uint32_t ticket = bell_ticket(learner_bell);
+        pthread_mutex_lock(&owner->lock);
+        relay_tend(self, false);
+        is_running = self->state == SESSION_RUNNING;
+        bool has_input = owner->router.has_input;
+        pthread_mutex_unlock(&owner->lock);
+        if (has_input) {
+            eventfd_write(owner->poke, 1);
+        }
+        if (is_running) {
+            bell_wait(learner_bell, ticket, BELL_EVERYONE, 0);
+        }
+    }
+    return NULL;
+}
+
+static void session_free(session *self)
+{
+    vecenv_close(self->pool);
+    channel_free(&self->channel);
+    free(self->workers);
+    free(self);
+}
+
+session *session_open(server *owner, const opening *wanted, text *problem)
+{
+    session *self = calloc(1, sizeof *self);
+    if (!self) {
+        say(problem, "it has run out of memory");
+        return NULL;
+    }
+    if (pool_launch_for(&owner->options, wanted, self, &self->pool) != VECENV_OK) {
+        say(problem, "%s", vecenv_error_message(self->pool));
+        session_free(self);
+        return NULL;
+    }
+    self->server = owner;
+    self->number = ++owner->opened;
+    self->seal = seal_for(&owner->secret, wanted->env);
+    self->unannounced = self->pool->config.num_workers;
+    self->workers = calloc(self->unannounced, sizeof *self->workers);
+    self->next = owner->sessions;
+    owner->sessions = self;
+    /* The thread begins by waiting for the lock, so the caller can still finish the session. */
+    self->has_thread =
+        self->workers && pthread_create(&self->thread, NULL, await_workers, self) == 0;
+    if (!self->has_thread) {
+        say(problem, "it has run out of memory or of threads");
+        session_end(self, -1, problem->data);
+        return NULL;
+    }
+    return self;
+}
+
+void session_end(session *self, double grace, const char *reason)
+{
+    if (self->state == SESSION_RUNNING) {
+        log_line("pool %llu is closing: %s", (unsigned long long)self->number, reason);
+        self->state = SESSION_ENDING;
+        self->grace = grace;
+        bell_ring(&self->pool->hall->learner_bell, BELL_EVERYONE);
+        eventfd_write(self->server->poke, 1);
+    } else if (grace < 0 && self->grace >= 0) {
+        self->grace = grace;
+        self->state = SESSION_ENDING;
+    }
+}
+
+void session_refuse(session *self, const char *code, const char *reason)
+{
+    channel_flush(&self->channel);
+    server_refuse(&self->channel.peer, self->channel.token, code, reason);
+    session_end(self, 0, reason);
+}
+
+static void watch(session *self, double elapsed)
+{
+    vecenv_pool *pool = self->pool;
+    const channel *link = &self->channel;
+    bool is_due = clock_now() >= self->next_nudge;
+    self->next_nudge = is_due ? clock_now() + nudge_period : self->next_nudge;
+    for (uint32_t i = 0; is_due && i < pool->config.num_workers; i++) {
+        if (link_is_talking(&pool->links[i])) {
+            link_nudge(pool, &pool->links[i]);
+        }
+    }
+    relay_tend(self, is_due || mailbox_has_backlog(&pool->mailbox));
+    self->silence += elapsed;
+    if (self->silence > self->server->options.client_timeout) {
+        session_end(self, 0, "its client has been silent for longer than --client-timeout");
+    } else if (link->sent - link->acknowledged >
+               MOST_KEPT + MOST_KEPT_A_WORKER * pool->config.num_workers) {
+        session_refuse(self, "malformed", "too many messages have not been acknowledged");
+    }
+}
+
+bool session_tick(session *self, double elapsed)
+{
+    if (self->state == SESSION_RUNNING) {
+        watch(self, elapsed);
+    }
+    if (self->state == SESSION_ENDING) {
+        if (self->has_thread) {
+            pthread_mutex_unlock(&self->server->lock);
+            pthread_join(self->thread, NULL);
+            pthread_mutex_lock(&self->server->lock);
+        }
+        self->has_thread = false;
+        self->state = SESSION_CLOSING;
+        shutdown_begin(self->pool, self->grace);
+    }
+    if (self->state != SESSION_CLOSING || shutdown_wait(self->pool, 0) != VECENV_OK) {
+        return false;
+    }
+    vecenv_buffer out = {0};
+    channel_begin_aside(&self->channel, &out, "closed");
+    peer_send(&self->channel.peer, &out);
+    log_line("pool %llu is closed", (unsigned long long)self->number);
+    session_free(self);
+    return true;
+}

@@ -1,0 +1,86 @@
+/* Messages over ZeroMQ, which may drop any; and channels, which number them and keep each until the
+ * peer has acknowledged it. Nothing here blocks. */
+#ifndef NET_TRANSPORT_H
+#define NET_TRANSPORT_H
+
+#include "net/wire.h"
+
+/* A socket. Its descriptor signals only changes, and a send may use up such a signal, so
+ * `has_input` remembers what the descriptor will no longer tell. */
+typedef struct outlet {
+    void *socket;
+    int descriptor;
+    bool has_input;
+} outlet;
+
+enum { LONGEST_ROUTE = 255 };
+
+/* Where a message goes. A DEALER's has no route. */
+typedef struct peer {
+    outlet *outlet;
+    uint8_t route[LONGEST_ROUTE];
+    size_t route_size;
+} peer;
+
+/* For a program's start. NULL on failure. */
+void *transport_start(void);
+
+bool outlet_open(outlet *self, void *context, int type);
+void outlet_close(outlet *self);
+void outlet_set(const outlet *self, int option, int value);
+
+/* The frames of one message, valid until the next call. Frames past MOST_FRAMES + 1 are dropped.
+ * `from` is given for a ROUTER, and NULL otherwise. Returns how many there are, or 0. */
+size_t outlet_receive(outlet *self, peer *from, const vecenv_bytes **frames);
+
+/* Of the message that was last received: "User-Id" or "Peer-Address". Never NULL. */
+const char *received_property(const char *name);
+void received_release(void);
+
+void outlet_send_frames(outlet *self, const vecenv_bytes *frames, size_t count);
+
+/* A header alone, which is freed. */
+void peer_send(const peer *to, vecenv_buffer *header);
+
+/* A numbered message in the making. */
+typedef struct parcel {
+    vecenv_buffer header;
+    container fields;
+    container items;
+    vecenv_buffer data;
+    vecenv_buffer frame_sizes;
+} parcel;
+
+container parcel_add_item(parcel *self);
+
+/* Returns the frame's bytes, which last until the next frame is added; or NULL. */
+uint8_t *parcel_add_frame(parcel *self, size_t size);
+
+typedef struct letter letter;
+
+typedef struct channel {
+    peer peer;
+    uint8_t token[TOKEN_SIZE];
+    uint64_t sent;
+    uint64_t acknowledged;
+    uint64_t received;
+    letter *oldest;
+    letter *newest;
+    parcel parcel;
+    bool failed; /* for lack of memory */
+} channel;
+
+/* Sends the parcel, if it holds anything. */
+void channel_flush(channel *self);
+
+/* Flushes first, unless the parcel has room for so many more frames and bytes. */
+void channel_make_room(channel *self, size_t frames, size_t bytes, uint64_t longest);
+
+void channel_take_ack(channel *self, uint64_t ack);
+void channel_resend(channel *self);
+
+/* Begins the header of a message that has no number. */
+container channel_begin_aside(const channel *self, vecenv_buffer *out, const char *type);
+void channel_free(channel *self);
+
+#endif

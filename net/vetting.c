@@ -1,0 +1,331 @@
+#include "net/vetting.h"
+
+enum { LONGEST_NAME = 200 };
+
+bool permits_allow(const permits *self, enum message_kind kind, const char *name)
+{
+    const vecenv_buffer *list = kind == COMMAND_CALL ? &self->calls : &self->sets;
+    const char *const *names = (const char *const *)list->data;
+    for (size_t i = 0; i < list->size / sizeof *names; i++) {
+        if (strcmp(names[i], "*") == 0 ? *name != '_' : strcmp(names[i], name) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static vetting malformed(text *problem, const char *reason)
+{
+    say(problem, "%s", reason);
+    return VETTED_MALFORMED;
+}
+
+static vetting check_name(const rules *self, enum message_kind kind, const char *name,
+                          text *problem)
+{
+    if (permits_allow(self->permits, kind, name)) {
+        return VETTED;
+    }
+    say(problem, "the server does not allow `%.*s` to be %s; its operator can give --allow-%s",
+        LONGEST_NAME, name, kind == COMMAND_CALL ? "called or read" : "set",
+        kind == COMMAND_CALL ? "call" : "set");
+    return VETTED_FORBIDDEN;
+}
+
+static bool take_plain(vecenv_bytes *in, vecenv_bytes *value)
+{
+    return vecenv_take(in, value) && is_plain_value(*value, DEEPEST_PLAIN);
+}
+
+static bool take_columns(const rules *self, vecenv_bytes *in, size_t count)
+{
+    bool is_good =
+        count == 0 || (count == self->action->leaf_count && self->action->object_count == 0);
+    for (size_t i = 0; is_good && i < count; i++) {
+        const vecenv_leaf *leaf = &self->action->leaves[i];
+        vecenv_value column;
+        is_good = read_typed(in, VECENV_ARRAY, &column) && column.ndim > 0 &&
+                  column.shape[0] == self->env_count &&
+                  (!self->is_native ||
+                   (column.dtype == leaf->dtype && array_row_size(&column) == leaf->row_size));
+    }
+    return is_good;
+}
+
+static bool are_sound_tasks(const rules *self, const journal_entry *entry)
+{
+    uint8_t highest = entry->kind > COMMAND_STEP ? TASK_RUN : TASK_REOPEN;
+    bool is_good = entry->tasks.size == self->env_count;
+    for (size_t env = 0; is_good && env < entry->tasks.size; env++) {
+        uint8_t task = entry->tasks.data[env];
+        is_good = task <= highest && !(task == TASK_RUN && entry->kind == COMMAND_RESET);
+    }
+    return is_good;
+}
+
+/* For a command as it is sent, and for one of the past. */
+static vetting check_entry(const rules *self, const journal_entry *entry, text *problem)
+{
+    const command_head *head = &entry->head;
+    bool is_step = entry->kind == COMMAND_STEP;
+    vecenv_bytes in = entry->operands;
+    vecenv_bytes value;
+    const char *name = read_name(&in);
+    if (entry->kind < COMMAND_RESET || entry->kind > COMMAND_SET_ATTR || !name ||
+        !take_plain(&in, &value)) {
+        return malformed(problem, "a command's kind, name or options are malformed");
+    }
+    if (!are_sound_tasks(self, entry)) {
+        return malformed(problem,
+                         "\"tasks\" must have a byte for each env, of those that the op takes");
+    }
+    bool has_actions = head->action_count > 0 ? !head->has_arguments
+                                              : (self->is_native ? self->action->leaf_count == 0
+                                                                 : head->has_arguments);
+    if (!(is_step ? has_actions : head->action_count == 0 && !head->reset_finished) ||
+        !take_columns(self, &in, head->action_count)) {
+        return malformed(problem, "a step, and no other op, takes an action column for each leaf, "
+                                  "with a row for each env; or for Python envs, \"arguments\"");
+    }
+    bool is_whole = head->has_arguments || entry->kind <= COMMAND_STEP;
+    for (uint32_t env = 0; is_whole && head->has_arguments && env < self->env_count; env++) {
+        is_whole = take_plain(&in, &value);
+    }
+    if (!is_whole || in.size > 0) {
+        return malformed(problem, "\"arguments\" must have a plain value for each env");
+    }
+    return entry->kind > COMMAND_STEP ? check_name(self, entry->kind, name, problem) : VETTED;
+}
+
+static bool write_column(vecenv_bytes *forms, message *frames, vecenv_buffer *out)
+{
+    fields form;
+    vecenv_bytes frame;
+    vecenv_bytes lengths;
+    if (!fields_take(forms, &form) || !message_take_frame(frames, &frame)) {
+        return false;
+    }
+    vecenv_value column = {.type = VECENV_ARRAY, .data = frame.data};
+    column.dtype = (vecenv_dtype)field_integer(&form, "dtype", 0, VECENV_FLOAT64, -1);
+    size_t ndim = field_list(&form, "shape", &lengths);
+    size_t size = vecenv_dtype_size(column.dtype);
+    for (vecenv_value length; column.ndim < ndim; column.ndim++) {
+        if (ndim > VECENV_MAX_DIMS || !read_typed(&lengths, VECENV_INTEGER, &length) ||
+            (uint64_t)length.integer > UINT32_MAX ||
+            (size *= (size_t)length.integer) > UINT32_MAX) {
+            return false;
+        }
+        column.shape[column.ndim] = (uint32_t)length.integer;
+    }
+    if (form.bad || size != frame.size) {
+        return false;
+    }
+    vecenv_write(out, &column);
+    return true;
+}
+
+/* With its terminator, as write_name does. */
+static bool write_given_name(vecenv_bytes name, vecenv_buffer *out)
+{
+    vecenv_buffer copy = {0};
+    buffer_append(&copy, name.data, name.size);
+    buffer_append(&copy, "", 1);
+    write_binary(out, buffer_bytes(&copy));
+    out->failed |= copy.failed;
+    vecenv_buffer_free(&copy);
+    return !memchr(name.data, '\0', name.size);
+}
+
+vetting vet_command(const rules *self, enum message_kind kind, fields *item, message *frames,
+                    vecenv_buffer *out, text *problem)
+{
+    vecenv_bytes forms;
+    vecenv_bytes arguments;
+    size_t columns = field_list(item, "actions", &forms);
+    command_head head = {.action_count = (uint32_t)columns,
+                         .has_arguments = field_list(item, "arguments", &arguments) > 0,
+                         .reset_finished = field_flag(item, "autoreset"),
+                         .wants_checkpoints = field_flag(item, "checkpoint")};
+    buffer_append(out, &head, sizeof head);
+    vecenv_bytes tasks = field_span(item, "tasks", VECENV_BINARY);
+    uint8_t *own_tasks = buffer_extend(out, self->env_count);
+    if (own_tasks && tasks.size == self->env_count) {
+        memcpy(own_tasks, tasks.data, tasks.size);
+    } else if (own_tasks) {
+        memset(own_tasks, kind == COMMAND_RESET ? TASK_RESET : TASK_RUN, self->env_count);
+        item->bad = tasks.size > 0 ? "tasks" : item->bad;
+    }
+    if (!write_given_name(field_span(item, "name", VECENV_STRING), out)) {
+        item->bad = "name";
+    }
+    write_encoded(out, field_value(item, "options"));
+    for (size_t i = 0; i < columns && !item->bad; i++) {
+        item->bad = write_column(&forms, frames, out) ? NULL : "actions";
+    }
+    buffer_append(out, arguments.data, head.has_arguments ? arguments.size : 0);
+    if (item->bad) {
+        say(problem, "\"%s\" has the wrong type or size", item->bad);
+        return VETTED_MALFORMED;
+    }
+    journal_entry entry;
+    if (out->failed || !entry_of_command(kind, buffer_bytes(out), self->env_count, &entry)) {
+        return malformed(problem, "a command does not fit in the server's memory");
+    }
+    return check_entry(self, &entry, problem);
+}
+
+/* Pasts */
+
+typedef struct past_copy {
+    const rules *rules;
+    vecenv_bytes in;
+    vecenv_buffer *out;
+    text *problem;
+    bool drops_replay;
+    vetting verdict;
+    vecenv_buffer opened;
+    vecenv_buffer operands;
+} past_copy;
+
+static uint32_t unit_count(const rules *self)
+{
+    return self->is_native ? 1 : self->env_count;
+}
+
+/* Copies one token. */
+static bool copy_typed(past_copy *self, vecenv_type type, bool may_be_none, vecenv_value *value)
+{
+    if (!vecenv_read(&self->in, value) ||
+        (value->type != type && !(may_be_none && value->type == VECENV_NONE))) {
+        return false;
+    }
+    vecenv_write(self->out, value);
+    return true;
+}
+
+static bool copy_list(past_copy *self, size_t size)
+{
+    vecenv_value list;
+    return copy_typed(self, VECENV_LIST, false, &list) && list.size == size;
+}
+
+static bool unseal(past_copy *self, seal_purpose purpose, vecenv_bytes sealed)
+{
+    buffer_clear(&self->opened);
+    if (!seal_open(self->rules->seal, purpose, sealed, &self->opened)) {
+        self->verdict = VETTED_FOREIGN;
+    }
+    return self->verdict == VETTED;
+}
+
+static bool copy_unit(past_copy *self)
+{
+    vecenv_value value;
+    vecenv_value checkpoint;
+    if (!copy_list(self, UNIT_FIELDS) || !copy_typed(self, VECENV_INTEGER, false, &value) ||
+        !copy_typed(self, VECENV_BOOLEAN, false, &value) ||
+        !read_typed(&self->in, VECENV_BOOLEAN, &value) || !vecenv_read(&self->in, &checkpoint) ||
+        (checkpoint.type != VECENV_NONE && checkpoint.type != VECENV_BINARY)) {
+        return false;
+    }
+    write_boolean(self->out, value.integer && !self->drops_replay);
+    if (checkpoint.type == VECENV_NONE || self->drops_replay) {
+        write_none(self->out);
+        return true;
+    }
+    if (!unseal(self, SEAL_CHECKPOINT, (vecenv_bytes){checkpoint.data, checkpoint.size})) {
+        return false;
+    }
+    /* A true one may still be of a block of another size. */
+    vecenv_bytes opened = buffer_bytes(&self->opened);
+    size_t envs = self->rules->env_count / unit_count(self->rules);
+    write_encoded(self->out, opened);
+    return read_typed(&opened, VECENV_LIST, &value) && value.size == 1 + 2 * envs;
+}
+
+static bool copy_env(past_copy *self)
+{
+    vecenv_value value;
+    bool is_good = copy_list(self, ENV_FIELDS);
+    for (int seed = 0; seed < 2; seed++) {
+        is_good = is_good && copy_typed(self, VECENV_INTEGER, true, &value) &&
+                  (value.type == VECENV_NONE || value.integer >= 0);
+    }
+    is_good = is_good && copy_typed(self, VECENV_BOOLEAN, false, &value) &&
+              copy_typed(self, VECENV_BOOLEAN, false, &value) &&
+              copy_typed(self, VECENV_LIST, false, &value);
+    for (size_t left = is_good ? value.size : 0; is_good && left > 0; left--) {
+        standing_order order;
+        is_good = order_take(&self->in, &order) && is_plain_value(order.value, DEEPEST_PLAIN) &&
+                  (order.kind == COMMAND_CALL || order.kind == COMMAND_SET_ATTR) &&
+                  (self->verdict =
+                       check_name(self->rules, order.kind, order.name, self->problem)) == VETTED;
+        if (is_good) {
+            order_write(self->out, &order);
+        }
+    }
+    return is_good;
+}
+
+static bool copy_entry(past_copy *self)
+{
+    journal_entry entry;
+    if (!entry_take(&self->in, &entry, &self->operands) ||
+        (entry.digests.size > 0 &&
+         entry.digests.size != unit_count(self->rules) * sizeof(unit_digest)) ||
+        (self->verdict = check_entry(self->rules, &entry, self->problem)) != VETTED) {
+        return false;
+    }
+    if (entry.draws.size > 0) {
+        if (!unseal(self, SEAL_DRAWS, entry.draws)) {
+            return false;
+        }
+        entry.draws = buffer_bytes(&self->opened);
+    }
+    entry_write(self->out, &entry);
+    return true;
+}
+
+static bool copy_past(past_copy *self)
+{
+    bool is_good = copy_list(self, 3) && copy_list(self, unit_count(self->rules));
+    for (uint32_t unit = 0; is_good && unit < unit_count(self->rules); unit++) {
+        is_good = copy_unit(self);
+    }
+    is_good = is_good && copy_list(self, self->rules->env_count);
+    for (uint32_t env = 0; is_good && env < self->rules->env_count; env++) {
+        is_good = copy_env(self);
+    }
+    vecenv_value entries;
+    if (!is_good || !read_typed(&self->in, VECENV_LIST, &entries)) {
+        return false;
+    }
+    write_header(self->out, VECENV_LIST, self->drops_replay ? 0 : entries.size);
+    for (size_t i = 0; is_good && !self->drops_replay && i < entries.size; i++) {
+        is_good = copy_entry(self);
+    }
+    return is_good && (self->drops_replay || self->in.size == 0) && !self->out->failed;
+}
+
+static vetting try_copy(const rules *self, vecenv_bytes past, bool drops_replay, vecenv_buffer *out,
+                        text *problem)
+{
+    past_copy copy = {
+        .rules = self, .in = past, .out = out, .problem = problem, .drops_replay = drops_replay};
+    buffer_clear(out);
+    bool is_whole = copy_past(&copy);
+    vecenv_buffer_free(&copy.opened);
+    vecenv_buffer_free(&copy.operands);
+    return is_whole || copy.verdict != VETTED ? copy.verdict
+                                              : malformed(problem, "a past is malformed");
+}
+
+vetting vet_past(const rules *self, vecenv_bytes past, vecenv_buffer *out, text *problem)
+{
+    vetting verdict = try_copy(self, past, false, out, problem);
+    if (verdict != VETTED_FOREIGN) {
+        return verdict;
+    }
+    verdict = try_copy(self, past, true, out, problem);
+    return verdict == VETTED ? VETTED_FOREIGN : verdict;
+}

@@ -1,0 +1,42 @@
+/* Turns what a client sent into what a worker may be given. A worker trusts its commands, so every
+ * part of them is checked here. */
+#ifndef NET_VETTING_H
+#define NET_VETTING_H
+
+#include "net/keys.h"
+#include "net/wire.h"
+#include "runtime/past.h"
+#include "runtime/space.h"
+
+/* The names that the operator allowed, as a run of `const char *`. */
+typedef struct permits {
+    vecenv_buffer calls;
+    vecenv_buffer sets;
+} permits;
+
+bool permits_allow(const permits *self, enum message_kind kind, const char *name);
+
+/* Of one worker. */
+typedef struct rules {
+    uint32_t env_count;
+    bool is_native;
+    const space *action;
+    const permits *permits;
+    const seal *seal;
+} rules;
+
+typedef enum vetting {
+    VETTED,
+    VETTED_MALFORMED,
+    VETTED_FORBIDDEN, /* its name is not allowed; a command is written all the same */
+    VETTED_FOREIGN,   /* another seal closed it; a past that replays nothing is written */
+} vetting;
+
+/* Writes the command of a reset, step, call or set_attr, and takes its frames. */
+vetting vet_command(const rules *self, enum message_kind kind, fields *item, message *frames,
+                    vecenv_buffer *out, text *problem);
+
+/* Writes the past with its seals opened. */
+vetting vet_past(const rules *self, vecenv_bytes past, vecenv_buffer *out, text *problem);
+
+#endif

@@ -1,0 +1,328 @@
+#include "net/wire.h"
+
+#include <endian.h>
+
+enum { TAG_LIST32 = 0xdd, TAG_MAP32 = 0xdf };
+
+bool fields_take(vecenv_bytes *in, fields *self)
+{
+    vecenv_value token;
+    self->count = 0;
+    self->bad = NULL;
+    if (!read_typed(in, VECENV_MAP, &token) || token.size > MOST_FIELDS) {
+        return false;
+    }
+    for (size_t count = token.size; self->count < count; self->count++) {
+        if (!read_typed(in, VECENV_STRING, &token) ||
+            !vecenv_take(in, &self->values[self->count])) {
+            return false;
+        }
+        self->keys[self->count] = (vecenv_bytes){token.data, token.size};
+    }
+    return true;
+}
+
+vecenv_bytes field_value(const fields *self, const char *key)
+{
+    size_t size = strlen(key);
+    for (size_t i = 0; i < self->count; i++) {
+        if (self->keys[i].size == size && memcmp(self->keys[i].data, key, size) == 0) {
+            return is_none(self->values[i]) ? (vecenv_bytes){0} : self->values[i];
+        }
+    }
+    return (vecenv_bytes){0};
+}
+
+/* Leaves `rest` after the field's first token. */
+static bool find(fields *self, const char *key, vecenv_type type, vecenv_value *value,
+                 vecenv_bytes *rest)
+{
+    *rest = field_value(self, key);
+    if (rest->size == 0) {
+        return false;
+    }
+    if (!read_typed(rest, type, value)) {
+        self->bad = key;
+        return false;
+    }
+    return true;
+}
+
+bool field_is(const fields *self, const char *key, const char *string)
+{
+    vecenv_bytes in = field_value(self, key);
+    vecenv_value value;
+    return vecenv_read(&in, &value) && string_equals(&value, string);
+}
+
+int64_t field_integer(fields *self, const char *key, int64_t least, int64_t most, int64_t fallback)
+{
+    vecenv_value value;
+    int64_t integer =
+        find(self, key, VECENV_INTEGER, &value, &(vecenv_bytes){0}) ? value.integer : fallback;
+    if (integer < least || integer > most) {
+        self->bad = key;
+        return least;
+    }
+    return integer;
+}
+
+bool field_flag(fields *self, const char *key)
+{
+    vecenv_value value;
+    return find(self, key, VECENV_BOOLEAN, &value, &(vecenv_bytes){0}) && value.integer;
+}
+
+double field_real(fields *self, const char *key)
+{
+    vecenv_bytes in = field_value(self, key);
+    vecenv_value value;
+    if (read_typed(&in, VECENV_INTEGER, &value)) {
+        return (double)value.integer;
+    }
+    if (!find(self, key, VECENV_REAL, &value, &in)) {
+        return 0;
+    }
+    self->bad = value.real == value.real ? self->bad : key;
+    return value.real == value.real ? value.real : 0;
+}
+
+vecenv_bytes field_span(fields *self, const char *key, vecenv_type type)
+{
+    vecenv_value value;
+    return find(self, key, type, &value, &(vecenv_bytes){0})
+               ? (vecenv_bytes){value.data, value.size}
+               : (vecenv_bytes){(const uint8_t *)"", 0};
+}
+
+size_t field_list(fields *self, const char *key, vecenv_bytes *items)
+{
+    vecenv_value value;
+    return find(self, key, VECENV_LIST, &value, items) ? value.size : 0;
+}
+
+size_t field_choice(fields *self, const char *key, const char *const *names, size_t count)
+{
+    vecenv_value value;
+    bool is_string = find(self, key, VECENV_STRING, &value, &(vecenv_bytes){0});
+    for (size_t i = 0; is_string && i < count; i++) {
+        if (string_equals(&value, names[i])) {
+            return i;
+        }
+    }
+    self->bad = key;
+    return count;
+}
+
+const char *message_read(message *self, const vecenv_bytes *frames, size_t count, uint64_t longest,
+                         text *problem)
+{
+    self->token = (vecenv_bytes){0};
+    uint64_t size = 0;
+    for (size_t i = 0; i < count && i < MOST_FRAMES; i++) {
+        size += frames[i].size;
+    }
+    if (count > MOST_FRAMES || size > longest) {
+        say(problem, "a message may have %d frames and %llu bytes at most", MOST_FRAMES,
+            (unsigned long long)longest);
+        return "too_large";
+    }
+    vecenv_bytes in = count > 0 ? frames[0] : (vecenv_bytes){0};
+    if (!is_plain_value(in, DEEPEST_PLAIN) || !fields_take(&in, &self->header)) {
+        say(problem,
+            "a header must be one MessagePack map of at most %d string keys, nested at "
+            "most %d deep, with no pickle in it",
+            MOST_FIELDS, DEEPEST_PLAIN);
+        return "malformed";
+    }
+    if (field_u32(&self->header, "version", 0) != WIRE_VERSION) {
+        say(problem, "vecenv %s speaks version %d of the protocol, and no other", VECENV_VERSION,
+            WIRE_VERSION);
+        return "version";
+    }
+    vecenv_bytes token = field_span(&self->header, "pool", VECENV_BINARY);
+    if (self->header.bad || (token.size != 0 && token.size != TOKEN_SIZE)) {
+        say(problem, "\"pool\" must be a binary of %d bytes", TOKEN_SIZE);
+        return "malformed";
+    }
+    self->token = token;
+    self->frames = frames + 1;
+    self->frames_left = count - 1;
+    return NULL;
+}
+
+bool message_take_frame(message *self, vecenv_bytes *frame)
+{
+    if (self->frames_left == 0) {
+        return false;
+    }
+    self->frames_left--;
+    *frame = *self->frames++;
+    return true;
+}
+
+static container begin(vecenv_buffer *out, uint8_t tag)
+{
+    const uint8_t empty[] = {tag, 0, 0, 0, 0};
+    container self = {out, out->size};
+    buffer_append(out, empty, sizeof empty);
+    return self;
+}
+
+container map_begin(vecenv_buffer *out)
+{
+    return begin(out, TAG_MAP32);
+}
+
+container list_begin(vecenv_buffer *out)
+{
+    return begin(out, TAG_LIST32);
+}
+
+vecenv_buffer *list_add(container list)
+{
+    if (!list.out->failed) {
+        uint32_t count;
+        memcpy(&count, list.out->data + list.mark + 1, sizeof count);
+        count = htobe32(be32toh(count) + 1);
+        memcpy(list.out->data + list.mark + 1, &count, sizeof count);
+    }
+    return list.out;
+}
+
+vecenv_buffer *map_add(container map, const char *key)
+{
+    write_string(list_add(map), key);
+    return map.out;
+}
+
+void map_integer(container map, const char *key, int64_t integer)
+{
+    write_integer(map_add(map, key), integer);
+}
+
+void map_flag(container map, const char *key, bool truth)
+{
+    write_boolean(map_add(map, key), truth);
+}
+
+void map_real(container map, const char *key, double real)
+{
+    vecenv_write(map_add(map, key), &(vecenv_value){.type = VECENV_REAL, .real = real});
+}
+
+void map_string(container map, const char *key, const char *string)
+{
+    write_string(map_add(map, key), string);
+}
+
+void map_span(container map, const char *key, vecenv_type type, vecenv_bytes bytes)
+{
+    vecenv_write(map_add(map, key),
+                 &(vecenv_value){.type = type, .data = bytes.data, .size = bytes.size});
+}
+
+void map_envelope(container header, const char *type, const uint8_t *token)
+{
+    map_integer(header, "version", WIRE_VERSION);
+    map_string(header, "type", type);
+    if (token) {
+        map_span(header, "pool", VECENV_BINARY, (vecenv_bytes){token, TOKEN_SIZE});
+    }
+}
+
+const char *const command_names[] = {"restore", "reset", "step", "call", "set_attr"};
+
+static const char *const cause_names[] = {
+    [CAUSE_OWN] = "own",
+    [CAUSE_DEADLINE] = "deadline",
+    [CAUSE_ABANDONED] = "abandoned",
+    [CAUSE_SILENT] = "silent",
+    [CAUSE_CORRUPT] = "corrupt",
+    [CAUSE_RAISED] = "raised",
+    [CAUSE_BAD_START] = "bad_start",
+    [CAUSE_NO_FORK] = "no_fork",
+    [CAUSE_KERNEL_OOM] = "kernel_oom",
+    [CAUSE_MEMORY_LIMIT] = "memory_limit",
+    [CAUSE_RECYCLED] = "recycled",
+};
+enum { CAUSE_COUNT = sizeof cause_names / sizeof cause_names[0] };
+
+const char *cause_name(uint32_t cause)
+{
+    return cause_names[cause < CAUSE_COUNT ? cause : CAUSE_OWN];
+}
+
+/* A cause from a later release counts as the worker's own. */
+death_cause field_cause(fields *self)
+{
+    const char *bad = self->bad;
+    size_t cause = field_choice(self, "cause", cause_names, CAUSE_COUNT);
+    self->bad = bad;
+    return cause < CAUSE_COUNT ? (death_cause)cause : CAUSE_OWN;
+}
+
+void notice_write(container item, const notice *news, vecenv_bytes stack)
+{
+    map_integer(item, "pid", news->pid);
+    map_integer(item, "phase", news->phase);
+    map_integer(item, "env", news->env);
+    map_real(item, "seconds", news->seconds);
+    map_span(item, "stack", VECENV_BINARY, stack);
+    if (news->kind == NOTICE_DIED) {
+        map_string(item, "cause", cause_name(news->cause));
+        map_integer(item, "signal", news->signal);
+        map_integer(item, "exit_code", news->exit_code);
+        map_integer(item, "rss_bytes", (int64_t)news->rss_bytes);
+        map_flag(item, "gave_up", news->gave_up);
+    } else {
+        map_real(item, "cpu_share", news->cpu_share);
+    }
+    map_integer(item, "held_bytes", (int64_t)news->memory.held);
+    map_real(item, "growth", news->memory.growth);
+    map_integer(item, "left_bytes", (int64_t)news->memory.left);
+    map_integer(item, "total_bytes", (int64_t)news->memory.total);
+    map_flag(item, "container", news->memory.is_container);
+}
+
+static int32_t field_i32(fields *self, const char *key, int32_t fallback)
+{
+    return (int32_t)field_integer(self, key, INT32_MIN, INT32_MAX, fallback);
+}
+
+void notice_read(fields *item, notice *news, vecenv_bytes *stack)
+{
+    news->pid = (int32_t)field_integer(item, "pid", 0, INT32_MAX, 0);
+    news->phase = field_u32(item, "phase", VECENV_PHASE_IDLE);
+    news->env = field_i32(item, "env", NO_ENV);
+    news->seconds = field_real(item, "seconds");
+    news->cause = field_cause(item);
+    news->signal = field_i32(item, "signal", 0);
+    news->exit_code = field_i32(item, "exit_code", -1);
+    news->rss_bytes = field_u64(item, "rss_bytes");
+    news->gave_up = field_flag(item, "gave_up");
+    news->cpu_share = field_real(item, "cpu_share");
+    news->memory = (memory_facts){.held = field_u64(item, "held_bytes"),
+                                  .growth = field_real(item, "growth"),
+                                  .left = field_u64(item, "left_bytes"),
+                                  .total = field_u64(item, "total_bytes"),
+                                  .is_container = field_flag(item, "container")};
+    *stack = field_span(item, "stack", VECENV_BINARY);
+    stack->size = stack->size < STACK_KEPT ? stack->size : STACK_KEPT;
+}
+
+void settings_write(container header, const vecenv_config *config)
+{
+    map_integer(header, "max_restarts", config->max_restarts);
+    map_real(header, "reset_timeout", config->reset_timeout);
+    map_real(header, "step_timeout", config->step_timeout);
+    map_integer(header, "memory_limit", (int64_t)config->memory_limit);
+}
+
+void settings_read(fields *header, pool_settings *settings)
+{
+    settings->max_restarts = field_u32(header, "max_restarts", 0);
+    settings->reset_timeout = field_real(header, "reset_timeout");
+    settings->step_timeout = field_real(header, "step_timeout");
+    settings->memory_limit = field_u64(header, "memory_limit");
+}

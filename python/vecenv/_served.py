@@ -1,0 +1,102 @@
+"""The supervisor and the workers of a vecenv-server's Python env."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import gymnasium
+import numpy as np
+
+from vecenv import _checkpoint, _environment, _supervisor, _wire_values
+from vecenv._host import EnvHost, portable
+from vecenv._plan import Plan
+from vecenv._spaces import Description, describe_in_full
+
+
+def _find(name: str) -> Any:
+    """From "module:attribute", or None."""
+    module, has_module, path = name.rpartition(":")
+    if not (has_module and all(part.isidentifier() for part in path.split("."))):
+        return None
+    return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+
+
+def _make(name: str, options: dict[str, Any], env_in_batch: int) -> Any:
+    try:
+        factory = _find(name)
+    except AttributeError:
+        # It may be Gymnasium's "module:Id", with no version.
+        if not any(spec.name == name.rpartition(":")[2] for spec in gymnasium.registry.values()):
+            raise
+        factory = None
+    if factory is None:
+        return gymnasium.make(name, **options)
+    if not isinstance(factory, Sequence):
+        return factory(**options)
+    if env_in_batch >= len(factory):
+        raise ValueError(
+            f"{name} holds {len(factory)} factories, so there is no env {env_in_batch}."
+        )
+    return factory[env_in_batch](**options)
+
+
+def _exception_type(name: str) -> type[BaseException]:
+    kind = _find(name if ":" in name else f"builtins:{name}")
+    if not (isinstance(kind, type) and issubclass(kind, BaseException)):
+        raise TypeError(f"--restart-on takes an exception type, which {name} is not.")
+    return kind
+
+
+class _ServedHost(EnvHost):
+    dumps = staticmethod(_wire_values.dumps)
+    _description_of = staticmethod(_wire_values.describe_error)
+
+    def _load_restart_on(self) -> tuple[type[BaseException], ...]:
+        return tuple(map(_exception_type, self._plan.restart_on))
+
+    def _describe(self, env_in_pool: int, made: Any) -> Description:
+        """In full for every env, since the server compares their spaces."""
+        self._load_restart_on()
+        return {
+            "observation_space": describe_in_full(made.observation_space, is_action=False),
+            "action_space": describe_in_full(made.action_space, is_action=True),
+            "metadata": portable(made.metadata, self.dumps),
+            "render_mode": made.render_mode,
+        }
+
+
+def _plan(options: dict[str, Any]) -> Plan:
+    """The options are those that net/session.c writes."""
+    _checkpoint.use_data_only()
+    first = options["first_env"]
+    # So that factories draw the same again on another server.
+    np.random.seed(options["seed"])
+    return Plan(
+        # Nothing in the plan is pickled, and NumPy is loaded already.
+        method="fork",
+        factories=[
+            functools.partial(_make, options["env"], options["options"], env)
+            for env in range(first, first + options["num_envs"])
+        ],
+        restart_on=options["restart_on"],
+        registrations=[],
+        environment=_environment.for_workers(),
+        variables=[{}] * options["num_workers"],
+        shares_imports=options["num_workers"] > 2,
+        entropy=options["seed"],
+        argv=sys.argv,
+        authkey=os.urandom(32),
+        replay=options["replay"],
+        secret=hashlib.sha256(options["entropy"]).digest()[:8],
+        host=_ServedHost,
+    )
+
+
+def main() -> NoReturn:
+    _supervisor.main(_plan)
