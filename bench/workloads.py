@@ -80,7 +80,8 @@ def python_peers(num_envs: int) -> tuple[Contender, ...]:
             "pufferlib.python_envs",
             tuple({"num_workers": count} for count in counts),
             "pufferlib",
-            note="It returns its shared buffer, not a copy, and does not batch infos. Its envs run on NumPy 1.",
+            note="It returns its shared buffer, not a copy, and does not batch infos. "
+            "Its envs run on NumPy 1.",
         ),
     )
 
