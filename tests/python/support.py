@@ -181,6 +181,6 @@ def assert_same_run(ours, theirs, steps, same=assert_identical, seed=3):
         same(ours.step(actions), expected)
         done = expected[2] | expected[3]
         finished += done.sum()
-        if done.any() and theirs.metadata["autoreset_mode"].value == "Disabled":
+        if done.any() and ours.metadata["autoreset_mode"].value == "Disabled":
             same(*(envs.reset(options={"reset_mask": done}) for envs in (ours, theirs)))
     return finished

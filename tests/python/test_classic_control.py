@@ -10,6 +10,7 @@ import pytest
 
 import vecenv
 from support import assert_identical, assert_same_run, kill_worker
+from versions import in_mode
 
 ACROBOT, CARTPOLE, CAR, CONTINUOUS_CAR, PENDULUM = TASKS = (
     "Acrobot-v1",
@@ -96,7 +97,7 @@ def test_a_few_envs_get_one_worker_by_default(closing, task):
 @each_task
 def test_random_play_in_each_autoreset_mode(pair, task, mode):
     count = 75 if task == CARTPOLE else 7
-    options = {"vector_kwargs": {"autoreset_mode": mode}, "max_episode_steps": 25}
+    options = {"vector_kwargs": in_mode(mode), "max_episode_steps": 25}
     assert assert_same_run(*pair(task, count, 2, **options), 80, comparison(task)) >= 3 * count
 
 
@@ -127,7 +128,7 @@ def test_every_episode_starts_in_exactly_the_same_state(pair, task):
     ],
 )
 def test_reaching_the_goal(pair, task, options):
-    ours, theirs = pair(task, 5, vector_kwargs={"autoreset_mode": "SameStep"}, **options)
+    ours, theirs = pair(task, 5, vector_kwargs=in_mode("SameStep"), **options)
     terminated, _ = drive_both(task, ours, theirs, 300)
     assert terminated >= 3
     assert_same_states(ours, theirs)

@@ -25,6 +25,7 @@ from support import (
     once,
     wait_until,
 )
+from versions import in_mode
 
 
 def row_of(value, row):
@@ -39,7 +40,7 @@ class Twins:
 
     def __init__(self, factory, count, mode):
         self.envs = [
-            gymnasium.vector.SyncVectorEnv([factory], autoreset_mode=mode) for _ in range(count)
+            gymnasium.vector.SyncVectorEnv([factory], **in_mode(mode)) for _ in range(count)
         ]
         self.expected = {}
         self.turns = collections.Counter()

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import vecenv
 from support import assert_identical, assert_same_run
+from versions import REFERENCE_MODES, in_mode
 
 DTYPES = [
     "uint8",
@@ -107,14 +108,14 @@ def in_key_order(value):
     observation_space=nested_spaces,
     action_space=nested_spaces,
     infos=st.dictionaries(keys, info_kinds, max_size=4),
-    mode=st.sampled_from(["NextStep", "SameStep", "Disabled"]),
+    mode=st.sampled_from(REFERENCE_MODES),
     num_envs=st.integers(1, 5),
     num_workers=st.sampled_from([None, 1, 2, 3]),
     copies=st.booleans(),
 )
 def test_against_sync(observation_space, action_space, infos, mode, num_envs, num_workers, copies):
     factories = [functools.partial(Generated, observation_space, action_space, infos)] * num_envs
-    theirs = gymnasium.vector.SyncVectorEnv(factories, autoreset_mode=mode)
+    theirs = gymnasium.vector.SyncVectorEnv(factories, **in_mode(mode))
     ours = vecenv.AsyncVectorEnv(
         factories, context="fork", copy=copies, autoreset_mode=mode, num_workers=num_workers
     )

@@ -1,10 +1,10 @@
 """A run whose workers are killed gives the same data as one that was left alone."""
 
+import contextlib
 import mmap
 import random
 import subprocess
 
-import ale_py
 import gymnasium
 import numpy as np
 import pytest
@@ -12,8 +12,12 @@ from gymnasium import spaces, wrappers
 
 import vecenv
 from support import ROOT, Counter, assert_identical, be_killed, kill_worker
+from versions import needs
 
-gymnasium.register_envs(ale_py)
+with contextlib.suppress(ModuleNotFoundError):
+    import ale_py
+
+    gymnasium.register_envs(ale_py)
 
 PHASES = ("start", "idle", "reset", "step", "call", "replay")
 NUM_ENVS = 3
@@ -156,6 +160,13 @@ OTHER_FACTORIES = {
     "Reacher": short("Reacher-v5"),
     "preprocessed Breakout": preprocessed_breakout,
 }
+# A new Python has no builds of these for a while.
+SIMULATORS = {"LunarLander": "Box2D", "Pong": "ale_py", "preprocessed Breakout": "ale_py"}
+
+
+def each_of(factories):
+    cases = [pytest.param(name, marks=needs(SIMULATORS.get(name))) for name in factories]
+    return pytest.mark.parametrize("name", cases)
 
 
 def comparable(infos):
@@ -217,12 +228,12 @@ def run_with_kills(make, factory, **options):
 
 
 @pytest.mark.parametrize("num_workers", [None, 1])
-@pytest.mark.parametrize("name", FACTORIES)
+@each_of(FACTORIES)
 def test_kills_in_every_phase_change_nothing(make, mode, name, num_workers):
     run_with_kills(make, FACTORIES[name], autoreset_mode=mode, num_workers=num_workers)
 
 
-@pytest.mark.parametrize("name", OTHER_FACTORIES)
+@each_of(OTHER_FACTORIES)
 def test_more_envs(make, name):
     run_with_kills(make, OTHER_FACTORIES[name], num_workers=1)
 

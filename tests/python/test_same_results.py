@@ -10,6 +10,7 @@ from gymnasium.wrappers import vector as wrappers
 import vecenv
 from support import assert_identical, assert_same_run
 from vecenv import _bridge
+from versions import in_mode
 
 ENV_IDS = ["CartPole-v1", "Pendulum-v1", "FrozenLake-v1", "Blackjack-v1", "HalfCheetah-v5"]
 
@@ -40,9 +41,9 @@ def test_frozen_lakes_probabilities_survive_a_siblings_reset(make):
 @pytest.mark.parametrize("num_workers", [None, 2])
 @pytest.mark.parametrize("env_id", ENV_IDS)
 def test_trajectories(make, closing, env_id, mode, num_workers):
-    theirs = gymnasium.vector.AsyncVectorEnv(factories(env_id), context="fork", autoreset_mode=mode)
+    theirs = gymnasium.vector.AsyncVectorEnv(factories(env_id), context="fork", **in_mode(mode))
     ours = make(factories(env_id), autoreset_mode=mode, num_workers=num_workers)
-    assert ours.metadata == closing(theirs).metadata
+    assert ours.metadata == {"autoreset_mode": ours.autoreset_mode, **closing(theirs).metadata}
     assert assert_same_run(ours, theirs, 80) >= 9
 
 
@@ -77,7 +78,7 @@ def test_infos_as_a_list(make):
 def test_make_vec(closing):
     shared = {"wrappers": [gymnasium.wrappers.TimeAwareObservation], "g": 3.0}
     ours = closing(vecenv.make_vec("Pendulum-v1", 5, autoreset_mode="SameStep", **shared))
-    theirs = gymnasium.make_vec("Pendulum-v1", 5, "async", {"autoreset_mode": "SameStep"}, **shared)
+    theirs = gymnasium.make_vec("Pendulum-v1", 5, "async", in_mode("SameStep"), **shared)
     assert assert_same_run(ours, closing(theirs), 210) == 5
     assert repr(ours) == "AsyncVectorEnv(Pendulum-v1, num_envs=5)"
     assert assert_same_run(closing(vecenv.make_vec(ours.spec)), theirs, 210) == 5
