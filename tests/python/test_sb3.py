@@ -219,7 +219,10 @@ def test_by_default_it_uses_a_forkserver_and_envs_may_differ_in_bounds(closing):
 
 @pytest.mark.skipif(not HAS_TORCH, reason="needs torch; see `make test-integrations`")
 def test_ppo_learns_the_same_weights_through_kills(pair):
+    import torch
     from stable_baselines3 import PPO
+
+    torch.set_num_threads(1)
 
     def train(envs, kills):
         def callback(variables, _):
@@ -227,8 +230,8 @@ def test_ppo_learns_the_same_weights_through_kills(pair):
                 os.kill(envs.worker_pids[1], signal.SIGKILL)
             return True
 
-        model = PPO("MlpPolicy", envs, n_steps=128, seed=0, device="cpu").learn(1536, callback)
-        return model.policy.parameters_to_vector()
+        model = PPO("MlpPolicy", envs, n_steps=128, n_epochs=2, seed=0, device="cpu")
+        return model.learn(1536, callback).policy.parameters_to_vector()
 
     ours, theirs = pair("CartPole-v1")
     assert_identical(train(ours, True), train(theirs, False))
