@@ -1,6 +1,6 @@
 # Targets for working on vecenv. Each installs what it needs.
 
-.PHONY: venv demo soak test test-c test-python test-sanitizers lint format criterion
+.PHONY: venv demo soak test test-c test-python test-sanitizers lint format criterion zeromq
 
 JOBS := $(shell nproc)
 VENV_PYTHON := $(VENV)/bin/python
@@ -19,7 +19,11 @@ $(VENV)/develops: $(VENV)/runs
 $(VENV)/peers: | $(VENV)/develops
 	$(VENV_PYTHON) -m pip install --quiet --no-deps --target $@ stable-baselines3==2.9.2
 
-venv: $(VENV)/develops $(VENV)/peers ## make the virtual environment for development
+# Without these, the build leaves out the network's programs.
+zeromq:
+	@scripts/system-packages gcc libzmq3-dev libsodium-dev
+
+venv: zeromq $(VENV)/develops $(VENV)/peers ## make the virtual environment for development
 	@$(MAKE) --no-print-directory -s -j$(JOBS) package
 
 demo: $(VENV)/runs ## step real envs, kill a worker, and compare speeds
@@ -32,11 +36,12 @@ soak: venv ## survive 10,000 random faults, and check every transition
 test: venv ## run the C tests and the Python tests
 	@$(MAKE) --no-print-directory test-c test-python -j1
 
-test-python: venv ## run the Python tests
+test-python: venv ## run the Python tests; PYTEST holds arguments for pytest
 	@scripts/system-packages pkg-config
-	$(VENV_PYTHON) -m pytest
+	$(VENV_PYTHON) -m pytest $(PYTEST)
 
 include tests/oom/oom.mk
+include tests/packaging/packaging.mk
 include bench/bench.mk
 
 # The C tests
@@ -91,8 +96,8 @@ test-sanitizers: criterion ## run the C tests under ASan and UBSan, and the ring
 	LSAN_OPTIONS=suppressions=$(CURDIR)/tests/c/leaks.supp:print_suppressions=0 \
 	setarch -R build/address/c-tests; status=$$?; ! grep -sh '' $(REPORT).* && exit $$status
 
-C_FILES := $(wildcard $(addsuffix /*.[ch],include/vecenv ipc runtime envs python/bridge examples \
-	bench tests/c tests/c/plugins tests/c/programs tests/oom))
+C_FILES := $(wildcard $(addsuffix /*.[ch],include/vecenv ipc runtime net envs python/bridge \
+	examples bench tests/c tests/c/plugins tests/c/programs tests/fuzz tests/oom))
 
 lint: venv criterion ## run clang-format, clang-tidy, ruff and mypy
 	$(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)

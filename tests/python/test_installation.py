@@ -1,4 +1,4 @@
-"""What a newcomer runs: the installs, the examples and the docs' code."""
+"""What a newcomer runs: `make install`, the examples and the docs' code."""
 
 import os
 import re
@@ -35,20 +35,25 @@ def test_the_demo():
     assert "WorkerKilledError" in output and len(re.findall(r"\dx\n", output)) == 3
 
 
-@pytest.mark.timeout(600)
-def test_pip_install_gives_a_whole_package():
-    shell(f"'{sys.executable}' -m pip install --quiet --no-deps --target site '{ROOT}'")
-    Path("use.py").write_text(
-        "import psutil, vecenv\n"
-        "vecenv.make_vec('CartPole-v1', context='spawn').reset()\n"
-        "envs = vecenv.make_vec('native/CartPole-v1')\n"
-        "print(vecenv.__file__, psutil.Process(envs.worker_pids[0]).exe(), sep='\\n')\n"
-        "print(vecenv.get_include())"
-    )
-    site = Path("site").resolve()
-    paths = shell(f"'{sys.executable}' use.py", PYTHONPATH=str(site)).splitlines()
-    assert [site in Path(path).parents for path in paths] == [True] * 3
-    shell(f"cc -shared -fPIC '{ROOT}/examples/corridor.c' -I'{paths[2]}' -o corridor.so")
+@pytest.mark.parametrize(
+    ("pretence", "message"),
+    [
+        ("sys.platform = 'darwin'", "needs CPython on Linux"),
+        ("sys.implementation.name = 'pypy'", "needs CPython on Linux"),
+        ("sysconfig.get_config_vars()['Py_GIL_DISABLED'] = 1", "not support free-threaded"),
+    ],
+)
+def test_an_import_that_cannot_work_is_refused(pretence, message):
+    output = run_script(f"""
+        import numpy, sys, sysconfig
+        {pretence}
+        try:
+            import vecenv
+        except ImportError as error:
+            print(error)
+        assert "libvecenv" not in open("/proc/self/maps").read()
+    """)
+    assert message in output
 
 
 @pytest.mark.timeout(600)

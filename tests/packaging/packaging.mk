@@ -1,0 +1,76 @@
+# The distributions, and the tests that need virtual environments of their own.
+
+.PHONY: dist wheel test-dist test-oldest test-newest test-integrations
+
+OLDEST_PYTHON := 3.9
+NEWEST_PYTHON := 3.15
+OTHERS := $(VENV)/others
+TOOLS := $(OTHERS)/tools/bin/python
+PIP_INSTALL := -m pip install --quiet
+
+$(OTHERS)/tools/installed: tests/packaging/tools.txt
+	@scripts/system-packages --for $(PYTHON) gcc python3-dev python3-venv
+	$(PYTHON) -m venv --clear $(@D)
+	$(TOOLS) $(PIP_INSTALL) --requirement $<
+	@touch $@
+
+wheel: dist
+
+# The wheel is built from the sdist, which shows that nothing is missing from that.
+dist: zeromq $(OTHERS)/tools/installed ## build the sdist and the manylinux wheel, in dist/
+	rm -rf build/dist dist/vecenv-*
+	MAKEFLAGS= $(TOOLS) -m build --outdir build/dist
+	install -D -m 644 -t dist build/dist/*.tar.gz
+	$(TOOLS) scripts/repair_wheel.py build/dist/*.whl dist
+
+test-dist: dist ## install from the wheel, the sdist and git, and run the README's first example
+	@scripts/system-packages git
+	$(TOOLS) -m pytest tests/packaging $(PYTEST)
+
+# The same wheel, under the oldest and the newest of all that it works with.
+
+STACK_TESTS ?= $(patsubst %,tests/python/test_%.py,same_results legacy)
+
+make-stack-venv = python=$$(scripts/find-python $(1) $(abspath $(OTHERS))/python-$(1)) && \
+	"$$python" -m venv --clear $(@D)
+
+$(OTHERS)/oldest/installed: tests/packaging/oldest.txt tests/packaging/oldest-tools.txt
+	$(call make-stack-venv,$(OLDEST_PYTHON))
+	$(@D)/bin/python $(PIP_INSTALL) --requirement tests/packaging/oldest-tools.txt
+	$(@D)/bin/python $(PIP_INSTALL) --no-build-isolation --requirement $<
+	@touch $@
+
+$(OTHERS)/newest/installed: tests/packaging/newest.txt tests/packaging/packaging.mk
+	$(call make-stack-venv,$(NEWEST_PYTHON))
+	$(@D)/bin/python $(PIP_INSTALL) --requirement $<
+	@touch $@
+
+test-oldest: ## test the wheel with Python 3.9, Gymnasium 1.0, NumPy 1.23 and gym 0.21
+test-newest: ## test the wheel with the newest of each
+test-oldest test-newest: test-%: dist $(OTHERS)/%/installed
+	$(OTHERS)/$*/bin/python -m pip uninstall --quiet --quiet --yes vecenv
+	$(OTHERS)/$*/bin/python $(PIP_INSTALL) dist/vecenv-*.whl --requirement tests/packaging/$*.txt
+	$(OTHERS)/$*/bin/python -m pytest $(STACK_TESTS) $(PYTEST)
+
+# NAME.txt lists what test_NAME.py needs. That file is beside it, or else among the Python tests.
+
+INTEGRATIONS := $(basename $(notdir $(wildcard tests/integrations/*.txt)))
+INTEGRATION_TARGETS := $(addprefix test-integration-,$(INTEGRATIONS))
+.PHONY: $(INTEGRATION_TARGETS)
+
+test-integrations: ## test with torch, Stable-Baselines3 and other heavy packages; ONLY=NAME picks
+	$(if $(filter-out $(INTEGRATIONS),$(ONLY)),$(error ONLY takes any of: $(INTEGRATIONS)))
+	@$(MAKE) --no-print-directory -k $(addprefix test-integration-,$(or $(ONLY),$(INTEGRATIONS)))
+
+$(INTEGRATIONS:%=$(OTHERS)/with-%/installed): $(OTHERS)/with-%/installed: \
+		tests/integrations/%.txt pyproject.toml | zeromq
+	@scripts/system-packages --for $(PYTHON) python3-dev python3-venv
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP_INSTALL) --editable . --requirement $< \
+		hypothesis psutil pytest pytest-timeout
+	@touch $@
+
+$(INTEGRATION_TARGETS): test-integration-%: $(OTHERS)/with-%/installed
+	@$(MAKE) --no-print-directory -s -j$(JOBS) package
+	$(<D)/bin/python -m pytest $(PYTEST) \
+		$(firstword $(wildcard tests/integrations/test_$*.py) tests/python/test_$*.py)
