@@ -1,3 +1,4 @@
+import re
 import resource
 
 import psutil
@@ -17,6 +18,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
+# They last as long as Python. From 3.14 on, Gymnasium's own class starts the second.
+DAEMONS = re.compile(r"multiprocessing\.(resource_tracker|forkserver)")
+
 
 @pytest.fixture
 def closing():
@@ -27,9 +31,7 @@ def closing():
     processes = set(psutil.Process().children(recursive=True)) - before
     for envs in pools:
         envs.close()
-    left = [
-        p for p in processes if not is_gone(p.pid) and "resource_tracker" not in str(p.cmdline())
-    ]
+    left = [p for p in processes if not is_gone(p.pid) and not DAEMONS.search(str(p.cmdline()))]
     assert not left
 
 
