@@ -1,6 +1,6 @@
 # The distributions, and the tests that need virtual environments of their own.
 
-.PHONY: dist wheel test-dist test-oldest test-newest test-integrations
+.PHONY: dist test-dist test-oldest test-newest test-integrations
 
 OLDEST_PYTHON := 3.9
 NEWEST_PYTHON := 3.15
@@ -13,8 +13,6 @@ $(OTHERS)/tools/installed: tests/packaging/tools.txt
 	$(PYTHON) -m venv --clear $(@D)
 	$(TOOLS) $(PIP_INSTALL) --requirement $<
 	@touch $@
-
-wheel: dist
 
 # The wheel is built from the sdist, which shows that nothing is missing from that.
 dist: zeromq $(OTHERS)/tools/installed ## build the sdist and the manylinux wheel, in dist/
@@ -50,6 +48,7 @@ test-newest: ## test the wheel with the newest of each
 test-oldest test-newest: test-%: dist $(OTHERS)/%/installed
 	$(OTHERS)/$*/bin/python -m pip uninstall --quiet --quiet --yes vecenv
 	$(OTHERS)/$*/bin/python $(PIP_INSTALL) dist/vecenv-*.whl --requirement tests/packaging/$*.txt
+	$(OTHERS)/$*/bin/python tests/packaging/remote_use.py $(abspath $(OTHERS))/$*/bin/vecenv-server
 	$(OTHERS)/$*/bin/python -m pytest $(STACK_TESTS) $(PYTEST)
 
 # NAME.txt lists what test_NAME.py needs. That file is beside it, or else among the Python tests.

@@ -80,17 +80,37 @@ def assert_works(venv, package):
     run("cc", "-shared", "-fPIC", ROOT / "examples/corridor.c", "-I", include, "-o", "corridor.so")
 
 
-def test_the_wheel_needs_no_compiler(venv, install):
-    assert_works(venv, install(WHEEL, PATH=""))
+def assert_serves(venv, package):
+    """Returns the folders that the gateway and the server took libzmq from."""
+    script = Path(__file__).with_name("remote_use.py")
+    output = run(venv / "bin/python", script, "vecenv-server", PATH=str(venv / "bin"))
+    programs, libraries = zip(*(map(Path, line.split()) for line in output.splitlines()))
+    assert programs == (package / "_lib/vecenv-gateway", package / "_lib/vecenv-server")
+    return {library.parent for library in libraries}
+
+
+def test_the_wheel_needs_no_compiler_and_no_libzmq(venv, install):
+    package = install(WHEEL, PATH="")
+    assert_works(venv, package)
+    assert assert_serves(venv, package) == {package.with_name("vecenv.libs")}
 
 
 # Unoptimized, to build faster: the wheel is the optimized build of the same sources.
-def test_the_sdist(venv, install):
-    assert_works(venv, install(SDIST, CFLAGS="-O0"))
+@pytest.mark.parametrize("source", [SDIST, f"git+{ROOT.as_uri()}"], ids=["sdist", "git"])
+def test_an_install_from_source(venv, install, source):
+    package = install(source, CFLAGS="-O0")
+    assert_works(venv, package)
+    assert_serves(venv, package)
 
 
-def test_a_git_url(venv, install):
-    assert_works(venv, install(f"git+{ROOT.as_uri()}", CFLAGS="-O0"))
+def test_without_libzmq_local_pools_work_and_the_rest_says_what_it_needs(venv, install):
+    Path("zmq.h").write_text("#error as if it were absent\n")
+    assert_works(venv, install(SDIST, CFLAGS="-O0", CPPFLAGS=f"-I{Path.cwd()}"))
+    client = "import vecenv; vecenv.RemoteVectorEnv('ipc://absent')"
+    for command in ([venv / "bin/vecenv-server", "--help"], [venv / "bin/python", "-c", client]):
+        attempt = subprocess.run(command, env={"PATH": ""}, capture_output=True, text=True)
+        assert attempt.returncode == 1
+        assert "Install libzmq3-dev and libsodium-dev" in attempt.stderr
 
 
 def test_the_wheel_is_for_every_python_and_needs_only_the_base_system():
@@ -102,6 +122,15 @@ def test_the_wheel_is_for_every_python_and_needs_only_the_base_system():
     base = r"ld-linux|lib(c|dl|m|pthread|rt|resolv|gcc_s|stdc\+\+)\.so"
     assert "libc.so.6" in outside
     assert [name for name in outside if not re.match(base, name)] == []
+
+
+def test_each_bundled_library_comes_with_its_terms():
+    zipfile.ZipFile(WHEEL).extractall()
+    (folder,) = Path().glob("*.dist-info/licenses/bundled")
+    packages = dict(re.findall(r"(?m)^(\S+): (\S+), from", (folder / "README").read_text()))
+    assert set(packages) == set(os.listdir("vecenv.libs"))
+    assert all((folder / package / "copyright").exists() for package in packages.values())
+    assert "libzmq5" in packages.values()
 
 
 def is_elf(path):

@@ -57,7 +57,7 @@ def test_an_import_that_cannot_work_is_refused(pretence, message):
 
 
 @pytest.mark.timeout(600)
-def test_make_install_serves_the_c_examples(closing):
+def test_make_install_serves_the_c_examples_and_gives_the_server(closing):
     prefix = Path("prefix").resolve()
     shell(f"make -s -C '{ROOT}' install PREFIX='{prefix}'")
     variables = {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig"}
@@ -71,6 +71,13 @@ def test_make_install_serves_the_c_examples(closing):
     envs = closing(vecenv.make_vec("corridor.so", 2, length=2))
     envs.reset()
     assert [envs.step([1, 0])[1].tolist() for _ in range(2)] == [[0, 0], [1, 0]]
+
+    server = prefix / "bin/vecenv-server"
+    script = ROOT / "tests/packaging/remote_use.py"
+    assert str(server) in shell(
+        f"'{sys.executable}' '{script}' '{server}' --python '{sys.executable}'"
+    )
+    assert (prefix / "bin/vecenv-gateway").exists()
 
     needed = re.findall(r"NEEDED\s+(\S+)", shell(f"objdump -p '{prefix}/lib/libvecenv.so'"))
     assert all(re.match(r"(lib(c|dl|rt|pthread)\.so|ld-linux)", name) for name in needed)
