@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from typing import Any, Callable
 
-from workloads import LIMIT
+from workloads import LIMIT, PACKED
 
 Record = dict[str, Any]
 Figure = Callable[[Record], float]
@@ -57,6 +57,7 @@ def summarize(workload: Record, contender: Record) -> Record:
         "steps_per_second": spread_of(speed, contender),
         "ratio": ratio_of(speed, contender, baseline),
         "share_of_limit": ratio_of(speed, contender, named.get(LIMIT.name)),
+        "share_of_local": ratio_of(speed, contender, named.get(PACKED.name)),
         "cpu_seconds_per_million": spread_of(
             lambda turn: 1e6 * turn["cpu_seconds"] / turn["steps"], contender
         ),

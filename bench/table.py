@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from rich import box
@@ -42,6 +43,15 @@ def _speed_cells(contender: Record) -> dict[str, str]:
     }
 
 
+def _network_cells(contender: Record) -> dict[str, str]:
+    cells, summary = _speed_cells(contender), contender["summary"]
+    del cells["of limit"]
+    cells["of local"] = _median(summary["share_of_local"], ".1%")
+    if shape := contender["task"]["env_kwargs"].get("shape"):
+        cells["MB/s"] = _median(summary["steps_per_second"], ",.0f", math.prod(shape) / 1e6)
+    return cells
+
+
 def _scaling_cells(contender: Record) -> dict[str, str]:
     summary = contender["summary"]
     return {
@@ -72,7 +82,7 @@ def _remark(contender: Record) -> str:
 
 
 def print_table(workload: Record) -> None:
-    by_group = {"scaling": _scaling_cells, "start-up": _start_up_cells}
+    by_group = {"scaling": _scaling_cells, "start-up": _start_up_cells, "network": _network_cells}
     cells_of = by_group.get(workload["group"], _speed_cells)
     contenders = workload["contenders"]
     rows = {each["name"]: cells_of(each) for each in contenders if not each["failure"]}

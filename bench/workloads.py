@@ -151,6 +151,13 @@ def scaling() -> Workload:
     return Workload(title, "scaling", task_of(base), (first, *grown))
 
 
+def over_loopback(name: str, task: Task, *others: Contender) -> Workload:
+    remote = Contender("vecenv, remote", "network.through_a_server")
+    with_keys = replace(given(remote, has_keys=True), name="vecenv, remote with keys")
+    contenders = (ASYNC, PACKED, remote, with_keys, *others)
+    return Workload(f"Over loopback: {name} x {task.num_envs}", "network", task, contenders)
+
+
 def start_up_by_fork(name: str, env: str) -> Workload:
     contenders = tuple(given(contender, context="fork") for contender in (ASYNC, EACH, PACKED))
     return Workload(f"Start-up by fork: {name} x 64", "start-up", Task(env, 64), contenders)
@@ -169,6 +176,10 @@ WORKLOADS = (
     python_envs("Pong", Task("ale_py:ALE/Pong-v5", 8), True),
     native_cartpoles(64),
     native_cartpoles(4096),
+    over_loopback("CartPole", Task("CartPole-v1", 64)),
+    over_loopback(
+        "4x84x84 frames", SMALL_FRAMES.task, Contender("bare ZeroMQ", "network.bare_zeromq")
+    ),
     first_ready(),
     scaling(),
     start_up_by_fork("CartPole", "CartPole-v1"),

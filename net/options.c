@@ -81,6 +81,7 @@ static const struct flag {
     {"python", FLAG_TEXT, AT(python), "PROGRAM", "for Python envs; it must have vecenv (python3)"},
     {"no-trial", FLAG_ON, AT(skips_check), NULL, "do not build one of each env before serving"},
     {"This program", FLAG_HEADING, 0, NULL, NULL},
+    {"until-eof", FLAG_ON, AT(stops_at_eof), NULL, "also stop when standard input ends"},
     {"help", FLAG_HELP, 0, NULL, "show this"},
     {"version", FLAG_VERSION, 0, NULL, "show its release and the protocol's version"},
 };

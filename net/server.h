@@ -28,6 +28,7 @@ typedef struct server_options {
     const char *seal_file;
     bool is_insecure;
     bool skips_check;
+    bool stops_at_eof;
     uint32_t max_envs;
     uint32_t max_clients;
     uint64_t max_message;

@@ -128,11 +128,12 @@ static void tick(server *self, double elapsed)
 
 static void serve(server *self, int signals)
 {
-    enum { ROUTER, GATE, POKE, SIGNALS, COUNT };
+    enum { ROUTER, GATE, POKE, SIGNALS, INPUT, COUNT };
     struct pollfd watched[COUNT] = {{self->router.descriptor, POLLIN, 0},
                                     {self->gate.descriptor, POLLIN, 0},
                                     {self->poke, POLLIN, 0},
-                                    {signals, POLLIN, 0}};
+                                    {signals, POLLIN, 0},
+                                    {self->options.stops_at_eof ? STDIN_FILENO : -1, POLLIN, 0}};
     pthread_mutex_lock(&self->lock);
     for (double ticked = clock_now(); !self->is_stopping || self->sessions;) {
         double left = ticked + (self->sessions ? busy_tick : idle_tick) - clock_now();
@@ -147,6 +148,12 @@ static void serve(server *self, int signals)
         }
         if (watched[SIGNALS].revents && take_signal(signals)) {
             stop(self);
+        }
+        if (watched[INPUT].revents && read(STDIN_FILENO, (char[256]){0}, 256) <= 0) {
+            watched[INPUT].fd = -1;
+            if (!self->is_stopping) {
+                stop(self);
+            }
         }
         if (watched[GATE].revents || self->gate.has_input) {
             gate_answer(self);

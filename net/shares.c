@@ -313,6 +313,8 @@ static void take_refusal(gateway *self, share *own, fields *header)
                      "the server at %s %s", own->host->endpoint, how.data);
     }
     share_lose(self, own, how.data);
+    /* That server is closing the envs already, which disowning them would cut short. */
+    own->last_host = NULL;
 }
 
 /* A pong comes after all that was sent before it, so whatever it shows to be missing is lost. */

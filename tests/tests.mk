@@ -37,9 +37,10 @@ test: venv ## run the C tests and the Python tests
 	@$(MAKE) --no-print-directory test-c test-python -j1
 
 test-python: venv ## run the Python tests; PYTEST holds arguments for pytest
-	@scripts/system-packages pkg-config
+	@scripts/system-packages pkg-config iproute2
 	$(VENV_PYTHON) -m pytest $(PYTEST)
 
+include tests/fuzz/fuzz.mk
 include tests/oom/oom.mk
 include tests/packaging/packaging.mk
 include bench/bench.mk
@@ -48,7 +49,7 @@ include bench/bench.mk
 
 SABOTAGE := $(foreach name,malloc calloc realloc free strdup strndup mmap fork memfd_create \
 	socketpair posix_fallocate pthread_create posix_spawnp,-Wl,--wrap=$(name))
-TEST_OBJECTS := $(call objects,$(wildcard tests/c/*.c envs/*.c))
+TEST_OBJECTS := $(call objects,$(wildcard tests/c/*.c envs/*.c) net/keys.c net/vetting.c net/wire.c)
 TEST_PLUGINS := $(patsubst tests/c/plugins/%.c,$(BUILD)/%.so,$(wildcard tests/c/plugins/*.c))
 WATCHED_SOURCES := $(wildcard runtime/worker.c runtime/worker_port.c runtime/native.c runtime/replay.c \
 	runtime/checkpoints.c ipc/ring.c ipc/stream.c envs/synthetic.c)
@@ -65,10 +66,10 @@ $(TEST_PLUGINS): $(BUILD)/%.so: $(BUILD)/tests/c/plugins/%.o
 	$(LINK) -shared $< -o $@
 
 $(BUILD)/c-tests: $(TEST_OBJECTS) $(LIBRARY_OBJECTS) | $(BUILD)/vecenv-worker \
-		$(BUILD)/sabotaged-worker $(TEST_PLUGINS)
-	$(LINK) $(SABOTAGE) $^ $(LIBC) -lm -lcriterion -o $@
+		$(BUILD)/sabotaged-worker $(TEST_PLUGINS) $(BUILD)/vecenv-server $(BUILD)/vecenv-gateway
+	$(LINK) $(SABOTAGE) $^ $(LIBC) $(NET_LIBRARIES) -lm -lcriterion -o $@
 
-criterion:
+criterion: zeromq
 	@scripts/system-packages gcc libcriterion-dev
 
 test-c: criterion ## run the C tests

@@ -45,3 +45,10 @@ __all__ = [
 for _name in __all__:
     globals()[_name].__module__ = __name__
 del _name
+
+
+def __getattr__(name: str) -> object:
+    """These import heavy packages, so they wait until they are asked for."""
+    if name not in ("legacy", "ray", "sb3"):
+        raise AttributeError(f"module 'vecenv' has no attribute {name!r}")
+    return __import__(f"vecenv.{name}", fromlist=["_"])

@@ -37,7 +37,7 @@ def flush_streams() -> None:
             stream.flush()
 
 
-def _register(registrations: list[bytes]) -> None:
+def register(registrations: list[bytes]) -> None:
     if registrations:
         # An env's own package may register it once more when it is imported.
         warnings.filterwarnings("ignore", message=".*Overriding environment")
@@ -100,7 +100,7 @@ class EnvHost:
         with self._around_first() if env == 0 else contextlib.nullcontext():
             if env == 0:
                 _random_streams.before_factories(plan, seat)
-                _register(plan.registrations)
+                register(plan.registrations)
             made = self._make(env, seat.restarts > 0 or self.is_alone)
         self._adopt(made)
         if env == seat.env_count - 1:

@@ -66,7 +66,13 @@ class _FactoryPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
 
-def _pickled_factories(env_fns: Sequence[Any]) -> list[bytes]:
+def check_factories(env_fns: Sequence[Any]) -> None:
+    for index, factory in enumerate(env_fns):
+        if not callable(factory):
+            raise TypeError(f"`env_fns[{index}]` must be a function that makes an env: {factory!r}")
+
+
+def pickled_factories(env_fns: Sequence[Any]) -> list[bytes]:
     by_identity: dict[int, bytes] = {}
     factories = list(env_fns)
     with _as_if_spawning():
@@ -78,7 +84,7 @@ def _pickled_factories(env_fns: Sequence[Any]) -> list[bytes]:
     return [by_identity[id(factory)] for factory in factories]
 
 
-def _pickled_registrations() -> list[bytes]:
+def pickled_registrations() -> list[bytes]:
     pickled = []
     for spec in gymnasium.registry.values():
         entry_point = spec.entry_point
@@ -95,10 +101,10 @@ def _recipe(plan: Plan) -> dict[str, Any]:
     if plan.method != "fork":
         return _crash_records.recipe_of(plan, plan.factories, plan.registrations)
     try:
-        factories = _pickled_factories(plan.factories)
+        factories = pickled_factories(plan.factories)
     except Exception as error:
         raise TypeError(f"`crash_dir` needs factories that can be pickled: {error}") from error
-    return _crash_records.recipe_of(plan, factories, _pickled_registrations())
+    return _crash_records.recipe_of(plan, factories, pickled_registrations())
 
 
 def _each_workers_variables(worker_env: WorkerEnv, num_workers: int) -> list[Variables]:
@@ -146,14 +152,12 @@ def launch(
             raise ValueError("The workers of a native env must all have the same `worker_env`.")
         return launch_program(Pool(settings, env_fns.options), [], common)
 
-    for index, factory in enumerate(env_fns):
-        if not callable(factory):
-            raise TypeError(f"`env_fns[{index}]` must be a function that makes an env: {factory!r}")
+    check_factories(env_fns)
     plan = Plan(
         method=method,
-        factories=list(env_fns) if method == "fork" else _pickled_factories(env_fns),
+        factories=list(env_fns) if method == "fork" else pickled_factories(env_fns),
         restart_on=restart_on if method == "fork" else cloudpickle.dumps(restart_on),
-        registrations=[] if method == "fork" else _pickled_registrations(),
+        registrations=[] if method == "fork" else pickled_registrations(),
         environment=_environment.for_workers(),
         variables=variables,
         # The first worker keeps its own copy of the imports, so two workers would gain nothing.

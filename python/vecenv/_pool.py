@@ -90,6 +90,12 @@ class _Lifetime:
             self._shut_down(-1.0)
             raise
 
+    def replace_server(self, gone: str, added: str) -> None:
+        """For a remote pool, from any thread. Either may be ""."""
+        with self.lock:
+            if not self.is_closing:
+                _bridge.replace_server(self._handle, gone.encode(), added.encode())
+
     def _shut_down(self, grace: float) -> None:
         with self.lock:
             _bridge.shut_down(self._handle, grace)

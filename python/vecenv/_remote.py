@@ -96,8 +96,3 @@ class RemoteVectorEnv(AsyncVectorEnv):
         is_native = "metadata" not in descriptions[0]
         self.num_workers = _bridge.adopt_remote(self._pool.handle, is_native)
         return [_batching.described_traits(descriptions[0])] * self.num_envs, is_native
-
-    def _replace_server(self, gone: str, added: str) -> None:
-        """From any thread. Either may be ""."""
-        with self._pool.lifetime.lock:
-            _bridge.replace_server(self._pool.handle, gone.encode(), added.encode())

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from vecenv import _bridge
+from vecenv import _arguments, _bridge
+
+_SECONDS = ("start_timeout", "reset_timeout", "step_timeout", "heartbeat_timeout", "stall_warning")
 
 
 def command() -> list[str]:
@@ -18,6 +20,32 @@ def command() -> list[str]:
             "libsodium-dev, and then vecenv again."
         )
     return [str(program), "--python", sys.executable]
+
+
+def _flags_for(name: str, value: Any) -> list[str]:
+    flag = "--" + name.replace("_", "-")
+    if name in _SECONDS:
+        return [f"{flag}={_arguments.seconds(name, value)}"]
+    if name == "max_restarts":
+        return [f"{flag}={_arguments.count(name, value, 0)}"]
+    if name == "memory_limit":
+        return [] if value is None else [f"{flag}={_arguments.size(name, value)}"]
+    if name == "memory_check":
+        return [] if _arguments.flag(name, value) else ["--no-memory-check"]
+    if name == "pin_workers":
+        return [flag] if _arguments.flag(name, value) else []
+    if name != "restart_on":
+        raise TypeError(f"`{name}` is not an option of envs that run under a server.")
+    names = [f"{kind.__module__}:{kind.__qualname__}" for kind in _arguments.exception_types(value)]
+    for own in names:
+        if own.startswith("__main__:") or "<" in own:
+            raise ValueError(f"A server imports the types in `restart_on`, and cannot reach {own}.")
+    return [f"{flag}={own}" for own in names]
+
+
+def flags_for(options: dict[str, Any]) -> list[str]:
+    """From arguments of `AsyncVectorEnv`."""
+    return [flag for name, value in options.items() for flag in _flags_for(name, value)]
 
 
 def main() -> NoReturn:

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import vecenv
+from servers import NATIVE, Server
 from support import is_gone
 
 settings.register_profile(
@@ -44,6 +45,35 @@ def make(closing):
         return closing(vecenv.AsyncVectorEnv(factories, **{"context": "fork", **options}))
 
     return make
+
+
+@pytest.fixture
+def serve(closing):
+    """Starts a server, which must end cleanly when the test does."""
+    started = []
+
+    def serve(env=NATIVE, *flags, **options):
+        started.append(Server(env, *flags, **options))
+        return started[-1]
+
+    yield serve
+    for server in started:
+        server.stop()
+
+
+@pytest.fixture
+def connect(serve):
+    """Makes a pool on one server or a list of them, and closes it before they stop."""
+    pools = []
+
+    def connect(servers, num_envs=4, **options):
+        each = servers if isinstance(servers, list) else [servers]
+        pools.append(vecenv.RemoteVectorEnv([own.endpoint for own in each], num_envs, **options))
+        return pools[-1]
+
+    yield connect
+    for envs in pools:
+        envs.close()
 
 
 @pytest.fixture(params=["fork", "forkserver", "spawn"])

@@ -76,7 +76,7 @@ def test_seeds_and_options(make):
     assert envs.get_attr("options") == ({"x": 2}, {"level": 1}) * 2
 
 
-@pytest.mark.parametrize(("num_workers", "sizes"), [(None, [1] * 5), (2, [2, 3]), (9, [1] * 5)])
+@pytest.mark.parametrize(("num_workers", "sizes"), [(None, [1] * 5), (2, [3, 2]), (9, [1] * 5)])
 def test_packing(make, num_workers, sizes):
     pids = make(Counter, 5, num_workers=num_workers).worker_pids
     assert [pids.count(pid) for pid in dict.fromkeys(pids)] == sizes

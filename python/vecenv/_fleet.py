@@ -1,0 +1,148 @@
+"""Servers in Ray actors, each replaced when it is lost."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import re
+import subprocess
+import sys
+import threading
+from concurrent import futures
+from typing import Any, Callable, NamedTuple
+
+import ray
+
+from vecenv import _server_program, _shipped
+from vecenv._errors import VecEnvError
+
+_RETRY_SECONDS = 1
+_logger = logging.getLogger("vecenv")
+
+
+class Cargo(NamedTuple):
+    shipment: bytes
+    server_key: bytes
+    client_key: bytes
+    flags: list[str]
+
+
+def _held_in_memory(contents: bytes) -> str:
+    """A path that goes when this process does, so that a killed actor leaves no key behind."""
+    descriptor = os.memfd_create("vecenv")
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(contents)
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
+class VecenvServer:
+    """The actor. Ray does not end its children, so the server watches a pipe from it."""
+
+    def start(self, cargo: Cargo) -> str:
+        address = ray.util.get_node_ip_address()
+        cores = int(ray.get_runtime_context().get_assigned_resources().get("CPU", 0))
+        environment = {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            _shipped.VARIABLE: _held_in_memory(cargo.shipment),
+        }
+        # Ray sets it for the actor as a whole, and each worker would take that many.
+        if environment.get("OMP_NUM_THREADS") == str(max(cores, 1)):
+            del environment["OMP_NUM_THREADS"]
+        flags = [
+            *("--env", _shipped.ENV, "--no-trial", "--until-eof", "--num-workers", str(cores)),
+            *("--bind", f"tcp://[{address}]:*" if ":" in address else f"tcp://{address}:*"),
+            *("--key", _held_in_memory(cargo.server_key)),
+            *("--clients", _held_in_memory(cargo.client_key)),
+        ]
+        self._process = subprocess.Popen(
+            [*_server_program.command(), *flags, *cargo.flags],
+            env=environment,
+            stdin=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            errors="replace",
+        )
+        said = ""
+        for line in self._process.stderr or ():
+            if found := re.search(r" ready on (\S+)", line):
+                return found[1]
+            said += line
+        raise VecEnvError(f"The server on {address} did not start. {said}")
+
+    def outlast(self) -> None:
+        """Passes the server's log to Ray, and returns when it has ended."""
+        for line in self._process.stderr or ():
+            sys.stderr.write(line)
+
+
+class Fleet:
+    def __init__(self, cargo: Cargo, count: int, actor_options: dict[str, Any]) -> None:
+        self._kind = ray.remote(VecenvServer).options(
+            **{"scheduling_strategy": "SPREAD", **actor_options, "max_restarts": 0}
+        )
+        self._cargo = ray.put(cargo)
+        self._stopped: futures.Future[None] = futures.Future()
+        self._lock = threading.RLock()
+        self._owner = os.getpid()
+        self._actors: dict[int, Any] = {}
+        # After Ray's own handler, so that it runs first: a later call would start a new cluster.
+        atexit.register(self._stop_replacing)
+        self._starts = [self._place(index) for index in range(count)]
+
+    def _place(self, index: int) -> futures.Future[str]:
+        self._actors[index] = self._kind.remote()
+        started: futures.Future[str] = self._actors[index].start.remote(self._cargo).future()
+        return started
+
+    def endpoints(self, timeout: float) -> list[str]:
+        waiting = futures.wait(self._starts, timeout, futures.FIRST_EXCEPTION).not_done
+        endpoints = [start.result() for start in self._starts if start not in waiting]
+        if waiting:
+            raise VecEnvError(
+                f"Ray placed only {len(endpoints)} of {len(self._starts)} servers in {timeout:g} s "
+                "(placement_timeout). Check that the cluster has room for `actor_options`."
+            )
+        return endpoints
+
+    def keep_up(self, replace: Callable[[str, str], None]) -> None:
+        """Calls `replace(gone, "")` for a loss, and later `replace("", added)`."""
+        for index, start in enumerate(self._starts):
+            arguments = (index, start.result(), replace)
+            threading.Thread(target=self._keep, args=arguments, name="vecenv", daemon=True).start()
+
+    def _keep(self, index: int, endpoint: str, replace: Callable[[str, str], None]) -> None:
+        def place_again() -> futures.Future[str]:
+            ray.kill(self._actors[index])
+            return self._place(index)
+
+        while self._finish(lambda: self._actors[index].outlast.remote().future()):
+            replace(endpoint, "")
+            while (start := self._finish(place_again)) and start.exception():
+                _logger.warning("Ray could not replace a server: %s", start.exception())
+                futures.wait([self._stopped], _RETRY_SECONDS)
+            if start:
+                endpoint = start.result()
+                replace("", endpoint)
+
+    def _finish(self, begin: Callable[[], futures.Future[Any]]) -> futures.Future[Any] | None:
+        """None once the fleet has been stopped, or Ray has."""
+        with self._lock:
+            if self._stopped.done() or not ray.is_initialized():
+                return None
+            task = begin()
+        futures.wait([task, self._stopped], return_when=futures.FIRST_COMPLETED)
+        return None if self._stopped.done() else task
+
+    def _stop_replacing(self) -> None:
+        with self._lock:
+            if not self._stopped.done():
+                self._stopped.set_result(None)
+
+    def stop(self) -> None:
+        if os.getpid() != self._owner:
+            return
+        self._stop_replacing()
+        atexit.unregister(self._stop_replacing)
+        while self._actors and ray.is_initialized():
+            ray.kill(self._actors.popitem()[1])

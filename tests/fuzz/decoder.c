@@ -1,0 +1,92 @@
+/* For libFuzzer: all that reads a message from the network. The input is frames, each after two
+ * bytes of its length. */
+#include <sodium.h>
+#include <stdlib.h>
+
+#include "net/vetting.h"
+
+enum { MOST = 8, ENVS = 2 };
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
+
+/* Whatever is let through must be what a worker can read, with no pickle in it. */
+static void check_command(enum message_kind kind, vecenv_bytes command)
+{
+    journal_entry entry;
+    if (!entry_of_command(kind, command, ENVS, &entry)) {
+        abort();
+    }
+    for (vecenv_bytes value; entry.operands.size > 0;) {
+        if (!vecenv_take(&entry.operands, &value) || !is_plain_value(value, DEEPEST_PLAIN)) {
+            abort();
+        }
+    }
+}
+
+static void read_as_server(fields *item, message *given)
+{
+    static const char *const anything = "*";
+    static vecenv_leaf leaf = {.dtype = VECENV_INT64, .row_size = sizeof(int64_t)};
+    const vecenv_buffer names = {.data = (uint8_t *)&anything, .size = sizeof anything};
+    const rules own = {.env_count = ENVS,
+                       .is_native = field_flag(item, "native"),
+                       .action = &(space){.leaves = &leaf, .leaf_count = 1},
+                       .permits = &(permits){names, names},
+                       .seal = &(seal){0}};
+    size_t op = field_choice(item, "op", command_names, COMMAND_SET_ATTR + 1);
+    vecenv_buffer out = {0};
+    vecenv_bytes past;
+    text problem = {0};
+    if (op == COMMAND_CONFIGURE && message_take_frame(given, &past)) {
+        if (vet_past(&own, past, &out, &problem) == VETTED &&
+            !is_plain_value(buffer_bytes(&out), DEEPEST_PLAIN)) {
+            abort();
+        }
+    } else if (op > COMMAND_CONFIGURE && op <= COMMAND_SET_ATTR &&
+               vet_command(&own, (enum message_kind)op, item, given, &out, &problem) == VETTED) {
+        check_command((enum message_kind)op, buffer_bytes(&out));
+    }
+    vecenv_buffer_free(&out);
+}
+
+static void read_as_client(fields *event)
+{
+    space observation = {0};
+    notice_read(event, &(notice){0}, &(vecenv_bytes){0});
+    if (space_parse(&observation, field_value(event, "description"), "observation_space") ==
+        VECENV_OK) {
+        slot_size(&observation, ENVS);
+    }
+    space_free(&observation);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    vecenv_bytes in = {data, size};
+    vecenv_bytes frames[MOST];
+    size_t count = 0;
+    /* Each is a copy, so that a read past its end is seen. */
+    for (const uint8_t *prefix; count < MOST && (prefix = bytes_take(&in, 2)); count++) {
+        size_t length = (size_t)(prefix[0] << 8 | prefix[1]);
+        length = length < in.size ? length : in.size;
+        uint8_t *copy = malloc(length ? length : 1);
+        memcpy(copy, bytes_take(&in, length), length);
+        frames[count] = (vecenv_bytes){copy, length};
+    }
+    message given;
+    text problem = {0};
+    if (sodium_init() >= 0 && !message_read(&given, frames, count, UINT16_MAX, &problem)) {
+        vecenv_bytes items;
+        fields item;
+        settings_read(&given.header, &(pool_settings){0});
+        for (size_t left = field_list(&given.header, "items", &items);
+             left > 0 && fields_take(&items, &item); left--) {
+            read_as_server(&item, &given);
+            read_as_client(&item);
+        }
+    }
+    while (count > 0) {
+        free((void *)frames[--count].data);
+    }
+    return 0;
+}

@@ -1,0 +1,30 @@
+"""Writes sound messages for the fuzzer to begin with, into the folder that is given."""
+
+import sys
+from pathlib import Path
+
+from msgpack import ExtType, packb
+
+BOX = {"type": "Box", "dtype": "float32", "shape": [2, 3]}
+SPACE = {"type": "Dict", "spaces": {"a": BOX, "b": {"type": "Discrete", "n": 2}}}
+ORDER = [1, 4, b"reward\0", 2.5]
+ENTRY = [2, 2, 0, True, False, b"\1\1", packb(b"\0") + b"\xc0\x01\x02", b"", bytes(16), b""]
+PAST = [[[0, False, True, None]] * 2, [[7, None, False, False, [ORDER]]] * 2, [ENTRY]]
+SEALED = [[[0, True, True, bytes(60)]] * 2, *PAST[1:]]
+COLUMN = [{"dtype": 4, "shape": [2]}]
+MESSAGES = [
+    [{"op": "reset", "arguments": [1, None], "options": {"low": -0.5}, "tasks": b"\2\0"}],
+    [{"op": "step", "actions": COLUMN, "autoreset": True, "native": True}, bytes(16)],
+    [{"op": "step", "arguments": [[1, "two"], ExtType(3, b"\4\0" + bytes(8))]}],
+    [{"op": "call", "name": "render", "arguments": [[[], {"k": 1}]] * 2}],
+    [{"op": "set_attr", "name": "reward", "arguments": [1.5, b"bytes"]}],
+    [{"op": "restore"}, packb(PAST)],
+    [{"op": "restore"}, packb(SEALED)],
+    [{"event": "ready", "description": {"observation_space": SPACE}}],
+    [{"event": "died", "cause": "own", "signal": 9, "stack": b"main", "seconds": 1.0}],
+]
+
+for index, (item, *frames) in enumerate(MESSAGES):
+    header = packb({"version": 1, "type": "work", "pool": bytes(16), "seq": 1, "items": [item]})
+    whole = b"".join(len(frame).to_bytes(2, "big") + frame for frame in [header, *frames])
+    Path(sys.argv[1], f"seed{index}").write_bytes(whole)

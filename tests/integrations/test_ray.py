@@ -1,0 +1,23 @@
+"""Runs ray_cluster.py where Ray can reach nothing but loopback."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+sys.path.append(str(Path(__file__).parents[1] / "python"))
+
+
+@pytest.mark.timeout(900)
+def test_on_a_cluster_of_several_nodes(tmp_path):
+    from namespaces import run_isolated
+
+    # Without these, Ray reports its use, asks cloud providers about the machine, and looks for a
+    # route to a public address.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    run_isolated(
+        Path(__file__).with_name("ray_cluster.py"),
+        HOME=str(tmp_path),
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    )

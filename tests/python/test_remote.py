@@ -1,0 +1,231 @@
+"""What only a remote pool meets: several servers, their loss, and what may cross the network."""
+
+import pickle
+import signal
+import socket
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import psutil
+import pytest
+
+import vecenv
+from namespaces import run_isolated
+from servers import NATIVE, as_served, run_server
+from support import (
+    ZEROS,
+    Counter,
+    Fixed,
+    assert_identical,
+    assert_same_run,
+    block_until,
+    counters,
+    once,
+    wait_until,
+)
+
+OPEN = ("--allow-call=*", "--allow-set=*")
+QUICK = {"server_timeout": 1.5}
+
+
+def without_faults(ours, theirs):
+    assert_identical((*ours[:-1], {k: v for k, v in ours[-1].items() if "fault" not in k}), theirs)
+
+
+def go_on_alike(ours, theirs, steps=40):
+    for _ in range(steps):
+        actions = theirs.action_space.sample()
+        without_faults(ours.step(actions), theirs.step(actions))
+
+
+@pytest.mark.parametrize("env", [NATIVE, "CartPole-v1"])
+def test_servers_of_any_size_make_one_batch(serve, connect, closing, env):
+    servers = [serve(env, "--num-workers", count) for count in (1, 3)]
+    ours = connect(servers, 11)
+    assert ours.num_workers == 4 and isinstance(ours, gymnasium.vector.AsyncVectorEnv)
+    assert f"3 of {env} in 1 worker" in servers[0].log and "in 3 workers" in servers[1].log
+    assert assert_same_run(ours, closing(vecenv.make_vec(env, 11)), 100) > 11
+
+
+# Losses
+
+
+@pytest.mark.parametrize("env", [NATIVE, "HalfCheetah-v5"])
+def test_a_server_that_is_killed_and_restarted_loses_nothing(serve, connect, closing, env, mode):
+    server = serve(env)
+    ours = connect(server, autoreset_mode=mode, num_workers=2)
+    theirs = closing(vecenv.make_vec(env, 4, autoreset_mode=mode))
+    assert_same_run(ours, theirs, 5)
+    for _ in range(2):
+        server.kill()
+        server.start()
+        go_on_alike(ours, theirs, 2 if mode == "Disabled" else 40)
+    assert [(type(own), own.recovery) for own in ours.faults] == [
+        (vecenv.ServerLostError, "replayed")
+    ] * 4
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
+def test_a_lost_servers_envs_move_to_another(serve, connect, closing, number):
+    servers = [serve("CartPole-v1", *OPEN) for _ in range(2)]
+    ours, theirs = connect(servers, **QUICK), closing(vecenv.make_vec("CartPole-v1", 4))
+    for envs in (ours, theirs):
+        envs.set_attr("gravity", 20.0)
+    assert_same_run(ours, theirs, 30)
+    servers[1].process.send_signal(number)
+    go_on_alike(ours, theirs)
+    assert {env for fault in ours.faults for env in fault.env_ids} == {2, 3}
+    fault = pickle.loads(pickle.dumps(ours.faults[0]))
+    assert servers[1].endpoint in str(fault) and fault.recovery == "replayed"
+    assert "pool 2 opened" in servers[0].log
+
+
+def test_a_loss_in_the_middle_of_a_step(serve, connect, make):
+    server = serve(as_served(counters(step3=once("hung", lambda: block_until("never")))))
+    ours, theirs = connect(server), make(Counter)
+    assert_same_run(ours, theirs, 2)
+    ours.step_async(ZEROS)
+    wait_until(Path("blocked").exists)
+    server.kill()
+    server.start()
+    without_faults(ours.step_wait(), theirs.step(ZEROS))
+
+
+def test_first_ready_goes_on_while_a_server_is_away(serve, connect):
+    servers = [serve("support:Counter", "--max-clients", 1) for _ in range(2)]
+    envs = connect(servers, batch_size=1, num_workers=4)
+    envs.async_reset(seed=0)
+    steps = [0] * 4
+
+    def turn():
+        observations, *_, infos = envs.recv()
+        (env,) = infos["env_id"]
+        assert observations[0, 1] == steps[env] % 101
+        steps[env] += 1
+        envs.send([0], [env])
+
+    wait_until(lambda: turn() or min(steps) > 3)
+    servers[1].kill()
+    goal = steps[0] + 20
+    wait_until(lambda: turn() or steps[0] > goal)
+    servers[1].start()
+    goal = steps[3] + 20
+    wait_until(lambda: turn() or steps[3] > goal)
+
+
+def test_with_no_server_left_it_raises(serve, connect):
+    server = serve()
+    envs = connect(server, reconnect_timeout=0.2, **QUICK)
+    envs.reset()
+    server.kill()
+    for _ in range(2):
+        with pytest.raises(vecenv.ServerLostError, match="reconnect_timeout"):
+            envs.step(ZEROS)
+
+
+def test_on_fault_raise(serve, connect):
+    server = serve()
+    envs = connect(server, on_fault="raise")
+    first = envs.reset(seed=0)[0]
+    server.kill()
+    server.start()
+    with pytest.raises(vecenv.ServerLostError):
+        envs.step(ZEROS)
+    assert_identical(envs.reset(seed=0)[0], first)
+
+
+def test_another_seal_means_a_truncation(serve, connect):
+    run_server("--keygen", "other")
+    servers = [serve("CartPole-v1"), serve("CartPole-v1", "--seal", "other.key")]
+    envs = connect(servers, **QUICK)
+    envs.reset(seed=0)
+    envs.step(ZEROS)
+    servers[0].kill()
+    *_, truncated, infos = envs.step(ZEROS)
+    assert truncated.tolist() == [True, True, False, False]
+    assert "--seal" in str(infos["fault"][0])
+    assert not envs.step(ZEROS)[3].any()
+
+
+def test_a_learner_may_be_quiet_for_longer_than_the_client_timeout(serve, connect):
+    server = serve(NATIVE, "--client-timeout", 1)
+    quiet, gone = connect(server), connect(server)
+    quiet.reset()
+    max(psutil.Process().children(), key=lambda child: (child.create_time(), child.pid)).kill()
+    server.await_line("pool 2 is closed")
+    quiet.step(ZEROS)
+    assert not quiet.faults
+    with pytest.raises(vecenv.VecEnvError, match="gateway"):
+        gone.reset()
+
+
+def test_a_cut_link_loses_nothing():
+    run_isolated(Path(__file__).with_name("cut_link.py"))
+
+
+# Starting
+
+
+def test_no_server_is_an_error_in_the_stated_time():
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        with pytest.raises(vecenv.ServerLostError, match=r"no server answered at .* in 0\.3 s"):
+            vecenv.RemoteVectorEnv(f"tcp://127.0.0.1:{silent.getsockname()[1]}", server_timeout=0.3)
+
+
+@pytest.mark.parametrize("endpoints", ["", [], "127.0.0.1:5555", "tcp://", [5555], "ipc://a"])
+def test_a_bad_endpoint_is_named(endpoints):
+    with pytest.raises(ValueError, match="tcp://"):
+        vecenv.RemoteVectorEnv(endpoints)
+
+
+@pytest.mark.parametrize(("other", "says"), [("Pendulum-v1", "spaces"), (NATIVE, "native")])
+def test_servers_must_agree(serve, connect, other, says):
+    with pytest.raises(vecenv.VecEnvError, match=says):
+        connect([serve("CartPole-v1"), serve(other)])
+
+
+# Values
+
+
+class Peculiar(Exception):
+    pass
+
+
+def raise_peculiar():
+    raise Peculiar("of its own")
+
+
+def test_the_listed_types_cross_and_no_other(serve, connect):
+    envs = connect(serve("support:Counter", *OPEN), 1)
+    envs.reset()
+    value = [None, True, -(2**63), 0.1, "é", b"\0", (np.float16(1), {1: np.eye(2, dtype="u1")})]
+    envs.set_attr("kept", [value])
+    assert_identical(envs.get_attr("kept"), (value,))
+    for other in ({1}, 2**70, 1j, np.array(["a"]), np.array([None]), print, [{"a": Path()}]):
+        with pytest.raises(TypeError, match="cannot cross the network"):
+            envs.set_attr("kept", [other])
+    with pytest.raises(TypeError, match="Generator cannot cross the network"):
+        envs.get_attr("np_random")
+    assert envs.step([0])[0][0, 1] == 1 and not envs.faults
+
+
+def test_an_info_that_cannot_cross_is_an_error(serve, connect):
+    envs = connect(serve(as_served([lambda: Fixed(info={"odd": {1}})])), 1)
+    with pytest.raises(TypeError, match="set cannot cross the network"):
+        envs.reset()
+
+
+def test_an_unknown_exception_has_its_name_and_traceback(serve, connect):
+    envs = connect(serve(as_served(counters(poke=raise_peculiar)), *OPEN))
+    with pytest.raises(vecenv.VecEnvError, match=r"(?s)env 2 .*Peculiar: of its own.*in poke"):
+        envs.call("poke")
+
+
+def test_a_request_past_the_servers_limit_is_refused_before_it_is_sent(serve, connect):
+    envs = connect(serve("support:Counter", *OPEN, "--max-message", "64KiB"))
+    envs.reset()
+    with pytest.raises(ValueError, match="--max-message"):
+        envs.set_attr("kept", bytes(100_000))
+    assert envs.step(ZEROS)[1].all()
