@@ -13,7 +13,8 @@ from vecenv._errors import FaultError
 from vecenv._pickling import unpack_traits
 from vecenv._vector_env import AsyncVectorEnv
 
-_GYMNASIUMS_OWN = ("autoreset_mode", "batch_size", "observation_mode")
+# These change what a step returns, so neither the caller nor `install` may choose them.
+_FIXED = {"batch_size": None, "observation_mode": "same"}
 
 
 class Transition(NamedTuple):
@@ -61,7 +62,8 @@ class Front:
         options: dict[str, Any],
         **fixed: Any,
     ) -> None:
-        for name in set(options).intersection((*_GYMNASIUMS_OWN, *fixed)):
+        fixed.update(_FIXED)
+        for name in set(options).intersection(fixed):
             raise TypeError(f"`{name}` is for vecenv.AsyncVectorEnv, not for this class.")
         # One that is repeated stays one object, which is pickled once.
         by_identity: dict[int, Any] = {}

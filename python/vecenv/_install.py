@@ -6,7 +6,6 @@ import contextlib
 import difflib
 import inspect
 import os
-import types
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
@@ -23,6 +22,9 @@ OPTIONS = {
     for name, parameter in inspect.signature(AsyncVectorEnv.__init__).parameters.items()
     if parameter.default is not parameter.empty
 }
+
+# For the callers of the constructor that have defaults of their own, which these come before.
+installed: dict[str, Any] = {}
 
 
 class _OptionsPassedError(Exception):
@@ -89,10 +91,8 @@ def _new(kind: type, /, *args: Any, **kwargs: Any) -> Any:
 def switch(defaults: Mapping[str, Any]) -> None:
     """`install`, for options that have been checked."""
     _set_defaults(defaults)
+    installed.update(defaults)
     _GYMNASIUMS.__new__ = staticmethod(_new)
-    if hasattr(_GYMNASIUMS, "__class_getitem__"):
-        # Annotations may give Gymnasium's class type arguments.
-        setattr(AsyncVectorEnv, "__class_getitem__", classmethod(types.GenericAlias))  # noqa: B010
     for module in (gymnasium.vector, gymnasium.vector.async_vector_env):
         vars(module)["AsyncVectorEnv"] = AsyncVectorEnv
 

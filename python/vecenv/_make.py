@@ -13,6 +13,7 @@ import gymnasium
 from gymnasium.envs import registration
 
 from vecenv import _arguments
+from vecenv._install import installed
 from vecenv._launch import NativeEnvs
 from vecenv._vector_env import AsyncVectorEnv
 
@@ -88,7 +89,7 @@ def make_vec(
         if kwargs.get("render_mode", "") is None:
             del kwargs["render_mode"]
         native_envs = NativeEnvs(native, kwargs, _arguments.count("num_envs", num_envs, 1))
-        return AsyncVectorEnv(native_envs, **{"num_workers": "auto", **own})
+        return AsyncVectorEnv(native_envs, **{"num_workers": "auto", **installed, **own})
 
     # A spec taken from a vector env holds these, and they make the same vector env again.
     spec = _spec_for(id)
@@ -100,8 +101,11 @@ def make_vec(
 
     factory = functools.partial(_make_one, spec, kwargs, wrappers)
     # A slow env holds up those that share its worker, which would defeat a smaller batch.
-    num_workers = "auto" if own.get("batch_size") in (None, num_envs) else None
-    envs = AsyncVectorEnv([factory] * num_envs, **{"num_workers": num_workers, **own})
+    options = {**installed, **own}
+    options.setdefault(
+        "num_workers", "auto" if options.get("batch_size") in (None, num_envs) else None
+    )
+    envs = AsyncVectorEnv([factory] * num_envs, **options)
     recorded = {"num_envs": num_envs, "vector_kwargs": own, "wrappers": wrappers}
     envs.spec = copy.copy(spec)
     envs.spec.kwargs = {**kwargs, "vectorization_mode": "async"}

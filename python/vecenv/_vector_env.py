@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import types
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
@@ -52,6 +53,9 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
             the workers that are using it up.
         worker_env: Environment variables, or a function from a worker's index to them.
     """
+
+    if hasattr(gymnasium.vector.AsyncVectorEnv, "__class_getitem__"):
+        __class_getitem__ = classmethod(types.GenericAlias)  # type: ignore[var-annotated]
 
     def __init__(
         self,

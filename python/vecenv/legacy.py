@@ -15,6 +15,7 @@ import numpy as np
 from vecenv import _arguments, _front
 from vecenv._bridge import Op
 from vecenv._dialects import EvaluatedOldGymEnv, OldGymEnv
+from vecenv._install import installed
 
 __all__ = ["AsyncVectorEnv"]
 
@@ -86,14 +87,14 @@ class AsyncVectorEnv(_front.Front, _Base):  # type: ignore[misc]
             )
         self.env_fns, self.shared_memory, self.copy = env_fns, shared_memory, copy
         self.autoreset = _arguments.flag("autoreset", autoreset)
-        if not autoreset and options.get("on_fault", "restart") == "restart":
+        if not autoreset and {**installed, **options}.get("on_fault", "restart") == "restart":
             options["on_fault"] = "replay_or_raise"
         self._open(
             OldGymEnv if autoreset else EvaluatedOldGymEnv,
             env_fns,
             options,
             copy=copy,
-            context=context,
+            context=context or installed.get("context"),
             autoreset_mode="SameStep" if autoreset else "Disabled",
         )
         try:

@@ -12,12 +12,13 @@ import numpy as np
 from vecenv import _front
 from vecenv._bridge import Op
 from vecenv._dialects import StableBaselinesEnv
+from vecenv._install import installed
 
 try:
     from stable_baselines3.common.vec_env.base_vec_env import VecEnv
 except ModuleNotFoundError as error:
     raise ImportError(
-        f"vecenv.sb3 needs Stable-Baselines3 2.0 or later: pip install stable-baselines3 ({error})"
+        f"vecenv.sb3 needs Stable-Baselines3 2.4 or later: pip install stable-baselines3 ({error})"
     ) from error
 
 __all__ = ["SubprocVecEnv"]
@@ -40,8 +41,16 @@ class SubprocVecEnv(_front.Front, VecEnv):  # type: ignore[misc,unused-ignore]
         start_method: str | None = None,
         **options: Any,
     ) -> None:
-        context = start_method or options.pop("context", None) or "forkserver"
-        self._open(StableBaselinesEnv, env_fns, options, context=context, autoreset_mode="SameStep")
+        context = start_method or options.pop("context", None) or installed.get("context")
+        self._open(
+            StableBaselinesEnv,
+            env_fns,
+            options,
+            # Its learners keep a batch through the next step.
+            copy=True,
+            context=context or "forkserver",
+            autoreset_mode="SameStep",
+        )
         try:
             spaces = (self._spaces(name)[0] for name in ("observation_space", "action_space"))
             super().__init__(self._envs.num_envs, *spaces)

@@ -1,6 +1,8 @@
 """Envs that do what a test tells them to, and strict comparisons."""
 
 import ctypes
+import inspect
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -82,6 +84,19 @@ def run_script(source):
         output = process.communicate(timeout=110)[0]
     assert process.returncode == 0
     return output
+
+
+def in_a_fork(test):
+    """For a test that changes its process for good."""
+
+    def run(*args, **kwargs):
+        process = multiprocessing.get_context("fork").Process(target=test, args=args, kwargs=kwargs)
+        process.start()
+        process.join()
+        assert process.exitcode == 0
+
+    run.__signature__ = inspect.signature(test)
+    return run
 
 
 class Counter(gymnasium.Env):

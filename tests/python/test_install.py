@@ -1,7 +1,6 @@
 """`vecenv.install()`. It cannot be undone, so each test runs in a fork."""
 
 import inspect
-import multiprocessing
 import os
 import pickle
 import warnings
@@ -12,21 +11,10 @@ import psutil
 import pytest
 
 import vecenv
-from support import ZEROS, Counter, assert_same_run, kill_worker
+from support import ZEROS, Counter, assert_same_run, in_a_fork, kill_worker
 
 Gymnasiums = gymnasium.vector.AsyncVectorEnv
 COUNTERS = [Counter] * 4
-
-
-def in_a_fork(test):
-    def run(*args, **kwargs):
-        process = multiprocessing.get_context("fork").Process(target=test, args=args, kwargs=kwargs)
-        process.start()
-        process.join()
-        assert process.exitcode == 0
-
-    run.__signature__ = inspect.signature(test)
-    return run
 
 
 @in_a_fork
@@ -119,9 +107,24 @@ def test_subclasses():
     early.close()
 
 
+@in_a_fork
+def test_our_make_vec_takes_the_defaults_before_its_own():
+    def workers(name, **options):
+        return vecenv.make_vec(name, 64 if "native" in name else 5, **options).num_workers
+
+    vecenv.install(batch_size=2)
+    assert workers("CartPole-v1") == 5
+    vecenv.install(num_workers=3)
+    assert workers("CartPole-v1") == workers("native/CartPole-v1") == 3
+    assert workers("CartPole-v1", num_workers=1) == 1
+    vecenv.install(num_workers=None, batch_size=None)
+    assert workers("CartPole-v1") == 5
+
+
 @pytest.mark.skipif(not getattr(Gymnasiums, "__parameters__", ()), reason="it is not generic")
 @in_a_fork
-def test_the_class_still_takes_type_arguments():
+def test_the_class_takes_type_arguments():
+    assert len(vecenv.AsyncVectorEnv[int, int](COUNTERS).worker_pids) == 4
     vecenv.install()
 
     class Typed(gymnasium.vector.AsyncVectorEnv[int, int]):

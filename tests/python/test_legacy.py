@@ -15,7 +15,15 @@ import psutil
 import pytest
 
 import vecenv
-from support import assert_identical, be_killed, block_until, kill_worker, once, run_script
+from support import (
+    assert_identical,
+    be_killed,
+    block_until,
+    in_a_fork,
+    kill_worker,
+    once,
+    run_script,
+)
 from vecenv.legacy import AsyncVectorEnv
 
 try:
@@ -320,6 +328,19 @@ def test_arguments_in_their_old_order(legacy):
         legacy(Pusher, worker=print)
     with pytest.raises(TypeError, match="autoreset_mode"):
         legacy(Pusher, autoreset_mode="SameStep")
+
+
+@in_a_fork
+def test_installed_defaults_apply_where_they_keep_the_results_form():
+    other = gymnasium.spaces.Discrete(2)
+    vecenv.install(num_workers=1, context="spawn", on_fault="raise")
+    vecenv.install(batch_size=9, copy=False, observation_mode=(other, other))
+    envs = AsyncVectorEnv([Pusher] * 4)
+    assert (envs.num_workers, envs._envs.context) == (1, "spawn")
+    assert envs.reset()["place"] is not envs.step(ACTIONS[0])[0]["place"]
+    kill_worker(envs, 0)
+    with pytest.raises(vecenv.WorkerKilledError):
+        envs.step(ACTIONS[1])
 
 
 def test_an_env_with_gymnasiums_api_is_told_apart(legacy):

@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces, wrappers
 
-from support import ZEROS, Counter, Fixed, assert_identical, kill_worker
+import vecenv
+from support import ZEROS, Counter, Fixed, assert_identical, in_a_fork, kill_worker
 
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 
@@ -215,6 +216,18 @@ def test_by_default_it_uses_a_forkserver_and_envs_may_differ_in_bounds(closing):
     assert envs.reset().shape == (2, 1) and not envs.waiting
     envs.close()
     assert envs.closed
+
+
+@in_a_fork
+def test_installed_defaults_apply_but_never_overwrite_a_batch():
+    vecenv.install(num_workers=1, context="fork", copy=False, batch_size=9)
+    envs = SubprocVecEnv([Counter] * 3)
+    first = envs.reset()
+    envs.step(ZEROS[:3])
+    assert first[:, 1].tolist() == [0] * 3
+    assert (envs.num_workers, envs._envs.context) == (1, "fork")
+    with pytest.raises(TypeError, match="`copy`"):
+        SubprocVecEnv([Counter], copy=False)
 
 
 @pytest.mark.skipif(not HAS_TORCH, reason="needs torch; see `make test-integrations`")
