@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any, Callable
 
@@ -63,7 +64,7 @@ class Dialect:
 
     @property
     def metadata(self) -> dict[str, Any]:
-        return dict(getattr(self.env, "metadata", {}))
+        return dict(getattr(self.env, "metadata", None) or {})
 
     @property
     def unwrapped(self) -> Any:
@@ -109,8 +110,14 @@ class Dialect:
 class OldGymEnv(Dialect):
     """gym 0.21's API."""
 
+    def reseed(self, seed: int) -> None:
+        """For a fresh start. The factory's own seed would repeat the lost env's past."""
+        # Not every env can be seeded.
+        with contextlib.suppress(Exception):
+            self.env.seed(seed % 2**31)
+
     def reset(self, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        # The seed could only be the runtime's, for a fresh start, and would undo the user's.
+        # The seed could only be the runtime's, and would undo any that was given since `reseed`.
         observation = self.env.reset()
         is_pair = type(observation) is tuple and len(observation) == 2
         if (

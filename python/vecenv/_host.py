@@ -9,11 +9,11 @@ import sys
 import warnings
 from typing import Any, Callable
 
-import gymnasium
 import numpy as np
 
-from vecenv import _random_streams, _recovery
+from vecenv import _random_streams, _recovery, _registrations
 from vecenv._coerce import coerce, coerce_reward
+from vecenv._dialects import OldGymEnv
 from vecenv._layout import Layout, name_of
 from vecenv._muted_files import MutedFiles, is_monitor_log, is_rewritten
 from vecenv._pickling import describe_error, dumps_for_learner, format_error, pack_traits
@@ -35,16 +35,6 @@ def flush_streams() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()
-
-
-def register(registrations: list[bytes]) -> None:
-    if registrations:
-        # An env's own package may register it once more when it is imported.
-        warnings.filterwarnings("ignore", message=".*Overriding environment")
-    for pickled in registrations:
-        with contextlib.suppress(Exception):
-            spec = pickle.loads(pickled)
-            gymnasium.registry[spec.id] = spec
 
 
 def portable(metadata: dict[str, Any], dumps: Callable[[Any], Any]) -> dict[str, Any]:
@@ -100,7 +90,7 @@ class EnvHost:
         with self._around_first() if env == 0 else contextlib.nullcontext():
             if env == 0:
                 _random_streams.before_factories(plan, seat)
-                register(plan.registrations)
+                _registrations.adopt(plan.registrations)
             made = self._make(env, seat.restarts > 0 or self.is_alone)
         self._adopt(made)
         if env == seat.env_count - 1:
@@ -282,6 +272,9 @@ class EnvHost:
         if self._recoveries:
             with self._files.opening(is_rewritten):
                 self._recoveries[env].start_afresh(seed)
+        # Without autoreset the fault is raised, and the seeds are the evaluation's to give.
+        if type(self._envs[env]) is OldGymEnv:
+            self._envs[env].reseed(seed)
 
     def set_replaying(self, is_replaying: bool) -> None:
         _recovery.set_replaying(is_replaying)

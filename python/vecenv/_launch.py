@@ -14,9 +14,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Callable, Optional, Union
 
 import cloudpickle
-import gymnasium
 
-from vecenv import _bridge, _crash_records, _environment, _random_streams, _supervisor
+from vecenv import (
+    _bridge,
+    _crash_records,
+    _environment,
+    _random_streams,
+    _registrations,
+    _supervisor,
+)
 from vecenv._environment import Variables
 from vecenv._host import flush_streams
 from vecenv._plan import Plan, python_command
@@ -84,19 +90,6 @@ def pickled_factories(env_fns: Sequence[Any]) -> list[bytes]:
     return [by_identity[id(factory)] for factory in factories]
 
 
-def pickled_registrations() -> list[bytes]:
-    pickled = []
-    for spec in gymnasium.registry.values():
-        entry_point = spec.entry_point
-        if isinstance(entry_point, str) and entry_point.startswith("__main__:"):
-            creator = getattr(sys.modules["__main__"], entry_point.partition(":")[2], None)
-            spec = dataclasses.replace(spec, entry_point=creator or entry_point)
-        # One that cannot travel matters only if a factory asks for it, and then that says so.
-        with contextlib.suppress(Exception):
-            pickled.append(cloudpickle.dumps(spec))
-    return pickled
-
-
 def _recipe(plan: Plan) -> dict[str, Any]:
     if plan.method != "fork":
         return _crash_records.recipe_of(plan, plan.factories, plan.registrations)
@@ -104,7 +97,7 @@ def _recipe(plan: Plan) -> dict[str, Any]:
         factories = pickled_factories(plan.factories)
     except Exception as error:
         raise TypeError(f"`crash_dir` needs factories that can be pickled: {error}") from error
-    return _crash_records.recipe_of(plan, factories, pickled_registrations())
+    return _crash_records.recipe_of(plan, factories, _registrations.pickled())
 
 
 def _each_workers_variables(worker_env: WorkerEnv, num_workers: int) -> list[Variables]:
@@ -157,7 +150,7 @@ def launch(
         method=method,
         factories=list(env_fns) if method == "fork" else pickled_factories(env_fns),
         restart_on=restart_on if method == "fork" else cloudpickle.dumps(restart_on),
-        registrations=[] if method == "fork" else pickled_registrations(),
+        registrations=[] if method == "fork" else _registrations.pickled(),
         environment=_environment.for_workers(),
         variables=variables,
         # The first worker keeps its own copy of the imports, so two workers would gain nothing.

@@ -8,7 +8,7 @@ import pickle
 from pathlib import Path
 from typing import Any
 
-from vecenv._host import register
+from vecenv import _registrations
 
 VARIABLE = "VECENV_SHIPMENT"
 ENV = f"{__name__}:factories"
@@ -21,7 +21,7 @@ def _make(pickled: bytes) -> Any:
 @functools.cache
 def _unpack() -> list[Any]:
     registrations, factories = pickle.loads(Path(os.environ[VARIABLE]).read_bytes())
-    register(registrations)
+    _registrations.adopt(registrations)
     return [functools.partial(_make, pickled) for pickled in factories]
 
 

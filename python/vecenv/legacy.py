@@ -19,7 +19,9 @@ from vecenv._install import installed
 
 __all__ = ["AsyncVectorEnv"]
 
-_gym: Any = importlib.import_module("gym") if importlib.util.find_spec("gym") else None
+# A folder that happens to be called gym has no origin.
+_HAS_GYM = bool(getattr(importlib.util.find_spec("gym"), "origin", None))
+_gym: Any = importlib.import_module("gym") if _HAS_GYM else None
 _Base: Any = importlib.import_module("gym.vector").VectorEnv if _gym else object
 
 Step = tuple[Any, np.ndarray[Any, Any], np.ndarray[Any, Any], tuple[Any, ...]]

@@ -18,7 +18,7 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError('vecenv.ray needs Ray: pip install "vecenv[ray]"') from error
 
-from vecenv import _arguments, _fleet, _launch, _server_program
+from vecenv import _arguments, _fleet, _launch, _registrations, _server_program
 from vecenv._remote import RemoteVectorEnv
 
 __all__ = ["RayVectorEnv"]
@@ -60,9 +60,7 @@ class RayVectorEnv(RemoteVectorEnv):
         patience = _arguments.seconds("placement_timeout", placement_timeout) or 1e9
         count = max(_usable_nodes(), 1) if num_servers is None else num_servers
         count = min(_arguments.count("num_servers", count, 1), num_envs)
-        shipment = pickle.dumps(
-            (_launch.pickled_registrations(), _launch.pickled_factories(env_fns))
-        )
+        shipment = pickle.dumps((_registrations.pickled(), _launch.pickled_factories(env_fns)))
         with tempfile.TemporaryDirectory() as scratch:
             keys = Path(scratch)
             for name in ("server", "client"):

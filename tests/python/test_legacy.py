@@ -297,6 +297,56 @@ def test_with_autoreset_a_lost_episode_is_cut_short(legacy):
     assert_identical(observations["place"][0], first["place"][0])
 
 
+@pytest.mark.parametrize("replay", [False, True])
+def test_with_autoreset_a_fresh_start_does_not_repeat_the_factorys_seed(legacy, replay):
+    envs = legacy(lambda: Pusher(noise=os.getpid), autoreset=True, replay=replay)
+    first = envs.reset()["place"][0]
+    envs.step(ACTIONS[0])
+    for env in (1, 2):
+        kill_worker(envs, env)
+    observations, _, dones, _ = envs.step(ACTIONS[1])
+    assert dones.tolist() == [False, True, True, False]
+    assert len({place.tobytes() for place in (first, *observations["place"][1:3])}) == 3
+
+    kill_worker(envs, 0)
+    envs.step(ACTIONS[2])
+    envs.seed([0] * 4)
+    assert (envs.reset()["place"] == first).all()
+
+
+@needs_old_gym
+@pytest.mark.parametrize("context", ["forkserver", "spawn"])
+def test_workers_know_the_envs_that_the_script_registered_with_gym(context):
+    printed = run_script(f"""
+        import gym, vecenv
+
+        class Own(gym.Env):
+            observation_space = action_space = gym.spaces.Discrete(9)
+
+            def reset(self):
+                return 7
+
+        gym.register("Own-v0", entry_point="__main__:Own")
+        envs = vecenv.legacy.AsyncVectorEnv([lambda: gym.make("Own-v0")], context="{context}")
+        print(envs.reset())
+    """)
+    assert printed == "[7]\n"
+
+
+def test_it_loads_on_first_use_and_beside_a_folder_called_gym():
+    Path("gym").mkdir()
+    printed = run_script("""
+        import sys, vecenv
+        print("vecenv.legacy" in sys.modules, vecenv.legacy.AsyncVectorEnv.is_vector_env)
+        print(hasattr(vecenv, "missing"))
+    """)
+    assert printed == "False True\nFalse\n"
+
+
+def test_an_env_may_have_none_for_metadata(legacy):
+    assert legacy(type("Bare", (Pusher,), {"metadata": None})).metadata == {}
+
+
 def test_pending_calls_and_closing_raise_gyms_errors(legacy):
     envs = legacy([functools.partial(Pusher, step1=lambda: block_until("go"))] * 4)
     with pytest.raises(gym.error.NoAsyncCallError):
