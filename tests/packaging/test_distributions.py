@@ -106,7 +106,8 @@ def test_an_install_from_source(venv, install, source):
 def test_without_libzmq_local_pools_work_and_the_rest_says_what_it_needs(venv, install):
     Path("zmq.h").write_text("#error as if it were absent\n")
     assert_works(venv, install(SDIST, CFLAGS="-O0", CPPFLAGS=f"-I{Path.cwd()}"))
-    client = "import vecenv; vecenv.RemoteVectorEnv('ipc://absent')"
+    client = "import socket, vecenv\nmute = socket.create_server(('127.0.0.1', 0))\n"
+    client += "vecenv.RemoteVectorEnv('tcp://%s:%d' % mute.getsockname(), reconnect_timeout=1)"
     for command in ([venv / "bin/vecenv-server", "--help"], [venv / "bin/python", "-c", client]):
         attempt = subprocess.run(command, env={"PATH": ""}, capture_output=True, text=True)
         assert attempt.returncode == 1
