@@ -63,7 +63,7 @@ test-integrations: ## test with torch, Stable-Baselines3 and other heavy package
 
 $(INTEGRATIONS:%=$(OTHERS)/with-%/installed): $(OTHERS)/with-%/installed: \
 		tests/integrations/%.txt pyproject.toml | zeromq
-	@scripts/system-packages --for $(PYTHON) python3-dev python3-venv
+	@scripts/system-packages --for $(PYTHON) python3-dev python3-venv iproute2
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP_INSTALL) --editable . --requirement $< \
 		hypothesis psutil pytest pytest-timeout
