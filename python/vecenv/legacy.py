@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import ctypes
 import importlib
 import importlib.util
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,6 +41,12 @@ def _gyms_errors() -> Iterator[None]:
         if not _gym:
             raise
         raise _gym.error.ClosedEnvironmentError(str(error)) from None
+
+
+def _return_freed_memory() -> None:
+    """Batching an image space frees several batches' worth, which glibc would keep."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
 
 
 def _with_ordered_dicts(batch: Any, layout: Any) -> Any:
@@ -104,6 +111,7 @@ class AsyncVectorEnv(_front.Front, _Base):  # type: ignore[misc]
         except BaseException:
             self._envs.close()
             raise
+        _return_freed_memory()
 
     def _adopt_spaces(self, observation_space: Any, action_space: Any) -> None:
         self.num_envs = self._envs.num_envs

@@ -423,3 +423,21 @@ def test_a_workers_garbage_collection_copies_little_of_a_large_learner(legacy):
 
     data_set = [[index] for index in range(1_000_000)]
     assert max(legacy([Collector] * 2).call("collect")) < 5 << 20 < 64 * len(data_set)
+
+
+def test_building_large_spaces_leaves_no_freed_memory_in_the_learner():
+    printed = run_script("""
+        import ctypes, psutil
+        from test_legacy import AsyncVectorEnv, Pusher, gym
+
+        def make():
+            env = Pusher()
+            env.observation_space = gym.spaces.Box(0, 1, (256, 256, 3))
+            return env
+
+        envs = AsyncVectorEnv([make] * 16, num_workers=1)
+        before = psutil.Process().memory_info().rss
+        ctypes.CDLL(None).malloc_trim(0)
+        print(before - psutil.Process().memory_info().rss)
+    """)
+    assert int(printed) < 4 << 20
