@@ -13,11 +13,16 @@ from concurrent import futures
 from typing import Any, Callable, NamedTuple
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from vecenv import _server_program, _shipped
 from vecenv._errors import VecEnvError
 
 _RETRY_SECONDS = 1
+_PLACEMENT_OPTIONS = {
+    *("num_cpus", "num_gpus", "memory", "resources"),
+    *("accelerator_type", "label_selector", "scheduling_strategy"),
+}
 _logger = logging.getLogger("vecenv")
 
 
@@ -76,11 +81,16 @@ class VecenvServer:
             sys.stderr.write(line)
 
 
+def usable_nodes() -> list[str]:
+    return [own["NodeID"] for own in ray.nodes() if own["Alive"] and own["Resources"].get("CPU")]
+
+
 class Fleet:
     def __init__(self, cargo: Cargo, count: int, actor_options: dict[str, Any]) -> None:
-        self._kind = ray.remote(VecenvServer).options(
-            **{"scheduling_strategy": "SPREAD", **actor_options, "max_restarts": 0}
-        )
+        self._kind = ray.remote(VecenvServer)
+        self._options = {"scheduling_strategy": "SPREAD", **actor_options, "max_restarts": 0}
+        self._chooses_nodes = not _PLACEMENT_OPTIONS.intersection(actor_options)
+        self._nodes: dict[int, str] = {}
         self._cargo = ray.put(cargo)
         self._stopped: futures.Future[None] = futures.Future()
         self._lock = threading.RLock()
@@ -91,7 +101,13 @@ class Fleet:
         self._starts = [self._place(index) for index in range(count)]
 
     def _place(self, index: int) -> futures.Future[str]:
-        self._actors[index] = self._kind.remote()
+        options = dict(self._options)
+        # Ray may put actors that reserve nothing on one node, even when asked to spread them.
+        if self._chooses_nodes and (nodes := usable_nodes()):
+            taken = [node for other, node in self._nodes.items() if other != index]
+            node = self._nodes[index] = min(nodes, key=taken.count)
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=True)
+        self._actors[index] = self._kind.options(**options).remote()
         started: futures.Future[str] = self._actors[index].start.remote(self._cargo).future()
         return started
 

@@ -139,8 +139,11 @@ class EnvHost:
             [(own.forbids_replay, own.saves_every_reset) for own in self._recoveries],
         )
 
+    def _name(self, env: int) -> str:
+        return f"env {self._plan.first_env + self._seat.first_env + env}"
+
     def _subject(self, env: int) -> str:
-        return f"env {self._seat.first_env + env}'s observation"
+        return f"{self._name(env)}'s observation"
 
     def _split_observation(self, env: int, observation: Any) -> tuple[list[Any], list[Any]]:
         return self._observation.split(observation, self._subject(env))
@@ -195,7 +198,7 @@ class EnvHost:
     def _rebuild(self, env: int, failure: str) -> None:
         """What it was restored to may name a connection, say, that died with its predecessor."""
         warnings.warn(
-            f"env {self._seat.first_env + env} {failure} after its checkpoint was restored. It is "
+            f"{self._name(env)} {failure} after its checkpoint was restored. It is "
             "built again, and only its wrappers keep their state. To keep an attribute out of "
             "checkpoints, name it in `vecenv_exclude`.",
             stacklevel=1,

@@ -31,6 +31,7 @@ class Plan:
     secret: bytes  # from which unseeded generators get their seeds
     forked_state: Any = None  # in a crash record, NumPy's global state at the fork
     host: Any = None  # a subclass of EnvHost
+    first_env: int = 0  # under a server, the place of these envs in the client's batch
 
 
 class Seat(NamedTuple):

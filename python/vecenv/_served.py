@@ -95,6 +95,7 @@ def _plan(options: dict[str, Any]) -> Plan:
         replay=options["replay"],
         secret=hashlib.sha256(options["entropy"]).digest()[:8],
         host=_ServedHost,
+        first_env=first,
     )
 
 

@@ -13,22 +13,18 @@ from typing import Any, Callable
 
 import gymnasium
 
-try:
-    import ray
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError('vecenv.ray needs Ray: pip install "vecenv[ray]"') from error
-
-from vecenv import _arguments, _fleet, _launch, _registrations, _server_program
+from vecenv import _arguments, _launch, _registrations, _server_program
 from vecenv._remote import RemoteVectorEnv
+
+try:
+    from vecenv import _fleet
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError('vecenv.ray needs Ray: pip install ".[ray]"') from error
 
 __all__ = ["RayVectorEnv"]
 
 _OURS_TO_GIVE = {"endpoints", "num_envs", "env", "key", "server_key"}
 _CLIENTS_OPTIONS = set(inspect.signature(RemoteVectorEnv).parameters) - _OURS_TO_GIVE
-
-
-def _usable_nodes() -> int:
-    return sum(node["Alive"] and node["Resources"].get("CPU", 0) > 0 for node in ray.nodes())
 
 
 class RayVectorEnv(RemoteVectorEnv):
@@ -39,6 +35,7 @@ class RayVectorEnv(RemoteVectorEnv):
         num_servers: None for one on each node that has CPUs.
         actor_options: For Ray's `.options()`. With `num_cpus`, a server has that many workers.
         placement_timeout: Seconds for Ray to start the first servers.
+        reconnect_timeout: Seconds for it to notice that a node is gone, and replace its server.
         **options: Those of `RemoteVectorEnv`, and of `AsyncVectorEnv` those that a server has.
     """
 
@@ -49,6 +46,7 @@ class RayVectorEnv(RemoteVectorEnv):
         *,
         actor_options: Mapping[str, Any] | None = None,
         placement_timeout: float = 300,
+        reconnect_timeout: float = 300,
         **options: Any,
     ) -> None:
         num_envs = _arguments.count("len(env_fns)", len(env_fns), 1)
@@ -58,7 +56,7 @@ class RayVectorEnv(RemoteVectorEnv):
         flags = ["--allow-call=*", "--allow-set=*", "--max-clients=1", f"--max-envs={num_envs}"]
         flags += _server_program.flags_for(options)
         patience = _arguments.seconds("placement_timeout", placement_timeout) or 1e9
-        count = max(_usable_nodes(), 1) if num_servers is None else num_servers
+        count = max(len(_fleet.usable_nodes()), 1) if num_servers is None else num_servers
         count = min(_arguments.count("num_servers", count, 1), num_envs)
         shipment = pickle.dumps((_registrations.pickled(), _launch.pickled_factories(env_fns)))
         with tempfile.TemporaryDirectory() as scratch:
@@ -76,6 +74,7 @@ class RayVectorEnv(RemoteVectorEnv):
                     num_envs,
                     key=keys / "client.key",
                     server_key=keys / "server.pub",
+                    reconnect_timeout=reconnect_timeout,
                     **for_client,
                 )
             except BaseException:

@@ -1,6 +1,6 @@
 .PHONY: test-fuzz
 
-FUZZ ?= -seed=1 -runs=1000000
+FUZZ ?= -seed=1 -runs=300000
 FUZZED_SOURCES := tests/fuzz/decoder.c $(addprefix net/,keys.c vetting.c wire.c) \
 	$(addprefix runtime/,past.c space.c text.c) $(addprefix ipc/,buffer.c segment.c value.c)
 

@@ -32,12 +32,19 @@ def cluster():
     for _ in range(2):
         cluster.add_node(num_cpus=2, **SMALL)
     yield cluster
+    ray.shutdown()
     cluster.shutdown()
 
 
 def server_of(envs, env):
     parents = psutil.Process(envs.worker_pids[env]).parents()
     return next(own for own in parents if own.name() == "vecenv-server")
+
+
+def node_of(cluster, server):
+    above = {own.pid for own in server.parents()}
+    nodes = cluster.worker_nodes
+    return next(node for node in nodes if node.all_processes["raylet"][0].process.pid in above)
 
 
 def go_on_alike(ours, theirs):
@@ -50,10 +57,9 @@ def test_a_node_is_removed_in_the_middle_of_an_episode(cluster):
     ours, theirs = vecenv.ray.RayVectorEnv(FACTORIES), gymnasium.vector.SyncVectorEnv(FACTORIES)
     assert_same_run(ours, theirs, 50)
     servers = [server_of(ours, env) for env in (0, 5)]
-    nodes = {own.environ()["RAY_NODE_ID"] for own in servers}
-    assert len(nodes) == 2
-    doomed = servers[1].environ()["RAY_NODE_ID"]
-    cluster.remove_node(next(node for node in cluster.worker_nodes if node.node_id == doomed))
+    kept, doomed = (node_of(cluster, own) for own in servers)
+    assert kept is not doomed
+    cluster.remove_node(doomed, allow_graceful=False)
     wait_until(lambda: is_gone(servers[1].pid))
     go_on_alike(ours, theirs)
     assert {(type(own), own.recovery) for own in ours.faults} == {
