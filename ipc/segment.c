@@ -35,7 +35,7 @@ void descriptor_close(int *descriptor)
 static int create_in_dev_shm(const char *label)
 {
     char name[96];
-    snprintf(name, sizeof name, "/%s-%d-%.9f", label, (int)gettid(), clock_now());
+    snprintf(name, sizeof name, "/%s.%d-%.9f", label, (int)gettid(), clock_now());
     int segment = shm_open(name, O_RDWR | O_CREAT | O_EXCL, 0600);
     if (segment >= 0) {
         shm_unlink(name);
@@ -86,9 +86,9 @@ void segment_release(int segment, size_t offset, size_t size)
     fallocate(segment, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)size);
 }
 
-static int map_as(int flags, int segment, size_t offset, size_t size, mapping *map)
+static int map_as(int access, int flags, int segment, size_t offset, size_t size, mapping *map)
 {
-    void *base = mmap(NULL, size, PROT_READ | PROT_WRITE, flags, segment, (off_t)offset);
+    void *base = mmap(NULL, size, access, flags, segment, (off_t)offset);
     if (base == MAP_FAILED) {
         return errno;
     }
@@ -99,12 +99,17 @@ static int map_as(int flags, int segment, size_t offset, size_t size, mapping *m
 
 int segment_map(int segment, size_t offset, size_t size, mapping *map)
 {
-    return map_as(MAP_SHARED, segment, offset, size, map);
+    return map_as(PROT_READ | PROT_WRITE, MAP_SHARED, segment, offset, size, map);
 }
 
 int segment_map_privately(int segment, size_t offset, size_t size, mapping *map)
 {
-    return map_as(MAP_PRIVATE | MAP_NORESERVE, segment, offset, size, map);
+    return map_as(PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, segment, offset, size, map);
+}
+
+int segment_map_to_read(int segment, size_t size, mapping *map)
+{
+    return map_as(PROT_READ, MAP_SHARED, segment, 0, size, map);
 }
 
 void segment_unmap(mapping *map)

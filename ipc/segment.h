@@ -30,6 +30,7 @@ int segment_map(int segment, size_t offset, size_t size, mapping *map);
 
 /* Likewise, but what the caller writes stays its own. */
 int segment_map_privately(int segment, size_t offset, size_t size, mapping *map);
+int segment_map_to_read(int segment, size_t size, mapping *map);
 void segment_unmap(mapping *map);
 
 /* Moves a descriptor clear of the standard streams and the other low numbers that a new process

@@ -14,6 +14,7 @@ enum { LEAST_MESSAGE = 64 << 10 };
 typedef enum flag_type {
     FLAG_HEADING,
     FLAG_TEXT,
+    FLAG_METRICS,
     FLAG_NAMES,
     FLAG_OPTION,
     FLAG_COUNT,
@@ -81,6 +82,8 @@ static const struct flag {
     {"python", FLAG_TEXT, AT(python), "PROGRAM", "for Python envs; it must have vecenv (python3)"},
     {"no-trial", FLAG_ON, AT(skips_check), NULL, "do not build one of each env before serving"},
     {"This program", FLAG_HEADING, 0, NULL, NULL},
+    {"metrics", FLAG_METRICS, AT(metrics), "[ADDRESS]",
+     "serve counters to Prometheus (" DEFAULT_METRICS ")"},
     {"until-eof", FLAG_ON, AT(stops_at_eof), NULL, "also stop when standard input ends"},
     {"help", FLAG_HELP, 0, NULL, "show this"},
     {"version", FLAG_VERSION, 0, NULL, "show its release and the protocol's version"},
@@ -185,6 +188,9 @@ static bool store(const struct flag *own, void *field, const char *given)
     case FLAG_TEXT:
         *(const char **)field = given;
         return *given;
+    case FLAG_METRICS:
+        *(const char **)field = given ? given : DEFAULT_METRICS;
+        return true;
     case FLAG_NAMES:
         buffer_append(field, (const void *)&given, sizeof given);
         return *given;
@@ -272,15 +278,18 @@ int options_read(server_options *self, int argc, char **argv)
     struct option known[FLAG_TOTAL + 1] = {0};
     for (int i = 0, count = 0; i < FLAG_TOTAL; i++) {
         if (flags[i].type != FLAG_HEADING) {
-            known[count++] =
-                (struct option){flags[i].name, flags[i].value != NULL, NULL, 'z' + 1 + i};
+            int takes = flags[i].type == FLAG_METRICS ? optional_argument : flags[i].value != NULL;
+            known[count++] = (struct option){flags[i].name, takes, NULL, 'z' + 1 + i};
         }
     }
     int outcome = EXIT_GO_ON;
     for (int found;
          outcome == EXIT_GO_ON && (found = getopt_long(argc, argv, ":", known, NULL)) >= 0;) {
         if (found > 'z') {
-            outcome = obey(self, &flags[found - 'z' - 1], optarg);
+            const struct flag *own = &flags[found - 'z' - 1];
+            /* getopt takes an optional value only after an equals sign. */
+            bool is_next = own->value && !optarg && optind < argc && *argv[optind] != '-';
+            outcome = obey(self, own, is_next ? argv[optind++] : optarg);
         } else {
             outcome =
                 misuse(found == ':' ? "%s needs a value" : "%s is not a flag", argv[optind - 1]);

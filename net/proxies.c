@@ -8,6 +8,10 @@
 
 enum { ROOM_FOR_AN_ITEM = 1024 };
 
+/* For each kind of command. */
+static const vecenv_phase phases[] = {VECENV_PHASE_REPLAY, VECENV_PHASE_RESET, VECENV_PHASE_STEP,
+                                      VECENV_PHASE_CALL, VECENV_PHASE_CALL};
+
 bool proxies_make(gateway *self)
 {
     uint32_t workers = self->settings.num_workers;
@@ -31,6 +35,11 @@ bool proxies_make(gateway *self)
         atomic_store(&self->proxies[i].channel->worker_core, -1);
     }
     return true;
+}
+
+static void show_phase(const proxy *worker, vecenv_phase phase)
+{
+    atomic_store_explicit(&worker->channel->status.phase, phase, memory_order_relaxed);
 }
 
 /* To the server */
@@ -177,6 +186,7 @@ static bool tend(gateway *self, proxy *worker)
     if (state == STREAM_DONE) {
         worker->is_busy = true;
         worker->kind = (enum message_kind)own->frame.kind;
+        show_phase(worker, phases[worker->kind]);
         if (worker->kind == COMMAND_CONFIGURE) {
             pass_restore(self, worker, buffer_bytes(&own->message));
         } else {
@@ -266,6 +276,7 @@ static bool take_ready(gateway *self, proxy *worker, fields *event)
         record_append(&worker->reply, 0, VECENV_PART_VALUE, description);
     }
     worker->is_ready = worker->has_greeting = true;
+    show_phase(worker, VECENV_PHASE_IDLE);
     bool is_good = take_records(worker, event, "parts", VECENV_PART_ERROR, VECENV_PART_ERROR + 1);
     while (is_good && !self->has_failed && tend(self, worker)) {
     }
@@ -284,10 +295,11 @@ static bool take_result(gateway *self, proxy *worker, fields *event, message *gi
     bool moves_envs = worker->kind == COMMAND_RESET || worker->kind == COMMAND_STEP;
     if ((moves_envs && !rows_unpack(&own, given)) ||
         !take_records(worker, event, "parts", 0, VECENV_PART_COUNT) ||
-        !take_records(worker, event, "notes", NOTE_OUTCOME, NOTE_VERDICT + 1)) {
+        !take_records(worker, event, "notes", NOTE_OUTCOME, NOTE_RESETS + 1)) {
         return false;
     }
     worker->is_busy = false;
+    show_phase(worker, VECENV_PHASE_IDLE);
     reply(self, worker, (enum message_kind)(REPLY_STEPPED + state));
     /* Else it would wait for the other workers' replies before it had this one replaced. */
     if (REPLY_STEPPED + state == REPLY_RETIRING) {
@@ -300,6 +312,7 @@ static void tell_of(gateway *self, const proxy *worker, notice *news, vecenv_byt
 {
     news->worker = worker->index;
     news->generation = worker->generation;
+    board_take_notice(self->control, self->settings.num_workers, news);
     gateway_tell(self, news, tail);
 }
 
@@ -312,8 +325,6 @@ static void bury(proxy *worker)
 
 void proxy_lose(gateway *self, proxy *worker, const char *reason, bool gives_up)
 {
-    static const vecenv_phase phases[] = {VECENV_PHASE_REPLAY, VECENV_PHASE_RESET,
-                                          VECENV_PHASE_STEP, VECENV_PHASE_CALL, VECENV_PHASE_CALL};
     notice death = {.kind = NOTICE_DIED,
                     .pid = worker->pid,
                     .cause = CAUSE_SERVER_LOST,
@@ -343,6 +354,7 @@ static bool take_news(gateway *self, proxy *worker, event_kind kind, fields *eve
         const char *endpoint = worker->share->host->endpoint;
         tail = (vecenv_bytes){(const uint8_t *)endpoint, strlen(endpoint)};
         worker->is_alive = true;
+        show_phase(worker, VECENV_PHASE_START);
         worker->pid = news.pid;
     } else if (kind == DIED) {
         bury(worker);

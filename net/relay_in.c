@@ -52,6 +52,7 @@ static bool run(session *self, worker_link *link, enum message_kind kind, fields
         link->slot = 0;
         link->op = ops[kind];
         link->steps += kind == COMMAND_STEP;
+        tally_enter(self->pool);
         link_send_command(self->pool, link);
     }
     return verdict != VETTED_MALFORMED;

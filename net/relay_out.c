@@ -207,6 +207,17 @@ static void take_greeting(session *self, worker_link *link, const link_reply *an
 
 /* Running */
 
+/* For the tally, the server is in a call while it has a command out. */
+static void note_result(session *self)
+{
+    if (self->pool->busy == 0 || !self->is_lock_step) {
+        tally_leave(self->pool, true);
+    }
+    if (self->pool->busy > 0) {
+        tally_enter(self->pool);
+    }
+}
+
 static bool pump(session *self, worker_link *link)
 {
     vecenv_pool *pool = self->pool;
@@ -228,6 +239,7 @@ static bool pump(session *self, worker_link *link)
     } else {
         link_set_state(pool, link, LINK_IDLE);
         send_result(self, link, &answer);
+        note_result(self);
     }
     self->channel.failed |= link->records.failed;
     return true;

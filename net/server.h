@@ -3,7 +3,7 @@
  *
  * server.c reads the socket, session.c opens and ends a client's pool, relay_in.c hands commands to
  * its workers, and relay_out.c reports what they do. All of it runs under one lock. The only other
- * threads are one for each pool, since a futex cannot be polled.
+ * threads are one for each pool, since a futex cannot be polled, and one for --metrics.
  */
 #ifndef NET_SERVER_H
 #define NET_SERVER_H
@@ -14,6 +14,7 @@
 #include "net/vetting.h"
 #include "runtime/pool.h"
 
+#define DEFAULT_METRICS "127.0.0.1:9464"
 #define DEFAULT_BIND "tcp://127.0.0.1:5555"
 
 typedef struct server_options {
@@ -22,6 +23,7 @@ typedef struct server_options {
     vecenv_buffer env_options; /* an encoded map */
     permits permits;
     const char *bind;
+    const char *metrics;
     const char *python;
     const char *key_file;
     const char *clients_file;
@@ -77,7 +79,8 @@ struct server {
     key_bytes secret; /* for seals */
     vecenv_buffer clients;
     outlet router;
-    outlet gate; /* where ZeroMQ asks whether a key is allowed */
+    outlet gate;  /* where ZeroMQ asks whether a key is allowed */
+    int listener; /* for --metrics */
     pthread_mutex_t lock;
     int poke; /* an eventfd that wakes the main thread */
     session *sessions;
@@ -133,6 +136,11 @@ void server_read_socket(server *self);
 /* False after it has said the problem. */
 bool gate_open(server *self, void *context, text *problem);
 void gate_answer(server *self);
+
+/* http.c and metrics.c */
+
+bool http_start(server *self, text *problem);
+void metrics_write(const server *self, vecenv_buffer *out);
 
 /* session.c */
 

@@ -82,7 +82,8 @@ static bool start(server *self, void *context, int signals, text *problem)
         say(problem, "it has no descriptors to spare");
         return false;
     }
-    bool is_good = gate_open(self, context, problem) && choose_secret(self, problem);
+    bool is_good = gate_open(self, context, problem) && choose_secret(self, problem) &&
+                   (!options->metrics || http_start(self, problem));
     for (size_t i = 0;
          is_good && !options->skips_check && !self->is_stopping && i < name_count(&options->envs);
          i++) {

@@ -1,4 +1,5 @@
 /* The life of one client's pool. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 
@@ -123,6 +124,8 @@ session *session_open(server *owner, const opening *wanted, text *problem)
         session_free(self);
         return NULL;
     }
+    self->pool->hall->role = ROLE_SERVED;
+    snprintf(self->pool->hall->env, sizeof self->pool->hall->env, "%s", wanted->env);
     self->server = owner;
     self->number = ++owner->opened;
     self->seal = seal_for(&owner->secret, wanted->env);

@@ -161,3 +161,21 @@ void list_descendants(pid_t pid, vecenv_buffer *pids)
         }
     }
 }
+
+int process_descriptor(pid_t pid, const char *part)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "/proc/%d/fd", (int)pid);
+    DIR *folder = opendir(path);
+    int found = -1;
+    for (const struct dirent *entry; folder && found < 0 && (entry = readdir(folder));) {
+        ssize_t size = readlinkat(dirfd(folder), entry->d_name, path, sizeof path);
+        if (size > 0 && memmem(path, (size_t)size, part, strlen(part))) {
+            found = (int)strtol(entry->d_name, NULL, 10);
+        }
+    }
+    if (folder) {
+        closedir(folder);
+    }
+    return found;
+}

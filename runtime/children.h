@@ -16,6 +16,9 @@ pid_t own_pid(void);
 /* The state letter, such as 'T' for stopped and 't' for traced; 0 if it cannot be read. */
 char process_state(pid_t pid);
 double process_cpu_seconds(pid_t pid);
+
+/* The number of its first descriptor whose path contains `part`, or -1. */
+int process_descriptor(pid_t pid, const char *part);
 bool process_is_being_killed(pid_t pid);
 
 /* Replaces `pids` with an array of the caller's children. */

@@ -396,6 +396,7 @@ vecenv_status vecenv_wait(vecenv_pool *pool, double timeout)
     if (pool->op == VECENV_OP_SEND) {
         return flow_wait(pool, UINT32_MAX, timeout);
     }
+    tally_enter(pool);
     double until = deadline_after(timeout);
     bool finished = pool->broken || pool->hall || remote_await_size(pool, timeout);
     finished = finished && (pool->broken || collect(pool, until));
@@ -404,10 +405,12 @@ vecenv_status vecenv_wait(vecenv_pool *pool, double timeout)
         finished = collect(pool, until);
     }
     if (!finished) {
+        tally_leave(pool, false);
         pool->abandoned = true;
         return pool_fail(pool, VECENV_PENDING, "the request is still under way");
     }
     vecenv_status status = pool->broken ? pool->broken : conclude(pool);
+    tally_leave(pool, true);
     if (pool->broken && pool->op == VECENV_OP_START) {
         shutdown_begin(pool, 0);
         shutdown_wait(pool, VECENV_FOREVER);

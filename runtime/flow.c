@@ -286,7 +286,9 @@ vecenv_status flow_wait(vecenv_pool *pool, uint32_t wanted, double timeout)
 {
     result_clear(pool);
     pool->flow.wanted = wanted;
+    tally_enter(pool);
     bool is_done = pool->broken || dispatch_collect(pool, timeout);
+    tally_leave(pool, is_done);
     if (pool->broken) {
         pool->op = VECENV_OP_NONE;
         return pool_fail(pool, pool->broken, "%s", pool->broken_message);

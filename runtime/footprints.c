@@ -13,10 +13,8 @@ void footprint_look(supervisor *self, seat *place)
 {
     footprint *own = &place->footprint;
     list_descendants(place->pid, &self->descendants);
-    own->worker_anonymous = own->anonymous = memory_anonymous(place->pid);
-    for (size_t i = 0; i < pid_count(&self->descendants); i++) {
-        own->anonymous += memory_anonymous(pid_at(&self->descendants, i));
-    }
+    own->worker_anonymous = memory_anonymous(place->pid);
+    own->anonymous = own->worker_anonymous + memory_anonymous_of_all(&self->descendants);
     double now = clock_now();
     if (own->settled_at > 0 && own->anonymous > own->settled_anonymous) {
         place->death.memory.growth =
@@ -33,19 +31,21 @@ uint64_t footprint_measure(supervisor *self, seat *place)
     footprint *own = &place->footprint;
     double began = clock_now();
     footprint_look(self, place);
-    own->measured = memory_held(place->pid, own->inherited);
-    for (size_t i = 0; i < pid_count(&self->descendants); i++) {
-        own->measured += memory_held(pid_at(&self->descendants, i), UINT64_MAX);
-    }
-    own->measured_anonymous = own->anonymous;
+    own->measured = memory_weigh(place->pid, own->inherited, &self->descendants, own->anonymous);
     own->next_measure = began + (clock_now() - began) * self->settings.num_workers * measure_rarity;
-    return own->measured;
+    return own->measured.held;
 }
 
-static uint64_t footprint_estimate(const footprint *own)
+void footprint_publish(supervisor *self, seat *place)
 {
-    uint64_t sum = own->measured + own->anonymous;
-    return sum > own->measured_anonymous ? sum - own->measured_anonymous : 0;
+    const footprint *own = &place->footprint;
+    if (own->settled_at == 0 && atomic_load(&status_of(self, place)->steps) > 0) {
+        footprint_look(self, place);
+    }
+    seat_board *board = &channel_of(self, place)->seat;
+    board->inherited = own->inherited;
+    board->settled_anonymous = own->settled_anonymous;
+    board->settled_at = own->settled_at;
 }
 
 uint64_t footprint_ceiling(const footprint *own, double room)
@@ -66,7 +66,7 @@ void footprint_publish_ceiling(const supervisor *self, const seat *place)
 void footprint_begin(supervisor *self, seat *place)
 {
     footprint *own = &place->footprint;
-    own->inherited = own->worker_anonymous = own->anonymous = own->measured_anonymous =
+    own->inherited = own->worker_anonymous = own->anonymous = own->measured.anonymous =
         memory_anonymous(getpid());
     if (self->settings.memory_limit) {
         own->limit_ceiling = footprint_ceiling(own, (double)self->settings.memory_limit);
@@ -79,8 +79,9 @@ static void enforce_limit(supervisor *self, seat *place)
     footprint *own = &place->footprint;
     uint64_t limit = self->settings.memory_limit;
     footprint_look(self, place);
-    uint64_t held = footprint_estimate(own);
-    uint64_t drift = held > own->measured ? held - own->measured : own->measured - held;
+    uint64_t held = memory_estimate(own->measured, own->anonymous);
+    uint64_t drift =
+        held > own->measured.held ? held - own->measured.held : own->measured.held - held;
     if (held > limit || drift > limit / 16 || clock_now() >= own->next_measure) {
         held = footprint_measure(self, place);
     }

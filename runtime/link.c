@@ -140,6 +140,8 @@ static bool is_sound_note(const worker_link *link, const record *note)
         return note->env < units;
     case NOTE_VERDICT:
         return note->env < units && note->value.size >= sizeof(replay_verdict);
+    case NOTE_RESETS:
+        return note->value.size == sizeof(timed_resets);
     default:
         return false;
     }
@@ -164,7 +166,11 @@ static bool read_reply(const worker_link *link, link_reply *out)
         if (has_note ? !is_sound_note(link, &next) : !is_one_value(next.value)) {
             return false;
         }
-        if (!has_note) {
+        if (next.part == NOTE_OUTCOME) {
+            memcpy(&out->spent.seconds, next.value.data, sizeof out->spent.seconds);
+        } else if (next.part == NOTE_RESETS) {
+            memcpy(&out->spent.resets, next.value.data, sizeof out->spent.resets);
+        } else if (!has_note) {
             out->records.size += out->notes.size - in.size;
             out->notes = in;
         }
@@ -258,6 +264,9 @@ link_event link_exchange(vecenv_pool *pool, worker_link *link, link_reply *answe
     }
     if (state == STREAM_DONE && !is_sending) {
         if (read_reply(link, answer)) {
+            if (link->state == LINK_BUSY && answer->kind != REPLY_STEPPED) {
+                tally_reply(pool, link, answer->spent);
+            }
             return LINK_ANSWERED;
         }
         state = STREAM_CORRUPT;

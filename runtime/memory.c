@@ -130,3 +130,27 @@ uint64_t memory_held(pid_t pid, uint64_t inherited)
     uint64_t anonymous = is_exact ? number_in(content, "Anonymous:") * KIB : memory_anonymous(pid);
     return anonymous > inherited && anonymous - inherited > own ? anonymous - inherited : own;
 }
+
+uint64_t memory_anonymous_of_all(const vecenv_buffer *pids)
+{
+    uint64_t sum = 0;
+    for (size_t i = 0; i < pid_count(pids); i++) {
+        sum += memory_anonymous(pid_at(pids, i));
+    }
+    return sum;
+}
+
+weighing memory_weigh(pid_t pid, uint64_t inherited, const vecenv_buffer *descendants,
+                      uint64_t anonymous)
+{
+    weighing found = {memory_held(pid, inherited), anonymous};
+    for (size_t i = 0; i < pid_count(descendants); i++) {
+        found.held += memory_held(pid_at(descendants, i), UINT64_MAX);
+    }
+    return found;
+}
+
+uint64_t memory_estimate(weighing last, uint64_t anonymous)
+{
+    return last.held + anonymous - smaller(last.held + anonymous, last.anonymous);
+}

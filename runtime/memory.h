@@ -31,4 +31,16 @@ uint64_t memory_anonymous(pid_t pid);
  * is the anonymous memory that it was forked with. */
 uint64_t memory_held(pid_t pid, uint64_t inherited);
 
+/* A process with its descendants. Between two weighings, what they hold is taken to move with their
+ * anonymous memory. */
+typedef struct weighing {
+    uint64_t held;
+    uint64_t anonymous;
+} weighing;
+
+uint64_t memory_anonymous_of_all(const vecenv_buffer *pids);
+weighing memory_weigh(pid_t pid, uint64_t inherited, const vecenv_buffer *descendants,
+                      uint64_t anonymous);
+uint64_t memory_estimate(weighing last, uint64_t anonymous);
+
 #endif

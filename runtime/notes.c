@@ -3,6 +3,8 @@
 #include "runtime/digest.h"
 #include "runtime/worker.h"
 
+static const double least_worth_timing = 20e-6;
+
 /* What a unit gave in a command that raised is of no account. */
 static const unit_digest raised = {UINT32_MAX, UINT32_MAX};
 
@@ -38,10 +40,22 @@ void vecenv_worker_copy_row(vecenv_worker *worker, uint32_t env, size_t leaf, vo
 
 void notes_begin(vecenv_worker *worker)
 {
+    worker->began = clock_now();
     if (worker->takes_notes) {
-        worker->began = clock_now();
         worker->commands++;
         memset(worker->digests, 0, worker->unit_count * sizeof *worker->digests);
+    }
+}
+
+void notes_time_resets(vecenv_worker *worker, const command *order)
+{
+    double began = worker->resets_are_quick ? 0 : clock_now();
+    size_t count = worker_reset(worker, order);
+    worker->has_reset = true;
+    if (!worker->resets_are_quick) {
+        timed_resets spent = {clock_now() - began, count};
+        record_append(&worker->notes, 0, NOTE_RESETS,
+                      (vecenv_bytes){(const uint8_t *)&spent, sizeof spent});
     }
 }
 
@@ -121,11 +135,9 @@ void notes_digest_rows(vecenv_worker *worker, const command *order)
 
 void notes_end(vecenv_worker *worker, const command *order)
 {
-    if (!worker->takes_notes) {
-        return;
-    }
-    bool moves_envs = order->kind == COMMAND_RESET || order->kind == COMMAND_STEP;
-    if (moves_envs) {
+    bool has_digests =
+        worker->takes_notes && (order->kind == COMMAND_RESET || order->kind == COMMAND_STEP);
+    if (has_digests) {
         notes_digest_records(worker);
         notes_digest_rows(worker, order);
     }
@@ -141,8 +153,14 @@ void notes_end(vecenv_worker *worker, const command *order)
     size_t mark = record_begin(&worker->notes, 0, NOTE_OUTCOME);
     buffer_append(&worker->notes, &seconds, sizeof seconds);
     buffer_append(&worker->notes, worker->digests,
-                  moves_envs ? worker->unit_count * sizeof *worker->digests : 0);
+                  has_digests ? worker->unit_count * sizeof *worker->digests : 0);
     record_end(&worker->notes, mark);
-    worker->unsaved_work += seconds;
-    checkpoints_after_command(worker, order->head.wants_checkpoints);
+    if (worker->has_reset) {
+        worker->resets_are_quick = worker->driver->is_block && seconds < least_worth_timing;
+        worker->has_reset = false;
+    }
+    if (worker->takes_notes) {
+        worker->unsaved_work += seconds;
+        checkpoints_after_command(worker, order->head.wants_checkpoints);
+    }
 }

@@ -163,11 +163,17 @@ static bool fill_tables(vecenv_pool *pool)
     uint32_t workers = pool->config.num_workers;
     uint32_t envs = pool->config.num_envs;
     pool->hall = (shared_hall *)pool->control.base;
-    pool->hall->version = SHARED_VERSION;
+    cores available = cores_find("");
+    snprintf(pool->hall->release, sizeof pool->hall->release, VECENV_VERSION);
+    snprintf(pool->hall->env, sizeof pool->hall->env, "%s",
+             pool->config.env ? pool->config.env : "");
+    pool->hall->role = pool->is_remote ? ROLE_CLIENT : ROLE_LOCAL;
+    pool->hall->cores = cores_usable(available);
+    pool->hall->batch_size = pool->config.batch_size ? pool->config.batch_size : envs;
     pool->hall->num_envs = envs;
     pool->hall->num_workers = workers;
     pool->hall->learner = pool->owner;
-    pool->hall->spin = cores_spin_style(cores_find(""), pool->is_remote ? 3 : workers + 1);
+    pool->hall->spin = cores_spin_style(available, pool->is_remote ? 3 : workers + 1);
     pool->spinner = spinner_for(pool->hall->spin);
     for (uint32_t i = 0; i < workers; i++) {
         uint32_t first_env = first_env_of(i, workers, envs);
@@ -404,6 +410,7 @@ static void free_tables(vecenv_pool *pool)
         free(pool->parts[part]);
     }
     faults_free(pool);
+    watcher_free(pool->watcher);
     free(pool->links);
     free(pool->states);
     free(pool->selected);

@@ -16,6 +16,7 @@
 #include "runtime/past.h"
 #include "runtime/shared.h"
 #include "runtime/space.h"
+#include "runtime/tally.h"
 #include "runtime/text.h"
 
 enum { MESSAGE_SIZE = TEXT_SIZE + 256, NO_SLOT = MOST_SLOTS };
@@ -205,6 +206,8 @@ struct vecenv_pool {
     bool has_streamed;  /* part of a long message has moved */
     spinner spinner;
     flow flow;
+    tally tally;
+    vecenv_watcher *watcher;
 
     vecenv_result result;
     vecenv_bytes *parts[VECENV_PART_COUNT];
@@ -386,6 +389,7 @@ typedef struct link_reply {
     vecenv_bytes records;
     vecenv_bytes notes;
     vecenv_bytes error; /* the first */
+    effort spent;
 } link_reply;
 
 void link_admit(vecenv_pool *pool, worker_link *link, uint32_t generation, pid_t pid);
@@ -480,6 +484,10 @@ char *crash_record_save(vecenv_pool *pool, const worker_link *link, const char *
 void event_from_notice(vecenv_pool *pool, const worker_link *link, const notice *news,
                        vecenv_bytes stack);
 void event_recycled(vecenv_pool *pool, const worker_link *link);
+
+/* watcher.c */
+
+void watcher_free(vecenv_watcher *self);
 
 /* fault.c */
 

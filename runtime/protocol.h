@@ -32,7 +32,8 @@ enum message_kind {
     REPLY_RETIRING,
 };
 
-/* What a worker tells the journal. A unit is one Python env, or a whole native block. */
+/* What a worker tells the journal and the tally. A unit is one Python env, or a whole native block.
+ */
 enum note_kind {
     NOTE_OUTCOME = VECENV_PART_COUNT, /* a double of seconds spent, and each unit's digest */
     NOTE_DRAWS,                       /* how the shared generators moved; see generators.h */
@@ -41,7 +42,13 @@ enum note_kind {
     NOTE_SAVED_AT_END,                /* a unit's checkpoint, from after the command */
     NOTE_FORBIDDEN,                   /* this unit must never be replayed */
     NOTE_VERDICT,                     /* a unit's replay_verdict */
+    NOTE_RESETS, /* timed_resets; left out where they are too quick to be worth timing */
 };
+
+typedef struct timed_resets {
+    double seconds;
+    uint64_t count;
+} timed_resets;
 
 /* What a command gave for a unit. */
 typedef struct unit_digest {

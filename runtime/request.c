@@ -218,7 +218,12 @@ vecenv_status vecenv_submit(vecenv_pool *pool, const vecenv_request *request)
     if (status == VECENV_OK) {
         status = check_state(pool, &known);
     }
-    return status == VECENV_OK ? begin(pool, &known) : status;
+    if (status == VECENV_OK) {
+        tally_enter(pool);
+        status = begin(pool, &known);
+        tally_leave(pool, false);
+    }
+    return status;
 }
 
 static vecenv_status submit_reset(vecenv_pool *pool, vecenv_op op, int64_t seed)

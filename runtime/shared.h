@@ -8,19 +8,25 @@
 #ifndef RUNTIME_SHARED_H
 #define RUNTIME_SHARED_H
 
+#include "ipc/clock.h"
 #include "ipc/segment.h"
 #include "ipc/stream.h"
 #include "ipc/wait.h"
+#include "runtime/board.h"
 
 #define SEGMENT_LABEL "vecenv"
 /* Not just 1, so that a stray write is unlikely to pass for an order. */
 #define SUPERVISORS_ORDER 0x6f726472U
 
-enum { SHARED_VERSION = 1, HALL_SIZE = SEGMENT_ALIGNMENT, NO_ENV = -1 };
+enum { HALL_SIZE = SEGMENT_ALIGNMENT, NO_ENV = -1 };
 
 typedef struct shared_hall {
     /* Written once by the learner, for a process that finds the segment and wants its counters. */
-    uint32_t version;
+    char release[16]; /* first in every release */
+    char env[64];
+    uint32_t role;
+    uint32_t cores;
+    uint32_t batch_size;
     uint32_t num_envs;
     uint32_t num_workers;
     int32_t learner;
@@ -37,6 +43,9 @@ typedef struct shared_hall {
     /* Bumped by the supervisor, so that the learner need not poll its socket on every step. */
     alignas(CACHE_LINE) _Atomic uint32_t notices;
     _Atomic int32_t learner_core; /* learner */
+
+    alignas(CACHE_LINE) pool_tally tally;
+    alignas(CACHE_LINE) fault_board faults;
 } shared_hall;
 
 /* Written by the worker alone, once the supervisor has cleared it for a new process. */
@@ -66,6 +75,9 @@ typedef struct shared_channel {
 
     ring_shared commands;
     ring_shared replies;
+
+    alignas(CACHE_LINE) seat_board seat;
+    alignas(CACHE_LINE) worker_tally tally;
 } shared_channel;
 
 enum { CHANNEL_HEAD_SIZE = 4096 };
@@ -124,6 +136,24 @@ static inline void alert_learner(shared_hall *hall)
 {
     atomic_fetch_add(&hall->notices, 1);
     bell_ring(&hall->learner_bell, BELL_EVERYONE);
+}
+
+/* By whoever tells the learner, which may be too busy to hear it. */
+static inline void board_take_notice(mapping control, uint32_t num_workers, const notice *news)
+{
+    seat_board *seat = &channel_at(control, news->worker, num_workers)->seat;
+    fault_board *faults = &((shared_hall *)control.base)->faults;
+    if (news->kind == NOTICE_SPAWNED) {
+        *seat = (seat_board){.pid = news->pid, .starts = seat->starts + 1};
+    } else if (news->kind == NOTICE_DIED) {
+        *seat = (seat_board){.starts = seat->starts, .is_given_up = news->gave_up};
+    }
+    if (news->kind == NOTICE_DIED && news->cause != CAUSE_RECYCLED) {
+        size_t place = faults->count % RECENT_FAULTS;
+        faults->recent[place].at = clock_now();
+        faults->recent[place].death = *news;
+        faults->count++;
+    }
 }
 
 /* A worker's end of its rings, once the learner has cleared them for this generation. */

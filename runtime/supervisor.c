@@ -13,6 +13,7 @@
 
 #include "ipc/clock.h"
 #include "runtime/cores.h"
+#include "runtime/title.h"
 
 static const double first_backoff = 0.05;
 static const double longest_backoff = 2;
@@ -28,6 +29,7 @@ static shared_hall *hall_of(const supervisor *self)
 void tell_learner(supervisor *self, const notice *news, vecenv_bytes tail)
 {
     if (!self->closing) {
+        board_take_notice(self->control, self->settings.num_workers, news);
         mailbox_post(&self->mailbox, news, sizeof *news, tail);
         alert_learner(hall_of(self));
     }
@@ -184,6 +186,7 @@ static bool spawn(supervisor *self, uint32_t worker, vecenv_seat *out)
     place->pid = place->death.pid = pid;
     place->death.kind = NOTICE_SPAWNED;
     tell_learner(self, &place->death, (vecenv_bytes){0});
+    footprint_publish(self, place);
     return false;
 }
 
@@ -342,6 +345,7 @@ static bool set_up(supervisor *self, vecenv_bytes *tail)
     if (strncmp(self->settings.version, VECENV_VERSION, sizeof self->settings.version) != 0) {
         return false;
     }
+    title_set("vecenv-super", "of pid %d", (int)self->settings.learner);
     memory_scope_find(&self->scope, "");
     uint32_t count = self->settings.num_workers;
     self->seats = calloc(count, sizeof *self->seats);
@@ -362,6 +366,7 @@ bool vecenv_supervise(vecenv_tether tether, const vecenv_supervisor_hooks *hooks
                         .close_grace = default_close_grace};
     vecenv_bytes tail = {0};
     if (set_up(&self, &tail)) {
+        hall_of(&self)->faults.writer = getpid();
         launch = (vecenv_buffer){0};
         buffer_append(&launch, tail.data, tail.size);
         tail = buffer_bytes(&launch);

@@ -26,8 +26,7 @@ typedef struct footprint {
     uint64_t inherited;
     uint64_t worker_anonymous;
     uint64_t anonymous; /* with its descendants, like all below */
-    uint64_t measured;
-    uint64_t measured_anonymous;
+    weighing measured;
     double next_measure;
 
     /* From the first look after its first step */
@@ -189,6 +188,9 @@ void watch_stall(supervisor *self, seat *place, bool may_stall);
 void footprint_begin(supervisor *self, seat *place);
 void footprint_look(supervisor *self, seat *place);
 uint64_t footprint_measure(supervisor *self, seat *place);
+
+/* Puts on the board what a reader needs to weigh the worker. */
+void footprint_publish(supervisor *self, seat *place);
 
 /* The ceiling that leaves the worker `room` bytes to grow. */
 uint64_t footprint_ceiling(const footprint *own, double room);

@@ -167,6 +167,8 @@ void watch_seat(supervisor *self, seat *place, double elapsed)
     place->silent = beat == place->beat ? place->silent + elapsed : 0;
     place->activity = activity;
     place->beat = beat;
+    channel_of(self, place)->seat.stuck = place->stuck;
+    footprint_publish(self, place);
 
     double deadline = is_saving ? 0 : deadline_of(self, phase);
     double longest_silence = self->closing ? closing_silence : self->settings.heartbeat_timeout;

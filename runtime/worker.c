@@ -257,7 +257,7 @@ static vecenv_bytes owed_seed(vecenv_worker *worker, uint32_t env)
     return buffer_bytes(&encoded);
 }
 
-void worker_reset(vecenv_worker *worker, const command *order)
+size_t worker_reset(vecenv_worker *worker, const command *order)
 {
     /* In an autoreset, the command's arguments are actions, not seeds. */
     bool is_explicit = order->kind == COMMAND_RESET;
@@ -282,6 +282,7 @@ void worker_reset(vecenv_worker *worker, const command *order)
     for (size_t i = 0; i < work.reset_count && !worker->has_error; i++) {
         worker->owed_seeds[work.resets[i]] = VECENV_NO_SEED;
     }
+    return work.reset_count;
 }
 
 bool worker_step(vecenv_worker *worker, const command *order)
@@ -334,7 +335,7 @@ static enum message_kind move_envs(vecenv_worker *worker, const command *order)
     }
     if (has_resets) {
         checkpoints_before_resets(worker, order);
-        worker_reset(worker, order);
+        notes_time_resets(worker, order);
     }
     return REPLY_DONE;
 }

@@ -82,7 +82,9 @@ struct vecenv_worker {
     copied_row *copied_rows; /* for each env and leaf; NULL until there is one */
     uint64_t commands;
     vecenv_buffer notes;
-    double began; /* this command */
+    double began;   /* this command */
+    bool has_reset; /* in it */
+    bool resets_are_quick;
     double unsaved_work;
     generators generators;
     bool follows_draws;
@@ -149,14 +151,17 @@ void worker_clear_reply(vecenv_worker *worker);
 command worker_read_command(vecenv_worker *worker, const journal_entry *entry);
 
 /* A reset or a step has two halves. The first steps envs and leaves those active that are due a
- * reset, if there are any. The second resets them. */
+ * reset, if there are any. The second resets them, and returns how many. */
 bool worker_step(vecenv_worker *worker, const command *order);
-void worker_reset(vecenv_worker *worker, const command *order);
+size_t worker_reset(vecenv_worker *worker, const command *order);
 void worker_call(vecenv_worker *worker, const command *order);
 
 /* notes.c */
 
 void notes_begin(vecenv_worker *worker);
+
+/* Calls worker_reset. */
+void notes_time_resets(vecenv_worker *worker, const command *order);
 
 /* The first is for each reply's records, and the second for the slot once the command is over. */
 void notes_digest_records(vecenv_worker *worker);

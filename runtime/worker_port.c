@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "ipc/clock.h"
+#include "runtime/title.h"
 #include "runtime/worker.h"
 
 int vecenv_stack_signal(void)
@@ -105,6 +106,15 @@ static int open_stack_file(const vecenv_seat *seat)
     return file;
 }
 
+static void take_title(const worker_port *port)
+{
+    const vecenv_seat *seat = &port->seat;
+    title_set("vecenv-worker",
+              seat->env_count > 1 ? "%u of pid %d, envs %u to %u" : "%u of pid %d, env %u",
+              seat->worker, (int)port->hall->learner, seat->first_env,
+              seat->first_env + seat->env_count - 1);
+}
+
 bool port_attach(worker_port *port, const vecenv_seat *seat)
 {
     mapping hall;
@@ -121,6 +131,7 @@ bool port_attach(worker_port *port, const vecenv_seat *seat)
                           .spinner = spinner_for(((shared_hall *)hall.base)->spin),
                           .homing = homing_for(seat->worker, seat->num_workers),
                           .stack_file = open_stack_file(seat)};
+    take_title(port);
     die_with_supervisor();
     return start_heartbeat(port);
 }

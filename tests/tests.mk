@@ -98,7 +98,7 @@ test-sanitizers: criterion ## run the C tests under ASan and UBSan, and the ring
 	setarch -R build/address/c-tests; status=$$?; ! grep -sh '' $(REPORT).* && exit $$status
 
 C_FILES := $(wildcard $(addsuffix /*.[ch],include/vecenv ipc runtime net envs python/bridge \
-	examples bench tests/c tests/c/plugins tests/c/programs tests/fuzz tests/oom))
+	examples bench tests/c tests/c/doubles tests/c/plugins tests/c/programs tests/fuzz tests/oom))
 
 lint: venv criterion ## run clang-format, clang-tidy, ruff and mypy
 	$(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)

@@ -54,6 +54,22 @@ void vecenv_abandon(vecenv_pool *pool);
 vecenv_status vecenv_recv_in_place(vecenv_pool *pool, double timeout);
 void vecenv_gather(const vecenv_pool *pool, size_t leaf, void *out);
 
+/* The binding has finished with the latest batch: until now was not the learner's own time. */
+void vecenv_note_delivery(vecenv_pool *pool);
+
+/* Reads a pool's counters. */
+typedef struct vecenv_watcher vecenv_watcher;
+
+/* It belongs to the pool. NULL while that has no shared memory. */
+vecenv_watcher *vecenv_own_watcher(vecenv_pool *pool);
+
+/* Read-only. NULL unless that process is a supervisor or a gateway of this user and release. */
+vecenv_watcher *vecenv_watch(pid_t supervisor);
+void vecenv_unwatch(vecenv_watcher *self);
+
+/* Writes a map; see runtime/watcher.c. The costs are the workers' memory and CPU time. */
+void vecenv_read_counters(vecenv_watcher *self, bool with_costs, vecenv_buffer *out);
+
 /* A loan is a batch's observations, in memory that stays as it is until the loan is returned. The
  * borrower may write to it, fork, and close the pool. */
 typedef struct vecenv_loan vecenv_loan;

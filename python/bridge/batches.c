@@ -144,5 +144,6 @@ PyObject *build_batch(learner *self, const vecenv_result *result)
         }
         PyTuple_SetItem(batch, part, item);
     }
+    vecenv_note_delivery(self->pool);
     return batch;
 }

@@ -11,6 +11,7 @@ import numpy as np
 from vecenv._dialects import OWN, Dialect
 from vecenv._errors import FaultError
 from vecenv._pickling import unpack_traits
+from vecenv._stats import Stats
 from vecenv._vector_env import AsyncVectorEnv
 
 # These change what a step returns, so neither the caller nor `install` may choose them.
@@ -98,3 +99,7 @@ class Front:
     def faults(self) -> list[FaultError]:
         """The latest faults, oldest first."""
         return self._envs.faults
+
+    def stats(self, since: Stats | None = None) -> Stats:
+        """Where the time and the memory go."""
+        return self._envs.stats(since)

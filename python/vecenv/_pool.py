@@ -17,6 +17,7 @@ from vecenv import _bridge, _errors, _wire_values
 from vecenv._bridge import Op, Status
 from vecenv._faults import Fault, FaultLog, log_event
 from vecenv._pickling import dumps_for_worker, rebuild_error
+from vecenv._progress import StartProgress
 
 # Signal handlers and other threads get their turn between slices of a wait.
 _SLICE = 0.05
@@ -177,6 +178,20 @@ class Pool:
             pids = _bridge.worker_pids(self.handle).tolist()
         self.update_faults()
         return [pid or None for pid in pids]
+
+    def counters(self, with_costs: bool = True) -> Any:
+        """None while it has no workers to count."""
+        with self._lock:
+            return _bridge.own_counters(self.handle, with_costs)
+
+    def wait_for_start(self) -> Any:
+        with contextlib.closing(StartProgress(lambda: self.counters(False))) as progress:
+
+            def wait(handle: Any, timeout: float) -> Any:
+                progress.update()
+                return _bridge.wait(handle, timeout)
+
+            return self._wait_in_slices(wait, None)
 
     def submit(
         self,

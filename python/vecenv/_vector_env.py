@@ -21,6 +21,7 @@ from vecenv._bridge import Op
 from vecenv._errors import FaultError
 from vecenv._infos import add_env_ids, add_faults
 from vecenv._pool import Pool, Settings
+from vecenv._stats import Stats, stats_from
 
 Infos = dict[str, Any]
 Step = tuple[Any, Any, Any, Any, Infos]
@@ -146,7 +147,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         try:
             if self.copy:
                 _bridge.want_loans(self._pool.handle)
-            self._adopt_spaces(self._pool.wait())
+            self._adopt_spaces(self._pool.wait_for_start())
             self._pool.update_faults()
         except BaseException as error:
             self._pool.lifetime.close(0.0 if isinstance(error, Exception) else -1.0)
@@ -189,6 +190,16 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         """The latest faults, oldest first. At least 1,000 are kept."""
         self._pool.await_recoveries()
         return self._pool.faults.latest()
+
+    def stats(self, since: Stats | None = None) -> Stats:
+        """Where the time and the memory go: since the first reset, or since an earlier result.
+
+        Another thread may call it while a step is under way.
+        """
+        counters = self._pool.counters()
+        if counters is None:
+            raise gym_error.ClosedEnvironmentError("This vector env is closed, or is the parent's.")
+        return stats_from(counters, since)
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override,unused-ignore]

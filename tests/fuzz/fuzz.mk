@@ -2,7 +2,7 @@
 
 FUZZ ?= -seed=1 -runs=300000
 FUZZED_SOURCES := tests/fuzz/decoder.c $(addprefix net/,keys.c vetting.c wire.c) \
-	$(addprefix runtime/,past.c space.c text.c) $(addprefix ipc/,buffer.c segment.c value.c)
+	$(addprefix runtime/,past.c space.c text.c) $(addprefix ipc/,buffer.c container.c segment.c value.c)
 
 build/fuzz/decoder: $(FUZZED_SOURCES) $(wildcard net/*.h runtime/*.h ipc/*.h) | zeromq
 	@scripts/system-packages clang libclang-rt-dev

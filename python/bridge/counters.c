@@ -1,0 +1,39 @@
+/* A pool's counters, as a dict. */
+#include "learner.h"
+
+#define WATCHER_NAME "vecenv.watcher"
+
+static PyObject *read_counters(vecenv_watcher *watcher, bool with_costs)
+{
+    if (!watcher) {
+        return new_reference(Py_None);
+    }
+    vecenv_buffer out = {0};
+    vecenv_read_counters(watcher, with_costs, &out);
+    PyObject *counters = out.failed ? PyErr_NoMemory() : decode((vecenv_bytes){out.data, out.size});
+    vecenv_buffer_free(&out);
+    return counters;
+}
+
+/* None if the pool is closed, or is waiting for its servers. */
+EXPORT PyObject *bridge_own_counters(PyObject *capsule, PyObject *with_costs)
+{
+    return read_counters(vecenv_own_watcher(learner_of(capsule)->pool), with_costs == Py_True);
+}
+
+static void unwatch(PyObject *capsule)
+{
+    vecenv_unwatch(PyCapsule_GetPointer(capsule, WATCHER_NAME));
+}
+
+/* None if that process holds no pool that this one may read. */
+EXPORT PyObject *bridge_watch(PyObject *supervisor)
+{
+    vecenv_watcher *watcher = vecenv_watch((pid_t)PyLong_AsLong(supervisor));
+    return watcher ? PyCapsule_New(watcher, WATCHER_NAME, unwatch) : new_reference(Py_None);
+}
+
+EXPORT PyObject *bridge_watched_counters(PyObject *capsule)
+{
+    return read_counters(PyCapsule_GetPointer(capsule, WATCHER_NAME), true);
+}

@@ -1,0 +1,47 @@
+"""A line that shows a slow start, on a terminal and nowhere else."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from typing import Any, Callable
+
+_PATIENCE = 2
+_ERASE = "\r\x1b[K"
+
+
+def _is_watched() -> bool:
+    """A job in the background must not draw over the shell."""
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        return (
+            os.environ.get("TERM") != "dumb" and os.tcgetpgrp(sys.stderr.fileno()) == os.getpgrp()
+        )
+    return False
+
+
+class StartProgress:
+    def __init__(self, read_counters: Callable[[], Any]) -> None:
+        self._read_counters = read_counters
+        self._began = time.monotonic()
+        self._next = self._began + _PATIENCE
+        self._is_shown = False
+
+    def update(self) -> None:
+        now = time.monotonic()
+        if now < self._next or not _is_watched():
+            return
+        self._next = now + 0.25
+        if counters := self._read_counters():
+            built = sum(own["env_count"] for own in counters["workers"] if own["state"] == "idle")
+            news = f"{built} of {counters['num_envs']} envs are built"
+        else:
+            news = "waiting for the servers"
+        self._is_shown = True
+        print(f"{_ERASE}vecenv: {news} ({now - self._began:.0f} s)", end="", file=sys.stderr)
+        sys.stderr.flush()
+
+    def close(self) -> None:
+        if self._is_shown:
+            print(_ERASE, end="", file=sys.stderr, flush=True)

@@ -1,0 +1,173 @@
+"""Where a pool's time and memory go, worked out from the counters of runtime/watcher.c."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from vecenv import _verdict
+
+Counters = dict[str, Any]
+
+# As in runtime/board.h
+_BUCKETS = np.arange(256)
+_BUCKET_MIDDLES = np.ldexp(1 + (_BUCKETS % 8 + 0.5) / 8, _BUCKETS // 8 - 23)
+_POOLS_SUMS = (
+    *("seconds", "steps", "faults", "reset_seconds"),
+    *("learner_seconds", "env_seconds", "slowest_seconds", "transport_seconds"),
+)
+_WORKERS_SUMS = ("steps", "resets", "busy_seconds", "reset_seconds", "delay_seconds", "step_times")
+
+
+@dataclasses.dataclass(frozen=True)
+class WorkerStats:
+    """One worker, with those that it replaced. What is unknown is None."""
+
+    pid: int | None
+    env_ids: range
+    state: str
+    state_seconds: float | None
+    steps_per_second: float
+    step_p50: float | None
+    step_p99: float | None
+    reset_mean: float | None
+    private_bytes: int | None
+    memory_growth: float | None
+    gpu_bytes: int | None
+    restarts: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """What `envs.stats()` returns. The four shares are of `seconds`, and add up to 1."""
+
+    seconds: float
+    steps: int
+    steps_per_second: float
+    learner_share: float
+    env_share: float
+    slowest_share: float
+    transport_share: float
+    faults: int
+    bottleneck: str
+    verdict: str
+    workers: tuple[WorkerStats, ...] = dataclasses.field(repr=False)
+    _counters: Counters = dataclasses.field(repr=False, compare=False)
+
+    def scalars(self, prefix: str = "vecenv/", per_worker: bool = False) -> dict[str, float]:
+        """For TensorBoard or W&B. What is unknown is left out."""
+        found = _numbers(self)
+        for name, combine in (
+            *(("step_p50", np.median), ("step_p99", max), ("restarts", sum)),
+            *(("private_bytes", sum), ("memory_growth", sum), ("gpu_bytes", sum)),
+        ):
+            known = [value for own in self.workers if (value := getattr(own, name)) is not None]
+            if known:
+                found[name] = float(combine(known))  # type: ignore[operator]
+        for index, own in enumerate(self.workers if per_worker else ()):
+            found.update({f"worker{index}/{name}": value for name, value in _numbers(own).items()})
+        return {prefix + name: value for name, value in found.items()}
+
+    def __str__(self) -> str:
+        return (
+            f"{self.steps_per_second:,.0f} steps a second: learner {self.learner_share:.0%}, "
+            f"envs {self.env_share:.0%}, slowest env {self.slowest_share:.0%}, "
+            f"transport {self.transport_share:.0%}. {self.verdict}"
+        )
+
+
+def _numbers(stats: Stats | WorkerStats) -> dict[str, float]:
+    return {
+        name: float(value)
+        for name, value in vars(stats).items()
+        if isinstance(value, (int, float)) and name != "pid"
+    }
+
+
+def _quantile(counts: Any, share: float) -> float | None:
+    """To within 6%."""
+    running = np.cumsum(counts, dtype=float)
+    index = int(np.searchsorted(running, share * running[-1]))
+    return float(_BUCKET_MIDDLES[index % len(counts)]) if running[-1] > 0 else None
+
+
+def _worker_between(now: Counters, before: Counters, seconds: float) -> Counters:
+    own = {**now, **{name: now[name] - before[name] for name in _WORKERS_SUMS}}
+    if now["pid"] == before["pid"] and "cpu_seconds" in now and "cpu_seconds" in before:
+        own["cpu_seconds"] -= before["cpu_seconds"]
+        if seconds > 0:
+            own["memory_growth"] = (now["anonymous_bytes"] - before["anonymous_bytes"]) / seconds
+    return own
+
+
+def _between(now: Counters, before: Counters) -> Counters:
+    span = {**now, **{name: now[name] - before[name] for name in _POOLS_SUMS}}
+    pairs = zip(now["workers"], before["workers"])
+    span["workers"] = [_worker_between(*pair, span["seconds"]) for pair in pairs]
+    return span
+
+
+def _shares(span: Counters) -> dict[str, float]:
+    names = ("learner", "env", "slowest", "transport")
+    seconds = {name: span[f"{name}_seconds"] for name in names}
+    # A wait that was open at the earlier reading may have been put down to another cause since.
+    owed = -min(seconds["env"], 0)
+    # Workers that share a core take turns, so their work takes longer than the average worker's.
+    work = sum(min(own["busy_seconds"], own.get("cpu_seconds", 0)) for own in span["workers"])
+    owed = max(owed, work / span["cores"] - seconds["env"])
+    for name in ("transport", "slowest"):
+        moved = min(owed, max(seconds[name], 0))
+        seconds[name] -= moved
+        seconds["env"] += moved
+        owed -= moved
+    total = sum(max(value, 0) for value in seconds.values())
+    if total <= 0:
+        return {**dict.fromkeys(names, 0.0), "learner": 1.0}
+    return {name: max(value, 0) / total for name, value in seconds.items()}
+
+
+def _rate(steps: int, seconds: float) -> float:
+    return steps / seconds if seconds > 0 else 0.0
+
+
+def _worker_stats(own: Counters, span: Counters) -> WorkerStats:
+    return WorkerStats(
+        pid=own["pid"] or None,
+        env_ids=range(own["first_env"], own["first_env"] + own["env_count"]),
+        state=own["state"],
+        state_seconds=own["state_seconds"] if span["role"] != "client" and own["pid"] else None,
+        steps_per_second=_rate(own["steps"], span["seconds"]),
+        step_p50=_quantile(own["step_times"], 0.5),
+        step_p99=_quantile(own["step_times"], 0.99),
+        reset_mean=own["reset_seconds"] / own["resets"] if own["resets"] else None,
+        private_bytes=own.get("private_bytes"),
+        memory_growth=own.get("memory_growth"),
+        gpu_bytes=own.get("gpu_bytes"),
+        restarts=own["restarts"],
+    )
+
+
+def stats_from(counters: Counters, since: Stats | None = None) -> Stats:
+    if since is not None and not (
+        isinstance(since, Stats) and since._counters["supervisor"] == counters["supervisor"]
+    ):
+        raise ValueError("`since` must be what an earlier `stats()` of these same envs returned.")
+    span = counters if since is None else _between(counters, since._counters)
+    shares = _shares(span)
+    bottleneck, verdict = _verdict.judge(span, shares)
+    return Stats(
+        seconds=span["seconds"],
+        steps=span["steps"],
+        steps_per_second=_rate(span["steps"], span["seconds"]),
+        learner_share=shares["learner"],
+        env_share=shares["env"],
+        slowest_share=shares["slowest"],
+        transport_share=shares["transport"],
+        faults=span["faults"],
+        bottleneck=bottleneck,
+        verdict=verdict,
+        workers=tuple(_worker_stats(own, span) for own in span["workers"]),
+        _counters=counters,
+    )

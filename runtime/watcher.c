@@ -1,0 +1,236 @@
+/* Reads a pool's board, in its learner or in any other process of the same user. */
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "ipc/clock.h"
+#include "ipc/container.h"
+#include "runtime/memory.h"
+#include "runtime/nvml.h"
+#include "runtime/pool.h"
+
+/* Exact measuring takes at most one part in so many of the time. */
+static const double measure_rarity = 200;
+static const double shortest_trend = 1;
+
+typedef struct scale {
+    pid_t pid;
+    weighing last;
+    double next_measure;
+} scale;
+
+struct vecenv_watcher {
+    mapping control;
+    pid_t supervisor;
+    uint32_t num_envs;
+    uint32_t num_workers;
+    vecenv_buffer descendants;
+    scale scales[];
+};
+
+static vecenv_watcher *watcher_for(mapping control, pid_t supervisor, uint32_t num_envs,
+                                   uint32_t num_workers)
+{
+    vecenv_watcher *self = calloc(1, sizeof *self + num_workers * sizeof(scale));
+    if (self) {
+        *self = (vecenv_watcher){control, supervisor, num_envs, num_workers, {0}};
+    }
+    return self;
+}
+
+static vecenv_watcher *attach(int segment, pid_t supervisor)
+{
+    shared_hall hall;
+    struct stat file;
+    if (fstat(segment, &file) != 0 || file.st_uid != geteuid() ||
+        pread(segment, &hall, sizeof hall, 0) != sizeof hall ||
+        strncmp(hall.release, VECENV_VERSION, sizeof hall.release) != 0 || hall.num_workers == 0 ||
+        hall.num_workers > VECENV_MAX_WORKERS || hall.num_envs < hall.num_workers) {
+        return NULL;
+    }
+    size_t size = channel_offset(hall.num_workers, hall.num_workers);
+    mapping control;
+    if ((size_t)file.st_size < size || segment_map_to_read(segment, size, &control) != 0) {
+        return NULL;
+    }
+    vecenv_watcher *self = watcher_for(control, supervisor, hall.num_envs, hall.num_workers);
+    if (!self) {
+        segment_unmap(&control);
+    }
+    return self;
+}
+
+vecenv_watcher *vecenv_watch(pid_t supervisor)
+{
+    int number = process_descriptor(supervisor, "/memfd:" SEGMENT_LABEL " ");
+    number = number >= 0 ? number : process_descriptor(supervisor, "/dev/shm/" SEGMENT_LABEL ".");
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", (int)supervisor, number);
+    int segment = open(path, O_RDONLY | O_CLOEXEC);
+    vecenv_watcher *self = segment < 0 ? NULL : attach(segment, supervisor);
+    descriptor_close(&segment);
+    return self;
+}
+
+void watcher_free(vecenv_watcher *self)
+{
+    if (self) {
+        vecenv_buffer_free(&self->descendants);
+    }
+    free(self);
+}
+
+void vecenv_unwatch(vecenv_watcher *self)
+{
+    segment_unmap(&self->control);
+    watcher_free(self);
+}
+
+vecenv_watcher *vecenv_own_watcher(vecenv_pool *pool)
+{
+    if (!pool->hall || !pool_is_ours(pool)) {
+        return NULL;
+    }
+    if (!pool->watcher) {
+        pool->watcher = watcher_for(pool->control, pool->supervisor, pool->config.num_envs,
+                                    pool->config.num_workers);
+    }
+    return pool->watcher;
+}
+
+static void add_costs(vecenv_watcher *self, scale *own, const seat_board *seat, gpu_census *gpus,
+                      container map)
+{
+    double now = clock_now();
+    list_descendants(seat->pid, &self->descendants);
+    uint64_t anonymous = memory_anonymous(seat->pid) + memory_anonymous_of_all(&self->descendants);
+    if (anonymous == 0) {
+        return;
+    }
+    if (own->pid != seat->pid || now >= own->next_measure) {
+        own->pid = seat->pid;
+        own->last = memory_weigh(seat->pid, seat->inherited, &self->descendants, anonymous);
+        own->next_measure = now + (clock_now() - now) * self->num_workers * measure_rarity;
+    }
+    map_integer(map, "private_bytes", (int64_t)memory_estimate(own->last, anonymous));
+    map_integer(map, "anonymous_bytes", (int64_t)anonymous);
+    map_real(map, "cpu_seconds", process_cpu_seconds(seat->pid));
+    if (seat->settled_at > 0 && now - seat->settled_at >= shortest_trend) {
+        map_real(map, "memory_growth",
+                 ((double)anonymous - (double)seat->settled_anonymous) / (now - seat->settled_at));
+    }
+    uint64_t gpu_bytes = gpu_bytes_of(gpus, seat->pid);
+    for (size_t i = 0; i < pid_count(&self->descendants); i++) {
+        gpu_bytes += gpu_bytes_of(gpus, pid_at(&self->descendants, i));
+    }
+    if (gpu_bytes > 0) {
+        map_integer(map, "gpu_bytes", (int64_t)gpu_bytes);
+    }
+}
+
+static const char *state_of(const shared_channel *channel, const seat_board *seat)
+{
+    if (seat->pid <= 0) {
+        return seat->is_given_up ? "gone" : "down";
+    }
+    const shared_status *status = &channel->status;
+    return vecenv_phase_name(atomic_load(&status->replaying) ? VECENV_PHASE_REPLAY
+                                                             : atomic_load(&status->phase));
+}
+
+/* Without `gpus`, its processes are not looked at. */
+static void add_worker(vecenv_watcher *self, uint32_t index, gpu_census *gpus, container map)
+{
+    const shared_channel *channel = channel_at(self->control, index, self->num_workers);
+    const worker_tally *counts = &channel->tally;
+    seat_board seat = channel->seat;
+    uint32_t first_env = first_env_of(index, self->num_workers, self->num_envs);
+    map_integer(map, "pid", seat.pid);
+    map_integer(map, "first_env", first_env);
+    map_integer(map, "env_count",
+                first_env_of(index + 1, self->num_workers, self->num_envs) - first_env);
+    map_string(map, "state", state_of(channel, &seat));
+    map_real(map, "state_seconds", seat.stuck);
+    map_integer(map, "restarts", seat.starts > 0 ? seat.starts - 1 : 0);
+    map_integer(map, "steps", (int64_t)counts->steps);
+    map_integer(map, "resets", (int64_t)counts->resets);
+    map_real(map, "busy_seconds", counts->busy_seconds);
+    map_real(map, "step_seconds", counts->step_seconds);
+    map_real(map, "reset_seconds", counts->reset_seconds);
+    map_real(map, "delay_seconds", counts->delay_seconds);
+    vecenv_write(map_add(map, "step_times"), &(vecenv_value){.type = VECENV_ARRAY,
+                                                             .dtype = VECENV_INT64,
+                                                             .ndim = 1,
+                                                             .shape = {TIME_BUCKETS},
+                                                             .data = counts->step_times});
+    if (gpus && seat.pid > 0) {
+        add_costs(self, &self->scales[index], &seat, gpus, map);
+    }
+}
+
+static void add_faults(const fault_board *board, double now, container map)
+{
+    uint64_t count = board->count;
+    map_integer(map, "faults", (int64_t)count);
+    container list = list_begin(map_add(map, "recent_faults"));
+    for (uint64_t left = count < RECENT_FAULTS ? count : RECENT_FAULTS; left > 0; left--) {
+        size_t place = (count - left) % RECENT_FAULTS;
+        const notice *death = &board->recent[place].death;
+        container fault = map_begin(list_add(list));
+        map_real(fault, "seconds_ago", now - board->recent[place].at);
+        map_integer(fault, "status", fault_status_of(death));
+        map_integer(fault, "worker", death->worker);
+        map_integer(fault, "pid", death->pid);
+        map_integer(fault, "signal", death->signal);
+        map_integer(fault, "exit_code", death->exit_code);
+        map_string(fault, "phase", vecenv_phase_name((vecenv_phase)death->phase));
+    }
+}
+
+/* A wait that has yet to end counts as the envs' work. */
+static void add_times(const pool_tally *counts, double now, container map)
+{
+    double open = counts->entered > 0 ? later(now - counts->entered, 0) : 0;
+    double seconds = counts->began > 0 ? now - counts->began : 0;
+    double env = counts->env + counts->unsettled;
+    map_real(map, "seconds", seconds);
+    map_real(map, "quiet_seconds", counts->began > 0 ? now - counts->moved_at : 0);
+    map_integer(map, "steps", (int64_t)counts->steps);
+    map_real(map, "learner_seconds", later(seconds - counts->inside - open, 0));
+    map_real(map, "env_seconds", env + open);
+    map_real(map, "slowest_seconds", counts->slowest);
+    map_real(map, "transport_seconds", later(counts->inside - env - counts->slowest, 0));
+    map_real(map, "reset_seconds", counts->resets);
+}
+
+void vecenv_read_counters(vecenv_watcher *self, bool with_costs, vecenv_buffer *out)
+{
+    const shared_hall *hall = (const shared_hall *)self->control.base;
+    pool_tally counts = hall->tally;
+    double now = clock_now();
+    container map = map_begin(out);
+    map_string(map, "role",
+               hall->role == ROLE_LOCAL    ? "local"
+               : hall->role == ROLE_CLIENT ? "client"
+                                           : "served");
+    map_span(map, "env", VECENV_BINARY,
+             (vecenv_bytes){(const uint8_t *)hall->env, strnlen(hall->env, sizeof hall->env)});
+    map_integer(map, "supervisor", self->supervisor);
+    map_integer(map, "num_envs", self->num_envs);
+    map_integer(map, "num_workers", self->num_workers);
+    map_integer(map, "batch_size", hall->batch_size);
+    map_integer(map, "cores", hall->cores);
+    add_times(&counts, now, map);
+    add_faults(&hall->faults, now, map);
+
+    /* From another machine or another namespace of pids, they would name strangers. */
+    bool knows_pids = hall->role != ROLE_CLIENT && hall->faults.writer == self->supervisor;
+    gpu_census gpus = {0};
+    container workers = list_begin(map_add(map, "workers"));
+    for (uint32_t i = 0; i < self->num_workers; i++) {
+        add_worker(self, i, with_costs && knows_pids ? &gpus : NULL, map_begin(list_add(workers)));
+    }
+    vecenv_buffer_free(&gpus.processes);
+}
