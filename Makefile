@@ -67,7 +67,7 @@ $(PACKAGE_LIB)/%: $(BUILD)/%
 
 include net/net.mk
 
-PUBLIC_HEADERS := $(addprefix include/vecenv/,vecenv.h value.h plugin.h)
+PUBLIC_HEADERS := $(addprefix include/vecenv/,vecenv.h device.h value.h plugin.h)
 
 install: c ## install headers, library, programs and vecenv.pc under PREFIX
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/include/vecenv $(PUBLIC_HEADERS)

@@ -375,6 +375,7 @@ vecenv_status pool_lay_out(vecenv_pool *pool, vecenv_bytes description)
 
 void pool_release_shared(vecenv_pool *pool)
 {
+    delivery_close(pool);
     loans_close(pool);
     /* A forked child never had the mappings, and may have its own at those addresses by now. */
     if (pool_is_ours(pool)) {

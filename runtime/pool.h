@@ -11,6 +11,7 @@
 #include "ipc/mailbox.h"
 #include "ipc/stream.h"
 #include "runtime/children.h"
+#include "runtime/delivery.h"
 #include "runtime/flow.h"
 #include "runtime/loans.h"
 #include "runtime/past.h"
@@ -185,6 +186,7 @@ struct vecenv_pool {
     uint32_t slot_count;
     uint8_t *good_slots; /* where each env's last good observation is */
     lender lender;
+    delivery *delivery; /* NULL with no device */
 
     worker_link *links;
     uint8_t *states; /* an env_state for each env */

@@ -60,10 +60,13 @@ static uint32_t claim(vecenv_pool *pool, uint32_t first, uint32_t end, const uin
             continue;
         }
         if (!holds_any(pool, index, first, end, selected)) {
+            delivery_vacate(pool, index);
             return index;
         }
         unlent[count++] = index;
     }
+    delivery_vacate(pool, unlent[0]);
+    delivery_vacate(pool, unlent[1]);
     for (uint32_t env = first; env < end; env++) {
         if (pool->good_slots[env] == unlent[0] && (!selected || selected[env])) {
             copy_row(pool, env, unlent[1], pool->observation.leaf_count + OUTCOME_COLUMNS);

@@ -43,6 +43,7 @@ test-python: venv ## run the Python tests; PYTEST holds arguments for pytest
 include tests/fuzz/fuzz.mk
 include tests/oom/oom.mk
 include tests/packaging/packaging.mk
+include tests/gpu/gpu.mk
 include bench/bench.mk
 
 # The C tests
@@ -98,7 +99,8 @@ test-sanitizers: criterion ## run the C tests under ASan and UBSan, and the ring
 	setarch -R build/address/c-tests; status=$$?; ! grep -sh '' $(REPORT).* && exit $$status
 
 C_FILES := $(wildcard $(addsuffix /*.[ch],include/vecenv ipc runtime net envs python/bridge \
-	examples bench tests/c tests/c/doubles tests/c/plugins tests/c/programs tests/fuzz tests/oom))
+	examples bench tests/c tests/c/doubles tests/c/plugins tests/c/programs tests/fuzz tests/gpu \
+	tests/oom))
 
 lint: venv criterion ## run clang-format, clang-tidy, ruff and mypy
 	$(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)

@@ -38,6 +38,7 @@ typedef enum vecenv_status {
     VECENV_E_SUPERVISOR_LOST = 11, /* the pool can only be closed */
     VECENV_E_RESTART_LIMIT = 12,   /* the pool can only be closed */
     VECENV_E_REFUSED = 13,         /* by a server; the pool can only be closed */
+    VECENV_E_DEVICE = 14,          /* CUDA or the GPU failed, or every device buffer is held */
     VECENV_E_WORKER_CRASH = 32,    /* a fatal signal of its own, or an exit */
     VECENV_E_WORKER_KILLED = 33,   /* killed from outside */
     VECENV_E_WORKER_OOM = 34,      /* the kernel's OOM killer, or memory_limit */

@@ -1,0 +1,95 @@
+/* For language bindings: the parts that device.h is made of. Like embed.h, this header is not
+ * installed, and may change in any release. A failure's message is in vecenv_device_error. */
+#ifndef VECENV_EMBED_DEVICE_H
+#define VECENV_EMBED_DEVICE_H
+
+#include <vecenv/device.h>
+
+/* DLPack's ABI */
+
+enum { DLPACK_CUDA = 2 };
+
+typedef struct dlpack_dtype {
+    uint8_t code;
+    uint8_t bits;
+    uint16_t lanes;
+} dlpack_dtype;
+
+typedef struct dlpack_tensor {
+    void *data;
+    int32_t device_type;
+    int32_t device_id;
+    int32_t ndim;
+    dlpack_dtype dtype;
+    int64_t *shape;
+    int64_t *strides; /* in elements; before version 1.2, NULL stands for C order */
+    uint64_t byte_offset;
+} dlpack_tensor;
+
+/* DLManagedTensor, from before version 1.0. */
+typedef struct dlpack_legacy {
+    dlpack_tensor tensor;
+    void *manager;
+    void (*deleter)(struct dlpack_legacy *self);
+} dlpack_legacy;
+
+/* DLManagedTensorVersioned. */
+typedef struct dlpack_versioned {
+    uint32_t major;
+    uint32_t minor;
+    void *manager;
+    void (*deleter)(struct dlpack_versioned *self);
+    uint64_t flags;
+    dlpack_tensor tensor;
+} dlpack_versioned;
+
+/* False if it is none of ours. */
+bool vecenv_dtype_from_dlpack(dlpack_dtype theirs, vecenv_dtype *ours);
+dlpack_legacy *vecenv_batch_export_legacy(vecenv_batch *batch, size_t leaf);
+
+/* In place of vecenv_batch_use, for a consumer that does not name its stream. */
+void vecenv_batch_use_unordered(vecenv_batch *batch);
+
+/* A GPU */
+
+/* Loads CUDA and makes the GPU's context. `index` is as in vecenv_device_config, and is given its
+ * true value. `runtimes` is NULL, or paths of libcudart.so.N with colons between them, which are
+ * tried after one that is already loaded and before the system's. */
+vecenv_status vecenv_gpu_start(int32_t *index, const char *runtimes);
+
+/* Whether any library has initialized CUDA in this process. Asking does not. */
+bool vecenv_cuda_is_started(void);
+
+/* Waits for the legacy default stream, and for the copy. */
+vecenv_status vecenv_gpu_download(int32_t index, void *to, const void *from, size_t size);
+
+/* Page-locked host memory. Freeing it waits for the GPU, and accepts NULL. */
+vecenv_status vecenv_pinned_new(int32_t index, size_t size, void **memory);
+void vecenv_pinned_free(int32_t index, void *memory);
+
+/* What the machine or the container can still give; UINT64_MAX if that is unknown. */
+uint64_t vecenv_memory_left(void);
+
+/* A feed is a fixed set of device buffers, and the stream that fills them. Use it from one thread
+ * at a time. */
+typedef struct vecenv_feed vecenv_feed;
+
+/* Each buffer holds `rows` rows of each leaf. */
+vecenv_status vecenv_feed_open(int32_t index, const vecenv_leaf *leaves, size_t leaf_count,
+                               size_t rows, uint32_t buffers, vecenv_feed **feed);
+
+/* Batches that are held live on. Accepts NULL. */
+void vecenv_feed_close(vecenv_feed *feed);
+bool vecenv_feed_has_room(const vecenv_feed *feed);
+
+/* Starts copying a pinned column for each leaf. They must not change until the copy has ended. */
+vecenv_status vecenv_feed_send(vecenv_feed *feed, const void *const *columns, size_t rows,
+                               vecenv_batch **batch);
+
+/* Waits until every copy has ended. */
+vecenv_status vecenv_feed_drain(vecenv_feed *feed);
+
+/* NULL unless the pool is open and uses a device. */
+vecenv_feed *vecenv_pool_feed(const vecenv_pool *pool);
+
+#endif

@@ -1,0 +1,202 @@
+#include <stdlib.h>
+
+#include "runtime/feed.h"
+#include "runtime/pool.h"
+
+enum { DEFAULT_BUFFERS = 4, MOST_BUFFERS = 1 << 16, STAGING = MOST_SLOTS };
+
+struct delivery {
+    int32_t device;
+    vecenv_feed *feed;
+    bool are_slots_pinned;
+    void *staging_memory;
+    slot staging;
+    /* For each slot and the staging area, the batch that may still be reading it. If that has been
+     * filled again since, its event is a later one on the same stream, which serves as well. */
+    const vecenv_batch *readers[STAGING + 1];
+    const void *sources[]; /* one for each leaf */
+};
+
+static vecenv_status report(vecenv_pool *pool, vecenv_status status)
+{
+    return status == VECENV_OK ? status : pool_fail(pool, status, "%s", vecenv_device_error());
+}
+
+static vecenv_status check_open(const vecenv_pool *pool)
+{
+    if (!pool_is_ours(pool)) {
+        return gpu_fail(VECENV_E_CLOSED, "a forked child cannot use the pool");
+    }
+    if (pool->broken) {
+        return gpu_fail(pool->broken, "%s", pool->broken_message);
+    }
+    return pool->data.base ? VECENV_OK : gpu_fail(VECENV_E_INVALID, "the pool is not open");
+}
+
+static vecenv_status reserve_staging(const vecenv_pool *pool, delivery *self)
+{
+    size_t size = slot_size(&pool->observation, pool->config.num_envs);
+    if (pool->config.memory_check && size > vecenv_memory_left()) {
+        text amount = {0};
+        say_bytes(&amount, (double)size);
+        return gpu_fail(VECENV_E_MEMORY_BUDGET,
+                        "delivery needs %s of pinned memory, which is more than is left. Use fewer "
+                        "envs or smaller observations.",
+                        amount.data);
+    }
+    vecenv_status status = vecenv_pinned_new(self->device, size, &self->staging_memory);
+    if (status == VECENV_OK && !slots_locate(&self->staging, 1, self->staging_memory,
+                                             &pool->observation, pool->config.num_envs, 0)) {
+        return gpu_fail(VECENV_E_NO_MEMORY, "the learner ran out of memory");
+    }
+    return status;
+}
+
+/* Some platforms cannot pin memory that CUDA did not allocate. There, every batch is staged. */
+static vecenv_status pin_slots(const vecenv_pool *pool, delivery *self)
+{
+    gpu_visit visit;
+    self->are_slots_pinned = gpu_enter(&visit, self->device) &&
+                             GPU_TRY(&visit, cudaHostRegister, pool->data.base, pool->data.size, 0);
+    return gpu_leave(&visit);
+}
+
+static vecenv_status use_device(vecenv_pool *pool, const vecenv_device_config *given)
+{
+    vecenv_device_config config;
+    if (!given || !copy_sized(&config, sizeof config, given)) {
+        return gpu_fail(VECENV_E_INVALID, "the device config is not one that libvecenv %s knows",
+                        VECENV_VERSION);
+    }
+    if (config.buffers > MOST_BUFFERS) {
+        return gpu_fail(VECENV_E_INVALID, "there can be 65,536 device buffers at most");
+    }
+    if (pool->delivery) {
+        return gpu_fail(VECENV_E_INVALID, "the pool already uses cuda:%d", pool->delivery->device);
+    }
+    vecenv_status status = vecenv_gpu_start(&config.index, NULL);
+    if (status != VECENV_OK) {
+        return status;
+    }
+    const space *observation = &pool->observation;
+    delivery *self = calloc(1, sizeof *self + observation->leaf_count * sizeof(void *));
+    if (!self) {
+        return gpu_fail(VECENV_E_NO_MEMORY, "the learner ran out of memory");
+    }
+    pool->delivery = self;
+    self->device = config.index;
+    status = vecenv_feed_open(self->device, observation->leaves, observation->leaf_count,
+                              pool->config.num_envs,
+                              config.buffers ? config.buffers : DEFAULT_BUFFERS, &self->feed);
+    status = status == VECENV_OK ? reserve_staging(pool, self) : status;
+    status = status == VECENV_OK ? pin_slots(pool, self) : status;
+    if (status != VECENV_OK) {
+        delivery_close(pool);
+    }
+    return status;
+}
+
+vecenv_status vecenv_use_device(vecenv_pool *pool, const vecenv_device_config *config)
+{
+    vecenv_status status = check_open(pool);
+    return report(pool, status == VECENV_OK ? use_device(pool, config) : status);
+}
+
+void delivery_close(vecenv_pool *pool)
+{
+    delivery *self = pool->delivery;
+    if (!self) {
+        return;
+    }
+    pool->delivery = NULL;
+    /* First, because it waits for the copies. */
+    vecenv_feed_close(self->feed);
+    gpu_visit visit = {0};
+    if (self->are_slots_pinned && cuda_if_ours() && gpu_enter(&visit, self->device)) {
+        GPU_TRY(&visit, cudaHostUnregister, pool->data.base);
+    }
+    gpu_leave(&visit);
+    vecenv_pinned_free(self->device, self->staging_memory);
+    slots_free(&self->staging, 1);
+    free(self);
+}
+
+static vecenv_status await_reader(delivery *self, uint32_t area)
+{
+    vecenv_status status = self->readers[area] ? batch_await_copy(self->readers[area]) : VECENV_OK;
+    self->readers[area] = status == VECENV_OK ? NULL : self->readers[area];
+    return status;
+}
+
+void delivery_vacate(vecenv_pool *pool, uint32_t slot_index)
+{
+    if (pool->delivery && await_reader(pool->delivery, slot_index) != VECENV_OK) {
+        pool_break(pool, report(pool, VECENV_E_DEVICE));
+    }
+}
+
+/* A recv's rows are scattered, and a copy for each would cost more than gathering them. A native
+ * env's booleans may be any byte, where a tensor's must be 0 or 1. */
+static bool is_staged(const vecenv_pool *pool, size_t leaf)
+{
+    return pool->result.env_ids || !pool->delivery->are_slots_pinned ||
+           pool->observation.leaves[leaf].dtype == VECENV_BOOL;
+}
+
+static const void *stage(const vecenv_pool *pool, size_t leaf)
+{
+    const vecenv_leaf *own = &pool->observation.leaves[leaf];
+    size_t size = own->row_size * pool->result.count;
+    uint8_t *column = pool->delivery->staging.observations[leaf];
+    if (pool->result.env_ids) {
+        vecenv_gather(pool, leaf, column);
+    } else {
+        memcpy(column, pool->result.observations[leaf], size);
+    }
+    for (size_t i = 0; own->dtype == VECENV_BOOL && i < size; i++) {
+        column[i] = column[i] != 0;
+    }
+    return column;
+}
+
+static vecenv_status deliver(vecenv_pool *pool, vecenv_batch **batch)
+{
+    delivery *self = pool->delivery;
+    if (!self) {
+        return gpu_fail(VECENV_E_INVALID, "the pool has no device; call vecenv_use_device first");
+    }
+    if (!pool->result.rewards) {
+        return gpu_fail(VECENV_E_NO_REQUEST, "the last result is not of a reset, a step or a recv");
+    }
+    bool reads_staging = false;
+    bool reads_slot = false;
+    for (size_t leaf = 0; leaf < pool->observation.leaf_count; leaf++) {
+        bool staged = is_staged(pool, leaf);
+        if (staged && await_reader(self, STAGING) != VECENV_OK) {
+            return VECENV_E_DEVICE;
+        }
+        self->sources[leaf] = staged ? stage(pool, leaf) : pool->result.observations[leaf];
+        reads_staging |= staged;
+        reads_slot |= !staged;
+    }
+    vecenv_status status = vecenv_feed_send(self->feed, self->sources, pool->result.count, batch);
+    if (*batch && reads_staging) {
+        self->readers[STAGING] = *batch;
+    }
+    if (*batch && reads_slot) {
+        self->readers[pool->good_slots[0]] = *batch;
+    }
+    return status;
+}
+
+vecenv_status vecenv_deliver(vecenv_pool *pool, vecenv_batch **batch)
+{
+    *batch = NULL;
+    vecenv_status status = check_open(pool);
+    return report(pool, status == VECENV_OK ? deliver(pool, batch) : status);
+}
+
+vecenv_feed *vecenv_pool_feed(const vecenv_pool *pool)
+{
+    return pool->delivery ? pool->delivery->feed : NULL;
+}

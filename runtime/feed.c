@@ -1,0 +1,300 @@
+/* A fixed set of device buffers. One is filled again only when nobody holds it, and only after the
+ * work that its holders had queued. */
+#include "runtime/feed.h"
+
+#include <stdlib.h>
+
+#include "ipc/segment.h"
+#include "runtime/text.h"
+
+/* What DLPack asks of a tensor's data, and what cudaMalloc gives. */
+enum { COLUMN_ALIGNMENT = 256 };
+enum { USED_BY_LEGACY_STREAM = 1, USED_BY_OTHER_STREAM = 2 };
+
+struct vecenv_feed {
+    int32_t device;
+    size_t rows;
+    uint32_t count;
+    cuda_stream stream;
+    cuda_event fence;
+    vecenv_batch *batches;
+};
+
+/* Batches that were held when their feed closed. Their last holder cannot free them, since a
+ * deleter may run where CUDA must not be called: in a stream's callback, or at exit. */
+static _Atomic(vecenv_batch *) orphans;
+
+static bool is_held(const vecenv_batch *batch)
+{
+    /* Pairs with vecenv_batch_release, before which a holder has queued all its work. */
+    return atomic_load_explicit(&batch->holders, memory_order_acquire) > 0;
+}
+
+static void free_batch(vecenv_batch *batch)
+{
+    gpu_visit visit = {0};
+    if (cuda_if_ours() && gpu_enter(&visit, batch->device)) {
+        if (atomic_load(&batch->users)) {
+            gpu_overlook(&visit, visit.cuda->cudaDeviceSynchronize());
+        }
+        GPU_TRY(&visit, cudaFree, batch->memory);
+        if (batch->copied) {
+            GPU_TRY(&visit, cudaEventDestroy, batch->copied);
+        }
+    }
+    gpu_leave(&visit);
+    free(batch);
+}
+
+static void free_or_orphan(vecenv_batch *list)
+{
+    for (vecenv_batch *batch = list; batch; batch = list) {
+        list = batch->next;
+        if (!is_held(batch)) {
+            free_batch(batch);
+            continue;
+        }
+        batch->next = atomic_load(&orphans);
+        while (!atomic_compare_exchange_weak(&orphans, &batch->next, batch)) {
+        }
+    }
+}
+
+static void sweep_orphans(void)
+{
+    free_or_orphan(atomic_exchange(&orphans, NULL));
+}
+
+/* Also gives the bytes that it needs on the device. */
+static vecenv_batch *new_batch(const vecenv_feed *self, const vecenv_leaf *leaves, size_t count,
+                               size_t *size)
+{
+    vecenv_batch *batch = calloc(1, sizeof *batch + count * sizeof(batch_column));
+    if (!batch) {
+        return NULL;
+    }
+    batch->device = self->device;
+    batch->column_count = count;
+    *size = 0;
+    for (size_t i = 0; i < count; i++) {
+        batch->columns[i] = (batch_column){leaves[i], *size};
+        batch->columns[i].leaf.name = NULL;
+        *size += round_up(leaves[i].row_size * self->rows, COLUMN_ALIGNMENT);
+    }
+    *size = *size ? *size : COLUMN_ALIGNMENT;
+    return batch;
+}
+
+static void explain_shortage(const gpu_visit *visit, uint32_t count, size_t size, size_t left,
+                             size_t total)
+{
+    text out = {0};
+    say(&out, "cuda:%d has too little memory: %u buffer%s of ", visit->index, count, plural(count));
+    say_bytes(&out, (double)size);
+    say(&out, " need ");
+    say_bytes(&out, (double)size * count);
+    say(&out, ", and ");
+    say_bytes(&out, (double)left);
+    say(&out, " of its ");
+    say_bytes(&out, (double)total);
+    gpu_fail(VECENV_E_DEVICE, "%s are free. Use smaller batches or fewer buffers.", out.data);
+}
+
+static void reserve(vecenv_feed *self, gpu_visit *visit, const vecenv_leaf *leaves, size_t count)
+{
+    size_t left = 0;
+    size_t total = 0;
+    bool is_well =
+        GPU_CALL(visit, cudaMemGetInfo, &left, &total) &&
+        GPU_CALL(visit, cudaStreamCreateWithFlags, &self->stream, CUDA_STREAM_NON_BLOCKING) &&
+        GPU_CALL(visit, cudaEventCreateWithFlags, &self->fence, CUDA_EVENT_UNTIMED);
+    for (uint32_t i = 0; is_well && i < self->count; i++) {
+        size_t size;
+        vecenv_batch *batch = new_batch(self, leaves, count, &size);
+        if (!batch) {
+            visit->status = gpu_fail(VECENV_E_NO_MEMORY, "the learner ran out of memory");
+            return;
+        }
+        batch->next = self->batches;
+        self->batches = batch;
+        /* A set that cannot fit must not first take all that the GPU's other users have left. */
+        cuda_error error = size > total / self->count
+                               ? CUDA_OUT_OF_MEMORY
+                               : visit->cuda->cudaMalloc((void **)&batch->memory, size);
+        is_well = gpu_check(visit, "cudaMalloc", error) &&
+                  GPU_CALL(visit, cudaEventCreateWithFlags, &batch->copied, CUDA_EVENT_UNTIMED);
+        if (error == CUDA_OUT_OF_MEMORY) {
+            explain_shortage(visit, self->count, size, left, total);
+        }
+    }
+}
+
+vecenv_status vecenv_feed_open(int32_t index, const vecenv_leaf *leaves, size_t leaf_count,
+                               size_t rows, uint32_t buffers, vecenv_feed **feed)
+{
+    vecenv_feed *self = calloc(1, sizeof *self);
+    *feed = NULL;
+    if (!self) {
+        return gpu_fail(VECENV_E_NO_MEMORY, "the learner ran out of memory");
+    }
+    *self = (vecenv_feed){.device = index, .rows = rows, .count = buffers};
+    gpu_visit visit;
+    if (gpu_enter(&visit, index)) {
+        sweep_orphans();
+        reserve(self, &visit, leaves, leaf_count);
+    }
+    if (visit.status == VECENV_OK) {
+        *feed = self;
+    } else {
+        vecenv_feed_close(self);
+    }
+    return gpu_leave(&visit);
+}
+
+void vecenv_feed_close(vecenv_feed *feed)
+{
+    if (!feed) {
+        return;
+    }
+    gpu_visit visit = {0};
+    if (feed->stream && cuda_if_ours() && gpu_enter(&visit, feed->device)) {
+        GPU_TRY(&visit, cudaStreamSynchronize, feed->stream);
+        GPU_TRY(&visit, cudaStreamDestroy, feed->stream);
+        if (feed->fence) {
+            GPU_TRY(&visit, cudaEventDestroy, feed->fence);
+        }
+    }
+    sweep_orphans();
+    free_or_orphan(feed->batches);
+    gpu_leave(&visit);
+    free(feed);
+}
+
+/* For choice, one that needs no wait. */
+static vecenv_batch *find_unheld(const vecenv_feed *self)
+{
+    vecenv_batch *best = NULL;
+    for (vecenv_batch *batch = self->batches; batch; batch = batch->next) {
+        if (!is_held(batch) && (!best || atomic_load(&batch->users) < atomic_load(&best->users))) {
+            best = batch;
+        }
+    }
+    return best;
+}
+
+bool vecenv_feed_has_room(const vecenv_feed *feed)
+{
+    return find_unheld(feed) != NULL;
+}
+
+/* Puts our stream behind the work on a released batch. That of the legacy stream takes an event.
+ * Any other stream may have been destroyed by now, so the only safe wait is for the whole GPU. */
+static bool outwait_users(vecenv_feed *self, gpu_visit *visit, vecenv_batch *batch)
+{
+    unsigned users = atomic_load(&batch->users);
+    if (users == 0) {
+        return true;
+    }
+    /* One wait serves all that were released before it began, so the next copies need none. */
+    bool is_legacy = users == USED_BY_LEGACY_STREAM;
+    for (vecenv_batch *other = self->batches; other; other = other->next) {
+        other->is_settling = !is_held(other) && (!is_legacy || atomic_load(&other->users) == users);
+    }
+    bool is_done =
+        is_legacy ? GPU_CALL(visit, cudaEventRecord, self->fence, NULL) &&
+                        GPU_CALL(visit, cudaStreamWaitEvent, self->stream, self->fence, 0)
+                  : gpu_check(visit, "cudaDeviceSynchronize", visit->cuda->cudaDeviceSynchronize());
+    for (vecenv_batch *other = self->batches; is_done && other; other = other->next) {
+        if (other->is_settling) {
+            atomic_store(&other->users, 0);
+        }
+    }
+    return is_done;
+}
+
+static bool copy_columns(vecenv_feed *self, gpu_visit *visit, vecenv_batch *batch,
+                         const void *const *columns)
+{
+    for (size_t i = 0; i < batch->column_count; i++) {
+        size_t size = batch->columns[i].leaf.row_size * batch->rows;
+        if (size > 0 && !GPU_CALL(visit, cudaMemcpyAsync, vecenv_batch_column(batch, i), columns[i],
+                                  size, CUDA_TO_DEVICE, self->stream)) {
+            return false;
+        }
+    }
+    return GPU_CALL(visit, cudaEventRecord, batch->copied, self->stream);
+}
+
+vecenv_status vecenv_feed_send(vecenv_feed *feed, const void *const *columns, size_t rows,
+                               vecenv_batch **batch)
+{
+    *batch = NULL;
+    vecenv_batch *next = find_unheld(feed);
+    if (rows > feed->rows) {
+        return gpu_fail(VECENV_E_INVALID, "a buffer holds %zu rows, not %zu", feed->rows, rows);
+    }
+    if (!next) {
+        return gpu_fail(VECENV_E_DEVICE,
+                        "all %u buffers on cuda:%d are held; release a batch first", feed->count,
+                        feed->device);
+    }
+    gpu_visit visit;
+    next->rows = rows;
+    if (gpu_enter(&visit, feed->device) && outwait_users(feed, &visit, next)) {
+        sweep_orphans();
+        if (copy_columns(feed, &visit, next, columns)) {
+            atomic_store(&next->holders, 1);
+            *batch = next;
+        } else {
+            /* The caller will not know that earlier columns are still being read. */
+            GPU_TRY(&visit, cudaStreamSynchronize, feed->stream);
+        }
+    }
+    return gpu_leave(&visit);
+}
+
+vecenv_status vecenv_feed_drain(vecenv_feed *feed)
+{
+    gpu_visit visit;
+    if (gpu_enter(&visit, feed->device)) {
+        GPU_CALL(&visit, cudaStreamSynchronize, feed->stream);
+    }
+    return gpu_leave(&visit);
+}
+
+vecenv_status batch_await_copy(const vecenv_batch *batch)
+{
+    gpu_visit visit;
+    if (gpu_enter(&visit, batch->device)) {
+        GPU_CALL(&visit, cudaEventSynchronize, batch->copied);
+    }
+    return gpu_leave(&visit);
+}
+
+vecenv_status vecenv_batch_use(vecenv_batch *batch, void *stream)
+{
+    bool is_legacy = !stream || (uintptr_t)stream == CUDA_LEGACY_STREAM;
+    atomic_fetch_or(&batch->users, is_legacy ? USED_BY_LEGACY_STREAM : USED_BY_OTHER_STREAM);
+    gpu_visit visit;
+    if (gpu_enter(&visit, batch->device)) {
+        GPU_CALL(&visit, cudaStreamWaitEvent, stream, batch->copied, 0);
+    }
+    return gpu_leave(&visit);
+}
+
+void vecenv_batch_use_unordered(vecenv_batch *batch)
+{
+    atomic_fetch_or(&batch->users, USED_BY_OTHER_STREAM);
+}
+
+void *vecenv_batch_column(const vecenv_batch *batch, size_t leaf)
+{
+    return leaf < batch->column_count ? batch->memory + batch->columns[leaf].offset : NULL;
+}
+
+void vecenv_batch_release(vecenv_batch *batch)
+{
+    if (batch) {
+        atomic_fetch_sub_explicit(&batch->holders, 1, memory_order_release);
+    }
+}

@@ -1,0 +1,46 @@
+/* Calls into CUDA, on one GPU, from any thread. */
+#ifndef RUNTIME_GPU_H
+#define RUNTIME_GPU_H
+
+#include <vecenv/embed_device.h>
+
+#include "runtime/cuda_abi.h"
+
+/* From gpu_enter to gpu_leave, the GPU is the thread's current one. */
+typedef struct gpu_visit {
+    const cuda_functions *cuda;
+    int32_t index;
+    cuda_context previous;
+    vecenv_status status; /* the first failure */
+} gpu_visit;
+
+/* cuda_loader.c */
+
+/* Loads and initializes CUDA, but makes no context. Fails in a child that was forked after that. */
+vecenv_status cuda_load(const char *runtimes, const cuda_functions **cuda);
+
+/* NULL before cuda_load has succeeded, and in a forked child. */
+const cuda_functions *cuda_if_ours(void);
+
+/* gpu.c */
+
+/* Sets the thread's message, and returns the status. */
+__attribute__((format(printf, 2, 3))) vecenv_status gpu_fail(vecenv_status status,
+                                                             const char *format, ...);
+
+/* "; CUDA_VISIBLE_DEVICES is ...", or nothing. Valid until the thread's next call. */
+const char *gpu_mask_remark(void);
+
+/* If it is false, make no CUDA call, but do leave. */
+bool gpu_enter(gpu_visit *visit, int32_t index);
+vecenv_status gpu_leave(const gpu_visit *visit);
+
+/* True if the call succeeded. Otherwise the visit has failed. */
+bool gpu_check(gpu_visit *visit, const char *call, cuda_error error);
+#define GPU_CALL(visit, name, ...) gpu_check(visit, #name, (visit)->cuda->name(__VA_ARGS__))
+
+/* The same, for a failure that does not matter, and must not replace an earlier one's message. */
+bool gpu_overlook(const gpu_visit *visit, cuda_error error);
+#define GPU_TRY(visit, name, ...) gpu_overlook(visit, (visit)->cuda->name(__VA_ARGS__))
+
+#endif
