@@ -16,6 +16,7 @@ typedef enum flag_type {
     FLAG_TEXT,
     FLAG_METRICS,
     FLAG_NAMES,
+    FLAG_INDICES,
     FLAG_OPTION,
     FLAG_COUNT,
     FLAG_SECONDS,
@@ -63,6 +64,8 @@ static const struct flag {
     {"num-workers", FLAG_COUNT, AT(pool.num_workers), "N",
      "for a client that does not choose (one a core)"},
     {"pin-workers", FLAG_ON, AT(pool.pin_workers), NULL, "keep each on its own share of the cores"},
+    {"gpus", FLAG_INDICES, AT(gpus), "I,J,...",
+     "each sees one, in turn; '' hides all (Python envs)"},
     {"max-restarts", FLAG_COUNT, AT(pool.max_restarts), "N",
      "for each, in a row with no progress (5)"},
     {"restart-on", FLAG_NAMES, AT(restart_on), "TYPE",
@@ -191,6 +194,9 @@ static bool store(const struct flag *own, void *field, const char *given)
     case FLAG_METRICS:
         *(const char **)field = given ? given : DEFAULT_METRICS;
         return true;
+    case FLAG_INDICES:
+        *(const char **)field = given;
+        return !given[strspn(given, "0123456789,")];
     case FLAG_NAMES:
         buffer_append(field, (const void *)&given, sizeof given);
         return *given;
@@ -244,6 +250,11 @@ static int check(const server_options *self)
 {
     if (self->envs.size == 0) {
         return misuse("name an env to serve, as in --env native/CartPole-v1");
+    }
+    for (size_t i = 0; self->gpus && i < name_count(&self->envs); i++) {
+        if (env_is_native(name_at(&self->envs, i))) {
+            return misuse("--gpus is for Python envs; for native ones, set CUDA_VISIBLE_DEVICES");
+        }
     }
     if (!self->key_file != !self->clients_file) {
         return misuse("--key and --clients go together");

@@ -46,6 +46,9 @@ static void write_python_options(const server_options *options, const opening *w
     map_integer(map, "seed", wanted->seed);
     map_span(map, "entropy", VECENV_BINARY, wanted->entropy);
     map_flag(map, "replay", wanted->replay);
+    if (options->gpus) {
+        map_string(map, "gpus", options->gpus);
+    }
 }
 
 static void log_event(void *owner, const vecenv_event *event)

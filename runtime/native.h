@@ -59,6 +59,9 @@ void native_describe(native *self);
 /* Reports an env's info, if it has one, as the given part. */
 void native_flush_info(native *self, uint32_t env, vecenv_part part);
 
+/* In a new worker, before it has a thread: takes its own environment variables. */
+void native_adopt_variables(uint32_t worker);
+
 /* Runs a worker for a built-in env or a plug-in, and returns the exit code for the process. */
 int native_run(vecenv_worker *worker, const vecenv_seat *seat, const char *name,
                vecenv_bytes options);

@@ -96,6 +96,7 @@ int main(int argc, char **argv)
     if (!vecenv_supervise(VECENV_PROGRAM_TETHER, &hooks, &seat)) {
         return EXIT_SUCCESS;
     }
+    native_adopt_variables(seat.worker);
     vecenv_worker *worker = vecenv_worker_attach(&seat);
     if (!worker) {
         return EXIT_NO_RESOURCES;

@@ -111,7 +111,7 @@ static PyObject *batch_part(const learner *self, const vecenv_result *result, in
     size_t count = result->count;
     switch (part) {
     case COLUMNS:
-        return observation_columns(self, result);
+        return self->has_device ? deliver_to_device(self->pool) : observation_columns(self, result);
     case REWARDS:
         return new_vector(result->rewards, count, VECENV_FLOAT64);
     case TERMINATED:
@@ -133,8 +133,14 @@ static PyObject *batch_part(const learner *self, const vecenv_result *result, in
     }
 }
 
+EXPORT PyObject *bridge_batch_count(PyObject *capsule)
+{
+    return PyLong_FromUnsignedLongLong(learner_of(capsule)->batch_count);
+}
+
 PyObject *build_batch(learner *self, const vecenv_result *result)
 {
+    self->batch_count++;
     PyObject *batch = PyTuple_New(BATCH_SIZE);
     for (int part = 0; batch && part < BATCH_SIZE; part++) {
         PyObject *item = batch_part(self, result, part);

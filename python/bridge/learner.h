@@ -11,7 +11,9 @@ typedef struct learner {
     PyObject *dumps;
     /* A bytearray of one byte, which changes with each request sent and each batch received. */
     PyObject *submissions;
+    uint64_t batch_count; /* how many have been built */
     bool is_native;
+    bool has_device;
     PyObject *targets;    /* with copy=False, the arrays that every batch is written to */
     vecenv_buffer events; /* the message and the stack of each that is yet to be logged */
 } learner;
@@ -24,6 +26,11 @@ static inline learner *learner_of(PyObject *capsule)
 /* batches.c */
 
 PyObject *build_batch(learner *self, const vecenv_result *result);
+
+/* device.c */
+
+/* A capsule that holds the result's observations on the device. */
+PyObject *deliver_to_device(vecenv_pool *pool);
 
 /* loans.c */
 

@@ -18,7 +18,12 @@ static vecenv_status submit(learner *self, vecenv_request *request, PyObject *en
         request->env_ids = (const uint32_t *)PyBytes_AsString(env_ids);
         request->env_count = id_count(env_ids);
     }
+    /* With a device, it may wait for a copy that stands behind any work on the GPU. */
+    PyThreadState *thread = self->has_device ? PyEval_SaveThread() : NULL;
     vecenv_status status = vecenv_submit(self->pool, request);
+    if (thread) {
+        PyEval_RestoreThread(thread);
+    }
     if (status == VECENV_OK) {
         count_submission(self);
     }

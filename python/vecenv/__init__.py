@@ -2,7 +2,9 @@
 
 from vecenv import _bridge
 from vecenv._bridge import get_include
+from vecenv._dlpack import DeviceArray
 from vecenv._errors import (
+    DeviceError,
     MemoryBudgetError,
     RestartLimitError,
     ServerLostError,
@@ -24,6 +26,8 @@ __version__: str = _bridge.VERSION
 
 __all__ = [
     "AsyncVectorEnv",
+    "DeviceArray",
+    "DeviceError",
     "MemoryBudgetError",
     "RemoteVectorEnv",
     "RestartLimitError",

@@ -39,6 +39,7 @@ class Status(enum.IntEnum):
     SUPERVISOR_LOST = 11
     RESTART_LIMIT = 12
     REFUSED = 13
+    DEVICE = 14
     WORKER_CRASH = 32
     WORKER_KILLED = 33
     WORKER_OOM = 34
@@ -121,6 +122,19 @@ attach = _function("attach", 1)
 work = _function("work", 2)
 open_record = _function("open_record", 1)
 reproduce = _function("reproduce", 2)
+batch_count = _function("batch_count", 1)
+gpu_start = _function("gpu_start", 1)
+cuda_is_started = _function("cuda_is_started", 0)
+memory_left = _function("memory_left", 0)
+download = _function("download", 1)
+pinned = _function("pinned", 2)
+use_device = _function("use_device", 2)
+has_room = _function("has_room", 1)
+feed_open = _function("feed_open", 1)
+feed_send = _function("feed_send", 3)
+feed_drain = _function("feed_drain", 1)
+export = _function("export", 2)
+inspect_tensor = _function("inspect_tensor", 1)
 
 VERSION: str = _function("init", 1)(
     (

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 import sys
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, Optional
 
 import threadpoolctl
@@ -15,6 +17,12 @@ Variables = dict[str, Optional[str]]
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 # With these, a library that a worker imports would take it for a rank of the learner's job.
 _MPI_PREFIXES = ("OMPI_", "PMI_", "PMIX_")
+# These are read as a program starts.
+_LOADER_PREFIXES = ("LD_", "GLIBC_TUNABLES", "MALLOC_")
+# A worker's entry in `gpus`.
+GPU_VARIABLE = "VECENV_GPU"
+_OUT_OF_MEMORY = re.compile(r"out.?of.?memory|alloc_failed|MemoryAllocation", re.IGNORECASE)
+_CUDA_LIBRARY = re.compile(r"cu(da|py|blas|dnn|fft|solver)|gpu|jax|xla", re.IGNORECASE)
 
 
 def checked(variables: Any) -> Variables:
@@ -69,3 +77,51 @@ def limit_loaded_libraries() -> None:
     threadpoolctl.threadpool_limits(limits)
     if "torch" in sys.modules and "openmp" in limits:
         sys.modules["torch"].set_num_threads(limits["openmp"])
+
+
+def for_program(variables: Sequence[Variables]) -> dict[str, str]:
+    """A supervisor's whole environment, given each worker's variables or one set for all. Those
+    that differ are in the form that runtime/native_variables.c reads."""
+    base = for_workers()
+    update(packed := dict(base), variables[0])
+    if all(own == variables[0] for own in variables):
+        return packed
+    names = {*_THREAD_VARIABLES}.union(*variables)
+    environments = [{name: base[name] for name in names & base.keys()} for _ in variables]
+    for environment, own in zip(environments, variables):
+        update(environment, own)
+    for name in names:
+        if len({own.get(name) for own in environments}) == 1:
+            continue
+        if name.startswith(_LOADER_PREFIXES):
+            raise ValueError(
+                f"The workers of a native env are forks of one program, so {name} cannot differ "
+                "between them."
+            )
+        packed.pop(name, None)
+        for worker, environment in enumerate(environments):
+            if name in environment:
+                packed[f"VECENV_FOR_{worker}_{name}"] = environment[name]
+    return packed
+
+
+def name_the_gpu(error: BaseException) -> None:
+    """In a worker. CUDA libraries call its GPU "GPU 0", whichever that is."""
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+    texts = [part for part in error.args if isinstance(part, str)]
+    clues = " ".join([type(error).__module__, type(error).__name__, *texts])
+    if not (mask and _OUT_OF_MEMORY.search(clues) and _CUDA_LIBRARY.search(clues)):
+        return
+    gpu = os.environ.get(GPU_VARIABLE)
+    remark = (
+        f"This worker runs on the learner's GPU {gpu} (CUDA_VISIBLE_DEVICES={mask}), which it "
+        "knows as GPU 0."
+        if gpu
+        else f"This worker counts its GPUs within CUDA_VISIBLE_DEVICES={mask}."
+    )
+    with contextlib.suppress(Exception):
+        if len(error.args) == len(texts) == 1 and remark not in texts[0]:
+            error.args = (f"{texts[0]}\n{remark}",)
+        notes = getattr(error, "__notes__", [])
+        if remark not in str(error) and remark not in notes:
+            error.__notes__ = [*notes, remark]

@@ -96,3 +96,7 @@ class ServerLostError(FaultError):
 
     It has the attributes of `WorkerError`: there is one for each worker that the server held.
     """
+
+
+class DeviceError(VecEnvError):
+    """CUDA or a GPU cannot do what was asked, or every device buffer is held."""

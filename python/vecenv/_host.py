@@ -11,7 +11,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from vecenv import _random_streams, _recovery, _registrations
+from vecenv import _environment, _random_streams, _recovery, _registrations
 from vecenv._coerce import coerce, coerce_reward
 from vecenv._dialects import OldGymEnv
 from vecenv._layout import Layout, name_of
@@ -295,6 +295,7 @@ class EnvHost:
 
     def describe_error(self, error: BaseException) -> dict[str, Any] | None:
         """None if the worker is to die of it."""
+        _environment.name_the_gpu(error)
         is_crash = isinstance(error, self._restart_on) and error is not self._not_a_crash
         # In a replay it is either a difference, or a call's failure that no longer matters.
         is_crash &= not _recovery.is_replaying()

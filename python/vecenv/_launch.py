@@ -19,6 +19,7 @@ from vecenv import (
     _bridge,
     _crash_records,
     _environment,
+    _placement,
     _random_streams,
     _registrations,
     _supervisor,
@@ -106,9 +107,9 @@ def _each_workers_variables(worker_env: WorkerEnv, num_workers: int) -> list[Var
     return [_environment.checked(worker_env)] * num_workers
 
 
-def launch_program(pool: Pool, command: list[str], variables: Variables) -> Pool:
-    environment = _environment.for_workers()
-    _environment.update(environment, variables)
+def launch_program(pool: Pool, command: list[str], *variables: Variables) -> Pool:
+    """Takes the variables of each native worker, or one set for the whole program."""
+    environment = _environment.for_program(variables)
     entries = [os.fsencode(f"{name}={value}") for name, value in environment.items()]
     pool.check(_bridge.launch_program(pool.handle, list(map(os.fsencode, command)), entries))
     return pool
@@ -134,17 +135,18 @@ def launch(
     env_fns: Sequence[Any],
     context: Any,
     worker_env: WorkerEnv,
+    gpus: list[int] | None,
     restart_on: tuple[type[BaseException], ...],
 ) -> Pool:
     """Returns a pool whose start is under way."""
     method = _start_method(context)
     variables = _each_workers_variables(worker_env, settings.num_workers)
-    common = variables[0] if all(own == variables[0] for own in variables) else None
+    variables = variables if gpus is None else _placement.place(gpus, variables)
     if isinstance(env_fns, NativeEnvs):
-        if common is None:
-            raise ValueError("The workers of a native env must all have the same `worker_env`.")
-        return launch_program(Pool(settings, env_fns.options), [], common)
+        return launch_program(Pool(settings, env_fns.options), [], *variables)
 
+    method = method if gpus is None else _placement.start_method(context, method)
+    common = variables[0] if all(own == variables[0] for own in variables) else None
     check_factories(env_fns)
     plan = Plan(
         method=method,

@@ -23,8 +23,6 @@ _OWN_KEYWORDS = frozenset(inspect.signature(AsyncVectorEnv.__init__).parameters)
     "self",
     "env_fns",
 }
-# Kept from envs, so that giving them a meaning here will not change a program that works.
-_RESERVED_KEYWORDS = frozenset({"gpus", "device"})
 
 
 # Crash records name this function.
@@ -76,8 +74,6 @@ def make_vec(
     """
     if getattr(vectorization_mode, "value", vectorization_mode) not in (None, "async"):
         raise ValueError(f'vecenv has only the "async" mode, not {vectorization_mode!r}.')
-    for name in _RESERVED_KEYWORDS.intersection(kwargs):
-        raise TypeError(f"`{name}` is reserved. To give it to the env, put it in `env_kwargs`.")
     own = {name: kwargs.pop(name) for name in _OWN_KEYWORDS.intersection(kwargs)}
     own = {**(vector_kwargs or {}), **own}
     kwargs.update(env_kwargs or {})

@@ -36,6 +36,7 @@ _PLAIN_ERRORS: dict[int, type[Exception]] = {
     Status.SYSTEM: OSError,
     Status.MEMORY_BUDGET: _errors.MemoryBudgetError,
     Status.SERVER_LOST: _errors.ServerLostError,
+    Status.DEVICE: _errors.DeviceError,
 }
 
 

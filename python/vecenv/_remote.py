@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from vecenv import _arguments, _batching, _bridge, _launch, _random_streams
+from vecenv._device import Device
 from vecenv._pool import Pool, Settings
 from vecenv._vector_env import AsyncVectorEnv
 
@@ -62,7 +63,10 @@ class RemoteVectorEnv(AsyncVectorEnv):
         replay: bool = True,
         replay_bytes: int | str = "256MiB",
         replay_seconds: float = 300,
+        device: Any = None,
+        device_buffers: int = 4,
     ) -> None:
+        self._device = Device.named(device, device_buffers)
         self.copy = copy
         self.observation_mode = "same"
         self.autoreset_mode = _arguments.AutoresetMode(autoreset_mode)

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import gymnasium
 import numpy as np
 
-from vecenv import _checkpoint, _environment, _supervisor, _wire_values
+from vecenv import _checkpoint, _environment, _placement, _supervisor, _wire_values
 from vecenv._host import EnvHost, portable
 from vecenv._plan import Plan
 from vecenv._spaces import Description, describe_in_full
@@ -75,6 +75,7 @@ def _plan(options: dict[str, Any]) -> Plan:
     """The options are those that net/session.c writes."""
     _checkpoint.use_data_only()
     first = options["first_env"]
+    variables = _placement.for_server(options.get("gpus"), options["num_workers"])
     # So that factories draw the same again on another server.
     np.random.seed(options["seed"])
     return Plan(
@@ -87,8 +88,8 @@ def _plan(options: dict[str, Any]) -> Plan:
         restart_on=options["restart_on"],
         registrations=[],
         environment=_environment.for_workers(),
-        variables=[{}] * options["num_workers"],
-        shares_imports=options["num_workers"] > 2,
+        variables=variables,
+        shares_imports=len(variables) > 2 and all(own == variables[0] for own in variables),
         entropy=options["seed"],
         argv=sys.argv,
         authkey=os.urandom(32),

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any, NoReturn
 
-from vecenv import _arguments, _bridge
+from vecenv import _arguments, _bridge, _placement
 
 _SECONDS = ("start_timeout", "reset_timeout", "step_timeout", "heartbeat_timeout", "stall_warning")
 
@@ -34,6 +34,9 @@ def _flags_for(name: str, value: Any) -> list[str]:
         return [] if _arguments.flag(name, value) else ["--no-memory-check"]
     if name == "pin_workers":
         return [flag] if _arguments.flag(name, value) else []
+    if name == "gpus":
+        gpus = _placement.checked(value)
+        return [] if gpus is None else [f"{flag}={','.join(map(str, gpus))}"]
     if name != "restart_on":
         raise TypeError(f"`{name}` is not an option of envs that run under a server.")
     names = [f"{kind.__module__}:{kind.__qualname__}" for kind in _arguments.exception_types(value)]

@@ -16,8 +16,10 @@ from gymnasium import error as gym_error
 from gymnasium.vector.async_vector_env import AsyncState
 from gymnasium.vector.utils import batch_space
 
-from vecenv import _arguments, _batching, _bridge, _launch
+from vecenv import _arguments, _batching, _bridge, _launch, _placement
 from vecenv._bridge import Op
+from vecenv._device import Device
+from vecenv._dlpack import to_host
 from vecenv._errors import FaultError
 from vecenv._infos import add_env_ids, add_faults
 from vecenv._pool import Pool, Settings
@@ -53,6 +55,10 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         memory_check: Refuse envs that will not fit, warn when memory will run out, and recycle
             the workers that are using it up.
         worker_env: Environment variables, or a function from a worker's index to them.
+        gpus: Worker i sees only GPU `gpus[i % len(gpus)]`. With `()`, workers see none.
+        device: "cuda:1" delivers the observations in that GPU's memory, as `DeviceArray`s. A
+            `torch.device` delivers them as tensors.
+        device_buffers: How many batches on the device can be held at once.
     """
 
     if hasattr(gymnasium.vector.AsyncVectorEnv, "__class_getitem__"):
@@ -88,6 +94,9 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         memory_limit: int | str | None = None,
         memory_check: bool = True,
         worker_env: _launch.WorkerEnv = None,
+        gpus: Sequence[int] | None = None,
+        device: Any = None,
+        device_buffers: int = 4,
     ) -> None:
         if worker is not None:
             raise ValueError(
@@ -138,16 +147,20 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
             pin_workers=_arguments.flag("pin_workers", pin_workers),
         )
         restart_on = _arguments.exception_types(restart_on)
-        self._await_start(_launch.launch(settings, env_fns, context, worker_env, restart_on))
+        gpus = _placement.checked(gpus)
+        self._device = Device.named(device, device_buffers)
+        self._await_start(_launch.launch(settings, env_fns, context, worker_env, gpus, restart_on))
 
     def _await_start(self, pool: Pool) -> None:
         self._pool = pool
         # Also runs at exit, so that envs get their close() even if nobody calls ours.
         self._finalizer = weakref.finalize(self, self._pool.lifetime.close)
         try:
-            if self.copy:
+            if self.copy and not (self._device and self._device.is_gpu):
                 _bridge.want_loans(self._pool.handle)
             self._adopt_spaces(self._pool.wait_for_start())
+            if self._device:
+                self._device.attach(self._pool)
             self._pool.update_faults()
         except BaseException as error:
             self._pool.lifetime.close(0.0 if isinstance(error, Exception) else -1.0)
@@ -173,8 +186,9 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         self._observations = _batching.Observations(
             descriptions[0]["observation_space"], self.single_observation_space, self.num_envs
         )
-        self._takes_one_column = self._actions.layout.is_one_leaf
-        self._is_one_leaf = self._observations.layout.is_one_leaf
+        # The shortest paths, which so need not ask whether there is a device.
+        self._takes_one_column = self._actions.layout.is_one_leaf and not self._device
+        self._gives_one_column = self._observations.layout.is_one_leaf and not self._device
         columns = self._observations.zero_columns()
         self.observations = self._observations.assemble(columns, None)
         if not self.copy:
@@ -224,6 +238,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
     def reset_async(self, seed: Any = None, options: Infos | None = None) -> None:
         """Starts a reset. It discards a call whose wait timed out or was interrupted."""
         self._assert_is_running()
+        self._require_room()
         seeds = _arguments.seeds(seed, range(self.num_envs))
         if options is None or "reset_mask" not in options:
             self._pool.submit(Op.RESET, seeds, options=options)
@@ -242,6 +257,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
     def step(self, actions: Any, env_ids: Any = None) -> Step:
         """Steps every env. Given `env_ids`, it is `send` and then `recv`."""
         if env_ids is not None:
+            self._require_room()
             self.send(actions, env_ids)
             return self.recv()
         # Pool.whole_call, written out because a context manager would cost a microsecond a step.
@@ -249,11 +265,12 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         try:
             if type(self).step_async is _step_async and type(self).step_wait is _step_wait:
                 batch = self._pool.step((actions,)) if self._takes_one_column else None
-                if (
-                    batch is None
-                    and (columns := self._actions.columns(actions, self.num_envs)) is not None
-                ):
-                    batch = self._pool.step(columns)
+                if batch is None:
+                    if self._device:
+                        self._require_room()
+                        actions = to_host(actions)
+                    if (columns := self._actions.columns(actions, self.num_envs)) is not None:
+                        batch = self._pool.step(columns)
                 if batch is not None:
                     return self._deliver(batch)
             self.step_async(actions)
@@ -265,6 +282,9 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
     def step_async(self, actions: Any) -> None:
         """Starts a step."""
         self._assert_is_running()
+        if self._device:
+            self._require_room()
+            actions = to_host(actions)
         columns = self._actions.columns(actions, self.num_envs)
         if columns is None or not self._pool.submit_step(columns):
             self._pool.submit(Op.STEP, self._actions.rows(actions, self.num_envs))
@@ -296,6 +316,8 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
                 is sent.
         """
         self._assert_is_running()
+        if self._device:
+            actions, env_ids = to_host(actions), to_host(env_ids)
         ids = None if env_ids is None else _arguments.env_ids(env_ids, self.num_envs)
         count, packed_ids = (self.num_envs, None) if ids is None else (len(ids), ids.tobytes())
         columns = self._actions.columns(actions, count)
@@ -310,6 +332,8 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         all envs that had yet to be returned need a reset.
         """
         self._assert_is_running()
+        if self._device:
+            self._require_room()
         before = self._pool.submissions[0]
         try:
             return self._deliver(self._pool.recv(timeout))
@@ -317,11 +341,20 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
             self._pool.abandon(unless_still=before)
             raise
 
+    def _require_room(self) -> None:
+        """Before the envs move, so that a batch is never lost for want of a buffer."""
+        if self._device:
+            with self._pool.lifetime.lock:
+                self._device.require_room(self._pool.handle, "observations")
+
     def _deliver(self, batch: tuple[Any, ...]) -> Step:
         columns, rewards, terminated, truncated, ids, fault_ids, has_events, infos, objects = batch
-        observations = (
-            columns[0] if self._is_one_leaf else self._observations.assemble(columns, objects)
-        )
+        if self._gives_one_column:
+            observations = columns[0]
+        else:
+            if self._device:
+                columns = self._device.wrap(columns, self._observations.layout.leaves, len(rewards))
+            observations = self._observations.assemble(columns, objects)
         if ids is None:
             self.observations = observations
         else:

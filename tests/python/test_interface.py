@@ -87,10 +87,9 @@ def test_make_vec_packs_one_worker_a_core(closing):
     assert len(set(envs.worker_pids)) == envs.num_workers == min(64, len(os.sched_getaffinity(0)))
 
 
-def test_make_vec_keeps_later_options_apart_from_the_envs(closing):
+def test_make_vec_keeps_its_options_apart_from_the_envs(closing):
     spec = gymnasium.envs.registration.EnvSpec("Counter-v0", Counter)
-    with pytest.raises(TypeError, match="env_kwargs"):
-        vecenv.make_vec(spec, device="cpu")
+    assert closing(vecenv.make_vec(spec, device="cpu")).get_attr("hooks") == ({},)
     envs = closing(vecenv.make_vec(spec, length=3, env_kwargs={"device": "cpu", "copy": 1}))
     assert envs.get_attr("hooks") == ({"device": "cpu", "copy": 1},) and envs.copy is True
 

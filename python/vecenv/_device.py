@@ -1,0 +1,109 @@
+"""Where batches are delivered, and as what."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import glob
+import math
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vecenv import _arguments, _bridge
+from vecenv._dlpack import DeviceArray
+from vecenv._errors import DeviceError
+from vecenv._layout import Leaf
+from vecenv._pool import Pool
+
+_CURRENT = -1
+_MOST_BUFFERS = 2**16
+
+
+def _packaged_runtimes() -> bytes:
+    """Those from pip, newest first. Were the system's loaded, a torch that is imported later would
+    be bound to it in place of its own."""
+    paths = [
+        path
+        for folder in sys.path
+        for path in glob.glob(
+            f"{glob.escape(os.path.abspath(folder))}/nvidia/*/lib/libcudart.so.1*"
+        )
+    ]
+    return os.fsencode(":".join(sorted(paths, key=os.path.basename, reverse=True)))
+
+
+class Device:
+    """A GPU, or torch's CPU. Making one only checks the arguments; `attach` loads CUDA."""
+
+    def __init__(self, device: Any, buffers: Any) -> None:
+        torch = sys.modules.get("torch")
+        self._torch = torch if torch and isinstance(device, torch.device) else None
+        is_named = self._torch or isinstance(device, str)
+        match = re.fullmatch(r"cpu(?::0)?|(cuda)(?::([0-9]{1,9}))?", str(device))
+        if not (is_named and match):
+            raise ValueError(
+                f'`device` must be None, "cpu", "cuda", "cuda:N" or a torch.device of those, not '
+                f"{device!r}."
+            )
+        self.gpu = int(match[2] or _CURRENT) if match[1] else None
+        self.is_gpu = self.gpu is not None
+        self.buffers = _arguments.count("device_buffers", buffers, 2)
+        if self.buffers > _MOST_BUFFERS:
+            raise ValueError(f"`device_buffers` can be {_MOST_BUFFERS:,} at most, not {buffers:,}.")
+
+    @classmethod
+    def named(cls, device: Any, buffers: Any) -> Device | None:
+        """None for NumPy arrays on the host."""
+        self = cls("cpu" if device is None else device, buffers)
+        return self if self._torch or self.is_gpu else None
+
+    def attach(self, pool: Pool) -> None:
+        """Once the supervisor is launched, so that it does not inherit CUDA."""
+        if self.gpu is None:
+            return
+        if self.gpu == _CURRENT and self._torch and self._torch.cuda.is_initialized():
+            # To spare a context, torch may not have told CUDA of its choice yet.
+            self.gpu = self._torch.cuda.current_device()
+        self.gpu = _bridge.gpu_start((self.gpu, _packaged_runtimes()))
+        if self._torch and not self._torch.cuda.is_available():
+            raise DeviceError(
+                f"CUDA works, but not in this build of torch ({self._torch.__version__}). Install "
+                "one that was built for CUDA, in a version that the driver can run."
+            )
+        pool.check(_bridge.use_device(pool.handle, (self.gpu, self.buffers)))
+
+    def require_room(self, buffers: Any, kind: str) -> None:
+        """Takes a pool's handle or a feed."""
+        if _bridge.has_room(buffers):
+            return
+        gc.collect()
+        if not _bridge.has_room(buffers):
+            raise DeviceError(
+                f"All {self.buffers} buffers on cuda:{self.gpu} are held by earlier {kind}, or by "
+                "views of them. Drop one, keep a clone in its place, record them in a `Rollout`, "
+                "or raise `device_buffers`."
+            )
+
+    def wrap(self, batch: Any, leaves: Sequence[Leaf], rows: int) -> list[Any]:
+        """Takes a batch from the bridge; or with no GPU, the columns themselves."""
+        if self.gpu is None:
+            assert self._torch
+            return list(map(self._torch.from_numpy, batch))
+        arrays = [
+            DeviceArray(batch, column, self.gpu, (rows, *leaf.shape), leaf.dtype)
+            for column, leaf in enumerate(leaves)
+        ]
+        return list(map(self._torch.from_dlpack, arrays)) if self._torch else arrays
+
+    def pinned(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+        """Its elements are not set."""
+        size = dtype.itemsize * math.prod(shape)
+        owner, address = _bridge.pinned(self.gpu, size)
+        memory: Any = (ctypes.c_char * size).from_address(address)
+        memory.owner = owner
+        return np.ndarray(shape, dtype, memory)
