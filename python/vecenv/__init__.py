@@ -20,6 +20,7 @@ from vecenv._install import install
 from vecenv._make import make_vec
 from vecenv._recovery import is_replaying
 from vecenv._remote import RemoteVectorEnv
+from vecenv._rollout import Rollout
 from vecenv._vector_env import AsyncVectorEnv
 
 __version__: str = _bridge.VERSION
@@ -31,6 +32,7 @@ __all__ = [
     "MemoryBudgetError",
     "RemoteVectorEnv",
     "RestartLimitError",
+    "Rollout",
     "ServerLostError",
     "VecEnvError",
     "WorkerCrashError",

@@ -1,0 +1,271 @@
+"""Rollout."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from vecenv import _arguments, _bridge, _storage
+from vecenv._arguments import AutoresetMode
+from vecenv._coerce import coerce
+from vecenv._dlpack import to_host
+from vecenv._errors import FaultError
+from vecenv._layout import Layout, Leaf, name_of
+from vecenv._spaces import describe
+from vecenv._vector_env import AsyncVectorEnv
+
+_OUTCOMES = {"rewards": np.float64, "terminated": np.bool_, "truncated": np.bool_}
+_OWN_NAMES = ("observations", "actions", *_OUTCOMES, "skip")
+# For shuffling: an index, and two masks or copies on the way to it.
+_INDEX_BYTES = 10
+_OUT_OF_STEP = -1
+
+
+def _layout_of(space: Any, name: str) -> Layout:
+    layout = Layout(describe(space, is_action=False))
+    if layout.object_paths:
+        raise TypeError(
+            f"{name_of(name, layout.object_paths[0])} has no fixed size, so a Rollout cannot "
+            "reserve room for it."
+        )
+    return layout
+
+
+def _plain_layout(name: Any, kind: Any) -> Layout:
+    dtype = np.dtype(kind)
+    if dtype.base not in _bridge.DTYPES:
+        raise TypeError(f"`extras[{name!r}]` must be of booleans, integers or floats, not {dtype}.")
+    return Layout({"dtype": _bridge.DTYPES.index(dtype.base), "shape": dtype.shape})
+
+
+def _faults_in(infos: Any) -> Any:
+    if isinstance(infos, list):  # from Gymnasium's DictInfoToList
+        return [info.get("fault") for info in infos]
+    faults = infos.get("fault")
+    return faults if isinstance(faults, np.ndarray) else ()
+
+
+class Rollout:
+    """Steps a vector env, and keeps `steps` transitions of each of its envs on the host.
+
+    All of its memory is reserved when it is made. Reset and step the envs through it.
+
+    Args:
+        envs: A vector env, which may be wrapped.
+        steps: How many steps it holds.
+        minibatch_size: The most transitions in a minibatch; by default, `num_envs`.
+        extras: Further columns, each with a dtype or a `(dtype, shape)`.
+        directory: Keep the arrays there, in new `.npy` files that `rollout.json` lists.
+
+    Attributes:
+        observations: What each action was chosen from, with axes for the step and the env. It has
+            one more step than the others, so row `len(rollout)` is the latest.
+        actions: Like the observations, nested as their space is.
+        rewards: What each step returned, as are `terminated` and `truncated`.
+        skip: True where there is no transition to learn from.
+        extras: A dict of the further columns.
+
+    Raises:
+        MemoryBudgetError: It will not fit in memory, or in the directory.
+        DeviceError: Its minibatches will not fit on the envs' device.
+    """
+
+    def __init__(
+        self,
+        envs: Any,
+        steps: int,
+        *,
+        minibatch_size: int | None = None,
+        extras: Mapping[str, Any] | None = None,
+        directory: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if not isinstance(envs, gymnasium.vector.VectorEnv):
+            raise TypeError(f"`envs` must be a vector env, not {envs!r}.")
+        self._envs: Any = envs
+        self._core = envs.unwrapped if isinstance(envs.unwrapped, AsyncVectorEnv) else None
+        self._device = self._core._device if self._core else None
+        self._mode = AutoresetMode(envs.metadata.get("autoreset_mode", "NextStep"))
+        self.steps = _arguments.count("steps", steps, 1)
+        wanted = envs.num_envs if minibatch_size is None else minibatch_size
+        self._minibatch_size = min(
+            _arguments.count("minibatch_size", wanted, 1), self.steps * envs.num_envs
+        )
+        extras = dict(extras or {})
+        for name in extras:
+            if not isinstance(name, str) or name in _OWN_NAMES:
+                raise ValueError(f"`extras` cannot have a column named {name!r}.")
+        self._layouts = {
+            "observations": _layout_of(envs.single_observation_space, "observations"),
+            "actions": _layout_of(envs.single_action_space, "actions"),
+            **{name: _plain_layout(name, kind) for name, kind in {**_OUTCOMES, **extras}.items()},
+        }
+        self._leaves = [
+            leaf._replace(path=(name, *leaf.path))
+            for name, layout in self._layouts.items()
+            for leaf in layout.leaves
+        ]
+        folder = _arguments.folder("directory", directory)
+        *self._columns, self.skip = self._reserve(Path(os.fsdecode(folder)) if folder else None)
+        self.skip.fill(True)
+        self._columns_of = self._group(self._columns)
+        whole = self._nest(self._columns)
+        self.observations, self.actions = whole["observations"], whole["actions"]
+        self.rewards, self.terminated, self.truncated = (whole[name] for name in _OUTCOMES)
+        self.extras = {name: whole[name] for name in extras}
+
+        self._length = 0
+        self._is_finished = np.zeros(envs.num_envs, bool)
+        self._latest = _OUT_OF_STEP
+
+    def _reserve(self, folder: Path | None) -> list[Any]:
+        count, device = self._envs.num_envs, self._device
+        subject = f"A rollout of {self.steps:,} steps of {count:,} envs"
+        stored = [
+            leaf._replace(shape=(self.steps + (leaf.path[0] == "observations"), count, *leaf.shape))
+            for leaf in [*self._leaves, Leaf(("skip",), np.dtype(bool), ())]
+        ]
+        staged = [leaf._replace(shape=(self._minibatch_size, *leaf.shape)) for leaf in self._leaves]
+        size = _storage.size_of(staged) + _INDEX_BYTES * self.steps * count
+        if folder is None or _storage.is_in_memory(folder):
+            size += _storage.size_of(stored)
+        _storage.require_memory(size, subject, "Use fewer steps, or a `directory` on a disk.")
+        self._feed = None
+        if device and device.is_gpu:
+            self._staging = _storage.in_memory(staged, device, subject)
+            self._addresses = np.array(
+                [own.ctypes.data for own in self._staging], np.uintp
+            ).tobytes()
+            self._feed = _bridge.feed_open((device.gpu, self._staging, device.buffers))
+        if folder is None:
+            return _storage.in_memory(stored, device, subject)
+        return _storage.in_files(stored, folder, subject)
+
+    def _group(self, columns: list[Any]) -> dict[str, list[Any]]:
+        rest = iter(columns)
+        return {name: [next(rest) for _ in own.leaves] for name, own in self._layouts.items()}
+
+    def _nest(self, columns: list[Any]) -> dict[str, Any]:
+        return {name: self._layouts[name].join(own) for name, own in self._group(columns).items()}
+
+    def __len__(self) -> int:
+        """How many steps are recorded."""
+        return self._length
+
+    @property
+    def is_full(self) -> bool:
+        """Whether `clear` must come before the next step."""
+        return self._length == self.steps
+
+    def _record(self, name: str, step: int, value: Any) -> None:
+        layout = self._layouts[name]
+        parts = layout.split(value, name)[0]
+        for part, leaf, column in zip(parts, layout.leaves, self._columns_of[name]):
+            row = column[step]
+            part = to_host(part, out=row)
+            if part is row:
+                continue
+            if not (
+                type(part) is np.ndarray and (part.shape, part.dtype) == (row.shape, row.dtype)
+            ):
+                part = coerce(part, row.dtype, row.shape, name_of(name, leaf.path))
+            row[...] = part
+
+    def _latest_batch(self) -> int:
+        """Its number. Another library's vector env does not tell."""
+        return int(_bridge.batch_count(self._core._pool.handle)) if self._core else 0
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+        """The envs' `reset`. An episode that it cuts short is marked as truncated."""
+        mask = (options or {}).get("reset_mask", np.True_)
+        if mask is not np.True_:
+            self._check_in_step()
+        observations, infos = self._envs.reset(seed=seed, options=options)
+        self._latest = _OUT_OF_STEP
+        self._record("observations", self._length, observations)
+        if self._length > 0:
+            self.truncated[self._length - 1] |= mask & ~self.terminated[self._length - 1]
+        self._is_finished &= ~mask
+        self._latest = self._latest_batch()
+        return observations, infos
+
+    def _check_in_step(self) -> None:
+        if self._latest != self._latest_batch():
+            raise gymnasium.error.ResetNeeded(
+                "The rollout has not seen the envs' latest observations. Call `rollout.reset()`, "
+                "and step the envs only through the rollout."
+            )
+
+    def step(self, actions: Any, /, **extras: Any) -> tuple[Any, Any, Any, Any, Any]:
+        """The envs' `step`, which it records. An extra that is left out is 0."""
+        self._check_in_step()
+        if self.is_full:
+            raise IndexError(f"The rollout holds its {self.steps} steps. Call `clear()` to go on.")
+        for name in extras.keys() - self.extras.keys():
+            raise TypeError(f"There is no column {name!r} in the rollout's `extras`.")
+        step = self._length
+        self._record("actions", step, actions)
+        for name, column in self.extras.items():
+            self._record(name, step, extras.get(name, np.zeros_like(column[step])))
+
+        observations, *outcomes, infos = self._envs.step(actions)
+        self._latest = _OUT_OF_STEP
+        self._record("observations", step + 1, observations)
+        for name, outcome in zip(_OUTCOMES, outcomes):
+            self._record(name, step, outcome)
+        self._mark(step, infos)
+        self._length, self._latest = step + 1, self._latest_batch()
+        return (observations, *outcomes, infos)
+
+    def _mark(self, step: int, infos: Any) -> None:
+        self.skip[step] = self._is_finished
+        has_ended = self.terminated[step] | self.truncated[step]
+        if self._mode == AutoresetMode.NEXT_STEP:
+            self._is_finished = has_ended
+        elif self._mode == AutoresetMode.DISABLED:
+            self._is_finished |= has_ended
+        for env, fault in enumerate(_faults_in(infos)):
+            if isinstance(fault, FaultError) and env in fault.truncated_env_ids:
+                self.skip[step, env] = True
+
+    def clear(self) -> None:
+        """Forgets the recorded steps. The episodes go on, from the latest observations."""
+        for column in self._columns_of["observations"]:
+            column[0] = column[self._length]
+        self.skip[: self._length] = True
+        self._length = 0
+
+    def minibatches(self, seed: Any = None) -> Iterator[dict[str, Any]]:
+        """Yields each transition that is not skipped, once, in a random order.
+
+        A minibatch is a dict of "observations", "actions", "rewards", "terminated", "truncated" and
+        the extras, on the envs' device. The last may be smaller.
+
+        Args:
+            seed: Anything that `np.random.default_rng` takes.
+        """
+        order = np.flatnonzero(~self.skip[: self._length])
+        np.random.default_rng(seed).shuffle(order)
+        for start in range(0, len(order), self._minibatch_size):
+            yield self._nest(self._gather(order[start : start + self._minibatch_size]))
+
+    def _gather(self, rows: np.ndarray[Any, Any]) -> list[Any]:
+        device = self._device
+        columns = [own.reshape(len(own) * own.shape[1], *own.shape[2:]) for own in self._columns]
+        if device is None or self._feed is None:
+            columns = [column[rows] for column in columns]
+            return device.wrap(columns, self._leaves, len(rows)) if device else columns
+        device.require_room(self._feed, "minibatches")
+        _bridge.feed_drain(self._feed)
+        for column, staging in zip(columns, self._staging):
+            # In its default mode, `take` writes to a temporary array first.
+            np.take(column, rows, axis=0, out=staging[: len(rows)], mode="clip")
+        batch = _bridge.feed_send(self._feed, self._addresses, len(rows))
+        return device.wrap(batch, self._leaves, len(rows))
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A rollout holds its envs, so it cannot be pickled. Save its arrays.")
