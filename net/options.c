@@ -285,7 +285,7 @@ int options_read(server_options *self, int argc, char **argv)
                              .client_timeout = 60,
                              .pool = vecenv_default_config()};
     map_begin(&self->env_options);
-    buffer_append(&self->permits.calls, (const void *)&render, sizeof render);
+    buffer_append(&self->permits.calls, (const void *)&render, sizeof(const char *));
     struct option known[FLAG_TOTAL + 1] = {0};
     for (int i = 0, count = 0; i < FLAG_TOTAL; i++) {
         if (flags[i].type != FLAG_HEADING) {

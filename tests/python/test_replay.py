@@ -28,7 +28,12 @@ class Trigger:
     """Flags in memory that all workers share, each of which kills once."""
 
     def __init__(self):
-        self.flags = mmap.mmap(-1, len(PHASES))
+        with open("trigger", "a+b") as file:
+            file.truncate(len(PHASES))
+            self.flags = mmap.mmap(file.fileno(), 0)
+
+    def __reduce__(self):
+        return Trigger, ()
 
     def arm(self, phase):
         self.flags[PHASES.index(phase)] = 1
