@@ -50,7 +50,9 @@ def case(test, **arguments):
 CASES = [
     *(
         case(same_results.test_trajectories, env_id=env_id, mode=mode, num_workers=2)
-        for env_id, mode in zip(["HalfCheetah-v5", "Blackjack-v1", "FrozenLake-v1"], REFERENCE_MODES)
+        for env_id, mode in zip(
+            ["HalfCheetah-v5", "Blackjack-v1", "FrozenLake-v1"], REFERENCE_MODES
+        )
     ),
     case(same_results.test_vector_wrappers),
     case(data.test_any_space_is_as_in_sync, space=EVERY_SPACE, value=EVERY_SPACE.sample()),
@@ -58,15 +60,22 @@ CASES = [
     case(data.test_infos_with_other_keys_and_dict_types),
     case(data.test_an_env_may_keep_its_actions),
     case(data.test_copy, copy=False),
-    case(env_errors.test_an_exception_arrives_and_the_worker_lives_on, method="step", num_workers=2),
+    case(
+        env_errors.test_an_exception_arrives_and_the_worker_lives_on, method="step", num_workers=2
+    ),
     case(env_errors.test_a_call_may_probe_for_an_attribute),
     case(interface.test_seeds_and_options),
     case(first_ready.test_a_slow_step_reset_or_restart_holds_up_no_other_env, hook="step"),
     case(first_ready.test_evaluation_steps_only_the_unfinished_envs, num_workers=2),
     case(first_ready.test_an_envs_exception_is_raised_and_a_reset_goes_on),
-    case(first_ready.test_without_replay_a_death_truncates_with_the_last_good_observation, mode="SameStep"),
+    case(
+        first_ready.test_without_replay_a_death_truncates_with_the_last_good_observation,
+        mode="SameStep",
+    ),
     *(
-        case(replay.test_kills_in_every_phase_change_nothing, name=name, mode=mode, num_workers=None)
+        case(
+            replay.test_kills_in_every_phase_change_nothing, name=name, mode=mode, num_workers=None
+        )
         for name, mode in [("normalized HalfCheetah", "SameStep"), ("Curriculum", "NextStep")]
     ),
     case(replay.test_an_env_that_nobody_seeded, context=None, num_workers=None),
@@ -91,4 +100,6 @@ def test_over_the_network(request, make, test, arguments):
         make = functools.partial(make, replay=False)
     given = {"make": make, **arguments}
     names = inspect.signature(test).parameters
-    test(**{name: given[name] if name in given else request.getfixturevalue(name) for name in names})
+    test(
+        **{name: given[name] if name in given else request.getfixturevalue(name) for name in names}
+    )
