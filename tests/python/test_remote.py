@@ -199,8 +199,9 @@ def raise_peculiar():
 
 def test_the_listed_types_cross_and_no_other(serve, connect):
     envs = connect(serve("support:Counter", *OPEN), 1)
-    envs.reset()
     value = [None, True, -(2**63), 0.1, "é", b"\0", (np.float16(1), {1: np.eye(2, dtype="u1")})]
+    envs.reset(options={"level": value})
+    assert_identical(envs.get_attr("options"), ({"level": value},))
     envs.set_attr("kept", [value])
     assert_identical(envs.get_attr("kept"), (value,))
     for other in ({1}, 2**70, 1j, np.array(["a"]), np.array([None]), print, [{"a": Path()}]):

@@ -9,7 +9,6 @@ from gymnasium import spaces
 import test_data as data
 import test_env_errors as env_errors
 import test_first_ready as first_ready
-import test_interface as interface
 import test_replay as replay
 import test_same_results as same_results
 import test_truncation as truncation
@@ -64,7 +63,7 @@ CASES = [
         env_errors.test_an_exception_arrives_and_the_worker_lives_on, method="step", num_workers=2
     ),
     case(env_errors.test_a_call_may_probe_for_an_attribute),
-    case(interface.test_seeds_and_options),
+    case(data.test_a_final_observation_is_not_spoilt_by_the_reset),
     case(first_ready.test_a_slow_step_reset_or_restart_holds_up_no_other_env, hook="step"),
     case(first_ready.test_evaluation_steps_only_the_unfinished_envs, num_workers=2),
     case(first_ready.test_an_envs_exception_is_raised_and_a_reset_goes_on),
