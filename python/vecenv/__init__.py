@@ -1,5 +1,7 @@
 """A fast drop-in for Gymnasium's AsyncVectorEnv, whose workers may die without ending the run."""
 
+import typing as _typing
+
 from vecenv import _bridge
 from vecenv._bridge import get_include
 from vecenv._dlpack import DeviceArray
@@ -52,9 +54,14 @@ for _name in __all__:
     globals()[_name].__module__ = __name__
 del _name
 
+if _typing.TYPE_CHECKING:
+    from vecenv import legacy as legacy
+    from vecenv import ray as ray
+    from vecenv import sb3 as sb3
+else:
 
-def __getattr__(name: str) -> object:
-    """These import heavy packages, so they wait until they are asked for."""
-    if name not in ("legacy", "ray", "sb3"):
-        raise AttributeError(f"module 'vecenv' has no attribute {name!r}")
-    return __import__(f"vecenv.{name}", fromlist=["_"])
+    def __getattr__(name: str) -> object:
+        """These import heavy packages, so they wait until they are asked for."""
+        if name not in ("legacy", "ray", "sb3"):
+            raise AttributeError(f"module 'vecenv' has no attribute {name!r}")
+        return __import__(f"vecenv.{name}", fromlist=["_"])

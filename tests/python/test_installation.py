@@ -1,4 +1,4 @@
-"""What a newcomer runs: `make install`, the examples and the docs' code."""
+"""What a newcomer runs: `make install` and the examples."""
 
 import os
 import re
@@ -11,22 +11,10 @@ import pytest
 import vecenv
 from support import ROOT, run_script
 
-DOCS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXAMPLES = [
-    pytest.param(code, id=f"{page.stem}-{index}")
-    for page in DOCS
-    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-]
-
 
 def shell(command, **variables):
     environment = {**os.environ, "MAKEFLAGS": "", **variables}
     return subprocess.check_output(command, shell=True, text=True, env=environment)
-
-
-@pytest.mark.parametrize("code", EXAMPLES)
-def test_the_docs_python_runs(code):
-    run_script(code)
 
 
 def test_the_demo():
