@@ -15,8 +15,10 @@ static const vecenv_phase phases[] = {VECENV_PHASE_REPLAY, VECENV_PHASE_RESET, V
 bool proxies_make(gateway *self)
 {
     uint32_t workers = self->settings.num_workers;
-    if (segment_map(self->segment, 0, channel_offset(workers, workers), &self->control) != 0 ||
-        !(self->proxies = calloc(workers, sizeof *self->proxies))) {
+    if (segment_map(self->segment, 0, channel_offset(workers, workers), &self->control) == 0) {
+        self->proxies = calloc(workers, sizeof *self->proxies);
+    }
+    if (!self->proxies) {
         return false;
     }
     self->hall = (shared_hall *)self->control.base;

@@ -111,10 +111,10 @@ static bool write_column(vecenv_bytes *forms, message *frames, vecenv_buffer *ou
     size_t size = vecenv_dtype_size(column.dtype);
     for (vecenv_value length; column.ndim < ndim; column.ndim++) {
         if (ndim > VECENV_MAX_DIMS || !read_typed(&lengths, VECENV_INTEGER, &length) ||
-            (uint64_t)length.integer > UINT32_MAX ||
-            (size *= (size_t)length.integer) > UINT32_MAX) {
+            (uint64_t)length.integer > UINT32_MAX || size * (size_t)length.integer > UINT32_MAX) {
             return false;
         }
+        size *= (size_t)length.integer;
         column.shape[column.ndim] = (uint32_t)length.integer;
     }
     if (form.bad || size != frame.size) {
@@ -272,8 +272,11 @@ static bool copy_entry(past_copy *self)
     journal_entry entry;
     if (!entry_take(&self->in, &entry, &self->operands) ||
         (entry.digests.size > 0 &&
-         entry.digests.size != unit_count(self->rules) * sizeof(unit_digest)) ||
-        (self->verdict = check_entry(self->rules, &entry, self->problem)) != VETTED) {
+         entry.digests.size != unit_count(self->rules) * sizeof(unit_digest))) {
+        return false;
+    }
+    self->verdict = check_entry(self->rules, &entry, self->problem);
+    if (self->verdict != VETTED) {
         return false;
     }
     if (entry.draws.size > 0) {

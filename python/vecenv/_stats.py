@@ -65,7 +65,7 @@ class Stats:
         ):
             known = [value for own in self.workers if (value := getattr(own, name)) is not None]
             if known:
-                found[name] = float(combine(known))  # type: ignore[operator]
+                found[name] = float(combine(known))
         for index, own in enumerate(self.workers if per_worker else ()):
             found.update({f"worker{index}/{name}": value for name, value in _numbers(own).items()})
         return {prefix + name: value for name, value in found.items()}

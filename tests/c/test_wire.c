@@ -48,7 +48,7 @@ Test(wire, nesting_has_its_stated_limit)
 static vetting vet_set_attr(const char *name, vecenv_type type)
 {
     static const char *const allowed = "reward";
-    const permits names = {.sets = {.data = (uint8_t *)&allowed, .size = sizeof allowed}};
+    const permits names = {.sets = {.data = (uint8_t *)&allowed, .size = sizeof(const char *)}};
     static const space none;
     const rules own = {.env_count = 1, .action = &none, .permits = &names};
     vecenv_buffer encoded = {0};

@@ -27,7 +27,7 @@ static void read_as_server(fields *item, message *given)
 {
     static const char *const anything = "*";
     static vecenv_leaf leaf = {.dtype = VECENV_INT64, .row_size = sizeof(int64_t)};
-    const vecenv_buffer names = {.data = (uint8_t *)&anything, .size = sizeof anything};
+    const vecenv_buffer names = {.data = (uint8_t *)&anything, .size = sizeof(const char *)};
     const rules own = {.env_count = ENVS,
                        .is_native = field_flag(item, "native"),
                        .action = &(space){.leaves = &leaf, .leaf_count = 1},

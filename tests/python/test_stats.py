@@ -172,7 +172,8 @@ def test_gpu_memory_is_what_nvml_can_tell(monkeypatch):
                        + [[int]])
         both, unknown, _, closed = envs.worker_pids
         pathlib.Path("nvml").write_text(
-            f"0 C {both} 100\\n0 G {both} 100\\n1 G {both} 20\\n0 C {unknown} -1\\n0 C {closed} 7\\n"
+            f"0 C {both} 100\\n0 G {both} 100\\n1 G {both} 20\\n"
+            f"0 C {unknown} -1\\n0 C {closed} 7\\n"
         )
         print([own.gpu_bytes for own in envs.stats().workers])
     """)
