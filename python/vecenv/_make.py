@@ -33,7 +33,7 @@ def _make_one(spec: registration.EnvSpec, kwargs: Any, wrappers: Sequence[Wrappe
     return env
 
 
-def _native_name(id: Any) -> str | None:
+def native_name(id: Any) -> str | None:
     if isinstance(id, os.PathLike) or (isinstance(id, str) and id.endswith(".so")):
         return os.path.abspath(os.fsdecode(id))
     return id if isinstance(id, str) and id.startswith("native/") else None
@@ -78,7 +78,7 @@ def make_vec(
     own = {**(vector_kwargs or {}), **own}
     kwargs.update(env_kwargs or {})
 
-    native = _native_name(id)
+    native = native_name(id)
     if native:
         if wrappers:
             raise ValueError("A native env runs no Python. Wrap the vector env instead.")

@@ -4,50 +4,20 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import importlib
 import os
 import sys
-from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import gymnasium
 import numpy as np
 
-from vecenv import _checkpoint, _environment, _placement, _supervisor, _wire_values
+from vecenv import _checkpoint, _environment, _named_envs, _placement, _supervisor, _wire_values
 from vecenv._host import EnvHost, portable
 from vecenv._plan import Plan
 from vecenv._spaces import Description, describe_in_full
 
 
-def _find(name: str) -> Any:
-    """From "module:attribute", or None."""
-    module, has_module, path = name.rpartition(":")
-    if not (has_module and all(part.isidentifier() for part in path.split("."))):
-        return None
-    return functools.reduce(getattr, path.split("."), importlib.import_module(module))
-
-
-def _make(name: str, options: dict[str, Any], env_in_batch: int) -> Any:
-    try:
-        factory = _find(name)
-    except AttributeError:
-        # It may be Gymnasium's "module:Id", with no version.
-        if not any(spec.name == name.rpartition(":")[2] for spec in gymnasium.registry.values()):
-            raise
-        factory = None
-    if factory is None:
-        return gymnasium.make(name, **options)
-    if not isinstance(factory, Sequence):
-        return factory(**options)
-    if env_in_batch >= len(factory):
-        raise ValueError(
-            f"{name} holds {len(factory)} factories, so there is no env {env_in_batch}."
-        )
-    return factory[env_in_batch](**options)
-
-
 def _exception_type(name: str) -> type[BaseException]:
-    kind = _find(name if ":" in name else f"builtins:{name}")
+    kind = _named_envs.find(name if ":" in name else f"builtins:{name}")
     if not (isinstance(kind, type) and issubclass(kind, BaseException)):
         raise TypeError(f"--restart-on takes an exception type, which {name} is not.")
     return kind
@@ -82,7 +52,7 @@ def _plan(options: dict[str, Any]) -> Plan:
         # Nothing in the plan is pickled, and NumPy is loaded already.
         method="fork",
         factories=[
-            functools.partial(_make, options["env"], options["options"], env)
+            functools.partial(_named_envs.make, options["env"], options["options"], env)
             for env in range(first, first + options["num_envs"])
         ],
         restart_on=options["restart_on"],

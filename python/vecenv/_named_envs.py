@@ -1,0 +1,40 @@
+"""Python envs as a command line names them: a Gymnasium id, or "module:factory"."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+
+
+def find(name: str) -> Any:
+    """From "module:attribute", or None."""
+    module, has_module, path = name.rpartition(":")
+    if not (has_module and all(part.isidentifier() for part in path.split("."))):
+        return None
+    return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+
+
+def make(name: str, options: dict[str, Any], env_in_batch: int, cycles: bool = False) -> Any:
+    """With `cycles`, a list of factories starts over at its end."""
+    try:
+        factory = find(name)
+    except AttributeError:
+        # It may be Gymnasium's "module:Id", with no version.
+        if not any(spec.name == name.rpartition(":")[2] for spec in gymnasium.registry.values()):
+            raise
+        factory = None
+    if factory is None:
+        return gymnasium.make(name, **options)
+    if not isinstance(factory, Sequence):
+        return factory(**options)
+    if cycles and factory:
+        env_in_batch %= len(factory)
+    if env_in_batch >= len(factory):
+        raise ValueError(
+            f"{name} holds {len(factory)} factories, so there is no env {env_in_batch}."
+        )
+    return factory[env_in_batch](**options)
