@@ -56,6 +56,12 @@ int segment_create(const char *label)
     return descriptor_move_up(segment);
 }
 
+bool segment_is_memfd(int segment)
+{
+    int seals = fcntl(segment, F_GET_SEALS);
+    return seals >= 0 && (seals & F_SEAL_SHRINK);
+}
+
 int segment_reserve(int segment, size_t offset, size_t size)
 {
     /* Nothing caps a memfd, so an impossible size would meet the OOM killer, not an error. */

@@ -2,6 +2,7 @@
 #ifndef IPC_SEGMENT_H
 #define IPC_SEGMENT_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -20,6 +21,7 @@ static inline size_t round_up(size_t size, size_t multiple)
 
 /* Returns a descriptor, or -1 with errno set. `label` shows in /proc/PID/fd. */
 int segment_create(const char *label);
+bool segment_is_memfd(int segment);
 
 /* Backs a range with real pages now, so that touching it cannot be a SIGBUS. Returns an errno. */
 int segment_reserve(int segment, size_t offset, size_t size);

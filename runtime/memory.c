@@ -103,6 +103,18 @@ oom_counts memory_oom_counts(const memory_scope *scope)
     return counts;
 }
 
+bool memory_oom_takes_group(const memory_scope *scope)
+{
+    char content[FILE_SIZE];
+    for (size_t level = cgroup_own_level(scope); level > 0;
+         level = cgroup_level_above(scope, level)) {
+        if (read_at(scope, level, "oom.group", content) && content[0] == '1') {
+            return true;
+        }
+    }
+    return false;
+}
+
 uint64_t memory_anonymous(pid_t pid)
 {
     /* In pages: size, resident, and those of them that are of files or shared. */

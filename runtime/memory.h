@@ -24,6 +24,9 @@ typedef struct oom_counts {
 
 oom_counts memory_oom_counts(const memory_scope *scope);
 
+/* Whether an OOM kill takes every process of this cgroup, or of one above it. */
+bool memory_oom_takes_group(const memory_scope *scope);
+
 /* Cheap, but it counts the pages that came through a fork. */
 uint64_t memory_anonymous(pid_t pid);
 

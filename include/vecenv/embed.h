@@ -89,6 +89,22 @@ bool vecenv_loan_offset(const vecenv_pool *pool, size_t leaf, size_t *offset);
 /* From any thread. */
 void vecenv_loan_return(vecenv_loan *loan);
 
+/* The machine */
+
+typedef struct vecenv_machine {
+    uint32_t allowed_cores;
+    uint32_t usable_cores; /* under the quota too */
+    double cpu_quota;      /* in cores; 0: none */
+    uint64_t memory_total; /* 0: unknown */
+    uint64_t memory_left;
+    bool memory_is_limited; /* by a cgroup; otherwise the two are the machine's, with its swap */
+    bool oom_takes_group;
+    bool has_memfd; /* otherwise segments are in /dev/shm */
+} vecenv_machine;
+
+/* What a pool would find. `root` goes before each path in /proc and /sys; it is "" but in tests. */
+vecenv_machine vecenv_survey(const char *root);
+
 /* The supervisor */
 
 typedef struct vecenv_supervisor_hooks {

@@ -1,0 +1,16 @@
+/* The machine's facts, for `vecenv doctor`. */
+#include "bridge.h"
+
+/* Returns the fields of vecenv_machine. */
+EXPORT PyObject *bridge_survey(PyObject *root)
+{
+    const char *path = PyBytes_AsString(root);
+    if (!path) {
+        return NULL;
+    }
+    vecenv_machine own = vecenv_survey(path);
+    return Py_BuildValue("IIdKKNNN", own.allowed_cores, own.usable_cores, own.cpu_quota,
+                         (unsigned long long)own.memory_total, (unsigned long long)own.memory_left,
+                         PyBool_FromLong(own.memory_is_limited),
+                         PyBool_FromLong(own.oom_takes_group), PyBool_FromLong(own.has_memfd));
+}
