@@ -3,6 +3,7 @@
 
 #include "ipc/segment.h"
 #include "runtime/cores.h"
+#include "runtime/gpu.h"
 #include "runtime/memory.h"
 
 vecenv_machine vecenv_survey(const char *root)
@@ -24,4 +25,14 @@ vecenv_machine vecenv_survey(const char *root)
         .oom_takes_group = memory_oom_takes_group(&scope),
         .has_memfd = has_memfd,
     };
+}
+
+vecenv_status vecenv_survey_gpus(const char *runtimes, int *count, int *driver_version)
+{
+    gpu_visit asking = {0};
+    asking.status = cuda_load(runtimes, &asking.cuda);
+    if (asking.status == VECENV_OK && GPU_CALL(&asking, cudaGetDeviceCount, count)) {
+        GPU_CALL(&asking, cudaDriverGetVersion, driver_version);
+    }
+    return asking.status;
 }

@@ -57,6 +57,9 @@ void vecenv_batch_use_unordered(vecenv_batch *batch);
  * tried after one that is already loaded and before the system's. */
 vecenv_status vecenv_gpu_start(int32_t *index, const char *runtimes);
 
+/* Loads CUDA in the same way, but makes no context. The version is 1000 * major + 10 * minor. */
+vecenv_status vecenv_survey_gpus(const char *runtimes, int *count, int *driver_version);
+
 /* Whether any library has initialized CUDA in this process. Asking does not. */
 bool vecenv_cuda_is_started(void);
 

@@ -1,6 +1,8 @@
 /* The machine's facts, for `vecenv doctor`. */
 #include "bridge.h"
 
+#include <vecenv/embed_device.h>
+
 /* Returns the fields of vecenv_machine. */
 EXPORT PyObject *bridge_survey(PyObject *root)
 {
@@ -13,4 +15,17 @@ EXPORT PyObject *bridge_survey(PyObject *root)
                          (unsigned long long)own.memory_total, (unsigned long long)own.memory_left,
                          PyBool_FromLong(own.memory_is_limited),
                          PyBool_FromLong(own.oom_takes_group), PyBool_FromLong(own.has_memfd));
+}
+
+/* Returns how many there are, the driver's version, and what is wrong or "". */
+EXPORT PyObject *bridge_survey_gpus(PyObject *runtimes)
+{
+    const char *paths = PyBytes_AsString(runtimes);
+    if (!paths) {
+        return NULL;
+    }
+    int count = 0;
+    int version = 0;
+    bool works = vecenv_survey_gpus(paths, &count, &version) == VECENV_OK;
+    return Py_BuildValue("iiy", count, version, works ? "" : vecenv_device_error());
 }

@@ -12,10 +12,15 @@ def main() -> int:
     # It has a parser of its own, which leaves the script's arguments alone.
     if sys.argv[1:2] == ["run"]:
         _run.main(sys.argv[2:])
+    if sys.argv[1:2] == ["doctor"]:
+        from vecenv._doctor import _command
+
+        return _command.main(sys.argv[2:])
     parser = argparse.ArgumentParser(prog="vecenv")
     parser.add_argument("--version", action="version", version=f"vecenv {_bridge.VERSION}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("run", help=_run.SUMMARY)
+    commands.add_parser("doctor", help="check this machine, and an env on it")
     replay = commands.add_parser(
         "replay",
         help="reproduce a crash from its record",

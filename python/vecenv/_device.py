@@ -24,7 +24,7 @@ _CURRENT = -1
 _MOST_BUFFERS = 2**16
 
 
-def _packaged_runtimes() -> bytes:
+def packaged_runtimes() -> bytes:
     """Those from pip, newest first. Were the system's loaded, a torch that is imported later would
     be bound to it in place of its own."""
     paths = [
@@ -69,7 +69,7 @@ class Device:
         if self.gpu == _CURRENT and self._torch and self._torch.cuda.is_initialized():
             # To spare a context, torch may not have told CUDA of its choice yet.
             self.gpu = self._torch.cuda.current_device()
-        self.gpu = _bridge.gpu_start((self.gpu, _packaged_runtimes()))
+        self.gpu = _bridge.gpu_start((self.gpu, packaged_runtimes()))
         if self._torch and not self._torch.cuda.is_available():
             raise DeviceError(
                 f"CUDA works, but not in this build of torch ({self._torch.__version__}). Install "

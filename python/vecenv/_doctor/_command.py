@@ -1,0 +1,147 @@
+"""The command's arguments, output and exit code."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import logging
+import math
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from vecenv import _bridge
+from vecenv._doctor import _cuda, _machine, _view
+from vecenv._doctor._costs import NotBuiltError
+from vecenv._doctor._examination import Examination
+from vecenv._doctor._findings import Findings
+from vecenv._doctor._subject import Subject
+from vecenv._host import flush_streams
+
+_WORDS = {"true": True, "false": False, "none": None}
+
+
+def _option(text: str) -> tuple[str, Any]:
+    """As vecenv-server reads it."""
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise argparse.ArgumentTypeError(f"must be KEY=VALUE, not {text!r}")
+    for number in () if "_" in value else (int, float):
+        with contextlib.suppress(ValueError):
+            return key, number(value)
+    if len(value) >= 2 and value[0] == value[-1] == '"':
+        return key, value[1:-1]
+    return key, _WORDS.get(value.lower(), value)
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a positive number of seconds, not {text!r}")
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="vecenv doctor",
+        description="Reports this machine's limits. Given an env, it also times it, looks for "
+        "leaks, tests replay and packing, and recommends num_envs and num_workers. It steps the "
+        "env with random actions, and kills one of its workers.",
+    )
+    parser.add_argument(
+        "env",
+        nargs="?",
+        metavar="ENV",
+        help="a Gymnasium id, module:factory, native/CartPole-v1 or a plug-in's .so",
+    )
+    parser.add_argument(
+        "--option",
+        action="append",
+        default=[],
+        type=_option,
+        metavar="KEY=VALUE",
+        help="a keyword for the env: a number, true, false, none or text; may be repeated",
+    )
+    parser.add_argument(
+        "--seconds", type=_seconds, default=15.0, help="about how long to take (15)"
+    )
+    parser.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=30.0,
+        metavar="SECONDS",
+        help="after which a start, a reset or a step has hung (30)",
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    arguments = parser.parse_args(argv)
+    if arguments.option and arguments.env is None:
+        parser.error("--option needs an ENV")
+    return arguments
+
+
+@contextlib.contextmanager
+def _report_kept_clean() -> Iterator[None]:
+    """What envs print goes to stderr. Faults are not logged, since they become findings."""
+    log = logging.getLogger("vecenv")
+    flush_streams()
+    stdout, was_disabled = os.dup(1), log.disabled
+    os.dup2(2, 1)
+    log.disabled = True
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        log.disabled = was_disabled
+        flush_streams()
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
+def _as_data(findings: Findings) -> dict[str, Any]:
+    return {name: finding.as_data() for name, finding in findings.items()}
+
+
+def _examine(arguments: argparse.Namespace) -> Examination:
+    # As for `python -m vecenv` and vecenv-server, a module may be in the current folder.
+    sys.path.append(os.getcwd())
+    subject = Subject(arguments.env, dict(arguments.option), arguments.timeout)
+    with _report_kept_clean(), _view.progress() as announce:
+        examination = Examination(subject, arguments.seconds, announce)
+        examination.run()
+    return examination
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    machine = {**_machine.check(_machine.survey()), "cuda": _cuda.check(arguments.timeout)}
+    if not arguments.json:
+        _view.show("This machine", machine)
+    examination = error = None
+    try:
+        examination = None if arguments.env is None else _examine(arguments)
+    except NotBuiltError as refusal:
+        error = str(refusal)
+        print(f"vecenv doctor: {error}", file=sys.stderr)
+    if arguments.json:
+        recommendation = examination and examination.recommendation
+        report = {
+            "version": _bridge.VERSION,
+            "machine": _as_data(machine),
+            "env": examination and _as_data(examination.findings),
+            "recommendation": recommendation and recommendation.as_data(),
+            "error": error,
+        }
+        print(json.dumps(report, indent=2))
+    elif examination:
+        _view.show(arguments.env, examination.findings)
+        _view.show_recommendation(examination.recommendation)
+    return 1 if error else 0
+
+
+def main(argv: list[str]) -> int:
+    try:
+        return _report(_parse(argv))
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT

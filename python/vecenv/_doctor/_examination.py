@@ -1,0 +1,162 @@
+"""Puts an env's checks in order, and shares the time out among them."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import Callable
+
+from vecenv._doctor import _costs, _leaks, _machine, _sameness, _sizing
+from vecenv._doctor._findings import Finding, Findings, counted
+from vecenv._doctor._runs import PARTS, Run, Script
+from vecenv._doctor._sizing import Footprint, Shape
+from vecenv._doctor._subject import Subject, failure
+
+# Shares of --seconds
+_COSTS_SHARE = 0.3
+_SCRIPTS_SHARE = 0.25
+_TRIAL_SHARE = 0.06
+_LOAD_SHARE = 0.02
+# What a slow env may take beyond --seconds, so that its results are still compared.
+_OVERTIME = 45
+# The fewest with which workers share their imports, as those of a real pool do.
+_SCRIPT_ENVS = 3
+# The comparisons take about as long as one env takes to be built and run this often.
+_SCRIPT_RUNS = 12
+_LEAST_PART_STEPS = 2
+_MOST_PART_STEPS = 250
+_COMPARISONS = ("determinism", "packing", "replay")
+
+
+class Examination:
+    def __init__(self, subject: Subject, seconds: float, announce: Callable[[str], None]) -> None:
+        self.findings: Findings = {}
+        self.recommendation: Finding | None = None
+        self._subject = subject
+        self._seconds = seconds
+        self._announce = announce
+        self._deadline = time.monotonic() + seconds
+        self._machine = _machine.survey()
+        self._apart: Run | None = None
+        self._packed: Run | None = None
+
+    def run(self) -> None:
+        """Raises `_costs.NotBuiltError`. Any other failure of the env is a finding."""
+        self._announce("Timing one env, and watching its memory")
+        self._costs = costs = _costs.measure(self._subject, self._seconds * _COSTS_SHARE)
+        self.findings["runs"] = Finding(
+            "ok", f"{counted(costs.steps, 'step')} with random actions, and no failure."
+        )
+        if costs.error:
+            self._fail(costs.error, f"after {counted(costs.steps, 'step')}")
+            self._subject.most_steps = costs.steps // 2
+        self.findings["runs"].facts["steps"] = costs.steps
+        self.findings.update(_costs.findings(costs))
+        self.findings["leaks"] = leaks = _leaks.check(costs.samples, self._machine.memory_left)
+        if leaks.facts["bytes_per_step"]:
+            room = _leaks.most_growth(self._machine.memory_left)
+            self._subject.most_steps_in_all = room / leaks.facts["bytes_per_step"]
+        if self._subject.most_steps < PARTS * _LEAST_PART_STEPS:
+            self._skip_comparisons("it fails too soon")
+            return
+        script = self._script()
+        if script:
+            try:
+                self._compare(script)
+            except Exception as error:
+                self._fail(error, f"in a pool of {counted(script.num_envs, 'env')}")
+                self._skip_comparisons("it failed")
+                return
+        self._recommend(self._footprint(script))
+
+    def _fail(self, error: Exception, when: str) -> None:
+        if self.findings["runs"].status == "ok":
+            self.findings["runs"] = failure(error, when)
+
+    def _skip_comparisons(self, reason: str, advice: str = "") -> None:
+        for name in _COMPARISONS:
+            self.findings.setdefault(name, Finding("unknown", f"Not checked: {reason}.", advice))
+            advice = ""
+
+    def _script(self) -> Script | None:
+        costs, subject = self._costs, self._subject
+        room = self._machine.memory_left * 0.8 or math.inf
+        num_envs = max(1, int(min(_SCRIPT_ENVS, room / max(costs.held or 0, 1))))
+        a_part = self._seconds * _SCRIPTS_SHARE / _SCRIPT_RUNS / PARTS
+        most = min(_MOST_PART_STEPS, subject.steps_allowed(num_envs) / PARTS)
+        part_steps = max(_LEAST_PART_STEPS, int(min(a_part / costs.seconds_a_step, most)))
+        a_run = costs.start + PARTS * (costs.reset + part_steps * costs.seconds_a_step)
+        excess = time.monotonic() + _SCRIPT_RUNS * a_run - self._deadline - _OVERTIME
+        if excess > 0:
+            enough = math.ceil(self._seconds + excess / (1 - _COSTS_SHARE - _SCRIPTS_SHARE))
+            self._skip_comparisons("it is too slow for the time", f"Give --seconds {enough}.")
+            return None
+        return Script(subject, num_envs, part_steps)
+
+    def _compare(self, script: Script) -> None:
+        self._announce("Comparing two runs")
+        self._apart = apart = script.run(script.num_envs)
+        self.findings["determinism"] = determinism = _sameness.determinism(script, apart)
+        is_repeatable = determinism.facts["is_repeatable"]
+        packing = Finding("unknown", "Not checked: two envs would not fit.", is_same=None)
+        if script.num_envs > 1:
+            self._announce("Comparing with packed envs")
+            packing, self._packed = _sameness.packing(script, apart, is_repeatable)
+            is_repeatable &= packing.status != "unknown"
+        self.findings["packing"] = packing
+        self._announce("Killing a worker")
+        # Packed envs are the harder case, but only if packing itself changes nothing.
+        num_workers = 1 if packing.facts["is_same"] else script.num_envs
+        undisturbed = apart if is_repeatable else None
+        self.findings["replay"] = _sameness.replay(script, num_workers, undisturbed)
+
+    def _footprint(self, script: Script | None) -> Footprint:
+        """What was not measured is taken to cost as much as the first worker."""
+        first = other = packed = self._costs.held or 0
+        if script and self._apart and self._packed:
+            alone = self._costs.held_after(script.steps)
+            last, together = self._apart.held[-1], self._packed.held[0]
+            if alone and last and together:
+                first, other = alone, last
+                packed = max(0, together - alone) // (script.num_envs - 1)
+                self.findings["memory"] = _costs.memory(first, other, packed)
+        # Five slots, and the learner's copy
+        return Footprint(first, other, packed, 6 * self._costs.observation_bytes)
+
+    def _time_pool(self, shape: Shape) -> _sizing.Trial | str:
+        costs = self._costs
+        seconds = self._seconds * _TRIAL_SHARE
+        turns = shape.num_envs / shape.num_workers
+        # A block of native envs is built at once.
+        builds = 0 if self._subject.native_name else turns - 1
+        build = max(0, self._packed.start - costs.start) / (_SCRIPT_ENVS - 1) if self._packed else 0
+        stepping = max(seconds, (1 + _sizing.LEAST_STEPS) * turns * costs.step)
+        needed = costs.start + builds * build + turns * costs.reset + stepping
+        if time.monotonic() + needed > self._deadline + seconds:
+            return "went untimed, for lack of --seconds"
+        if self._subject.steps_allowed(shape.num_envs) < _sizing.LEAST_STEPS:
+            return "went untimed, since the env leaks so fast"
+        self._announce(f"Timing {shape.num_envs:,} envs in {counted(shape.num_workers, 'worker')}")
+        return _sizing.time_pool(self._subject, shape, seconds)
+
+    def _recommend(self, footprint: Footprint) -> None:
+        against_packing = {
+            "ok": None,
+            "problem": "packing is not safe for this env",
+        }.get(self.findings["packing"].status, "packing is not known to be safe for this env")
+        idle = _machine.idle_cores(self._seconds * _LOAD_SHARE)
+        self.recommendation = found = _sizing.Search(
+            self._machine.usable_cores,
+            self._machine.memory_left,
+            footprint,
+            self._subject.native_name,
+            against_packing,
+            self._time_pool,
+        ).recommend()
+        found.facts["idle_cores"] = idle
+        if idle is not None and idle < 0.75 * self._machine.usable_cores:
+            found.status = "warning"
+            found.advice += (
+                f" Other programs left only {idle:.1f} cores idle, which skews all of these times: "
+                "ask again when the machine is quiet."
+            )

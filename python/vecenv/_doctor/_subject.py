@@ -1,0 +1,135 @@
+"""The env under examination: pools of it, and random actions for them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from vecenv import _errors, _make, _named_envs
+from vecenv._doctor import _machine
+from vecenv._doctor._findings import Finding
+from vecenv._pickling import RemoteTraceback
+from vecenv._vector_env import AsyncVectorEnv, Infos, Step
+
+_CLOSING_SECONDS = 3
+_TRACEBACK_LINES = 12
+
+
+class Subject:
+    def __init__(self, name: str, options: dict[str, Any], timeout: float) -> None:
+        self.name = name
+        self.options = options
+        self.timeout = timeout
+        self.native_name = _make.native_name(name)
+        # What is safe to ask of it, once it has been seen to fail or to leak
+        self.most_steps = math.inf
+        self.most_steps_in_all = math.inf
+
+    def steps_allowed(self, num_envs: int) -> float:
+        return min(self.most_steps, self.most_steps_in_all / num_envs)
+
+    def _open(self, num_envs: int, **settings: Any) -> AsyncVectorEnv:
+        if self.native_name:
+            return _make.make_vec(self.name, num_envs, env_kwargs=self.options, **settings)
+        make = functools.partial(_named_envs.make, self.name, self.options, cycles=True)
+        factories = [functools.partial(make, env) for env in range(num_envs)]
+        return AsyncVectorEnv(factories, context="fork", **settings)
+
+    @contextlib.contextmanager
+    def pool(
+        self, num_envs: int, num_workers: int, on_fault: str = "raise"
+    ) -> Iterator[AsyncVectorEnv]:
+        envs = self._open(
+            num_envs,
+            num_workers=num_workers,
+            on_fault=on_fault,
+            start_timeout=self.timeout,
+            reset_timeout=self.timeout,
+            step_timeout=self.timeout,
+            heartbeat_timeout=self.timeout,
+            # So that no leak, however sudden, takes the machine down.
+            memory_limit=int(_machine.survey().memory_left * 0.9 / num_workers) or None,
+        )
+        grace = 0
+        try:
+            yield envs
+            grace = _CLOSING_SECONDS
+        finally:
+            envs.close(timeout=grace)
+
+
+class Player:
+    """Takes random actions, the same in every pool of a size, within any `action_mask` info."""
+
+    def __init__(self, envs: AsyncVectorEnv, batches: int) -> None:
+        """Sampling takes longer than many a step, so it goes round so many batches."""
+        self.envs = envs
+        envs.action_space.seed(0)
+        self._batches = itertools.cycle([envs.action_space.sample() for _ in range(batches)])
+        self._random = np.random.default_rng(0)
+        self._is_discrete = isinstance(envs.single_action_space, spaces.Discrete)
+        self._infos: Infos = {}
+
+    def reset(self, seed: int | None = None) -> Any:
+        observations, self._infos = self.envs.reset(seed=seed)
+        return observations
+
+    def _within_masks(self, actions: Any) -> Any:
+        space: Any = self.envs.single_action_space
+        actions = actions.copy()
+        for env, mask in enumerate(self._infos["action_mask"]):
+            if np.shape(mask) == (space.n,) and not mask[actions[env] - space.start]:
+                legal = np.flatnonzero(mask)
+                if legal.size:
+                    actions[env] = space.start + legal[self._random.integers(legal.size)]
+        return actions
+
+    def step(self) -> Step:
+        actions = next(self._batches)
+        if self._is_discrete and "action_mask" in self._infos:
+            actions = self._within_masks(actions)
+        result = self.envs.step(actions)
+        self._infos = result[4]
+        return result
+
+
+def cause_of(error: BaseException) -> str:
+    message = error.args[0] if isinstance(error, _errors.FaultError) else str(error)
+    return f"{type(error).__name__}: {message}".rstrip(": ")
+
+
+def stack_of(error: BaseException) -> str | None:
+    if isinstance(error, _errors.FaultError):
+        return error.stack
+    if isinstance(error.__cause__, RemoteTraceback):
+        return "\n".join(str(error.__cause__).splitlines()[-_TRACEBACK_LINES:])
+    if isinstance(error, _errors.VecEnvError):
+        return None
+    return "".join(traceback.format_tb(error.__traceback__, -1)).rstrip()
+
+
+def failure(error: Exception, when: str) -> Finding:
+    if isinstance(error, (_errors.WorkerTimeoutError, _errors.WorkerFrozenError)):
+        advice = (
+            "If it is only slow, raise --timeout. If it hangs, set step_timeout and reset_timeout, "
+            "so that its worker is replaced."
+        )
+    elif isinstance(error, (_errors.WorkerOOMError, _errors.MemoryBudgetError)):
+        advice = "It needs more memory than is left here."
+    elif isinstance(error, _errors.WorkerError):
+        advice = "A pool replaces such a worker. With crash_dir, `vecenv replay` shows the crash."
+    else:
+        advice = (
+            "The actions were random ones from its action space. If a run should survive this "
+            "error, name it in restart_on."
+        )
+    summary = f"It failed {when}. {cause_of(error)}"
+    return Finding("problem", summary, advice, error=type(error).__name__, stack=stack_of(error))

@@ -1,0 +1,278 @@
+"""`vecenv doctor ENV`, on envs whose complaints are known."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import is_gone, wait_until
+from vecenv._doctor import _command, _examination, _leaks
+from vecenv._doctor._sizing import Footprint, Search, Trial
+
+MIB = 1 << 20
+COMPARISONS = ("determinism", "packing", "replay")
+
+
+@pytest.fixture
+def examine(capfd, closing, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def examine(env, *flags, code=0):
+        name = env if "-v" in env else f"patients:{env}"
+        assert _command.main([name, "--json", "--seconds", "0.5", *flags]) == code
+        return json.loads(capfd.readouterr().out)
+
+    return examine
+
+
+def statuses(report, *names):
+    return [report["env"][name]["status"] for name in names]
+
+
+def is_packed(report):
+    return report["recommendation"]["num_envs"] > report["recommendation"]["num_workers"]
+
+
+def start(*arguments, **options):
+    path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+    return subprocess.Popen(
+        [sys.executable, "-m", "vecenv", "doctor", *arguments],
+        env={**os.environ, "PYTHONPATH": path, "COLUMNS": "80"},
+        stdout=subprocess.PIPE,
+        text=True,
+        **options,
+    )
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "native/CartPole-v1", "Masked", "TWO"])
+def test_a_clean_env_passes(examine, env):
+    report = examine(env)
+    assert set(statuses(report, "runs", "step", "reset", "memory", *COMPARISONS)) == {"ok"}
+    found = report["env"]
+    assert 0 < found["step"]["p50_seconds"] <= found["step"]["p99_seconds"]
+    assert found["reset"]["mean_seconds"] > 0 and found["memory"]["other_worker_bytes"] > 0
+    assert found["replay"]["recovery"] == "replayed"
+    assert report["recommendation"]["num_envs"] >= report["recommendation"]["num_workers"] >= 1
+
+
+def test_a_longer_look_finds_no_leak_and_times_pools(examine):
+    report = examine("Clean", "--seconds", "4")
+    assert report["env"]["leaks"]["bytes_per_step"] == 0
+    assert report["env"]["leaks"]["status"] == "ok"
+    chosen = report["recommendation"]
+    trial = {name: chosen[name] for name in ("num_envs", "num_workers", "steps_per_second")}
+    assert trial in chosen["trials"]
+
+
+def test_options_reach_envs_that_are_built_elsewhere_and_may_print(examine):
+    values = {"a": "3", "b": "0.5", "c": "True", "d": "none", "e": "x=y", "f": '"7"', "g": "1_0"}
+    examine("Talkative", *(f"--option={key}={value}" for key, value in values.items()))
+    pids, options = zip(*(line.split(" ", 1) for line in Path("builders").read_text().splitlines()))
+    assert str(os.getpid()) not in pids
+    expected = {"a": 3, "b": 0.5, "c": True, "d": None, "e": "x=y", "f": "7", "g": "1_0"}
+    assert set(options) == {str(list(expected.items()))}
+
+
+def test_a_leak_is_sized_and_stopped(examine, monkeypatch):
+    monkeypatch.setattr(_leaks, "_MOST_GROWTH", 32 * MIB)
+    monkeypatch.setattr(_examination, "_COSTS_SHARE", 60)
+    found = examine("Leaking")["env"]
+    assert found["leaks"]["status"] == "problem" and "memory_limit" in found["leaks"]["advice"]
+    assert found["leaks"]["bytes_per_step"] == pytest.approx(MIB, rel=0.1)
+    assert found["runs"]["steps"] < 100
+
+
+def test_descriptors_that_are_left_open(examine, monkeypatch):
+    monkeypatch.setattr(_examination, "_COSTS_SHARE", 60)
+    leaks = examine("LeavingFilesOpen")["env"]["leaks"]
+    assert leaks["status"] == "problem" and "descriptors" in leaks["summary"]
+    assert leaks["descriptors_per_step"] == pytest.approx(1 / 51, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "held, status",
+    [
+        ([1, 2, 3, 4, 5, 6, 7, 8, 9], "problem"),
+        ([1, 5, 9, 9, 9, 9, 9, 9, 9], "ok"),
+        ([1, 1, 1, 1, 1, 1, 90, 90, 90], "ok"),
+        ([1, 2, 3], "unknown"),
+    ],
+)
+def test_warming_up_and_one_leap_are_no_leak(held, status):
+    samples = [_leaks.Sample(i, 100 * (i + 1), own * MIB, 5) for i, own in enumerate(held)]
+    assert _leaks.check(samples, 1 << 30).status == status
+
+
+@pytest.mark.parametrize(
+    "env, recovery, words",
+    [
+        ("Hiding", "truncated", "gave another observation"),
+        ("HidingForAnEpisode", "replayed", "against an undisturbed run"),
+    ],
+)
+def test_state_that_replay_cannot_see(examine, env, recovery, words):
+    report = examine(env)
+    assert statuses(report, *COMPARISONS) == ["ok", "ok", "problem"]
+    replay = report["env"]["replay"]
+    assert replay["recovery"] == recovery and words in replay["summary"]
+    assert "vecenv_save" in replay["advice"]
+
+
+def test_an_env_that_opts_out_of_replay(examine):
+    assert statuses(examine("OptingOut"), *COMPARISONS) == ["ok", "ok", "warning"]
+
+
+@pytest.mark.parametrize(
+    "env, words", [("Sharing", "rewards differ"), ("Alone", "one simulator a process")]
+)
+def test_an_env_that_must_not_be_packed(examine, env, words):
+    report = examine(env)
+    assert statuses(report, *COMPARISONS) == ["ok", "problem", "ok"]
+    assert words in report["env"]["packing"]["summary"]
+    assert not is_packed(report)
+
+
+def test_packing_is_not_blamed_for_an_erratic_env(examine):
+    report = examine("Erratic")
+    assert statuses(report, *COMPARISONS) == ["warning", "unknown", "problem"]
+    assert report["env"]["determinism"]["is_repeatable"] is False
+    assert "vecenv_save" not in report["env"]["replay"]["advice"]
+
+
+def test_numpys_global_generator_is_named(examine):
+    report = examine("DrawingFromNumPy")
+    assert statuses(report, *COMPARISONS) == ["warning", "problem", "ok"]
+    assert "NumPy's global generator" in report["env"]["determinism"]["summary"]
+
+
+@pytest.mark.parametrize(
+    "how, error",
+    [("crash", "WorkerCrashError"), ("hang", "WorkerTimeoutError"), ("raise", "KeyError")],
+)
+def test_a_failing_env_is_a_finding(examine, how, error):
+    report = examine("Failing", f"--option=how={how}", "--option=at=1", "--timeout=2")
+    runs = report["env"]["runs"]
+    assert (runs["status"], runs["error"]) == ("problem", error) and "at_step" in runs["stack"]
+    assert set(statuses(report, *COMPARISONS)) == {"unknown"} and report["recommendation"] is None
+
+
+def test_an_env_that_crashes_late_is_checked_short_of_that(examine, monkeypatch):
+    monkeypatch.setattr(_examination, "_COSTS_SHARE", 60)
+    report = examine("Failing", "--option=how=crash", "--option=at=101")
+    assert "after 100 steps" in report["env"]["runs"]["summary"]
+    assert statuses(report, "runs", "step", *COMPARISONS) == ["problem", "ok", "ok", "ok", "ok"]
+
+
+def test_a_slow_env_is_told_how_long_it_needs(examine, monkeypatch):
+    monkeypatch.setattr(_examination, "_OVERTIME", 0)
+    report = examine("Slow")
+    assert set(statuses(report, *COMPARISONS)) == {"unknown"}
+    assert "--seconds" in report["env"]["determinism"]["advice"]
+    assert report["recommendation"]["num_workers"] >= 1
+
+
+@pytest.mark.parametrize(
+    "arguments, words",
+    [
+        (["Missing-v0"], "NameNotFound"),
+        (["Missing"], "no attribute 'Missing'"),
+        (["native/Missing-v0"], "native/Missing-v0"),
+        (["Failing", "--option=how=crash", "--option=at=0"], "SIGSEGV"),
+    ],
+)
+def test_an_env_that_cannot_be_built_fails_the_command(examine, arguments, words):
+    report = examine(*arguments, code=1)
+    assert words in report["error"] and report["env"] is None and report["machine"]
+
+
+@pytest.mark.parametrize(
+    "arguments, words",
+    [
+        (["X-v0", "--option", "a"], "KEY=VALUE, not 'a'"),
+        (["--option", "a=1"], "needs an ENV"),
+        (["--seconds", "nan"], "positive number of seconds"),
+    ],
+)
+def test_bad_arguments(capsys, arguments, words):
+    with pytest.raises(SystemExit, match="2"):
+        _command.main(arguments)
+    assert words in capsys.readouterr().err
+
+
+def test_a_pipe_gets_plain_text_in_80_columns():
+    flags = ["--seconds=0.5", "--option=how=raise", "--option=at=1"]
+    with start("patients:Failing", *flags) as process:
+        text = process.communicate()[0]
+    assert process.returncode == 0 and text.isascii() and "\x1b" not in text
+    assert all(len(line) <= 80 and line == line.rstrip() for line in text.splitlines())
+    assert all(words in text for words in ("/dev/shm", "[bold]no", "Recommended"))
+
+
+def test_ctrl_c_ends_a_worker_that_hangs():
+    def interruptible():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    flags = ["--option=how=hang", "--option=at=1"]
+    with start("patients:Failing", *flags, preexec_fn=interruptible) as process:
+        worker = int(wait_until(lambda: Path("failing").exists() and Path("failing").read_text()))
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 130
+    wait_until(lambda: is_gone(worker))
+
+
+def quick(shape):
+    """A batch costs as much as ten steps."""
+    return shape.num_envs / (10 + shape.num_envs / min(shape.num_workers, 8))
+
+
+def busy(shape):
+    return min(shape.num_workers, 8)
+
+
+def waiting(shape):
+    return min(shape.num_workers, 32)
+
+
+def failing_when_large(shape):
+    if shape.num_envs > 32:
+        raise OSError("too many open files")
+    return quick(shape)
+
+
+@pytest.mark.parametrize(
+    "measure, left, against_packing, expected, words",
+    [
+        (quick, 99_000, None, (512, 8), "Packing made it"),
+        (quick, 2_000, None, (32, 8), "half of the memory"),
+        (quick, 1_000, None, (16, 4), "no more workers"),
+        (busy, 99_000, None, (8, 8), "1.00 times as fast"),
+        (busy, 99_000, "it shares", (8, 8), "since it shares"),
+        (waiting, 99_000, None, (32, 32), "More workers than cores"),
+        (failing_when_large, 99_000, None, (32, 8), "too many open files"),
+    ],
+)
+def test_the_recommendation(measure, left, against_packing, expected, words):
+    footprint = Footprint(110 * MIB, 110 * MIB, 3 * MIB, 0)
+    found = Search(
+        8, left * MIB, footprint, None, against_packing, lambda shape: Trial(measure(shape), None)
+    ).recommend()
+    assert (found.facts["num_envs"], found.facts["num_workers"]) == expected
+    assert words in found.advice
+
+
+def test_a_recommendation_says_when_nothing_was_timed():
+    found = Search(8, 0, Footprint(1, 1, 1, 1), None, None, lambda _: "went untimed").recommend()
+    assert found.status == "unknown" and "cores and memory alone" in found.advice
+
+
+def test_what_a_pool_really_held_stops_a_larger_one():
+    def measure(shape):
+        return Trial(quick(shape), shape.num_envs * 10 * MIB)
+
+    found = Search(8, 1000 * MIB, Footprint(MIB, MIB, 0, 0), None, None, measure).recommend()
+    assert found.facts["num_envs"] == 32 and "half of the memory" in found.advice
+    assert found.facts["memory_bytes"] == pytest.approx(320 * MIB)
