@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import _bridge
+from vecenv import _amounts, _bridge
 from vecenv._device import Device
 from vecenv._errors import MemoryBudgetError
 from vecenv._layout import Leaf
@@ -28,16 +28,12 @@ def size_of(leaves: Sequence[Leaf]) -> int:
     return sum(leaf.dtype.itemsize * math.prod(leaf.shape) for leaf in leaves)
 
 
-def _amount(size: int) -> str:
-    power = min(max((size.bit_length() - 1) // 10, 1), 4)
-    return f"{size / 1024**power:,.1f} {'KMGT'[power - 1]}iB"
-
-
 def require_memory(size: int, subject: str, advice: str) -> None:
     left = _bridge.memory_left()
     if size > left:
+        needed, free = _amounts.size(size), _amounts.size(left)
         raise MemoryBudgetError(
-            f"{subject} needs {_amount(size)} of memory, and {_amount(left)} are left. {advice}"
+            f"{subject} needs {needed} of memory, and {free} are left. {advice}"
         )
 
 
@@ -48,7 +44,8 @@ def in_memory(leaves: Sequence[Leaf], device: Device | None, subject: str) -> li
         arrays = [allocate(leaf.shape, leaf.dtype) for leaf in leaves]
     except MemoryError as error:
         raise MemoryBudgetError(
-            f"{subject} needs {_amount(size_of(leaves))} of memory, which could not be reserved."
+            f"{subject} needs {_amounts.size(size_of(leaves))} of memory, which could not be "
+            "reserved."
         ) from error
     for array in arrays:
         # The kernel gives no page until it is written to.
@@ -92,9 +89,9 @@ def _write_index(leaves: Sequence[Leaf], path: Path, made: list[Path]) -> None:
 def in_files(leaves: Sequence[Leaf], folder: Path, subject: str) -> list[Any]:
     """Zeros, in new .npy files. After a failure, none of them is left."""
     free = shutil.disk_usage(folder).free
-    needs = f"{subject} needs {_amount(size_of(leaves))} in {folder}"
+    needs = f"{subject} needs {_amounts.size(size_of(leaves))} in {folder}"
     if size_of(leaves) > free:
-        raise MemoryBudgetError(f"{needs}, and {_amount(free)} are free.")
+        raise MemoryBudgetError(f"{needs}, and {_amounts.size(free)} are free.")
     made: list[Path] = []
     try:
         _write_index(leaves, folder / "rollout.json", made)

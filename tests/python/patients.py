@@ -147,6 +147,7 @@ class Failing(Clean):
 
     def at_step(self, action):
         if self.lifetime_steps == self.at:
+            print("the last straw")
             if self.how == "raise":
                 raise KeyError("[bold]no such door")
             Path("failing").write_text(str(os.getpid()))

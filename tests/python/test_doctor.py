@@ -157,6 +157,7 @@ def test_a_failing_env_is_a_finding(examine, how, error):
     report = examine("Failing", f"--option=how={how}", "--option=at=1", "--timeout=2")
     runs = report["env"]["runs"]
     assert (runs["status"], runs["error"]) == ("problem", error) and "at_step" in runs["stack"]
+    assert runs["printed"] == "the last straw"
     assert set(statuses(report, *COMPARISONS)) == {"unknown"} and report["recommendation"] is None
 
 

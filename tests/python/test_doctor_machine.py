@@ -125,10 +125,11 @@ def test_no_driver_is_no_problem(tmp_path):
     assert (found["status"], found["has_driver"]) == ("ok", False)
 
 
-def test_gpus_are_counted():
+def test_gpus_are_counted(monkeypatch):
+    monkeypatch.setenv("LD_PRELOAD", str(cuda_double.build() / "libcudart.so.12"))
     found = cuda_with(cuda_double.build())
     assert (found["status"], found["gpus"], found["has_egl"]) == ("ok", 4, True)
-    assert found["driver_version"].startswith("12.") and "DEVICES=0" in found["summary"]
+    assert found["driver_version"] == "13.0" and "DEVICES=0" in found["summary"]
 
 
 def test_counting_makes_no_context():
@@ -141,7 +142,6 @@ def test_counting_makes_no_context():
     assert printed.split() == [b"4", b"0"]
 
 
-@pytest.mark.skipif(Path("/usr/local/cuda").exists(), reason="this machine has a runtime")
 def test_a_driver_that_cannot_be_used():
     names = ("cuInit", "cuDeviceGet", "cuCtxGetCurrent", "cuCtxSetCurrent")
     found = cuda_with(driver_of("".join(f"int {name}(void) {{ return 0; }}" for name in names)))

@@ -5,21 +5,18 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
-import logging
 import math
 import os
 import signal
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from vecenv import _bridge
-from vecenv._doctor import _cuda, _machine, _view
+from vecenv._doctor import _cuda, _machine, _muting, _view
 from vecenv._doctor._costs import NotBuiltError
 from vecenv._doctor._examination import Examination
 from vecenv._doctor._findings import Findings
 from vecenv._doctor._subject import Subject
-from vecenv._host import flush_streams
 
 _WORDS = {"true": True, "false": False, "none": None}
 
@@ -82,24 +79,6 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     return arguments
 
 
-@contextlib.contextmanager
-def _report_kept_clean() -> Iterator[None]:
-    """What envs print goes to stderr. Faults are not logged, since they become findings."""
-    log = logging.getLogger("vecenv")
-    flush_streams()
-    stdout, was_disabled = os.dup(1), log.disabled
-    os.dup2(2, 1)
-    log.disabled = True
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        log.disabled = was_disabled
-        flush_streams()
-        os.dup2(stdout, 1)
-        os.close(stdout)
-
-
 def _as_data(findings: Findings) -> dict[str, Any]:
     return {name: finding.as_data() for name, finding in findings.items()}
 
@@ -107,8 +86,8 @@ def _as_data(findings: Findings) -> dict[str, Any]:
 def _examine(arguments: argparse.Namespace) -> Examination:
     # As for `python -m vecenv` and vecenv-server, a module may be in the current folder.
     sys.path.append(os.getcwd())
-    subject = Subject(arguments.env, dict(arguments.option), arguments.timeout)
-    with _report_kept_clean(), _view.progress() as announce:
+    with _muting.muted() as muting, _view.progress(muting.stderr) as announce:
+        subject = Subject(arguments.env, dict(arguments.option), arguments.timeout, muting)
         examination = Examination(subject, arguments.seconds, announce)
         examination.run()
     return examination

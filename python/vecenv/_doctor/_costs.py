@@ -7,10 +7,11 @@ import dataclasses
 import os
 import time
 
+from vecenv._amounts import counted, duration, size
 from vecenv._doctor import _leaks, _machine
-from vecenv._doctor._findings import Finding, Findings, counted, duration, size
+from vecenv._doctor._findings import Finding, Findings
 from vecenv._doctor._leaks import Sample
-from vecenv._doctor._subject import Player, Subject, cause_of, stack_of
+from vecenv._doctor._subject import Player, Subject, cause_of
 from vecenv._stats import WorkerStats
 from vecenv._vector_env import AsyncVectorEnv
 
@@ -100,7 +101,9 @@ def measure(subject: Subject, seconds: float) -> Costs:
             envs = closing.enter_context(subject.pool(1, 1))
         except Exception as error:
             message = f"{subject.name} could not be built. {cause_of(error)}"
-            raise NotBuiltError("\n".join(filter(None, [message, stack_of(error)]))) from error
+            evidence = subject.evidence(error)
+            lines = filter(None, [message, evidence["stack"], evidence["printed"]])
+            raise NotBuiltError("\n".join(lines)) from error
         costs = Costs(start=time.monotonic() - began)
         try:
             _watch(envs, costs, seconds)
@@ -117,7 +120,7 @@ def memory(first: int | None, other: int | None = None, packed: int | None = Non
         return Finding("ok", f"{size(first)} for a worker with one env.", **facts)
     summary = (
         f"{size(first)} for the first worker, {size(other)} for each other one, and "
-        f"about {size(packed)} for each env that is packed in."
+        f"{f'about {size(packed)}' if packed else 'too little to see'} for each packed env."
     )
     return Finding("ok", summary, **facts)
 

@@ -8,7 +8,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from vecenv import _bridge, _device, _gpu_probe
-from vecenv._doctor._findings import Finding, counted
+from vecenv._amounts import counted
+from vecenv._doctor._findings import Finding
 
 _FACTS = ("has_driver", "gpus", "driver_version", "has_egl")
 
@@ -46,7 +47,12 @@ def check(timeout: float) -> Finding:
         advice = "Check that nvidia-smi works."
         return Finding("problem", f"The driver {outcome}.", advice, **dict.fromkeys(_FACTS))
     release = f"{version // 1000}.{version % 1000 // 10}" if version else None
-    facts = dict(zip(_FACTS, (driver["has_driver"], None if problem else count, release, driver.get("has_egl"))))
+    facts = dict(
+        zip(
+            _FACTS,
+            (driver["has_driver"], None if problem else count, release, driver.get("has_egl")),
+        )
+    )
     if not driver["has_driver"]:
         summary = "No NVIDIA driver. Only device= and gpus= need one."
         return Finding("ok", summary, **facts)

@@ -6,8 +6,9 @@ import math
 import time
 from typing import Callable
 
+from vecenv._amounts import counted
 from vecenv._doctor import _costs, _leaks, _machine, _sameness, _sizing
-from vecenv._doctor._findings import Finding, Findings, counted
+from vecenv._doctor._findings import Finding, Findings
 from vecenv._doctor._runs import PARTS, Run, Script
 from vecenv._doctor._sizing import Footprint, Shape
 from vecenv._doctor._subject import Subject, failure
@@ -15,6 +16,7 @@ from vecenv._doctor._subject import Subject, failure
 # Shares of --seconds
 _COSTS_SHARE = 0.3
 _SCRIPTS_SHARE = 0.25
+_SIZING_SHARE = 0.35
 _TRIAL_SHARE = 0.06
 _LOAD_SHARE = 0.02
 # What a slow env may take beyond --seconds, so that its results are still compared.
@@ -71,7 +73,7 @@ class Examination:
 
     def _fail(self, error: Exception, when: str) -> None:
         if self.findings["runs"].status == "ok":
-            self.findings["runs"] = failure(error, when)
+            self.findings["runs"] = failure(self._subject, error, when)
 
     def _skip_comparisons(self, reason: str, advice: str = "") -> None:
         for name in _COMPARISONS:
@@ -144,6 +146,8 @@ class Examination:
             "ok": None,
             "problem": "packing is not safe for this env",
         }.get(self.findings["packing"].status, "packing is not known to be safe for this env")
+        # Slow starts may have used up its share.
+        self._deadline = max(self._deadline, time.monotonic() + self._seconds * _SIZING_SHARE)
         idle = _machine.idle_cores(self._seconds * _LOAD_SHARE)
         self.recommendation = found = _sizing.Search(
             self._machine.usable_cores,

@@ -1,4 +1,4 @@
-"""What a check reports, and how it words amounts."""
+"""What a check reports."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ Status = Literal["ok", "warning", "problem", "unknown"]
 class Finding:
     """`facts` are the summary's figures, for programs."""
 
-    def __init__(self, status: Status, summary: str, advice: str = "", **facts: Any) -> None:
+    def __init__(self, status: Status, summary: str, advice: str = "", /, **facts: Any) -> None:
         self.status = status
         self.summary = summary
         self.advice = advice
@@ -22,20 +22,3 @@ class Finding:
 
 
 Findings = dict[str, Finding]
-
-
-def size(amount: float) -> str:
-    for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
-        if amount >= 1024**power:
-            return f"{amount / 1024**power:.1f} {unit}"
-    return f"{amount:.0f} bytes"
-
-
-def duration(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
-    amount = seconds * scale
-    return f"{amount:.{0 if amount >= 10 else 1}f} {unit}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from vecenv._doctor._findings import Finding, counted, duration, size
+from vecenv._amounts import counted, duration, size
+from vecenv._doctor._findings import Finding
 
 LEAST_SAMPLES = 6
 # For each third of the watch. Allocators take memory in steps of about this size.

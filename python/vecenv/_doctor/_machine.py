@@ -9,7 +9,8 @@ import time
 from typing import NamedTuple
 
 from vecenv import _bridge
-from vecenv._doctor._findings import Finding, Findings, counted, size
+from vecenv._amounts import counted, size
+from vecenv._doctor._findings import Finding, Findings
 
 _AMPLE_SHM = 1 << 30
 _USUAL_DESCRIPTORS = 1024

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from vecenv._doctor._findings import Finding, counted
+from vecenv._amounts import counted
+from vecenv._doctor._findings import Finding
 from vecenv._doctor._runs import Run, Script, difference
-from vecenv._doctor._subject import cause_of, stack_of
+from vecenv._doctor._subject import cause_of
 
 _USE_OWN_GENERATOR = "Draw every random number from self.np_random."
 _USE_HOOKS = (
@@ -49,7 +50,7 @@ def packing(script: Script, reference: Run, is_repeatable: bool) -> tuple[Findin
     except Exception as error:
         summary = f"{together} failed, though they ran in a process each. {cause_of(error)}"
         finding = Finding(
-            "problem", summary, f"{keep_apart}.", is_same=False, stack=stack_of(error)
+            "problem", summary, f"{keep_apart}.", is_same=False, **script.subject.evidence(error)
         )
         return finding, None
     if not is_repeatable:
@@ -69,7 +70,7 @@ def replay(script: Script, num_workers: int, undisturbed: Run | None) -> Finding
     except Exception as error:
         summary = f"The run in which a worker was killed failed. {cause_of(error)}"
         advice = "A replacement must be able to build the env, though the old one was not closed."
-        return Finding("problem", summary, advice, is_exact=False, stack=stack_of(error))
+        return Finding("problem", summary, advice, is_exact=False, **script.subject.evidence(error))
     fault = next((fault for fault in run.faults if fault.pid == run.killed_pid), None)
     if fault is None:
         return Finding("unknown", "The worker was replaced before it was killed.", is_exact=None)

@@ -8,7 +8,8 @@ import time
 from typing import Callable, NamedTuple
 
 from vecenv import _bridge
-from vecenv._doctor._findings import Finding, counted, size
+from vecenv._amounts import counted, size
+from vecenv._doctor._findings import Finding
 from vecenv._doctor._subject import Player, Subject, cause_of
 
 # A larger pool must be this much faster. More workers than cores must nearly pay in full.

@@ -16,6 +16,7 @@ from gymnasium import spaces
 from vecenv import _errors, _make, _named_envs
 from vecenv._doctor import _machine
 from vecenv._doctor._findings import Finding
+from vecenv._doctor._muting import Muting
 from vecenv._pickling import RemoteTraceback
 from vecenv._vector_env import AsyncVectorEnv, Infos, Step
 
@@ -24,10 +25,11 @@ _TRACEBACK_LINES = 12
 
 
 class Subject:
-    def __init__(self, name: str, options: dict[str, Any], timeout: float) -> None:
+    def __init__(self, name: str, options: dict[str, Any], timeout: float, muting: Muting) -> None:
         self.name = name
         self.options = options
         self.timeout = timeout
+        self._muting = muting
         self.native_name = _make.native_name(name)
         # What is safe to ask of it, once it has been seen to fail or to leak
         self.most_steps = math.inf
@@ -47,6 +49,7 @@ class Subject:
     def pool(
         self, num_envs: int, num_workers: int, on_fault: str = "raise"
     ) -> Iterator[AsyncVectorEnv]:
+        self._muting.forget()
         envs = self._open(
             num_envs,
             num_workers=num_workers,
@@ -64,6 +67,11 @@ class Subject:
             grace = _CLOSING_SECONDS
         finally:
             envs.close(timeout=grace)
+
+    def evidence(self, error: Exception) -> dict[str, str | None]:
+        """For a failure of the latest pool."""
+        printed = self._muting.last_words()
+        return {"error": type(error).__name__, "stack": _stack_of(error), "printed": printed}
 
 
 class Player:
@@ -106,7 +114,7 @@ def cause_of(error: BaseException) -> str:
     return f"{type(error).__name__}: {message}".rstrip(": ")
 
 
-def stack_of(error: BaseException) -> str | None:
+def _stack_of(error: BaseException) -> str | None:
     if isinstance(error, _errors.FaultError):
         return error.stack
     if isinstance(error.__cause__, RemoteTraceback):
@@ -116,7 +124,7 @@ def stack_of(error: BaseException) -> str | None:
     return "".join(traceback.format_tb(error.__traceback__, -1)).rstrip()
 
 
-def failure(error: Exception, when: str) -> Finding:
+def failure(subject: Subject, error: Exception, when: str) -> Finding:
     if isinstance(error, (_errors.WorkerTimeoutError, _errors.WorkerFrozenError)):
         advice = (
             "If it is only slow, raise --timeout. If it hangs, set step_timeout and reset_timeout, "
@@ -132,4 +140,4 @@ def failure(error: Exception, when: str) -> Finding:
             "error, name it in restart_on."
         )
     summary = f"It failed {when}. {cause_of(error)}"
-    return Finding("problem", summary, advice, error=type(error).__name__, stack=stack_of(error))
+    return Finding("problem", summary, advice, **subject.evidence(error))

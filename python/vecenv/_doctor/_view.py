@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Callable
+from typing import IO, Callable
 
 from rich.console import Console
 from rich.live import Live
@@ -34,6 +34,8 @@ def _body(finding: Finding) -> Text:
     body = Text(finding.summary)
     if finding.facts.get("stack"):
         body.append(f"\n{finding.facts['stack']}", "dim")
+    if finding.facts.get("printed"):
+        body.append(f"\nIt last printed:\n{finding.facts['printed']}", "dim")
     if finding.advice:
         body.append(f"\n-> {finding.advice}", "cyan")
     return body
@@ -58,9 +60,9 @@ def show_recommendation(finding: Finding | None) -> None:
 
 
 @contextlib.contextmanager
-def progress() -> Iterator[Callable[[str], None]]:
+def progress(stderr: IO[str]) -> Iterator[Callable[[str], None]]:
     """One line, on a terminal only. It has no thread, since this process forks."""
-    console = Console(stderr=True)
+    console = Console(file=stderr)
     if not console.is_terminal:
         yield lambda _: None
         return

@@ -1,0 +1,52 @@
+"""Keeps what dozens of envs print out of the report, but for their last words."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+from typing import IO, NamedTuple
+
+from vecenv._host import flush_streams
+
+_LAST_BYTES = 1024
+_LAST_LINES = 6
+
+
+class Muting(NamedTuple):
+    stderr: IO[str]  # the real one
+    printed: int  # the descriptor of the file that takes its place
+
+    def last_words(self) -> str | None:
+        start = max(0, os.fstat(self.printed).st_size - _LAST_BYTES)
+        text = os.pread(self.printed, _LAST_BYTES, start).decode(errors="replace")
+        return "\n".join(text.strip().splitlines()[-_LAST_LINES:]) or None
+
+    def forget(self) -> None:
+        os.ftruncate(self.printed, 0)
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[Muting]:
+    """Faults are not logged either, since they become findings."""
+    log = logging.getLogger("vecenv")
+    flush_streams()
+    with contextlib.ExitStack() as undo:
+        file = undo.enter_context(tempfile.TemporaryFile())
+        # So that writers go on from the start once it has been emptied.
+        fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
+        originals = {own: undo.enter_context(open(os.dup(own), "w")) for own in (1, 2)}
+        for descriptor, original in originals.items():
+            os.dup2(file.fileno(), descriptor)
+            undo.callback(os.dup2, original.fileno(), descriptor)
+        undo.callback(flush_streams)
+        # By lines, since a worker that crashes flushes nothing.
+        lines = undo.enter_context(open(2, "w", 1, errors="backslashreplace", closefd=False))
+        undo.enter_context(contextlib.redirect_stdout(lines))
+        undo.enter_context(contextlib.redirect_stderr(lines))
+        undo.callback(setattr, log, "disabled", log.disabled)
+        log.disabled = True
+        yield Muting(originals[2], file.fileno())
