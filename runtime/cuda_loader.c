@@ -1,6 +1,7 @@
 /* Finds a CUDA runtime that the driver can run, or says why there is none. */
 #include <dlfcn.h>
 #include <limits.h>
+#include <link.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,9 +12,13 @@
 
 #define DRIVER "libcuda.so.1"
 #define SYSTEM_RUNTIMES "libcudart.so.13:libcudart.so.12:libcudart.so.11.0"
+#define RENAMED "/libcudart-"
 #define TOOLKIT "/usr/local/cuda/lib64/"
 #define TOOLKIT_RUNTIMES                                                                           \
     TOOLKIT "libcudart.so.13:" TOOLKIT "libcudart.so.12:" TOOLKIT "libcudart.so.11.0"
+
+/* Those whose declarations have been held against ours. */
+enum { OLDEST_MAJOR = 11, NEWEST_MAJOR = 13 };
 
 typedef struct runtime {
     cuda_functions cuda;
@@ -56,7 +61,8 @@ static bool try_runtimes(const char *paths, int flags, runtime *best)
         const char *name = strrchr(next.path, '/');
         const char *suffix = strstr(name ? name : next.path, ".so.");
         next.major = suffix ? (int)strtol(suffix + strlen(".so."), NULL, 10) : 0;
-        void *library = next.major > 0 ? dlopen(next.path, RTLD_NOW | flags) : NULL;
+        bool is_known = next.major >= OLDEST_MAJOR && next.major <= NEWEST_MAJOR;
+        void *library = is_known ? dlopen(next.path, RTLD_NOW | flags) : NULL;
         if (library && look_up_runtime(library, &next.cuda)) {
             next.cuda.cudaDriverGetVersion(&next.driver_version);
             *best = next;
@@ -66,6 +72,18 @@ static bool try_runtimes(const char *paths, int flags, runtime *best)
         }
     }
     return false;
+}
+
+/* A wheel may bundle its runtime under a name such as libcudart-d0da41ae.so.11.0. */
+static int note_if_renamed(struct dl_phdr_info *library, size_t size, void *paths)
+{
+    (void)size;
+    const char *name = strrchr(library->dlpi_name, '/');
+    size_t used = strlen(paths);
+    if (name && strncmp(name, RENAMED, strlen(RENAMED)) == 0) {
+        snprintf((char *)paths + used, PATH_MAX - used, ":%s", library->dlpi_name);
+    }
+    return 0;
 }
 
 static vecenv_status no_driver(void)
@@ -100,7 +118,9 @@ static vecenv_status explain(const runtime *self, cuda_error error)
 
 static vecenv_status find(const char *runtimes, runtime *self)
 {
-    (void)(try_runtimes(SYSTEM_RUNTIMES, RTLD_NOLOAD, self) || try_runtimes(runtimes, 0, self) ||
+    char present[PATH_MAX] = SYSTEM_RUNTIMES;
+    dl_iterate_phdr(note_if_renamed, present);
+    (void)(try_runtimes(present, RTLD_NOLOAD, self) || try_runtimes(runtimes, 0, self) ||
            try_runtimes(SYSTEM_RUNTIMES ":" TOOLKIT_RUNTIMES, 0, self));
     bool has_driver = look_up_driver(0, &self->cuda);
     if (self->major == 0 && has_driver) {

@@ -36,4 +36,5 @@ $(WHEELS):
 test-gpu: $(WHEELS) ## check delivery and placement on a real GPU, with PYTHON's torch
 	@$(MAKE) --no-print-directory -s -j$(JOBS) package
 	@for wheel in $(WHEELS)/*.whl; do $(PYTHON) -m zipfile -e $$wheel build/gpu-site || exit; done
-	PYTHONPATH=python:build/gpu-site $(PYTHON) tests/gpu/real_gpu.py $(DEVICE)
+	PYTHONPATH=$(CURDIR)/python:$(CURDIR)/build/gpu-site$${PYTHONPATH:+:$$PYTHONPATH} \
+		$(PYTHON) tests/gpu/real_gpu.py $(DEVICE)

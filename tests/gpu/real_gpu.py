@@ -12,6 +12,8 @@ import statistics
 import subprocess
 import sys
 import time
+import traceback
+import unittest
 from pathlib import Path
 
 import gymnasium
@@ -55,11 +57,30 @@ def gpus_with_a_context():
 
 
 def check_declarations(device):
-    toolkit = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve().parents[1]
-    folders = [ROOT, ROOT / "include", toolkit / "include", Path(torch.__path__[0], "include/ATen")]
+    """By nvcc, which alone knows where its toolkit keeps the headers."""
+    nvcc = shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
+    folders = [ROOT, ROOT / "include", Path(torch.__path__[0], "include/ATen")]
     has_dlpack_1 = "DLManagedTensorVersioned" in (folders[-1] / "dlpack.h").read_text()
     flags = ["-DWITH_CUDA", *["-DWITH_DLPACK"] * has_dlpack_1, *(f"-I{own}" for own in folders)]
-    subprocess.check_call(["cc", "-fsyntax-only", *flags, ROOT / "tests/gpu/declarations.c"])
+    subprocess.check_call([nvcc, "-c", *flags, ROOT / "tests/gpu/declarations.c", "-o", os.devnull])
+
+
+def check_a_learner_without_torch(device):
+    """Also the default context, a runtime that we must find, and an exit with a batch held."""
+    script = Path(__file__).with_name("plain_learner.py")
+    subprocess.check_call([sys.executable, script, str(device)], timeout=300)
+
+
+def check_errors(device):
+    count = torch.cuda.device_count()
+    for options, words in (
+        ({"device": f"cuda:{count}"}, f"CUDA sees {count} GPU"),
+        ({"device": device, "num_envs": 512, "device_buffers": 2**16}, "too little memory"),
+        ({"gpus": [count]}, f"names GPU {count}"),
+    ):
+        with unittest.TestCase().assertRaisesRegex(vecenv.DeviceError, words):
+            images(**options)
+    assert torch.ones(3, device=device).sum().item() == 3, "an error was left for torch to find"
 
 
 def check_contexts(device):
@@ -150,10 +171,14 @@ def check_rollout(device):
 
 class Witness(gymnasium.Wrapper):
     def gpus(self):
-        import torch
-
-        count = torch.cuda.device_count()
-        return [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
+        """From the driver, since only a recent torch gives UUIDs."""
+        driver, found = ctypes.CDLL("libcuda.so.1"), []
+        handle, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
+        driver.cuInit(0)
+        while driver.cuDeviceGet(ctypes.byref(handle), len(found)) == 0:
+            assert driver.cuDeviceGetUuid(uuid, handle) == 0
+            found.append(uuid.raw.hex())
+        return found
 
     def egl(self):
         return os.environ.get("MUJOCO_EGL_DEVICE_ID")
@@ -161,6 +186,7 @@ class Witness(gymnasium.Wrapper):
 
 def check_placement(device):
     uuids = Witness.gpus(None)
+    assert len(uuids) == torch.cuda.device_count()
     for gpus in (list(reversed(range(len(uuids)))), []):
         count = max(len(gpus), 1)
         envs = vecenv.make_vec(
@@ -211,14 +237,21 @@ def main():
         sys.exit("torch finds no GPU.")
     device = torch.device(sys.argv[1] if sys.argv[1:] else f"cuda:{torch.cuda.device_count() - 1}")
     checks = [check_declarations, check_values_across_a_restart, check_first_ready, check_rollout]
-    checks.append(check_contexts)
+    checks += [check_contexts, check_a_learner_without_torch]
     if device.type == "cuda":
         device = torch.device("cuda", device.index or 0)
         print(torch.cuda.get_device_name(device), "with torch", torch.__version__)
-        checks += [check_stream_order, check_dlpack_both_ways, check_placement]
+        checks += [check_stream_order, check_dlpack_both_ways, check_placement, check_errors]
+    failed = []
     for check in [*checks, measure_delivery]:
         print(check.__name__.replace("_", " "), flush=True)
-        check(device)
+        try:
+            check(device)
+        except Exception:
+            traceback.print_exc()
+            failed.append(check.__name__)
+    if failed:
+        sys.exit(f"Failed on {device}: {', '.join(failed)}")
     print(f"All passed on {device}.")
 
 
