@@ -4,7 +4,6 @@ import typing as _typing
 
 from vecenv import _bridge
 from vecenv._bridge import get_include
-from vecenv._dlpack import DeviceArray
 from vecenv._errors import (
     DeviceError,
     MemoryBudgetError,
@@ -29,7 +28,6 @@ __version__: str = _bridge.VERSION
 
 __all__ = [
     "AsyncVectorEnv",
-    "DeviceArray",
     "DeviceError",
     "MemoryBudgetError",
     "RemoteVectorEnv",

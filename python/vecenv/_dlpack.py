@@ -56,8 +56,9 @@ class DeviceArray:
                 f"This array can be shared on cuda:{self._gpu}, or copied to the host. For any "
                 "other copy, take it first."
             )
-        stream = _LEGACY_STREAM if stream is None else stream
-        if type(stream) is not int or stream == 0 or stream < _NO_WAIT:
+        # The standard forbids 0, but torch 1.10 gives it. The legacy stream orders either default.
+        stream = _LEGACY_STREAM if stream is None or stream == 0 else stream
+        if type(stream) is not int or stream < _NO_WAIT:
             raise ValueError(f"`stream` must be None, -1, 1, 2 or a cudaStream_t, not {stream!r}.")
         is_versioned = max_version is not None and max_version[0] >= 1
         waiter = None if stream == _NO_WAIT else stream
@@ -80,7 +81,7 @@ class DeviceArray:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device='cuda:{self._gpu}')"
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("A DeviceArray cannot be pickled or copied. Use `.numpy()`.")
+        raise TypeError("An array on a GPU cannot be pickled or copied. Use `.numpy()`.")
 
 
 def _download(array: Any, gpu: int, out: np.ndarray[Any, Any] | None) -> np.ndarray[Any, Any]:

@@ -35,7 +35,7 @@ def checked(gpus: Any) -> list[int] | None:
     if gpus is None:
         return None
     is_list = isinstance(gpus, Iterable) and not isinstance(gpus, (str, bytes))
-    indices = list(gpus) if is_list else [None]
+    indices = list(gpus) if is_list and getattr(gpus, "ndim", 1) == 1 else [None]
     if not all(
         type(i) is not bool and isinstance(i, (int, np.integer)) and i >= 0 for i in indices
     ):

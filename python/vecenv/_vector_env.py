@@ -56,7 +56,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
             the workers that are using it up.
         worker_env: Environment variables, or a function from a worker's index to them.
         gpus: Worker i sees only GPU `gpus[i % len(gpus)]`. With `()`, workers see none.
-        device: "cuda:1" delivers the observations in that GPU's memory, as `DeviceArray`s. A
+        device: "cuda:1" delivers the observations in that GPU's memory, for `from_dlpack`. A
             `torch.device` delivers them as tensors.
         device_buffers: How many batches on the device can be held at once.
     """
@@ -303,6 +303,8 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         self._assert_is_running()
         if options is not None and "reset_mask" in options:
             raise ValueError("`async_reset` takes `env_ids` in place of a `reset_mask`.")
+        if self._device:
+            env_ids = to_host(env_ids)
         ids = None if env_ids is None else _arguments.env_ids(env_ids, self.num_envs)
         seeds = _arguments.seeds(seed, range(self.num_envs) if ids is None else ids.tolist())
         packed_ids = None if ids is None else ids.tobytes()

@@ -44,7 +44,7 @@ static struct {
     unsigned contexts;
     int driver, runtime, device_waits, countdown;
     size_t memory;
-    cuda_error error;
+    cuda_error error, sticky;
     char function[64], violation[256];
 } state = {.driver = 13000, .runtime = 12000, .memory = 1 << 30};
 
@@ -163,7 +163,7 @@ static cuda_error begin(const char *function, bool needs_context)
         current = current < 0 ? 0 : current;
         state.contexts |= 1U << current;
     }
-    return 0;
+    return needs_context ? state.sticky : 0;
 }
 
 static cuda_error end(cuda_error error)
@@ -321,6 +321,7 @@ cuda_error cuInit(unsigned flags)
 cuda_error cuDeviceGet(int *device, int index) { CALL(false, (*device = index, 0)); }
 
 int double_failure_is_due(void) { return state.countdown > 0; }
+void double_stick(cuda_error error) { state.sticky = error; }
 const char *double_violation(void) { return state.violation; }
 unsigned double_contexts(void) { return starter == getpid() ? state.contexts : 0; }
 int double_queued_copies(void) { return copies_for(NULL); }

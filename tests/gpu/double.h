@@ -23,6 +23,9 @@ void double_set_memory(size_t bytes);
 void double_fail(const char *function, int n, cuda_error error);
 int double_failure_is_due(void);
 
+/* As after a kernel's fault: every later call that needs a context fails. */
+void double_stick(cuda_error error);
+
 /* The first, or "". */
 const char *double_violation(void);
 

@@ -26,6 +26,7 @@ from cuda_double import (  # noqa: E402, F401
 )
 from support import ZEROS, assert_identical  # noqa: E402
 from test_device import DTYPES, Sampler  # noqa: E402
+from vecenv._dlpack import DeviceArray
 
 # First, or torch's own runtime would be the one that is chosen.
 cuda_double.load()
@@ -81,7 +82,7 @@ def test_a_consumers_array_holds_its_buffer_until_it_is_dropped(cuda, consumer):
 @pytest.mark.parametrize("has_own_stream", [False, True])
 def test_tensors_are_ordered_on_torchs_current_stream(cuda, monkeypatch, has_own_stream):
     """torch takes its CUDA path up to the capsule, which alone is relabelled."""
-    export = vecenv.DeviceArray.__dlpack__
+    export = DeviceArray.__dlpack__
 
     def relabelled(array, **options):
         capsule = export(array, **options)
@@ -89,7 +90,7 @@ def test_tensors_are_ordered_on_torchs_current_stream(cuda, monkeypatch, has_own
         return capsule
 
     stream = new_stream(1) if has_own_stream else 0
-    monkeypatch.setattr(vecenv.DeviceArray, "__dlpack__", relabelled)
+    monkeypatch.setattr(DeviceArray, "__dlpack__", relabelled)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(
         torch.cuda, "current_stream", lambda _: types.SimpleNamespace(cuda_stream=stream)

@@ -6,6 +6,8 @@ import gc
 import os
 import pickle
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import gymnasium
@@ -27,7 +29,7 @@ from cuda_double import (
     take,
     upload,
 )
-from support import ZEROS, Counter, Fixed, assert_identical, assert_same_run, kill_worker
+from support import ROOT, ZEROS, Counter, Fixed, assert_identical, assert_same_run, kill_worker
 
 DTYPES = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
 
@@ -118,6 +120,12 @@ def test_first_ready_batches_are_right(synthetic):
         assert_identical(ours.numpy(), theirs)
 
 
+def test_the_ids_of_a_reset_may_be_on_the_device(synthetic):
+    envs = synthetic()
+    envs.async_reset(seed=0, env_ids=upload(np.array([3, 1]), 1))
+    assert_identical(envs.recv()[0].numpy(), run_on_host(synthetic, 0)[0][[3, 1]])
+
+
 def test_a_send_waits_for_the_copy_of_a_whole_batch(synthetic):
     expected = run_on_host(synthetic, 0)[0]
     envs = synthetic()
@@ -161,6 +169,13 @@ def test_a_consumers_stream_may_be_destroyed_before_its_tensor(cuda, synthetic):
 def test_the_double_shows_a_read_with_no_wait(synthetic):
     observations = synthetic().reset(seed=0)[0]
     assert set(take(observations, stream=-1).tobytes()) == {0xCD}
+
+
+@pytest.mark.parametrize("stream", [None, 0, 1])
+def test_each_name_of_the_default_stream_makes_it_wait(synthetic, stream):
+    read = queue_read(take(synthetic().reset(seed=0)[0], stream=stream), None)
+    finish(None)
+    assert_identical(read, run_on_host(synthetic, 0)[0])
 
 
 def test_a_kept_batch_never_changes_and_outlives_its_pool(cuda, synthetic):
@@ -220,7 +235,7 @@ def test_the_dlpack_protocol(cuda, synthetic):
     for options in ({"copy": True}, {"dl_device": (CUDA, 0)}, {"dl_device": (1, 0), "copy": False}):
         with pytest.raises(BufferError):
             array.__dlpack__(**options)
-    for stream in (0, -2, "1"):
+    for stream in (-2, "1"):
         with pytest.raises(ValueError, match="stream"):
             array.__dlpack__(stream=stream)
     for misuse in (np.asarray, pickle.dumps):
@@ -351,6 +366,31 @@ def test_a_failed_copy_is_raised_and_no_step_is_skipped_in_silence(cuda, synthet
     for _ in range(2):
         with pytest.raises(vecenv.DeviceError, match="cudaEventSynchronize"):
             envs.step(ZEROS)
+
+
+BROKEN_CONTEXT = """
+import numpy as np, pytest, cuda_double, support, vecenv
+cuda = cuda_double.load()
+envs = vecenv.make_vec("native/Synthetic-v0", 4, device="cuda:1")
+rollout, pids = vecenv.Rollout(envs, 9), envs.worker_pids
+kept = rollout.reset(seed=0)[0]
+rollout.step(support.ZEROS)
+cuda.double_stick(700)
+for call in (lambda: rollout.step(support.ZEROS), envs.reset, kept.numpy):
+    with pytest.raises(vecenv.DeviceError, match="error 700"):
+        call()
+with pytest.raises(vecenv.DeviceError, match="error 700"):
+    next(rollout.minibatches())
+envs.close()
+print(len(rollout), rollout.observations[1].any(), all(map(support.is_gone, pids)))
+"""
+
+
+def test_after_a_sticky_error_calls_raise_and_the_process_ends_cleanly():
+    variables = {**os.environ, "PYTHONPATH": f"{ROOT}/python:{ROOT}/tests/python"}
+    command = [sys.executable, "-c", BROKEN_CONTEXT]
+    outcome = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert (outcome.stderr, outcome.stdout, outcome.returncode) == ("", "1 True True\n", 0)
 
 
 @pytest.mark.parametrize("device", ["gpu", "cuda:-1", "cuda:x", 1, "cuda:1 "])

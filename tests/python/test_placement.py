@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import cuda_double
@@ -144,7 +145,10 @@ def test_with_no_driver_there_is_a_warning(closing, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "kind", "words"),
     [
-        *(({"gpus": bad}, ValueError, "`gpus` must be") for bad in (1, "0,1", [-1], [True], [1.0])),
+        *(
+            ({"gpus": bad}, ValueError, "`gpus` must be")
+            for bad in (1, np.array(1), "0,1", [-1], [True], [1.0])
+        ),
         ({"gpus": [0, 4]}, vecenv.DeviceError, "GPU 4, but CUDA finds none"),
         ({"gpus": [0], "worker_env": {MASK: "1"}}, ValueError, "`worker_env` must not"),
     ],
