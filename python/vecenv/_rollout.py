@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -36,11 +37,21 @@ def _layout_of(space: Any, name: str) -> Layout:
     return layout
 
 
-def _plain_layout(name: Any, kind: Any) -> Layout:
-    dtype = np.dtype(kind)
-    if dtype.base not in _bridge.DTYPES:
-        raise TypeError(f"`extras[{name!r}]` must be of booleans, integers or floats, not {dtype}.")
-    return Layout({"dtype": _bridge.DTYPES.index(dtype.base), "shape": dtype.shape})
+def _plain_layout(name: str, kind: Any) -> Layout:
+    with contextlib.suppress(TypeError, ValueError):
+        dtype = np.dtype(kind)
+        if kind is not None and dtype.base in _bridge.DTYPES:
+            return Layout({"dtype": _bridge.DTYPES.index(dtype.base), "shape": dtype.shape})
+    raise TypeError(
+        f"`extras[{name!r}]` must be a NumPy dtype of booleans, integers or floats, or a "
+        f"`(dtype, shape)`, not {kind!r}."
+    )
+
+
+def _autoreset_mode_of(envs: Any) -> AutoresetMode:
+    # Gymnasium 1.1's vector envs of one env class share their metadata, and the last made wins.
+    fallback = envs.metadata.get("autoreset_mode", "NextStep")
+    return AutoresetMode(getattr(envs.unwrapped, "autoreset_mode", fallback))
 
 
 def _faults_in(infos: Any) -> Any:
@@ -89,13 +100,15 @@ class Rollout:
         self._envs: Any = envs
         self._core = envs.unwrapped if isinstance(envs.unwrapped, AsyncVectorEnv) else None
         self._device = self._core._device if self._core else None
-        self._mode = AutoresetMode(envs.metadata.get("autoreset_mode", "NextStep"))
+        self._mode = _autoreset_mode_of(envs)
         self.steps = _arguments.count("steps", steps, 1)
         wanted = envs.num_envs if minibatch_size is None else minibatch_size
         self._minibatch_size = min(
             _arguments.count("minibatch_size", wanted, 1), self.steps * envs.num_envs
         )
-        extras = dict(extras or {})
+        extras = {} if extras is None else extras
+        if not isinstance(extras, Mapping):
+            raise TypeError(f"`extras` must be a dict from names to dtypes, not {extras!r}.")
         for name in extras:
             if not isinstance(name, str) or name in _OWN_NAMES:
                 raise ValueError(f"`extras` cannot have a column named {name!r}.")
@@ -118,7 +131,7 @@ class Rollout:
         self.rewards, self.terminated, self.truncated = (whole[name] for name in _OUTCOMES)
         self.extras = {name: whole[name] for name in extras}
 
-        self._length = 0
+        self._length = self._clears = 0
         self._is_finished = np.zeros(envs.num_envs, bool)
         self._latest = _OUT_OF_STEP
 
@@ -234,9 +247,11 @@ class Rollout:
 
     def clear(self) -> None:
         """Forgets the recorded steps. The episodes go on, from the latest observations."""
+        # First, so that files never hold a wrong transition, wherever the process is ended.
+        self.skip[: self._length] = True
+        self._clears += 1
         for column in self._columns_of["observations"]:
             column[0] = column[self._length]
-        self.skip[: self._length] = True
         self._length = 0
 
     def minibatches(self, seed: Any = None) -> Iterator[dict[str, Any]]:
@@ -250,7 +265,12 @@ class Rollout:
         """
         order = np.flatnonzero(~self.skip[: self._length])
         np.random.default_rng(seed).shuffle(order)
+        return self._walk(order, self._clears)
+
+    def _walk(self, order: np.ndarray[Any, Any], clears: int) -> Iterator[dict[str, Any]]:
         for start in range(0, len(order), self._minibatch_size):
+            if clears != self._clears:
+                raise RuntimeError("The rollout was cleared before its minibatches were all taken.")
             yield self._nest(self._gather(order[start : start + self._minibatch_size]))
 
     def _gather(self, rows: np.ndarray[Any, Any]) -> list[Any]:

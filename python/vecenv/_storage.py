@@ -83,7 +83,7 @@ def _write_index(leaves: Sequence[Leaf], path: Path, made: list[Path]) -> None:
     files = {_file_name(leaf): leaf.path for leaf in leaves}
     with open(path, "x") as file:
         made.append(path)
-        json.dump({"format": _FORMAT, "files": files}, file, indent=2, default=str)
+        json.dump({"format": _FORMAT, "files": files}, file, indent=2)
 
 
 def in_files(leaves: Sequence[Leaf], folder: Path, subject: str) -> list[Any]:

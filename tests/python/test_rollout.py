@@ -28,6 +28,23 @@ def synthetic(closing):
     return make
 
 
+class Ticker(gymnasium.Env):
+    """The stored sample depends on it, so it must not change."""
+
+    observation_space, action_space = spaces.Discrete(9), spaces.Discrete(2)
+
+    def __init__(self, length):
+        self.length = length
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return 0, {}
+
+    def step(self, action):
+        self.steps += 1
+        return self.steps, self.steps, self.steps == self.length, False, {}
+
+
 def fill(rollout, seed=0):
     rollout.reset(seed=seed)
     while not rollout.is_full:
@@ -160,6 +177,56 @@ def test_nested_spaces_in_files(make):
     assert before == {path: path.read_bytes() for path in Path("run").iterdir()}
 
 
+def record_the_sample(make, directory):
+    space = spaces.Dict({"a.b": spaces.Tuple([spaces.Discrete(9), spaces.Box(0, 9, (2,))])})
+
+    def nest(env):
+        return gymnasium.wrappers.TransformObservation(
+            env, lambda _: {"a.b": (env.steps, np.float32([env.steps, 0.5]))}, space
+        )
+
+    envs = make([lambda n=n: nest(Ticker(n)) for n in (1, 9)])
+    rollout = vecenv.Rollout(envs, 4, extras={"value": np.float32}, directory=directory)
+    rollout.reset(seed=0)
+    for step in range(3):
+        rollout.step(np.array([step % 2, 1]), value=[step, -step])
+
+
+def open_stored(folder):
+    index = json.loads((folder / "rollout.json").read_text())
+    assert index["format"] == 1
+    return {tuple(path): np.load(folder / name) for name, path in index["files"].items()}
+
+
+def test_a_stored_rollout_of_format_1_opens_and_is_what_we_write(make):
+    stored = open_stored(ROOT / "tests/records/rollout-1")
+    counts = np.array([[0, 0], [1, 1], [0, 2], [1, 3], [0, 0]])
+    expected = {
+        ("observations", "a.b", 0): counts,
+        ("observations", "a.b", 1): np.float32(np.dstack([counts, [[0.5] * 2] * 4 + [[0] * 2]])),
+        ("actions",): np.array([[0, 1], [1, 1], [0, 1], [0, 0]]),
+        ("rewards",): np.float64([[1, 1], [0, 2], [1, 3], [0, 0]]),
+        ("terminated",): np.bool_([[1, 0], [0, 0], [1, 0], [0, 0]]),
+        ("truncated",): np.zeros((4, 2), bool),
+        ("value",): np.float32([[0, 0], [1, -1], [2, -2], [0, 0]]),
+        ("skip",): np.bool_([[0, 0], [1, 0], [0, 0], [1, 1]]),
+    }
+    assert_identical(stored, expected)
+    record_the_sample(make, "run")
+    assert_identical(open_stored(Path("run")), expected)
+    assert sorted(os.listdir("run")) == sorted(os.listdir(ROOT / "tests/records/rollout-1"))
+
+
+def test_minibatches_from_before_a_clear_are_refused(synthetic):
+    rollout = fill(vecenv.Rollout(synthetic(), 3))
+    begun, untouched = rollout.minibatches(), rollout.minibatches()
+    next(begun)
+    rollout.clear()
+    for stale in (begun, untouched):
+        with pytest.raises(RuntimeError, match="cleared"):
+            next(stale)
+
+
 def test_what_will_not_fit_is_refused_at_once(synthetic):
     envs = synthetic(obs_size=1 << 20)
     with pytest.raises(vecenv.MemoryBudgetError, match=r"1,000,000 steps .* 15.3 TiB of memory"):
@@ -188,6 +255,8 @@ def test_the_room_is_taken_when_it_is_made(synthetic):
 def test_another_librarys_vector_env(make):
     theirs = gymnasium.vector.SyncVectorEnv([lambda: Counter(2)] * 4)
     theirs._device = "its own"
+    if hasattr(theirs, "autoreset_mode"):
+        theirs.metadata = {"autoreset_mode": "SameStep"}  # as left by another of Gymnasium 1.1's
     pair = (fill(vecenv.Rollout(envs, 7)) for envs in (theirs, make(lambda: Counter(2))))
     assert_identical(*(list(rollout.minibatches(0)) for rollout in pair))
 
@@ -221,8 +290,9 @@ def test_misuse_is_refused_and_loses_nothing(make):
     for options in ({"steps": 0}, {"minibatch_size": 0}, {"extras": {"skip": bool}}):
         with pytest.raises(ValueError, match=next(iter(options))):
             vecenv.Rollout(envs, **{"steps": 1, **options})
-    with pytest.raises(TypeError, match="extras"):
-        vecenv.Rollout(envs, 1, extras={"name": str})
+    for extras in ({"name": str}, {"name": None}, {"name": (3,)}, ["ab"]):
+        with pytest.raises(TypeError, match="extras"):
+            vecenv.Rollout(envs, 1, extras=extras)
     with pytest.raises(TypeError, match="no fixed size"):
         vecenv.Rollout(make(lambda: Fixed(spaces.Text(3), "a")), 1)
 
