@@ -26,7 +26,7 @@ from cuda_double import (  # noqa: E402, F401
 )
 from support import ZEROS, assert_identical  # noqa: E402
 from test_device import DTYPES, Sampler  # noqa: E402
-from vecenv._dlpack import DeviceArray
+from vecenv._dlpack import DeviceArray  # noqa: E402
 
 # First, or torch's own runtime would be the one that is chosen.
 cuda_double.load()
