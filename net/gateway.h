@@ -28,7 +28,9 @@ typedef struct host {
     double silence;
     double next_hello;
     unsigned failed_handshakes; /* since the last good one */
+    double redial_at;           /* 0 while ZeroMQ does that by itself */
     bool is_unfit;              /* its env is not the pool's */
+    text objection;             /* why it takes no envs, if that is known */
 
     /* From its latest hello */
     double answered_at;
@@ -61,6 +63,10 @@ typedef struct share {
     channel channel;
     double next_ping;
     bool wants_resend;
+    uint32_t unfinished; /* proxies */
+    double gap_since;    /* when a pong first showed a loss that is not yet made good, or 0 */
+    uint64_t gap_place;  /* how many messages had crossed by then */
+    double closing_for;  /* seconds */
 
     uint32_t losses; /* in a row, with no progress */
     double homeless; /* seconds since the last */
@@ -88,6 +94,7 @@ typedef struct proxy {
 
     /* The command that is out */
     bool is_busy;
+    bool is_unfinished; /* its result was "stepped", so its death must follow */
     enum message_kind kind;
     uint32_t slot;
     vecenv_buffer tasks;
@@ -144,6 +151,7 @@ void hosts_add(gateway *self, const char *endpoint, size_t size);
 void hosts_remove(gateway *self, const char *endpoint);
 void host_read(gateway *self, host *server);
 void host_read_monitor(gateway *self, host *server);
+void host_note_objection(host *server, const char *verb, vecenv_bytes reason);
 void hosts_tick(gateway *self, double elapsed);
 
 /* shares.c */

@@ -10,6 +10,7 @@
 #define TCP "tcp://"
 
 static const double hello_period = 0.25;
+static const double redial_period = 0.5;
 
 /* TCP backs off for minutes after a cut, so a connection that stalls is dropped and made again. */
 enum { STALL_MILLISECONDS = 3000, RETRY_MILLISECONDS = 50, HANDSHAKES_TO_GIVE_UP = 3 };
@@ -91,7 +92,8 @@ void hosts_remove(gateway *self, const char *endpoint)
         outlet_close(&server->monitor);
         outlet_close(&server->outlet);
         *server->endpoint = '\0';
-        server->answered_at = 0;
+        server->answered_at = server->redial_at = 0;
+        server->objection.size = 0;
     }
 }
 
@@ -118,6 +120,7 @@ static bool take_hello(gateway *self, host *server, fields *header)
         return false;
     }
     server->answered_at = clock_now();
+    server->objection.size = server->is_unfit ? server->objection.size : 0;
     bool is_everyone = !self->shares && !self->has_failed;
     for (size_t i = 0; i < self->host_count; i++) {
         is_everyone &= self->hosts[i]->answered_at > 0;
@@ -128,6 +131,17 @@ static bool take_hello(gateway *self, host *server, fields *header)
     return true;
 }
 
+void host_note_objection(host *server, const char *verb, vecenv_bytes reason)
+{
+    server->objection.size = 0;
+    say(&server->objection, "server at %s %s", server->endpoint, verb);
+    if (reason.size > 0) {
+        say(&server->objection, ": %.*s",
+            reason.size < LONGEST_QUOTE ? (int)reason.size : LONGEST_QUOTE,
+            (const char *)reason.data);
+    }
+}
+
 /* A server that holds none of the envs is only a spare, and its objections do not end a run. */
 static void object(gateway *self, host *server, const char *verb, vecenv_bytes reason)
 {
@@ -135,10 +149,9 @@ static void object(gateway *self, host *server, const char *verb, vecenv_bytes r
     for (size_t i = 0; i < self->share_count; i++) {
         is_needed |= self->shares[i].host == server;
     }
+    host_note_objection(server, verb, reason);
     if (is_needed) {
-        gateway_fail(self, VECENV_E_REFUSED, "the server at %s %s: %.*s", server->endpoint, verb,
-                     reason.size < LONGEST_QUOTE ? (int)reason.size : LONGEST_QUOTE,
-                     (const char *)reason.data);
+        gateway_fail(self, VECENV_E_REFUSED, "the %s", server->objection.data);
     }
 }
 
@@ -180,14 +193,17 @@ void host_read(gateway *self, host *server)
     received_release();
 }
 
-static void refuse_handshake(gateway *self, const host *server, bool is_unlisted)
+static void refuse_handshake(gateway *self, host *server, bool is_unlisted)
 {
     const char *advice = !self->has_keys ? "it may need keys, and none were given"
                          : is_unlisted
                              ? "this client's public key is not in its --clients file"
                              : "the server key is not its public key, or it runs with no --key";
-    gateway_fail(self, VECENV_E_REFUSED, "the server at %s refused the connection: %s",
-                 server->endpoint, advice);
+    host_note_objection(server, "refused the connection",
+                        (vecenv_bytes){(const uint8_t *)advice, strlen(advice)});
+    if (!self->shares) {
+        gateway_fail(self, VECENV_E_REFUSED, "the %s", server->objection.data);
+    }
 }
 
 void host_read_monitor(gateway *self, host *server)
@@ -198,15 +214,15 @@ void host_read_monitor(gateway *self, host *server)
         if (event != ZMQ_EVENT_HANDSHAKE_SUCCEEDED) {
             /* After these two ZeroMQ does not try again. The third may be a server that died. */
             bool is_final = event != ZMQ_EVENT_HANDSHAKE_FAILED_NO_DETAIL;
-            if ((++server->failed_handshakes >= HANDSHAKES_TO_GIVE_UP || is_final) &&
-                !self->shares) {
+            if (++server->failed_handshakes >= HANDSHAKES_TO_GIVE_UP || is_final) {
                 refuse_handshake(self, server, event == ZMQ_EVENT_HANDSHAKE_FAILED_AUTH);
-            } else if (is_final) {
-                zmq_disconnect(server->outlet.socket, server->endpoint);
-                zmq_connect(server->outlet.socket, server->endpoint);
             }
+            server->redial_at = is_final ? clock_now() + redial_period : server->redial_at;
             continue;
         }
+        /* It may have been started again, with the right env. */
+        server->is_unfit = false;
+        server->redial_at = 0;
         server->failed_handshakes = 0;
         server->next_hello = 0;
         for (size_t i = 0; i < self->share_count; i++) {
@@ -226,6 +242,11 @@ void hosts_tick(gateway *self, double elapsed)
         host *server = self->hosts[i];
         bool is_awaited = !self->shares && server->answered_at == 0;
         server->silence += elapsed;
+        if (server->redial_at > 0 && clock_now() >= server->redial_at) {
+            server->redial_at = 0;
+            zmq_disconnect(server->outlet.socket, server->endpoint);
+            zmq_connect(server->outlet.socket, server->endpoint);
+        }
         if ((is_awaited || is_seeking) && *server->endpoint && clock_now() >= server->next_hello) {
             send_hello(self, server);
         }

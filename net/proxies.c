@@ -6,7 +6,7 @@
 #include "net/rows.h"
 #include "runtime/past.h"
 
-enum { ROOM_FOR_AN_ITEM = 1024 };
+enum { ROOM_FOR_AN_ITEM = 1024, ROOM_FOR_A_FORM = 128 };
 
 /* For each kind of command. */
 static const vecenv_phase phases[] = {VECENV_PHASE_REPLAY, VECENV_PHASE_RESET, VECENV_PHASE_STEP,
@@ -50,7 +50,8 @@ static container begin_item(const gateway *self, const proxy *worker, const char
                             size_t bytes)
 {
     channel *link = &worker->share->channel;
-    channel_make_room(link, frames, bytes + ROOM_FOR_AN_ITEM, self->longest_message);
+    channel_make_room(link, frames, bytes + frames * ROOM_FOR_A_FORM + ROOM_FOR_AN_ITEM,
+                      self->longest_message);
     container item = parcel_add_item(&link->parcel);
     map_string(item, "op", op);
     map_integer(item, "worker", worker->index - worker->share->first_worker);
@@ -86,6 +87,13 @@ static void pass_restore(gateway *self, const proxy *worker, vecenv_bytes in)
     }
     if (self->slot_count == 0 && !map_slots(self, description, (size_t)value.integer)) {
         gateway_fail(self, VECENV_E_NO_MEMORY, "the gateway could not map the batch");
+    }
+    if (in.size + ROOM_FOR_AN_ITEM > self->longest_message) {
+        gateway_fail(self, VECENV_E_REFUSED,
+                     "the seeds, attributes and calls that worker %u must start with take %zu "
+                     "bytes, but its server's --max-message is %llu. Raise that, or num_workers.",
+                     worker->index, in.size, (unsigned long long)self->longest_message);
+        return;
     }
     begin_item(self, worker, command_names[COMMAND_CONFIGURE], 1, in.size);
     add_frame(worker, in);
@@ -210,7 +218,7 @@ void proxies_tend(gateway *self)
 
 /* From the server */
 
-/* Turns a list of [env, kind, value] into records. Kinds from a later release are left out. */
+/* Turns a list of [env, kind, value] into records. What a later release adds is left out. */
 static bool take_records(proxy *worker, fields *event, const char *name, uint32_t first_kind,
                          uint32_t end_kind)
 {
@@ -220,9 +228,10 @@ static bool take_records(proxy *worker, fields *event, const char *name, uint32_
         vecenv_value env;
         vecenv_value kind;
         vecenv_bytes value;
-        if (!read_typed(&in, VECENV_LIST, &token) || token.size != 3 ||
-            !read_typed(&in, VECENV_INTEGER, &env) || (uint64_t)env.integer >= worker->env_count ||
-            !read_typed(&in, VECENV_INTEGER, &kind) || !vecenv_take(&in, &value)) {
+        vecenv_bytes own;
+        if (!vecenv_take(&in, &own) || !read_typed(&own, VECENV_LIST, &token) ||
+            !read_typed(&own, VECENV_INTEGER, &env) || (uint64_t)env.integer >= worker->env_count ||
+            !read_typed(&own, VECENV_INTEGER, &kind) || !vecenv_take(&own, &value)) {
             return false;
         }
         if (kind.integer < first_kind || kind.integer >= end_kind) {
@@ -271,6 +280,7 @@ static bool take_ready(gateway *self, proxy *worker, fields *event)
                          own->host->endpoint);
         }
         own->host->is_unfit = true;
+        host_note_objection(own->host, "runs an env with other spaces", (vecenv_bytes){0});
         share_lose(self, own, "runs an env with other spaces");
         return true;
     }
@@ -289,12 +299,13 @@ static bool take_result(gateway *self, proxy *worker, fields *event, message *gi
 {
     static const char *const states[] = {"stepped", "done", "retiring"};
     size_t state = field_choice(event, "state", states, 3);
-    if (!worker->is_busy || event->bad) {
+    bool moves_envs = worker->kind == COMMAND_RESET || worker->kind == COMMAND_STEP;
+    if (!worker->is_busy || event->bad || (REPLY_STEPPED + state != REPLY_DONE && !moves_envs)) {
         return false;
     }
+    worker->share->unfinished += worker->is_unfinished = REPLY_STEPPED + state == REPLY_STEPPED;
     rows own = {&self->observation, &self->slots[worker->slot], worker->first_env,
                 buffer_bytes(&worker->tasks)};
-    bool moves_envs = worker->kind == COMMAND_RESET || worker->kind == COMMAND_STEP;
     if ((moves_envs && !rows_unpack(&own, given)) ||
         !take_records(worker, event, "parts", 0, VECENV_PART_COUNT) ||
         !take_records(worker, event, "notes", NOTE_OUTCOME, NOTE_RESETS + 1)) {
@@ -321,7 +332,8 @@ static void tell_of(gateway *self, const proxy *worker, notice *news, vecenv_byt
 static void bury(proxy *worker)
 {
     worker->is_alive = worker->is_admitted = worker->is_busy = false;
-    worker->is_ready = worker->has_greeting = false;
+    worker->share->unfinished -= worker->is_unfinished;
+    worker->is_ready = worker->has_greeting = worker->is_unfinished = false;
     buffer_clear(&worker->reply);
 }
 
@@ -349,7 +361,7 @@ static bool take_news(gateway *self, proxy *worker, event_kind kind, fields *eve
     notice news = {.kind = kinds[kind]};
     vecenv_bytes tail;
     notice_read(event, &news, &tail);
-    if (event->bad || (kind == STARTED && worker->is_alive)) {
+    if (event->bad || (kind == STARTED && (worker->is_alive || news.pid == 0))) {
         return false;
     }
     if (kind == STARTED) {
@@ -373,7 +385,7 @@ bool proxy_take_event(gateway *self, share *own, fields *event, message *given)
                                         "died",    "stalled", "memory_low"};
     event_kind kind = (event_kind)field_choice(event, "event", names, UNKNOWN);
     if (kind == UNKNOWN || self->has_failed) {
-        return true;
+        return field_span(event, "event", VECENV_STRING).size > 0;
     }
     proxy *worker = &self->proxies[own->first_worker +
                                    field_integer(event, "worker", 0, own->worker_count - 1, -1)];
@@ -386,6 +398,9 @@ bool proxy_take_event(gateway *self, share *own, fields *event, message *given)
         return worker->is_alive && generation == worker->generation &&
                (kind == READY ? take_ready(self, worker, event)
                               : take_result(self, worker, event, given));
+    }
+    if (worker->is_alive && kind == DIED && generation != worker->generation) {
+        return false;
     }
     if (!worker->is_alive && kind <= DIED && generation > worker->generation) {
         worker->generation = generation;

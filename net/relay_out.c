@@ -20,18 +20,25 @@ static vecenv_buffer *add_record(container list, uint32_t env, uint32_t part)
     return list.out;
 }
 
-static void add_parts(container parts, vecenv_bytes records)
-{
-    for (record next; record_take(&records, &next);) {
-        write_encoded(add_record(parts, next.env, next.part), next.value);
-    }
-}
-
 static void add_error(container parts, uint32_t env, const char *type, const char *reason)
 {
     container error = map_begin(add_record(parts, env, VECENV_PART_ERROR));
     map_string(error, "type", type);
     map_string(error, "message", reason);
+}
+
+/* A value that no header may hold is its env's error, and not the end of the client's pool. */
+static void add_parts(container parts, vecenv_bytes records)
+{
+    enum { AROUND_A_PART = 5 };
+    for (record next; record_take(&records, &next);) {
+        if (is_plain_value(next.value, DEEPEST_PLAIN - AROUND_A_PART)) {
+            write_encoded(add_record(parts, next.env, next.part), next.value);
+        } else {
+            add_error(parts, next.env, "ValueError",
+                      "a pickle, or a value nested so deep, cannot cross the network");
+        }
+    }
 }
 
 static void add_notes(session *self, const worker_link *link, container item, vecenv_bytes notes)

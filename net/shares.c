@@ -10,6 +10,7 @@ static const double hurried_ping_period = 0.1;
 /* So that the least busy server is chosen, and not the nearest. */
 static const double time_to_answer = 0.1;
 static const double longest_farewell = 3;
+static const double default_grace = 60;
 
 enum { LONGEST_QUOTE = 1000 };
 
@@ -133,6 +134,7 @@ static void ping(const gateway *self, share *own)
 static void open_on(gateway *self, share *own, host *server)
 {
     own->state = SHARE_OPENING;
+    own->gap_since = 0;
     own->host = server;
     own->channel.peer.outlet = &server->outlet;
     randombytes_buf(own->channel.token, TOKEN_SIZE);
@@ -161,6 +163,7 @@ void shares_flush(gateway *self)
 void shares_close_all(gateway *self)
 {
     for (share *own = self->shares; own < self->shares + self->share_count; own++) {
+        own->closing_for = 0;
         own->state =
             own->state == SHARE_SEEKING || own->state == SHARE_OVER ? SHARE_OVER : SHARE_CLOSING;
         if (own->state == SHARE_CLOSING) {
@@ -233,6 +236,10 @@ static host *least_busy(const gateway *self, share *own)
     host *best = NULL;
     for (size_t i = 0; i < self->host_count; i++) {
         host *server = self->hosts[i];
+        if (server->objection.size > 0) {
+            own->refusal = (text){0};
+            say(&own->refusal, "The %s.", server->objection.data);
+        }
         if (server->answered_at <= own->sought_from || server->is_unfit) {
             continue;
         }
@@ -276,6 +283,15 @@ static void seek(gateway *self, share *own, double elapsed)
     }
 }
 
+/* The longest that an honest server can take: the grace for a busy env, and for each env's close.
+ */
+static double time_to_close(const gateway *self, const share *own)
+{
+    double grace = self->grace != 0 ? later(self->grace, 0) : default_grace;
+    uint32_t envs = self->proxies[own->first_worker].env_count;
+    return longest_farewell + (self->has_failed ? 0 : grace * (envs + 2));
+}
+
 void shares_tick(gateway *self, double elapsed)
 {
     for (share *own = self->shares; self->proxies && own < self->shares + self->share_count;
@@ -285,6 +301,9 @@ void shares_tick(gateway *self, double elapsed)
                    own->state == SHARE_CLOSING ? longest_farewell : self->options.server_timeout);
         if (own->state == SHARE_SEEKING) {
             seek(self, own, elapsed);
+        } else if (own->state == SHARE_CLOSING &&
+                   (own->closing_for += elapsed) > time_to_close(self, own)) {
+            share_lose(self, own, "did not close the pool");
         } else if (own->state != SHARE_OVER && own->host->silence > patience) {
             text how = {0};
             say(&how, "gave no answer for %g s", patience);
@@ -318,16 +337,45 @@ static void take_refusal(gateway *self, share *own, fields *header)
 }
 
 /* A pong comes after all that was sent before it, so whatever it shows to be missing is lost. */
-static void take_pong(share *own, fields *header)
+static void take_pong(gateway *self, share *own, fields *header)
 {
     channel *link = &own->channel;
-    if (own->state == SHARE_RUNNING && link->acknowledged < field_u64(header, "seen")) {
+    bool lacks_ours = link->acknowledged < field_u64(header, "seen");
+    bool lacks_its_own = link->received < field_u64(header, "sent");
+    if (own->state != SHARE_RUNNING || !(lacks_ours || lacks_its_own)) {
+        own->gap_since = 0;
+        return;
+    }
+    /* Pings may cross where a long message never does, and would keep the wait up for ever. */
+    uint64_t place = lacks_ours ? link->acknowledged : link->received;
+    if (own->gap_since == 0 || place != own->gap_place) {
+        own->gap_since = clock_now();
+        own->gap_place = place;
+    } else if (clock_now() - own->gap_since > self->options.server_timeout) {
+        share_lose(self, own, "answered pings, but a message was lost each time that it was sent");
+        return;
+    }
+    if (lacks_ours) {
         channel_resend(link);
     }
-    if (own->state == SHARE_RUNNING && link->received < field_u64(header, "sent")) {
+    if (lacks_its_own) {
         own->wants_resend = true;
         own->next_ping = sooner(own->next_ping, clock_now() + hurried_ping_period / 10);
     }
+}
+
+/* One that counts its frames may have more than this release knows of. */
+static bool take_event(gateway *self, share *own, fields *event, message *given)
+{
+    size_t before = given->frames_left;
+    int64_t count = field_integer(event, "frames", -1, (int64_t)before, -1);
+    if (event->bad || !proxy_take_event(self, own, event, given)) {
+        return false;
+    }
+    while ((int64_t)(before - given->frames_left) < count) {
+        message_take_frame(given, &(vecenv_bytes){0});
+    }
+    return true;
 }
 
 static bool take_work(gateway *self, share *own, message *given)
@@ -341,9 +389,9 @@ static bool take_work(gateway *self, share *own, message *given)
     for (size_t left = field_list(&given->header, "items", &items);
          is_good && left > 0 && own->state == SHARE_RUNNING; left--) {
         fields event;
-        is_good = fields_take(&items, &event) && proxy_take_event(self, own, &event, given);
+        is_good = fields_take(&items, &event) && take_event(self, own, &event, given);
     }
-    return is_good;
+    return is_good && own->unfinished == 0;
 }
 
 void share_take(gateway *self, share *own, message *given)
@@ -361,7 +409,7 @@ void share_take(gateway *self, share *own, message *given)
     own->state = own->state == SHARE_OPENING ? SHARE_RUNNING : own->state;
     channel_take_ack(&own->channel, field_u64(header, "ack"));
     if (field_is(header, "type", "pong")) {
-        take_pong(own, header);
+        take_pong(self, own, header);
     }
     if ((field_is(header, "type", "work") && !take_work(self, own, given)) || header->bad) {
         gateway_fail(self, VECENV_E_REFUSED, "the server at %s sent a malformed message",

@@ -227,6 +227,9 @@ static void say_loss(text *out, const vecenv_pool *pool, const recovery *outcome
     case LOSS_FOREIGN:
         say(out, "was saved by a server with another --seal key");
         break;
+    case LOSS_UNSENDABLE:
+        say(out, "had a checkpoint and a journal that outgrew its server's --max-message");
+        break;
     case LOSS_EARLIER:
         say(out, "had no checkpoint since an earlier fault");
         break;
@@ -289,7 +292,7 @@ static void say_hint(text *out, const vecenv_pool *pool, const kept_fault *kept)
     } else if (*kept->fault.stack) {
         say(out, " Its stack shows where.");
     }
-    if (kept->is_repeat && !pool->crash_dir) {
+    if (kept->is_repeat && !pool->crash_dir && !pool->is_remote) {
         say(out, " Set crash_dir to save such a crash for `vecenv replay`.");
     }
 }

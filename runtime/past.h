@@ -1,5 +1,6 @@
 /* The past: all that a replacement needs to become its predecessor. The learner writes it, and
- * replay.c acts on it. Crash records store it, so a change here needs a new record version.
+ * replay.c acts on it. Crash records store it and servers take it, so a change here needs a new
+ * version of both the record and the protocol.
  *
  * It is a list of three lists, whose items are lists of these fields:
  *

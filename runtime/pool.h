@@ -246,9 +246,8 @@ static inline vecenv_bytes link_command(const worker_link *link)
 /* pool.c */
 
 /* Both set the message and return the status. After pool_break, the pool can only be closed. */
-__attribute__((format(printf, 3, 4))) vecenv_status pool_fail(vecenv_pool *pool,
-                                                              vecenv_status status,
-                                                              const char *format, ...);
+__attribute__((format(printf, 3, 4))) vecenv_status
+pool_fail(vecenv_pool *pool, vecenv_status status, const char *format, ...);
 vecenv_status pool_break(vecenv_pool *pool, vecenv_status status);
 vecenv_status pool_out_of_memory(vecenv_pool *pool);
 vecenv_status pool_needs_reset(vecenv_pool *pool, uint32_t env);
@@ -285,6 +284,7 @@ vecenv_status remote_check_request(vecenv_pool *pool, const vecenv_request *requ
 
 /* The first part of a remote pool's start. False if the time ran out. */
 bool remote_await_size(vecenv_pool *pool, double timeout);
+bool remote_can_send_past(const vecenv_pool *pool, const worker_link *link);
 void remote_take_refusal(vecenv_pool *pool, const notice *news, vecenv_bytes message);
 
 /* commands.c */

@@ -72,6 +72,7 @@ typedef enum loss {
     LOSS_DIED_AGAIN,
     LOSS_DIED_IN_REPLAY,
     LOSS_EARLIER,
+    LOSS_UNSENDABLE,
 } loss;
 
 /* Text that explains it may follow. */

@@ -235,6 +235,24 @@ static void lose_forbidden(worker_link *link, const notice *death)
     journal_trim(&link->journal);
 }
 
+/* A server takes a past in one message. The commands go first, since the checkpoints alone still
+ * bring back the wrappers' state. */
+static void fit_past(const vecenv_pool *pool, worker_link *link)
+{
+    if (remote_can_send_past(pool, link)) {
+        return;
+    }
+    lose_all(link, LOSS_UNSENDABLE);
+    journal_trim(&link->journal);
+    if (remote_can_send_past(pool, link)) {
+        return;
+    }
+    link->recovery.most_strikes = STRIKES_TO_FORGET;
+    for (uint32_t i = 0; i < link->journal.unit_count; i++) {
+        vecenv_buffer_free(&link->journal.units[i].checkpoint);
+    }
+}
+
 void recovery_begin(vecenv_pool *pool, worker_link *link, const notice *death, vecenv_bytes stack)
 {
     recovery *self = &link->recovery;
@@ -245,7 +263,7 @@ void recovery_begin(vecenv_pool *pool, worker_link *link, const notice *death, v
         self->most_strikes = 0;
     }
     lose_forbidden(link, death);
-    if (death->cause == CAUSE_RECYCLED) {
+    if (death->cause == CAUSE_RECYCLED && !is_final) {
         self->is_recycling = true;
         self->recycled = *death;
         self->recycled.phase = link->sent == COMMAND_STEP ? VECENV_PHASE_STEP : VECENV_PHASE_RESET;
@@ -257,6 +275,9 @@ void recovery_begin(vecenv_pool *pool, worker_link *link, const notice *death, v
         lose_all(link, LOSS_UNWANTED);
     }
     journal_trim(&link->journal);
+    if (pool->is_remote) {
+        fit_past(pool, link);
+    }
     link_set_state(pool, link, death->gave_up ? LINK_GONE : LINK_DOWN);
     buffer_clear(&link->complaint);
     link->pid = 0;

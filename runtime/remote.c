@@ -3,6 +3,8 @@
 #include "ipc/clock.h"
 #include "runtime/pool.h"
 
+enum { ROOM_FOR_THE_REST = 4096 };
+
 const char *remote_config_problem(const vecenv_config *config)
 {
     if (!(config->server_timeout > 0 && config->reconnect_timeout > 0)) {
@@ -33,7 +35,7 @@ void remote_write_options(const vecenv_config *config, vecenv_buffer *out)
 
 vecenv_status remote_check_request(vecenv_pool *pool, const vecenv_request *request)
 {
-    enum { DEEPEST = 56, ROOM_FOR_THE_REST = 4096 };
+    enum { DEEPEST = 56, ROOM_FOR_A_COLUMN = 128 };
     size_t for_one = 2;
     bool is_plain = request->options.size == 0 || is_plain_value(request->options, DEEPEST);
     for (size_t i = 0; i < request->argument_count; i++) {
@@ -50,7 +52,8 @@ vecenv_status remote_check_request(vecenv_pool *pool, const vecenv_request *requ
                          DEEPEST);
     }
     size_t size = request->options.size + (request->name ? strlen(request->name) : 0) +
-                  (pool->links ? pool->links[0].env_count : 0) * for_one + ROOM_FOR_THE_REST;
+                  (pool->links ? pool->links[0].env_count : 0) * for_one +
+                  request->action_count * ROOM_FOR_A_COLUMN + ROOM_FOR_THE_REST;
     if (pool->links && size > pool->longest_message) {
         return pool_fail(pool, VECENV_E_INVALID,
                          "a worker's share of the request takes %zu bytes, but its server's "
@@ -58,6 +61,15 @@ vecenv_status remote_check_request(vecenv_pool *pool, const vecenv_request *requ
                          size, (unsigned long long)pool->longest_message);
     }
     return VECENV_OK;
+}
+
+bool remote_can_send_past(const vecenv_pool *pool, const worker_link *link)
+{
+    vecenv_buffer past = {0};
+    journal_write_past(pool, link, NULL, &past);
+    bool fits = !past.failed && past.size + ROOM_FOR_THE_REST <= pool->longest_message;
+    vecenv_buffer_free(&past);
+    return fits;
 }
 
 void remote_take_refusal(vecenv_pool *pool, const notice *news, vecenv_bytes message)

@@ -117,6 +117,8 @@ def space_from(description: Description) -> spaces.Space[Any]:
     if kind == "Text":
         names = ("max_length", "min_length", "charset")
         return spaces.Text(**{name: description[name] for name in names})
+    if kind not in [base.__name__ for base in _LEAF_TYPES]:
+        raise ValueError(f"This release of vecenv knows no space of the type {kind!r}.")
     return _leaf_from(description)
 
 

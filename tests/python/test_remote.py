@@ -1,5 +1,6 @@
 """What only a remote pool meets: several servers, their loss, and what may cross the network."""
 
+import os
 import pickle
 import signal
 import socket
@@ -21,7 +22,9 @@ from support import (
     assert_same_run,
     block_until,
     counters,
+    kill_worker,
     once,
+    segfault,
     wait_until,
 )
 
@@ -230,3 +233,61 @@ def test_a_request_past_the_servers_limit_is_refused_before_it_is_sent(serve, co
     with pytest.raises(ValueError, match="--max-message"):
         envs.set_attr("kept", bytes(100_000))
     assert envs.step(ZEROS)[1].all()
+
+
+def test_a_repeated_crash_does_not_point_to_crash_records(serve, connect):
+    envs = connect(serve(as_served([lambda: Counter(step=segfault)])), 1)
+    envs.reset()
+    assert envs.step([0])[3].all()
+    assert "died again" in str(envs.faults[-1]) and "crash_dir" not in str(envs.faults[-1])
+
+
+class Hoarder(Counter):
+    def reset(self, **options):
+        self.hoard = np.random.default_rng(self.resets).bytes(200_000)
+        return super().reset(**options)
+
+
+def test_a_past_beyond_the_servers_limit_costs_only_the_episodes(serve, connect):
+    server = serve("test_remote:Hoarder", "--max-message", "64KiB")
+    envs = connect(server, num_workers=2)
+    for _ in range(2):
+        envs.reset()
+        envs.step(ZEROS)
+    kill_worker(envs, 0)
+    *_, truncated, infos = envs.step(ZEROS)
+    assert truncated.tolist() == [True, True, False, False]
+    assert "--max-message" in str(infos["fault"][0])
+    assert not envs.step(ZEROS)[3].any()
+
+
+def test_attributes_beyond_the_servers_limit_are_not_silently_lost(serve, connect):
+    envs = connect(serve("support:Counter", *OPEN, "--max-message", "64KiB"), 1)
+    envs.reset()
+    for name in "abcd":
+        envs.set_attr(name, [bytes(50_000)])
+    os.kill(envs.worker_pids[0], signal.SIGKILL)
+    with pytest.raises(vecenv.VecEnvError, match=r"attributes and calls.*--max-message"):
+        envs.reset()
+
+
+def test_an_info_too_deep_for_a_header_is_only_its_envs_error(serve, connect):
+    info = []
+    for depth in range(70):
+        info = [info] if depth < 40 else {"a": info}
+    envs = connect(serve(as_served([lambda: Fixed(info=info)]), *OPEN), 1)
+    with pytest.raises(ValueError, match="cannot cross the network"):
+        envs.reset()
+    assert envs.get_attr("render_mode") == (None,)
+
+
+def test_a_server_that_came_back_with_another_env_gets_another_chance(serve, connect):
+    server = serve()
+    envs = connect(server, num_workers=1)
+    envs.reset()
+    server.kill()
+    wrong = serve("native/Pendulum-v1", bind=server.endpoint)
+    wrong.await_line("pool 1 is closed")
+    wrong.stop()
+    server.start()
+    assert not envs.step(ZEROS)[3].any()
