@@ -180,7 +180,8 @@ static bool add_option(vecenv_buffer *map, const char *given)
         vecenv_write(list_add((container){map, 0}), &name);
         write_literal(map, equals + 1);
     }
-    return equals > given;
+    /* Brackets are kept for lists and maps, which must not have been text before. */
+    return equals > given && strspn(equals + 1, "[({") == 0;
 }
 
 static bool store(const struct flag *own, void *field, const char *given)
@@ -241,9 +242,12 @@ static int obey(server_options *self, const struct flag *own, const char *given)
         printf("vecenv-server %s, protocol %d\n", VECENV_VERSION, WIRE_VERSION);
         return EXIT_SUCCESS;
     }
-    return store(own, (char *)self + own->offset, given)
-               ? EXIT_GO_ON
-               : misuse("--%s takes %s, which '%s' is not", own->name, own->value, given);
+    if (store(own, (char *)self + own->offset, given)) {
+        return EXIT_GO_ON;
+    }
+    return misuse("--%s takes %s, which '%s' is not%s", own->name, own->value, given,
+                  own->type == FLAG_OPTION ? "; text that begins with a bracket needs \"quotes\""
+                                           : "");
 }
 
 static int check(const server_options *self)
@@ -294,16 +298,18 @@ int options_read(server_options *self, int argc, char **argv)
         }
     }
     int outcome = EXIT_GO_ON;
-    for (int found;
-         outcome == EXIT_GO_ON && (found = getopt_long(argc, argv, ":", known, NULL)) >= 0;) {
-        if (found > 'z') {
+    for (int found, at = optind;
+         outcome == EXIT_GO_ON && (found = getopt_long(argc, argv, "+:", known, NULL)) >= 0;
+         at = optind) {
+        /* getopt takes any unique prefix, which a later flag could make mean something else. */
+        if (found > 'z' &&
+            strcspn(argv[at] + strlen("--"), "=") == strlen(flags[found - 'z' - 1].name)) {
             const struct flag *own = &flags[found - 'z' - 1];
             /* getopt takes an optional value only after an equals sign. */
             bool is_next = own->value && !optarg && optind < argc && *argv[optind] != '-';
             outcome = obey(self, own, is_next ? argv[optind++] : optarg);
         } else {
-            outcome =
-                misuse(found == ':' ? "%s needs a value" : "%s is not a flag", argv[optind - 1]);
+            outcome = misuse(found == ':' ? "%s needs a value" : "%s is not a flag", argv[at]);
         }
     }
     if (outcome == EXIT_GO_ON && optind < argc) {

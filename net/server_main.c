@@ -108,8 +108,8 @@ static void stop(server *self)
     for (session *own = self->sessions; own; own = own->next) {
         if (own->state == SESSION_RUNNING) {
             session_refuse(own, "unknown_pool", "the server is shutting down");
-        } else if (self->is_stopping) {
-            session_end(own, -1, "");
+        } else {
+            session_end(own, self->is_stopping ? -1 : 0, "");
         }
     }
     self->is_stopping = true;

@@ -9,6 +9,8 @@
 #define SERVED_MAIN "from vecenv._served import main; main()"
 
 static const double nudge_period = 0.5;
+/* A client's longer grace holds only while it waits, and the server is not stopping. */
+static const double longest_unwatched_grace = 60;
 
 /* Events that a client has yet to acknowledge, for each worker and for the pool. */
 enum { MOST_KEPT_A_WORKER = 64, MOST_KEPT = 1024 };
@@ -155,7 +157,7 @@ void session_end(session *self, double grace, const char *reason)
         self->grace = grace;
         bell_ring(&self->pool->hall->learner_bell, BELL_EVERYONE);
         eventfd_write(self->server->poke, 1);
-    } else if (grace < 0 && self->grace >= 0) {
+    } else if (grace < 0 ? self->grace >= 0 : grace == 0 && self->grace > longest_unwatched_grace) {
         self->grace = grace;
         self->state = SESSION_ENDING;
     }
@@ -168,7 +170,7 @@ void session_refuse(session *self, const char *code, const char *reason)
     session_end(self, 0, reason);
 }
 
-static void watch(session *self, double elapsed)
+static void watch(session *self)
 {
     vecenv_pool *pool = self->pool;
     const channel *link = &self->channel;
@@ -180,11 +182,8 @@ static void watch(session *self, double elapsed)
         }
     }
     relay_tend(self, is_due || mailbox_has_backlog(&pool->mailbox));
-    self->silence += elapsed;
-    if (self->silence > self->server->options.client_timeout) {
-        session_end(self, 0, "its client has been silent for longer than --client-timeout");
-    } else if (link->sent - link->acknowledged >
-               MOST_KEPT + MOST_KEPT_A_WORKER * pool->config.num_workers) {
+    if (link->sent - link->acknowledged >
+        MOST_KEPT + MOST_KEPT_A_WORKER * pool->config.num_workers) {
         session_refuse(self, "malformed", "too many messages have not been acknowledged");
     }
 }
@@ -192,7 +191,11 @@ static void watch(session *self, double elapsed)
 bool session_tick(session *self, double elapsed)
 {
     if (self->state == SESSION_RUNNING) {
-        watch(self, elapsed);
+        watch(self);
+    }
+    self->silence += elapsed;
+    if (self->silence > self->server->options.client_timeout) {
+        session_end(self, 0, "its client has been silent for longer than --client-timeout");
     }
     if (self->state == SESSION_ENDING) {
         if (self->has_thread) {

@@ -11,7 +11,17 @@ import zmq
 
 import vecenv
 from servers import NATIVE, as_served, run_server
-from support import ROOT, ZEROS, Counter, assert_identical, is_gone, start_script, wait_until
+from small_client import Client
+from support import (
+    ROOT,
+    ZEROS,
+    Counter,
+    assert_identical,
+    forever,
+    is_gone,
+    start_script,
+    wait_until,
+)
 from vecenv import _server_program
 
 
@@ -33,6 +43,8 @@ def test_help_and_version():
         (["--max-envs", "1.5"], "--max-envs takes N"),
         (["--memory-limit", "much"], "--memory-limit takes SIZE"),
         (["--colour"], "--colour is not a flag"),
+        (["--max-e", "1"], "--max-e is not a flag"),
+        (["--option", "size=[1,2]"], "begins with a bracket"),
         (["--env", "native/Absent-v0"], "native/Absent-v0"),
         (["--env", "Absent-v0"], "NameNotFound"),
         (["--env", "json:absent"], "has no attribute 'absent'"),
@@ -120,6 +132,21 @@ def test_a_vanished_clients_workers_are_reclaimed(serve, says_farewell):
     wait_until(lambda: all(map(is_gone, [*workers, gateway.pid])))
 
 
+def test_a_clients_grace_outlasts_neither_it_nor_sigterm(serve):
+    stuck = as_served([lambda: Counter(reset=forever)])
+    left, stopped = (serve(stuck, "--client-timeout", seconds) for seconds in (2, 600))
+    for server in (left, stopped):
+        client = Client(server.endpoint, 1)
+        client.send("work", seq=1, items=[{"worker": 0, "op": "reset"}])
+        wait_until(lambda own=client: own.send("ping") or Path("blocked").exists())
+        Path("blocked").unlink()
+        client.send("close", grace=1e9)
+        server.await_line("its client closed it")
+    stopped.process.terminate()
+    left.await_line("pool 1 is closed")
+    assert stopped.process.wait(60) == 0
+
+
 def test_sigterm_closes_the_envs_and_leaves_nothing(serve, connect):
     factories = [lambda env=env: Counter(close=Path(f"closed{env}").touch) for env in range(4)]
     server = serve(as_served(factories))
@@ -181,6 +208,21 @@ def test_a_wrong_key_is_named(serve, connect, keys, given, says):
         connect(server, **given)
     assert "opened" not in server.log
     connect(server, key="client.key", server_key="server.pub").reset()
+
+
+def test_a_server_that_comes_back_with_other_clients_is_named_and_not_hammered(
+    serve, connect, keys
+):
+    server = serve(NATIVE, *keys)
+    patience = {"server_timeout": 0.5, "reconnect_timeout": 1}
+    envs = connect(server, key="client.key", server_key="server.pub", **patience)
+    envs.reset()
+    server.kill()
+    Path("client.pub").write_text(Path("stranger.pub").read_text())
+    server.start()
+    with pytest.raises(vecenv.ServerLostError, match="not in its --clients file"):
+        envs.step(ZEROS)
+    assert "refused a client" in server.log and "refusals are many" not in server.log
 
 
 def test_keys_for_a_server_that_has_none(serve, connect, keys):
