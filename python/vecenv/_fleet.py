@@ -71,14 +71,19 @@ class VecenvServer:
         said = ""
         for line in self._process.stderr or ():
             if found := re.search(r" ready on (\S+)", line):
+                # From now on, or envs that print as they start would fill the pipe and block.
+                threading.Thread(target=self._pass_log, daemon=True).start()
                 return found[1]
             said += line
         raise VecEnvError(f"The server on {address} did not start. {said}")
 
-    def outlast(self) -> None:
-        """Passes the server's log to Ray, and returns when it has ended."""
+    def _pass_log(self) -> None:
         for line in self._process.stderr or ():
             sys.stderr.write(line)
+
+    def outlast(self) -> None:
+        """Not until the log ends, which a process that an env started may keep open."""
+        self._process.wait()
 
 
 def usable_nodes() -> list[str]:

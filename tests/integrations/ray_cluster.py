@@ -108,6 +108,16 @@ def test_local_classes_and_registrations_are_shipped_and_strangers_kept_out(clus
     envs.close()
 
 
+def test_envs_may_print_more_than_a_pipe_holds_as_they_start(cluster):
+    def loud():
+        os.write(2, b"." * 200_000 + b"\n")
+        return gymnasium.make("CartPole-v1")
+
+    envs = vecenv.ray.RayVectorEnv([loud], start_timeout=60)
+    assert envs.reset()[0].shape == (1, 4)
+    envs.close()
+
+
 def test_a_failed_start_names_its_cause_and_keeps_no_actor(cluster):
     with pytest.raises(ZeroDivisionError):
         vecenv.ray.RayVectorEnv([lambda: 1 / 0], actor_options={"num_cpus": 1})
