@@ -11,9 +11,10 @@ def size(amount: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
-    amount = seconds * scale
-    return f"{amount:.{0 if amount >= 10 else 1}f} {unit}"
+    units = ((3600, "hours"), (60, "min"), (1, "s"), (1e-3, "ms"))
+    length, unit = next((own for own in units if seconds >= own[0]), (1e-6, "us"))
+    amount = seconds / length
+    return f"{amount:,.{0 if amount >= 10 else 1}f} {unit}"
 
 
 def counted(count: int, noun: str) -> str:

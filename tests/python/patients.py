@@ -1,5 +1,6 @@
 """Envs with one complaint each, for `vecenv doctor`."""
 
+import fcntl
 import itertools
 import os
 import random
@@ -111,6 +112,12 @@ class Alone(Clean):
         Alone.is_taken = True
 
 
+class Exclusive(Clean):
+    def __init__(self):
+        super().__init__()
+        fcntl.flock(os.open("lock", os.O_CREAT), fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
 class Erratic(Clean):
     def at_step(self, action):
         return random.SystemRandom().random()
@@ -155,4 +162,4 @@ class Failing(Clean):
         return 0
 
 
-TWO = [Clean, Clean]
+MASKED_PAIR = [Masked, Masked]

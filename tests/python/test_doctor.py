@@ -48,7 +48,7 @@ def start(*arguments, **options):
     )
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "native/CartPole-v1", "Masked", "TWO"])
+@pytest.mark.parametrize("env", ["CartPole-v1", "native/CartPole-v1", "MASKED_PAIR"])
 def test_a_clean_env_passes(examine, env):
     report = examine(env)
     assert set(statuses(report, "runs", "step", "reset", "memory", *COMPARISONS)) == {"ok"}
@@ -59,8 +59,10 @@ def test_a_clean_env_passes(examine, env):
     assert report["recommendation"]["num_envs"] >= report["recommendation"]["num_workers"] >= 1
 
 
-def test_a_longer_look_finds_no_leak_and_times_pools(examine):
-    report = examine("Clean", "--seconds", "4")
+def test_a_longer_look_finds_no_leak_and_times_pools(examine, monkeypatch):
+    monkeypatch.setattr(_examination, "_COSTS_SHARE", 3)
+    monkeypatch.setattr(_examination, "_SIZING_SHARE", 100)
+    report = examine("Clean")
     assert report["env"]["leaks"]["bytes_per_step"] == 0
     assert report["env"]["leaks"]["status"] == "ok"
     chosen = report["recommendation"]
@@ -83,7 +85,7 @@ def test_a_leak_is_sized_and_stopped(examine, monkeypatch):
     found = examine("Leaking")["env"]
     assert found["leaks"]["status"] == "problem" and "memory_limit" in found["leaks"]["advice"]
     assert found["leaks"]["bytes_per_step"] == pytest.approx(MIB, rel=0.1)
-    assert found["runs"]["steps"] < 100
+    assert found["runs"]["steps"] < 100 and found["memory"]["packed_env_bytes"] < 4 * MIB
 
 
 def test_descriptors_that_are_left_open(examine, monkeypatch):
@@ -136,7 +138,10 @@ def test_an_env_that_must_not_be_packed(examine, env, words):
     assert not is_packed(report)
 
 
-def test_packing_is_not_blamed_for_an_erratic_env(examine):
+def test_packing_is_not_blamed_for_an_erratic_env(examine, monkeypatch):
+    # The middle of a part is then the end of an episode.
+    monkeypatch.setattr(_examination, "_MOST_PART_STEPS", 102)
+    monkeypatch.setattr(_examination, "_SCRIPTS_SHARE", 50)
     report = examine("Erratic")
     assert statuses(report, *COMPARISONS) == ["warning", "unknown", "problem"]
     assert report["env"]["determinism"]["is_repeatable"] is False
@@ -154,9 +159,10 @@ def test_numpys_global_generator_is_named(examine):
     [("crash", "WorkerCrashError"), ("hang", "WorkerTimeoutError"), ("raise", "KeyError")],
 )
 def test_a_failing_env_is_a_finding(examine, how, error):
-    report = examine("Failing", f"--option=how={how}", "--option=at=1", "--timeout=2")
+    timeout = "--timeout=2" if how == "hang" else "--timeout=60"
+    report = examine("Failing", f"--option=how={how}", "--option=at=1", timeout)
     runs = report["env"]["runs"]
-    assert (runs["status"], runs["error"]) == ("problem", error) and "at_step" in runs["stack"]
+    assert (runs["status"], runs["error"]) == ("problem", error) and "in at_step (" in runs["stack"]
     assert runs["printed"] == "the last straw"
     assert set(statuses(report, *COMPARISONS)) == {"unknown"} and report["recommendation"] is None
 
@@ -166,6 +172,12 @@ def test_an_env_that_crashes_late_is_checked_short_of_that(examine, monkeypatch)
     report = examine("Failing", "--option=how=crash", "--option=at=101")
     assert "after 100 steps" in report["env"]["runs"]["summary"]
     assert statuses(report, "runs", "step", *COMPARISONS) == ["problem", "ok", "ok", "ok", "ok"]
+
+
+def test_envs_that_compete_for_a_lock(examine):
+    runs = examine("Exclusive")["env"]["runs"]
+    assert runs["error"] == "BlockingIOError" and "a lock" in runs["advice"]
+    assert runs["stack"].startswith("in __init__ (python/patients.py:")
 
 
 def test_a_slow_env_is_told_how_long_it_needs(examine, monkeypatch):

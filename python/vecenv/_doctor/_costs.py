@@ -9,9 +9,10 @@ import time
 
 from vecenv._amounts import counted, duration, size
 from vecenv._doctor import _leaks, _machine
+from vecenv._doctor._failures import cause_of
 from vecenv._doctor._findings import Finding, Findings
 from vecenv._doctor._leaks import Sample
-from vecenv._doctor._subject import Player, Subject, cause_of
+from vecenv._doctor._subject import Player, Subject
 from vecenv._stats import WorkerStats
 from vecenv._vector_env import AsyncVectorEnv
 

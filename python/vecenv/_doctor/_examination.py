@@ -8,10 +8,11 @@ from typing import Callable
 
 from vecenv._amounts import counted
 from vecenv._doctor import _costs, _leaks, _machine, _sameness, _sizing
+from vecenv._doctor._failures import advice_for, cause_of
 from vecenv._doctor._findings import Finding, Findings
 from vecenv._doctor._runs import PARTS, Run, Script
 from vecenv._doctor._sizing import Footprint, Shape
-from vecenv._doctor._subject import Subject, failure
+from vecenv._doctor._subject import Subject
 
 # Shares of --seconds
 _COSTS_SHARE = 0.3
@@ -27,6 +28,7 @@ _SCRIPT_ENVS = 3
 _SCRIPT_RUNS = 12
 _LEAST_PART_STEPS = 2
 _MOST_PART_STEPS = 250
+_RIVALRY = "One ran alone, so look for a port, a file or a lock that they compete for. "
 _COMPARISONS = ("determinism", "packing", "replay")
 
 
@@ -47,12 +49,13 @@ class Examination:
         self._announce("Timing one env, and watching its memory")
         self._costs = costs = _costs.measure(self._subject, self._seconds * _COSTS_SHARE)
         self.findings["runs"] = Finding(
-            "ok", f"{counted(costs.steps, 'step')} with random actions, and no failure."
+            "ok",
+            f"{counted(costs.steps, 'step')} with random actions, and no failure.",
+            steps=costs.steps,
         )
         if costs.error:
             self._fail(costs.error, f"after {counted(costs.steps, 'step')}")
             self._subject.most_steps = costs.steps // 2
-        self.findings["runs"].facts["steps"] = costs.steps
         self.findings.update(_costs.findings(costs))
         self.findings["leaks"] = leaks = _leaks.check(costs.samples, self._machine.memory_left)
         if leaks.facts["bytes_per_step"]:
@@ -66,14 +69,20 @@ class Examination:
             try:
                 self._compare(script)
             except Exception as error:
-                self._fail(error, f"in a pool of {counted(script.num_envs, 'env')}")
+                self._fail(error, f"in a pool of {counted(script.num_envs, 'env')}", _RIVALRY)
                 self._skip_comparisons("it failed")
                 return
         self._recommend(self._footprint(script))
 
-    def _fail(self, error: Exception, when: str) -> None:
+    def _fail(self, error: Exception, when: str, hint: str = "") -> None:
         if self.findings["runs"].status == "ok":
-            self.findings["runs"] = failure(self._subject, error, when)
+            self.findings["runs"] = Finding(
+                "problem",
+                f"It failed {when}. {cause_of(error)}",
+                hint + advice_for(error),
+                steps=self._costs.steps,
+                **self._subject.evidence(error),
+            )
 
     def _skip_comparisons(self, reason: str, advice: str = "") -> None:
         for name in _COMPARISONS:
@@ -119,8 +128,11 @@ class Examination:
             alone = self._costs.held_after(script.steps)
             last, together = self._apart.held[-1], self._packed.held[0]
             if alone and last and together:
-                first, other = alone, last
-                packed = max(0, together - alone) // (script.num_envs - 1)
+                leaked = int((self.findings["leaks"].facts["bytes_per_step"] or 0) * script.steps)
+                first, other = first if leaked else alone, max(0, last - leaked)
+                packed = max(
+                    0, (together - first - script.num_envs * leaked) // (script.num_envs - 1)
+                )
                 self.findings["memory"] = _costs.memory(first, other, packed)
         # Five slots, and the learner's copy
         return Footprint(first, other, packed, 6 * self._costs.observation_bytes)
@@ -158,7 +170,7 @@ class Examination:
             self._time_pool,
         ).recommend()
         found.facts["idle_cores"] = idle
-        if idle is not None and idle < 0.75 * self._machine.usable_cores:
+        if found.facts["trials"] and idle is not None and idle < 0.75 * self._machine.usable_cores:
             found.status = "warning"
             found.advice += (
                 f" Other programs left only {idle:.1f} cores idle, which skews all of these times: "

@@ -58,8 +58,7 @@ def check(samples: list[Sample], memory_left: int) -> Finding:
     if memory:
         leaks.append(f"Its memory grew steadily, by {size(memory)} in {watch}.")
         leaks.append(f"That is {size(memory / steps)} a step")
-        minutes = memory_left / (memory / seconds) / 60
-        lasts = f"{minutes / 60:,.0f} hours" if minutes > 120 else f"{minutes:.2g} min"
+        lasts = duration(memory_left / (memory / seconds))
         leaks[-1] += f", and one env would use up what is left in {lasts}." if memory_left else "."
         advice.append("Unless it is a cache that fills up, set memory_limit to recycle workers.")
     if descriptors:

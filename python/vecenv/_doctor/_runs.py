@@ -35,10 +35,10 @@ class Output(NamedTuple):
 @dataclasses.dataclass
 class Run:
     start: float  # seconds
-    outputs: list[Output]
-    held: list[int | None]  # by each worker, at the end
-    faults: list[FaultError]
-    killed_pid: int | None
+    outputs: list[Output] = dataclasses.field(default_factory=list)
+    held: list[int | None] = dataclasses.field(default_factory=list)  # by each worker, at the end
+    faults: list[FaultError] = dataclasses.field(default_factory=list)
+    killed_pid: int | None = None
 
 
 def _pieces(value: Any) -> Iterator[bytes]:
@@ -83,17 +83,27 @@ class Script:
     def steps(self) -> int:
         return PARTS * self.part_steps
 
+    def _steps(self, player: Player, done: int, kills: bool) -> tuple[list[Output], int | None]:
+        """Also gives the pid that it killed."""
+        outputs, killed_pid = [], None
+        age = 0  # of the last env's episode; a kill between two would leave nothing to replay
+        for step in range(self.part_steps):
+            is_due = (step >= self.part_steps // 2 and age > 0) or step == self.part_steps - 1
+            if kills and is_due and not killed_pid and (killed_pid := player.envs.worker_pids[-1]):
+                os.kill(killed_pid, signal.SIGKILL)
+            observations, rewards, terminated, truncated, _ = player.step()
+            age = -1 if terminated[-1] or truncated[-1] else age + 1
+            flags = terminated.tobytes() + truncated.tobytes()
+            place = f"step {done + step + 1}"
+            outputs.append(Output(place, _digest(observations), rewards.tobytes(), flags))
+        return outputs, killed_pid
+
     def run(self, num_workers: int, numpy_seed: int = 0, kills: bool = False) -> Run:
-        on_fault = "restart" if kills else "raise"
+        pool = self.subject.pool(self.num_envs, num_workers, "restart" if kills else "raise")
         opened = time.monotonic()
-        with (
-            _numpy_seeded(numpy_seed),
-            self.subject.pool(self.num_envs, num_workers, on_fault) as envs,
-        ):
-            start = time.monotonic() - opened
+        with _numpy_seeded(numpy_seed), pool as envs:
+            run = Run(start=time.monotonic() - opened)
             player = Player(envs, self.steps)
-            outputs = []
-            killed_pid = None
             slowest_reset = 0.0
             for part in range(PARTS):
                 is_fatal = kills and part == PARTS - 2
@@ -106,23 +116,12 @@ class Script:
                 slowest_reset = max(slowest_reset, time.monotonic() - began)
                 done = part * self.part_steps
                 place = f"the reset after step {done}" if part else "the first reset"
-                outputs.append(Output(place, _digest(observations)))
-                for step in range(self.part_steps):
-                    if is_fatal and step == self.part_steps // 2:
-                        killed_pid = envs.worker_pids[-1]
-                        assert killed_pid, "a worker that is gone for good fails the reset"
-                        os.kill(killed_pid, signal.SIGKILL)
-                    observations, rewards, terminated, truncated, _ = player.step()
-                    outputs.append(
-                        Output(
-                            f"step {done + step + 1}",
-                            _digest(observations),
-                            rewards.tobytes(),
-                            terminated.tobytes() + truncated.tobytes(),
-                        )
-                    )
-            held = [worker.private_bytes for worker in envs.stats().workers]
-            return Run(start, outputs, held, envs.faults, killed_pid)
+                outputs, killed_pid = self._steps(player, done, is_fatal)
+                run.outputs += [Output(place, _digest(observations)), *outputs]
+                run.killed_pid = run.killed_pid or killed_pid
+            run.held = [worker.private_bytes for worker in envs.stats().workers]
+            run.faults = envs.faults
+        return run
 
 
 def difference(one: Run, other: Run) -> str | None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from vecenv._amounts import counted
+from vecenv._doctor._failures import cause_of
 from vecenv._doctor._findings import Finding
 from vecenv._doctor._runs import Run, Script, difference
-from vecenv._doctor._subject import cause_of
 
 _USE_OWN_GENERATOR = "Draw every random number from self.np_random."
 _USE_HOOKS = (

@@ -9,8 +9,9 @@ from typing import Callable, NamedTuple
 
 from vecenv import _bridge
 from vecenv._amounts import counted, size
+from vecenv._doctor._failures import cause_of
 from vecenv._doctor._findings import Finding
-from vecenv._doctor._subject import Player, Subject, cause_of
+from vecenv._doctor._subject import Player, Subject
 
 # A larger pool must be this much faster. More workers than cores must nearly pay in full.
 _PACKING_GAIN = 1.2

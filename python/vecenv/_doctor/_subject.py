@@ -6,22 +6,19 @@ import contextlib
 import functools
 import itertools
 import math
-import traceback
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from vecenv import _errors, _make, _named_envs
+from vecenv import _make, _named_envs
 from vecenv._doctor import _machine
-from vecenv._doctor._findings import Finding
+from vecenv._doctor._failures import stack_of
 from vecenv._doctor._muting import Muting
-from vecenv._pickling import RemoteTraceback
 from vecenv._vector_env import AsyncVectorEnv, Infos, Step
 
 _CLOSING_SECONDS = 3
-_TRACEBACK_LINES = 12
 
 
 class Subject:
@@ -71,7 +68,7 @@ class Subject:
     def evidence(self, error: Exception) -> dict[str, str | None]:
         """For a failure of the latest pool."""
         printed = self._muting.last_words()
-        return {"error": type(error).__name__, "stack": _stack_of(error), "printed": printed}
+        return {"error": type(error).__name__, "stack": stack_of(error), "printed": printed}
 
 
 class Player:
@@ -107,37 +104,3 @@ class Player:
         result = self.envs.step(actions)
         self._infos = result[4]
         return result
-
-
-def cause_of(error: BaseException) -> str:
-    message = error.args[0] if isinstance(error, _errors.FaultError) else str(error)
-    return f"{type(error).__name__}: {message}".rstrip(": ")
-
-
-def _stack_of(error: BaseException) -> str | None:
-    if isinstance(error, _errors.FaultError):
-        return error.stack
-    if isinstance(error.__cause__, RemoteTraceback):
-        return "\n".join(str(error.__cause__).splitlines()[-_TRACEBACK_LINES:])
-    if isinstance(error, _errors.VecEnvError):
-        return None
-    return "".join(traceback.format_tb(error.__traceback__, -1)).rstrip()
-
-
-def failure(subject: Subject, error: Exception, when: str) -> Finding:
-    if isinstance(error, (_errors.WorkerTimeoutError, _errors.WorkerFrozenError)):
-        advice = (
-            "If it is only slow, raise --timeout. If it hangs, set step_timeout and reset_timeout, "
-            "so that its worker is replaced."
-        )
-    elif isinstance(error, (_errors.WorkerOOMError, _errors.MemoryBudgetError)):
-        advice = "It needs more memory than is left here."
-    elif isinstance(error, _errors.WorkerError):
-        advice = "A pool replaces such a worker. With crash_dir, `vecenv replay` shows the crash."
-    else:
-        advice = (
-            "The actions were random ones from its action space. If a run should survive this "
-            "error, name it in restart_on."
-        )
-    summary = f"It failed {when}. {cause_of(error)}"
-    return Finding("problem", summary, advice, **subject.evidence(error))

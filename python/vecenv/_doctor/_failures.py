@@ -1,0 +1,57 @@
+"""An env's crash, hang or exception, cut down to what fits a report."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from pathlib import Path
+
+from vecenv import _errors
+from vecenv._pickling import RemoteTraceback
+
+_MOST_FRAMES = 8
+_FRAME = re.compile(r'^  File "(.*)", line (\d+),? in (.*)', re.MULTILINE)
+_NOT_THE_ENVS = (f"{Path(_errors.__file__).parent}/", "<frozen importlib")
+# What became of the doctor's own worker is of no interest.
+_AFTERMATH = re.compile(r" (Restarted|Not restarted)\b.*", re.DOTALL)
+
+
+def cause_of(error: BaseException) -> str:
+    is_fault = isinstance(error, _errors.FaultError)
+    message = _AFTERMATH.sub("", error.args[0]) if is_fault else str(error)
+    return f"{type(error).__name__}: {message}".rstrip(": ")
+
+
+def stack_of(error: BaseException) -> str | None:
+    """The innermost frame comes first. A native env's stack stays as it is."""
+    if isinstance(error, _errors.FaultError):
+        text = error.stack or ""
+    elif isinstance(error.__cause__, RemoteTraceback):
+        text = str(error.__cause__)
+    else:
+        text = "".join(traceback.format_tb(error.__traceback__))
+    frames = _FRAME.findall(text)
+    if not frames:
+        return text or None
+    lines = [
+        f"in {function} ({'/'.join(Path(file).parts[-2:])}:{line})"
+        for file, line, function in (frames if "call first" in text else reversed(frames))
+        if not file.startswith(_NOT_THE_ENVS)
+    ]
+    return "\n".join(lines[:_MOST_FRAMES]) or None
+
+
+def advice_for(error: BaseException) -> str:
+    if isinstance(error, (_errors.WorkerTimeoutError, _errors.WorkerFrozenError)):
+        return (
+            "If it is only slow, raise --timeout. If it hangs, set step_timeout and reset_timeout, "
+            "so that its worker is replaced."
+        )
+    if isinstance(error, (_errors.WorkerOOMError, _errors.MemoryBudgetError)):
+        return "It needs more memory than is left here."
+    if isinstance(error, _errors.WorkerError):
+        return "A pool replaces such a worker. With crash_dir, `vecenv replay` shows the crash."
+    return (
+        "Its actions were random ones from its action space. If a run should survive this error, "
+        "name it in restart_on."
+    )
