@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from support import is_gone, wait_until
-from vecenv._doctor import _command, _examination, _leaks
+from vecenv._doctor import _command, _examination, _leaks, _runs
 from vecenv._doctor._sizing import Footprint, Search, Trial
 
 MIB = 1 << 20
@@ -22,6 +22,9 @@ def examine(capfd, closing, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
 
     def examine(env, *flags, code=0):
+        # Only hidden state needs the wait for a checkpoint.
+        if not env.startswith("Hiding"):
+            monkeypatch.setattr(_runs, "_LONGEST_PAUSE", 0)
         name = env if "-v" in env else f"patients:{env}"
         assert _command.main([name, "--json", "--seconds", "0.5", *flags]) == code
         return json.loads(capfd.readouterr().out)
