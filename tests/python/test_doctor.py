@@ -292,3 +292,13 @@ def test_what_a_pool_really_held_stops_a_larger_one():
     found = Search(8, 1000 * MIB, Footprint(MIB, MIB, 0, 0), None, None, measure).recommend()
     assert found.facts["num_envs"] == 32 and "half of the memory" in found.advice
     assert found.facts["memory_bytes"] == pytest.approx(320 * MIB)
+
+
+def test_one_bad_timing_does_not_end_the_search():
+    hiccups = [(32, 8)]
+
+    def measure(shape):
+        return Trial(quick(shape) / (10 if shape in hiccups and hiccups.pop() else 1), None)
+
+    found = Search(8, 0, Footprint(1, 1, 1, 1), None, None, measure).recommend()
+    assert not hiccups and found.facts["num_envs"] == 512

@@ -18,7 +18,7 @@ from vecenv._doctor._subject import Subject
 _COSTS_SHARE = 0.3
 _SCRIPTS_SHARE = 0.25
 _SIZING_SHARE = 0.35
-_TRIAL_SHARE = 0.06
+_TRIAL_SHARE = 0.04
 _LOAD_SHARE = 0.02
 # What a slow env may take beyond --seconds, so that its results are still compared.
 _OVERTIME = 45

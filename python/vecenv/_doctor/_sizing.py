@@ -86,8 +86,8 @@ class Search:
         """The other half is the learner's."""
         return self.footprint.of(shape) <= (self.memory_left / 2 or math.inf)
 
-    def _obstacle(self, shape: Shape) -> str | None:
-        """None once the shape has its rate."""
+    def _try(self, shape: Shape) -> str | None:
+        """Times the shape, or says what stood in the way."""
         if shape.num_envs > 1 and not self._fits(shape):
             return "would take over half of the memory that is left"
         try:
@@ -98,15 +98,19 @@ class Search:
             return trial
         if trial.held:
             self.footprint = self.footprint.fitted_to(shape, trial.held)
-        self.rates[shape], self.sizes[shape] = trial.rate, self.footprint.of(shape)
+        self.rates[shape] = max(trial.rate, self.rates.get(shape, 0))
+        self.sizes[shape] = self.footprint.of(shape)
         return None
 
     def _climb(self, best: Shape, larger: list[Shape], gain: float) -> tuple[Shape, str]:
         """The last shape that gained enough, and why the next is not it."""
         for shape in larger:
             name = f"{shape.num_envs:,} envs in {counted(shape.num_workers, 'worker')}"
-            if obstacle := self._obstacle(shape):
+            if obstacle := self._try(shape):
                 return best, f"{name} {obstacle}."
+            # One hiccup of the machine must not end the climb, so the better of two counts.
+            if self.rates[shape] < gain * self.rates[best]:
+                self._try(shape)
             ratio = self.rates[shape] / self.rates[best]
             if ratio < gain:
                 return best, f"{name} were {ratio:.2f} times as fast."
@@ -138,7 +142,7 @@ class Search:
             f"workers, though there are {self.cores} cores."
         )
         reasons = [basis]
-        if obstacle := self._obstacle(best):
+        if obstacle := self._try(best):
             return best, [*reasons, f"This rests on cores and memory alone: the pool {obstacle}."]
         if self.against_packing:
             reasons.append(f"An env to a worker, since {self.against_packing}.")
