@@ -24,7 +24,6 @@ from support import (
     counters,
     kill_worker,
     once,
-    segfault,
     wait_until,
 )
 
@@ -233,13 +232,6 @@ def test_a_request_past_the_servers_limit_is_refused_before_it_is_sent(serve, co
     with pytest.raises(ValueError, match="--max-message"):
         envs.set_attr("kept", bytes(100_000))
     assert envs.step(ZEROS)[1].all()
-
-
-def test_a_repeated_crash_does_not_point_to_crash_records(serve, connect):
-    envs = connect(serve(as_served([lambda: Counter(step=segfault)])), 1)
-    envs.reset()
-    assert envs.step([0])[3].all()
-    assert "died again" in str(envs.faults[-1]) and "crash_dir" not in str(envs.faults[-1])
 
 
 class Hoarder(Counter):

@@ -245,8 +245,9 @@ def test_closing_does_not_wait_for_a_replay(make):
 def test_a_call_that_kills_twice_raises(make):
     envs = make(counters(poke=segfault), num_workers=2)
     last, _ = envs.reset(seed=0)
-    with pytest.raises(vecenv.WorkerCrashError, match="crash_dir"):
+    with pytest.raises(vecenv.WorkerCrashError) as caught:
         envs.call("poke")
+    assert ("crash_dir" in str(caught.value)) != isinstance(envs, vecenv.RemoteVectorEnv)
     assert_only_env_2_was_truncated(envs, last, "died again")
 
 
