@@ -25,6 +25,7 @@ static bool find(void *library, const char *name, void *function)
     return address != NULL;
 }
 
+/* Some drivers of the 535 series fill a larger struct in the _v3 lists, and others lack them. */
 static void load(void)
 {
     void *library = dlopen("libnvidia-ml.so.1", RTLD_NOW);
@@ -32,8 +33,8 @@ static void load(void)
         library && find(library, "nvmlInit_v2", (void *)&nvml.init) &&
         find(library, "nvmlDeviceGetCount_v2", (void *)&nvml.count_devices) &&
         find(library, "nvmlDeviceGetHandleByIndex_v2", (void *)&nvml.get_device) &&
-        find(library, "nvmlDeviceGetComputeRunningProcesses_v3", (void *)&nvml.lists[0]) &&
-        find(library, "nvmlDeviceGetGraphicsRunningProcesses_v3", (void *)&nvml.lists[1]) &&
+        find(library, "nvmlDeviceGetComputeRunningProcesses_v2", (void *)&nvml.lists[0]) &&
+        find(library, "nvmlDeviceGetGraphicsRunningProcesses_v2", (void *)&nvml.lists[1]) &&
         nvml.init() == NVML_SUCCESS;
 }
 

@@ -41,12 +41,12 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, char **device)
     return 0;
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(const char *device, unsigned *count, process *out)
+int nvmlDeviceGetComputeRunningProcesses_v2(const char *device, unsigned *count, process *out)
 {
     return list(device, 'C', count, out);
 }
 
-int nvmlDeviceGetGraphicsRunningProcesses_v3(const char *device, unsigned *count, process *out)
+int nvmlDeviceGetGraphicsRunningProcesses_v2(const char *device, unsigned *count, process *out)
 {
     return list(device, 'G', count, out);
 }
