@@ -23,6 +23,7 @@ static const metric of_pools[] = {
     {"pool_env_seconds_total", "env_seconds", "Time spent on the average worker's envs"},
     {"pool_slowest_seconds_total", "slowest_seconds", "Time spent waiting for the slowest worker"},
     {"pool_transport_seconds_total", "transport_seconds", "Time spent on transport and switching"},
+    {"pool_waiting_seconds", "waiting_seconds", "Time spent so far on the batch under way"},
     {"pool_quiet_seconds", "quiet_seconds", "Time since a batch was last finished"},
 };
 static const metric of_workers[] = {

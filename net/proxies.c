@@ -4,6 +4,7 @@
 
 #include "net/gateway.h"
 #include "net/rows.h"
+#include "runtime/children.h"
 #include "runtime/past.h"
 
 enum { ROOM_FOR_AN_ITEM = 1024, ROOM_FOR_A_FORM = 128 };
@@ -22,6 +23,7 @@ bool proxies_make(gateway *self)
         return false;
     }
     self->hall = (shared_hall *)self->control.base;
+    self->hall->faults.writer = own_pid();
     share *own = self->shares;
     for (uint32_t i = 0; i < workers; i++) {
         own += i == own->first_worker + own->worker_count;

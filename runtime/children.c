@@ -83,6 +83,15 @@ double process_cpu_seconds(pid_t pid)
            (double)sysconf(_SC_CLK_TCK);
 }
 
+turns process_turns(pid_t pid)
+{
+    char content[STAT_SIZE];
+    read_text(content, sizeof content, "/proc/%d/schedstat", (int)pid);
+    char *rest;
+    double running = (double)strtoull(content, &rest, 10);
+    return (turns){running * 1e-9, (double)strtoull(rest, NULL, 10) * 1e-9};
+}
+
 bool process_is_being_killed(pid_t pid)
 {
     char content[4096];

@@ -17,6 +17,13 @@ pid_t own_pid(void);
 char process_state(pid_t pid);
 double process_cpu_seconds(pid_t pid);
 
+/* Seconds that its main thread has been on a core, and waiting for one. 0 where unknown. */
+typedef struct turns {
+    double running;
+    double queued;
+} turns;
+turns process_turns(pid_t pid);
+
 /* The number of its first descriptor whose path contains `part`, or -1. */
 int process_descriptor(pid_t pid, const char *part);
 bool process_is_being_killed(pid_t pid);

@@ -411,7 +411,7 @@ static void free_tables(vecenv_pool *pool)
         free(pool->parts[part]);
     }
     faults_free(pool);
-    watcher_free(pool->watcher);
+    vecenv_unwatch(pool->watcher);
     free(pool->links);
     free(pool->states);
     free(pool->selected);

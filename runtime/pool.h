@@ -429,10 +429,6 @@ void event_from_notice(vecenv_pool *pool, const worker_link *link, const notice 
                        vecenv_bytes stack);
 void event_recycled(vecenv_pool *pool, const worker_link *link);
 
-/* watcher.c */
-
-void watcher_free(vecenv_watcher *self);
-
 /* fault.c */
 
 /* "worker 3 (pid 4121, env 3)" and " in step 12, at env 3" */

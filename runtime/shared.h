@@ -22,7 +22,7 @@ enum { HALL_SIZE = SEGMENT_ALIGNMENT, NO_ENV = -1 };
 
 typedef struct shared_hall {
     /* Written once by the learner, for a process that finds the segment and wants its counters. */
-    char release[16]; /* first in every release */
+    char release[VECENV_RELEASE_SIZE]; /* first in every release */
     char env[64];
     uint32_t role;
     uint32_t cores;

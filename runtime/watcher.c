@@ -22,7 +22,8 @@ typedef struct scale {
 } scale;
 
 struct vecenv_watcher {
-    mapping control;
+    mapping control; /* another process's only during a reading, or it would outlive its pool */
+    ino_t inode;
     pid_t supervisor;
     uint32_t num_envs;
     uint32_t num_workers;
@@ -35,57 +36,61 @@ static vecenv_watcher *watcher_for(mapping control, pid_t supervisor, uint32_t n
 {
     vecenv_watcher *self = calloc(1, sizeof *self + num_workers * sizeof(scale));
     if (self) {
-        *self = (vecenv_watcher){control, supervisor, num_envs, num_workers, {0}};
+        *self = (vecenv_watcher){control, 0, supervisor, num_envs, num_workers, {0}};
     }
     return self;
 }
 
-static vecenv_watcher *attach(int segment, pid_t supervisor)
-{
-    shared_hall hall;
-    struct stat file;
-    if (fstat(segment, &file) != 0 || file.st_uid != geteuid() ||
-        pread(segment, &hall, sizeof hall, 0) != sizeof hall ||
-        strncmp(hall.release, VECENV_VERSION, sizeof hall.release) != 0 || hall.num_workers == 0 ||
-        hall.num_workers > VECENV_MAX_WORKERS || hall.num_envs < hall.num_workers) {
-        return NULL;
-    }
-    size_t size = channel_offset(hall.num_workers, hall.num_workers);
-    mapping control;
-    if ((size_t)file.st_size < size || segment_map_to_read(segment, size, &control) != 0) {
-        return NULL;
-    }
-    vecenv_watcher *self = watcher_for(control, supervisor, hall.num_envs, hall.num_workers);
-    if (!self) {
-        segment_unmap(&control);
-    }
-    return self;
-}
-
-vecenv_watcher *vecenv_watch(pid_t supervisor)
+/* -1 unless it is this user's. */
+static int open_segment(pid_t supervisor, struct stat *file)
 {
     int number = process_descriptor(supervisor, "/memfd:" SEGMENT_LABEL " ");
     number = number >= 0 ? number : process_descriptor(supervisor, "/dev/shm/" SEGMENT_LABEL ".");
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/fd/%d", (int)supervisor, number);
-    int segment = open(path, O_RDONLY | O_CLOEXEC);
-    vecenv_watcher *self = segment < 0 ? NULL : attach(segment, supervisor);
+    int segment = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (segment >= 0 && (fstat(segment, file) != 0 || file->st_uid != geteuid())) {
+        descriptor_close(&segment);
+    }
+    return segment;
+}
+
+vecenv_watcher *vecenv_watch(pid_t supervisor, char release[VECENV_RELEASE_SIZE])
+{
+    shared_hall hall = {0};
+    struct stat file = {0};
+    int segment = open_segment(supervisor, &file);
+    bool is_whole = segment >= 0 && pread(segment, &hall, sizeof hall, 0) == sizeof hall;
     descriptor_close(&segment);
+    snprintf(release, VECENV_RELEASE_SIZE, "%.*s", VECENV_RELEASE_SIZE - 1, hall.release);
+    if (!is_whole || strcmp(release, VECENV_VERSION) != 0 || hall.num_workers == 0 ||
+        hall.num_workers > VECENV_MAX_WORKERS || hall.num_envs < hall.num_workers) {
+        return NULL;
+    }
+    vecenv_watcher *self = watcher_for((mapping){0}, supervisor, hall.num_envs, hall.num_workers);
+    if (self) {
+        self->inode = file.st_ino;
+    }
     return self;
 }
 
-void watcher_free(vecenv_watcher *self)
+static bool map_control(vecenv_watcher *self)
+{
+    struct stat file;
+    int segment = open_segment(self->supervisor, &file);
+    size_t size = channel_offset(self->num_workers, self->num_workers);
+    bool is_mapped = segment >= 0 && file.st_ino == self->inode && (size_t)file.st_size >= size &&
+                     segment_map_to_read(segment, size, &self->control) == 0;
+    descriptor_close(&segment);
+    return is_mapped;
+}
+
+void vecenv_unwatch(vecenv_watcher *self)
 {
     if (self) {
         vecenv_buffer_free(&self->descendants);
     }
     free(self);
-}
-
-void vecenv_unwatch(vecenv_watcher *self)
-{
-    segment_unmap(&self->control);
-    watcher_free(self);
 }
 
 vecenv_watcher *vecenv_own_watcher(vecenv_pool *pool)
@@ -117,6 +122,7 @@ static void add_costs(vecenv_watcher *self, scale *own, const seat_board *seat, 
     map_integer(map, "private_bytes", (int64_t)memory_estimate(own->last, anonymous));
     map_integer(map, "anonymous_bytes", (int64_t)anonymous);
     map_real(map, "cpu_seconds", process_cpu_seconds(seat->pid));
+    map_real(map, "queued_seconds", process_turns(seat->pid).queued);
     if (seat->settled_at > 0 && now - seat->settled_at >= shortest_trend) {
         map_real(map, "memory_growth",
                  ((double)anonymous - (double)seat->settled_anonymous) / (now - seat->settled_at));
@@ -130,10 +136,19 @@ static void add_costs(vecenv_watcher *self, scale *own, const seat_board *seat, 
     }
 }
 
-static const char *state_of(const shared_channel *channel, const seat_board *seat)
+static bool is_stopped(pid_t pid)
+{
+    char state = process_state(pid);
+    return state == 'T' || state == 't';
+}
+
+static const char *state_of(const shared_channel *channel, const seat_board *seat, bool may_look)
 {
     if (seat->pid <= 0) {
         return seat->is_given_up ? "gone" : "down";
+    }
+    if (may_look && is_stopped(seat->pid)) {
+        return "stopped";
     }
     const shared_status *status = &channel->status;
     return vecenv_phase_name(atomic_load(&status->replaying) ? VECENV_PHASE_REPLAY
@@ -151,7 +166,7 @@ static void add_worker(vecenv_watcher *self, uint32_t index, gpu_census *gpus, c
     map_integer(map, "first_env", first_env);
     map_integer(map, "env_count",
                 first_env_of(index + 1, self->num_workers, self->num_envs) - first_env);
-    map_string(map, "state", state_of(channel, &seat));
+    map_string(map, "state", state_of(channel, &seat, gpus != NULL));
     map_real(map, "state_seconds", seat.stuck);
     map_integer(map, "restarts", seat.starts > 0 ? seat.starts - 1 : 0);
     map_integer(map, "steps", (int64_t)counts->steps);
@@ -184,28 +199,31 @@ static void add_faults(const fault_board *board, double now, container map)
         map_integer(fault, "worker", death->worker);
         map_integer(fault, "pid", death->pid);
         map_integer(fault, "signal", death->signal);
-        map_integer(fault, "exit_code", death->exit_code);
+        map_integer(fault, "exit_code", death->cause == CAUSE_NO_FORK ? -1 : death->exit_code);
         map_string(fault, "phase", vecenv_phase_name((vecenv_phase)death->phase));
     }
 }
 
-/* A wait that has yet to end counts as the envs' work. */
-static void add_times(const pool_tally *counts, double now, container map)
+/* The wait for the batch under way has no cause yet. It is kept apart, so that the sums only grow.
+ */
+static void add_times(const pool_tally *counts, double now, bool is_learner_stopped, container map)
 {
-    double open = counts->entered > 0 ? later(now - counts->entered, 0) : 0;
-    double seconds = counts->began > 0 ? now - counts->began : 0;
-    double env = counts->env + counts->unsettled;
-    map_real(map, "seconds", seconds);
-    map_real(map, "quiet_seconds", counts->began > 0 ? now - counts->moved_at : 0);
+    double own_until = counts->entered > 0 && !is_learner_stopped ? counts->entered : now;
+    double settled = counts->inside - counts->unsettled;
+    bool has_begun = counts->began > 0;
+    map_real(map, "seconds", has_begun ? now - counts->began : 0);
+    map_real(map, "quiet_seconds", has_begun ? now - counts->moved_at : 0);
+    map_real(map, "waiting_seconds", counts->unsettled + later(now - own_until, 0));
     map_integer(map, "steps", (int64_t)counts->steps);
-    map_real(map, "learner_seconds", later(seconds - counts->inside - open, 0));
-    map_real(map, "env_seconds", env + open);
+    map_real(map, "learner_seconds",
+             has_begun ? later(own_until - counts->began - counts->inside, 0) : 0);
+    map_real(map, "env_seconds", counts->env);
     map_real(map, "slowest_seconds", counts->slowest);
-    map_real(map, "transport_seconds", later(counts->inside - env - counts->slowest, 0));
+    map_real(map, "transport_seconds", later(settled - counts->env - counts->slowest, 0));
     map_real(map, "reset_seconds", counts->resets);
 }
 
-void vecenv_read_counters(vecenv_watcher *self, bool with_costs, vecenv_buffer *out)
+static void add_pool(vecenv_watcher *self, bool with_costs, vecenv_buffer *out)
 {
     const shared_hall *hall = (const shared_hall *)self->control.base;
     pool_tally counts = hall->tally;
@@ -222,15 +240,33 @@ void vecenv_read_counters(vecenv_watcher *self, bool with_costs, vecenv_buffer *
     map_integer(map, "num_workers", self->num_workers);
     map_integer(map, "batch_size", hall->batch_size);
     map_integer(map, "cores", hall->cores);
-    add_times(&counts, now, map);
     add_faults(&hall->faults, now, map);
 
-    /* From another machine or another namespace of pids, they would name strangers. */
-    bool knows_pids = hall->role != ROLE_CLIENT && hall->faults.writer == self->supervisor;
+    /* From another namespace of pids or another machine, they would name strangers. */
+    bool knows_learner = with_costs && hall->faults.writer == self->supervisor;
+    bool knows_workers = knows_learner && hall->role != ROLE_CLIENT;
+    bool is_learner_stopped = knows_learner && is_stopped(hall->learner);
+    add_times(&counts, now, is_learner_stopped, map);
+    map_integer(map, "is_learner_stopped", is_learner_stopped);
+    map_real(map, "learner_cpu_seconds", knows_learner ? process_turns(hall->learner).running : 0);
+
     gpu_census gpus = {0};
     container workers = list_begin(map_add(map, "workers"));
     for (uint32_t i = 0; i < self->num_workers; i++) {
-        add_worker(self, i, with_costs && knows_pids ? &gpus : NULL, map_begin(list_add(workers)));
+        add_worker(self, i, knows_workers ? &gpus : NULL, map_begin(list_add(workers)));
     }
     vecenv_buffer_free(&gpus.processes);
+}
+
+bool vecenv_read_counters(vecenv_watcher *self, bool with_costs, vecenv_buffer *out)
+{
+    bool is_own = self->control.base != NULL;
+    if (!is_own && !map_control(self)) {
+        return false;
+    }
+    add_pool(self, with_costs, out);
+    if (!is_own) {
+        segment_unmap(&self->control);
+    }
+    return true;
 }

@@ -63,12 +63,17 @@ typedef struct vecenv_watcher vecenv_watcher;
 /* It belongs to the pool. NULL while that has no shared memory. */
 vecenv_watcher *vecenv_own_watcher(vecenv_pool *pool);
 
-/* Read-only. NULL unless that process is a supervisor or a gateway of this user and release. */
-vecenv_watcher *vecenv_watch(pid_t supervisor);
+enum { VECENV_RELEASE_SIZE = 16 };
+
+/* Read-only, and holds nothing of the pool between readings. NULL unless that process is a
+ * supervisor or a gateway of this user and release. `release` gets the pool's, or "" if there is
+ * none. */
+vecenv_watcher *vecenv_watch(pid_t supervisor, char release[VECENV_RELEASE_SIZE]);
 void vecenv_unwatch(vecenv_watcher *self);
 
-/* Writes a map; see runtime/watcher.c. The costs are the workers' memory and CPU time. */
-void vecenv_read_counters(vecenv_watcher *self, bool with_costs, vecenv_buffer *out);
+/* Writes a map; see runtime/watcher.c. The costs are the workers' memory and CPU time. False once
+ * another process's pool has ended. */
+bool vecenv_read_counters(vecenv_watcher *self, bool with_costs, vecenv_buffer *out);
 
 /* A loan is a batch's observations, in memory that stays as it is until the loan is returned. The
  * borrower may write to it, fork, and close the pool. */

@@ -5,11 +5,10 @@
 
 static PyObject *read_counters(vecenv_watcher *watcher, bool with_costs)
 {
-    if (!watcher) {
+    vecenv_buffer out = {0};
+    if (!watcher || !vecenv_read_counters(watcher, with_costs, &out)) {
         return new_reference(Py_None);
     }
-    vecenv_buffer out = {0};
-    vecenv_read_counters(watcher, with_costs, &out);
     PyObject *counters = out.failed ? PyErr_NoMemory() : decode((vecenv_bytes){out.data, out.size});
     vecenv_buffer_free(&out);
     return counters;
@@ -26,13 +25,20 @@ static void unwatch(PyObject *capsule)
     vecenv_unwatch(PyCapsule_GetPointer(capsule, WATCHER_NAME));
 }
 
-/* None if that process holds no pool that this one may read. */
+/* None if that process holds no pool that this one may read; the release, as bytes, of a pool that
+ * has another. */
 EXPORT PyObject *bridge_watch(PyObject *supervisor)
 {
-    vecenv_watcher *watcher = vecenv_watch((pid_t)PyLong_AsLong(supervisor));
-    return watcher ? PyCapsule_New(watcher, WATCHER_NAME, unwatch) : new_reference(Py_None);
+    char release[VECENV_RELEASE_SIZE];
+    vecenv_watcher *watcher = vecenv_watch((pid_t)PyLong_AsLong(supervisor), release);
+    if (watcher) {
+        return PyCapsule_New(watcher, WATCHER_NAME, unwatch);
+    }
+    bool is_other = *release && strcmp(release, VECENV_VERSION) != 0;
+    return is_other ? PyBytes_FromString(release) : new_reference(Py_None);
 }
 
+/* None once the pool has ended. */
 EXPORT PyObject *bridge_watched_counters(PyObject *capsule)
 {
     return read_counters(PyCapsule_GetPointer(capsule, WATCHER_NAME), true);

@@ -15,7 +15,7 @@ Counters = dict[str, Any]
 _BUCKETS = np.arange(256)
 _BUCKET_MIDDLES = np.ldexp(1 + (_BUCKETS % 8 + 0.5) / 8, _BUCKETS // 8 - 23)
 _POOLS_SUMS = (
-    *("seconds", "steps", "faults", "reset_seconds"),
+    *("seconds", "steps", "faults", "reset_seconds", "learner_cpu_seconds"),
     *("learner_seconds", "env_seconds", "slowest_seconds", "transport_seconds"),
 )
 _WORKERS_SUMS = ("steps", "resets", "busy_seconds", "reset_seconds", "delay_seconds", "step_times")
@@ -97,6 +97,7 @@ def _worker_between(now: Counters, before: Counters, seconds: float) -> Counters
     own = {**now, **{name: now[name] - before[name] for name in _WORKERS_SUMS}}
     if now["pid"] == before["pid"] and "cpu_seconds" in now and "cpu_seconds" in before:
         own["cpu_seconds"] -= before["cpu_seconds"]
+        own["queued_seconds"] -= before["queued_seconds"]
         if seconds > 0:
             own["memory_growth"] = (now["anonymous_bytes"] - before["anonymous_bytes"]) / seconds
     return own
@@ -154,6 +155,8 @@ def stats_from(counters: Counters, since: Stats | None = None) -> Stats:
         isinstance(since, Stats) and since._counters["supervisor"] == counters["supervisor"]
     ):
         raise ValueError("`since` must be what an earlier `stats()` of these same envs returned.")
+    # Until a batch is finished, the wait for it counts as the envs' work.
+    counters = {**counters, "env_seconds": counters["env_seconds"] + counters["waiting_seconds"]}
     span = counters if since is None else _between(counters, since._counters)
     shares = _shares(span)
     bottleneck, verdict = _verdict.judge(span, shares)

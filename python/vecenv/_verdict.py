@@ -7,10 +7,14 @@ from typing import Any
 Counters = dict[str, Any]
 Verdict = tuple[str, str]
 
-# Quiet for this long, and for several of its usual batches, a pool has stopped.
-_QUIET_SECONDS = 5
-_QUIET_BATCHES = 10
+# A worker is stuck after this long, and after several of its pool's usual batches.
+_STUCK_SECONDS = 5
+_STUCK_BATCHES = 10
+# A learner may learn for this long between two rollouts, and still be taken to be at work.
+_LEARNING_SECONDS = 60
 _MUCH = 0.25
+# Between such steps, a switch of process leaves cold caches, which pass for the env's own work.
+_SHORT_STEP = 250e-6
 
 
 def _named(span: Counters, index: int) -> str:
@@ -24,19 +28,53 @@ def _most(span: Counters, name: str) -> int:
     return max(range(len(workers)), key=lambda index: workers[index][name])
 
 
+def _held_for(span: Counters, own: Counters) -> float:
+    """A client cannot see its workers' clocks, only its own wait."""
+    is_timed = span["role"] != "client" and own["pid"]
+    return float(own["state_seconds"] if is_timed else span["waiting_seconds"])
+
+
+def _holdup(span: Counters, patience: float) -> Verdict | None:
+    workers = span["workers"]
+    # While the others go on, a long reset or start is what first-ready stepping is there for.
+    is_still = span["quiet_seconds"] > patience or span["seconds"] == 0
+    held = {
+        index: seconds
+        for index, own in enumerate(workers)
+        if own["state"] in ("step", "stopped") or (is_still and own["state"] != "idle")
+        if (seconds := _held_for(span, own)) > patience
+    }
+    if not held:
+        return None
+    index = max(held, key=held.__getitem__)
+    state, name = workers[index]["state"], _named(span, index).capitalize()
+    if state == "stopped":
+        return "stuck", f"{name} is stopped by a signal or a debugger; let it continue."
+    if state not in ("step", "reset", "call"):
+        return None
+    if state == "call":
+        advice = "look at that method"
+    elif span["role"] == "local":
+        advice = f"set {state}_timeout to replace it"
+    else:
+        advice = f"the server's --{state}-timeout would replace it"
+    return "stuck", f"{name} has been in a {state} for {held[index]:.0f} s; {advice}."
+
+
 def _standstill(span: Counters) -> Verdict:
-    workers, quiet = span["workers"], span["quiet_seconds"]
-    busy = [index for index, own in enumerate(workers) if own["state"] != "idle"]
-    if busy:
-        index = max(busy, key=lambda index: workers[index]["state_seconds"])
-        state, name = workers[index]["state"], _named(span, index)
-        if state in ("down", "gone", "start", "replay"):
+    states = [own["state"] for own in span["workers"]]
+    if "gone" in states:
+        name = _named(span, states.index("gone")).capitalize()
+        return "stuck", f"{name} is gone for good; the log says why."
+    for index, state in enumerate(states):
+        if state in ("down", "start", "replay"):
+            name = _named(span, index)
             return "start", f"It is waiting for {name} to start; if that goes on, see the log."
-        advice = "look at that method" if state == "call" else f"set {state}_timeout to replace it"
-        return "stuck", f"Nothing has finished for {quiet:.0f} s: {name} is in a {state}; {advice}."
+    if set(states) != {"idle"}:
+        return "unknown", "The envs are at work, but no step has finished in this time."
     if span["seconds"] == 0:
         return "idle", "Nothing has been stepped yet."
-    caller = "client" if span["role"] == "served" else "learner"
+    caller, quiet = "client" if span["role"] == "served" else "learner", span["quiet_seconds"]
     return "idle", f"The envs are idle, and for {quiet:.0f} s it has been the {caller}'s turn."
 
 
@@ -46,10 +84,22 @@ def _learner(span: Counters, share: float) -> str:
             f"The client and the network take {share:.0%} of the time, so more envs a batch will "
             "help, and more workers will not."
         )
-    return (
-        f"The learner takes {share:.0%} of the time, so faster envs will gain little; speed it up, "
-        "or overlap it with the envs through step_async or batch_size."
-    )
+    if span["quiet_seconds"] > _LEARNING_SECONDS:
+        return (
+            f"The learner takes {share:.0%} of the time, and has not stepped for "
+            f"{span['quiet_seconds']:.0f} s; if that is unusual, look at its stack."
+        )
+    if span["batch_size"] < span["num_envs"]:
+        advice = "or raise batch_size"
+    else:
+        advice = "or overlap it with the envs through step_async or batch_size"
+    return f"The learner takes {share:.0%} of the time; speed it up, {advice}."
+
+
+def _lost_to_others(span: Counters) -> float:
+    """The share of the time in which the average worker waited for a core that a stranger held."""
+    queued = sum(own.get("queued_seconds", 0) for own in span["workers"])
+    return float((queued - span["learner_cpu_seconds"]) / span["num_workers"] / span["seconds"])
 
 
 def _straggler(span: Counters, share: float) -> str:
@@ -71,10 +121,14 @@ def _envs(span: Counters, share: float) -> str:
 
 
 def _transport(span: Counters, share: float) -> str:
-    subject = "The network and transport take" if span["role"] == "client" else "Transport takes"
+    if span["role"] == "client":
+        return (
+            f"The network, and any wait for a server's cores, take {share:.0%} of the time; use "
+            "more envs on no more workers than cores, or make observations and infos smaller."
+        )
     return (
-        f"{subject} {share:.0%} of the time; give each worker more envs, or make observations and "
-        "infos smaller."
+        f"Transport takes {share:.0%} of the time; give each worker more envs, or make "
+        "observations and infos smaller."
     )
 
 
@@ -82,12 +136,20 @@ def judge(span: Counters, shares: dict[str, float]) -> Verdict:
     """Returns the bottleneck's name, and the sentence."""
     quiet = span["quiet_seconds"]
     batches = span["steps"] / span["num_envs"]
-    if batches == 0 or quiet > max(
-        _QUIET_SECONDS, _QUIET_BATCHES * (span["seconds"] - quiet) / batches
-    ):
+    usual = (span["seconds"] - quiet) / max(batches, 1) if batches else 0
+    patience = max(_STUCK_SECONDS, _STUCK_BATCHES * usual)
+    if span["is_learner_stopped"]:
+        program = "server" if span["role"] == "served" else "learner"
+        return "idle", f"The {program} is stopped by a signal or a debugger; let it continue."
+    if holdup := _holdup(span, patience):
+        return holdup
+    is_idle = all(own["state"] == "idle" for own in span["workers"])
+    if batches == 0 or (span["waiting_seconds"] > patience and not is_idle):
         return _standstill(span)
     if shares["learner"] >= 0.5:
         return "learner", _learner(span, shares["learner"])
+    if is_idle and quiet > max(patience, _LEARNING_SECONDS):
+        return _standstill(span)
     resets = min(span["reset_seconds"] / span["seconds"], 1)
     if resets >= max(_MUCH, (shares["env"] + shares["slowest"]) / 2):
         is_lock_step = span["batch_size"] == span["num_envs"] and span["num_workers"] > 1
@@ -99,6 +161,12 @@ def judge(span: Counters, shares: dict[str, float]) -> Verdict:
             f"{span['num_workers']} workers take turns on {span['cores']} cores, which costs "
             f'{shares["transport"]:.0%} of the time; pack the envs with num_workers="auto".'
         )
+    lost = min(_lost_to_others(span), shares["env"] + shares["slowest"] + shares["transport"])
+    if not is_crowded and lost >= _MUCH:
+        return "cores", (
+            f"The workers wait for a core {lost:.0%} of the time; other programs or threads are "
+            "using their cores, so stop those, or move them with taskset."
+        )
     largest = max(shares, key=shares.__getitem__)
     if shares["slowest"] >= _MUCH and largest in ("slowest", "env"):
         return "straggler", _straggler(span, shares["slowest"])
@@ -106,4 +174,11 @@ def judge(span: Counters, shares: dict[str, float]) -> Verdict:
         return "learner", _learner(span, shares["learner"])
     if largest == "transport":
         return "transport", _transport(span, shares["transport"])
+    busy = sum(own["busy_seconds"] for own in span["workers"])
+    is_short = busy < _SHORT_STEP * batches * span["num_workers"]
+    if is_crowded and is_short and span["batch_size"] == span["num_envs"]:
+        return "workers", (
+            f"{span['num_workers']} workers take turns on {span['cores']} cores, which slows steps "
+            'as short as these; pack the envs with num_workers="auto".'
+        )
     return "envs", _envs(span, shares["env"])

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import signal
 import socket
 import subprocess
 import threading
@@ -29,6 +30,7 @@ from support import (
     start_script,
     wait_until,
 )
+from vecenv import _stats, _verdict
 
 
 def nap(seconds):
@@ -81,14 +83,100 @@ def test_slow_resets(make, mode):
     assert stats.workers[0].reset_mean >= 0.1 > stats.workers[0].step_p99
 
 
-def test_too_many_workers(closing):
+@pytest.fixture
+def one_core():
     everywhere = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(everywhere)])
-    try:
-        stats = stats_of(closing(vecenv.make_vec(NATIVE, 48, num_workers=48)), 500)
-    finally:
-        os.sched_setaffinity(0, everywhere)
+    yield
+    os.sched_setaffinity(0, everywhere)
+
+
+def test_too_many_workers(closing, one_core):
+    stats = stats_of(closing(vecenv.make_vec(NATIVE, 48, num_workers=48)), 500)
     assert stats.bottleneck == "workers" and "48 workers" in stats.verdict
+
+
+def verdict_with(envs, **changes):
+    return _stats.stats_from({**envs._pool.counters(), **changes})
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="the kernel does not tell")
+def test_cores_that_another_program_uses(make, one_core):
+    envs = make(lambda: Counter(step=lambda: sum(range(500_000))), 1)
+    with subprocess.Popen(["sh", "-c", "while :; do :; done"]) as hog:
+        try:
+            stats = stats_of(envs, 30)
+        finally:
+            hog.kill()
+    assert stats.bottleneck == "cores" and "other programs" in stats.verdict
+    queued = envs._pool.counters()["workers"][0]["queued_seconds"]
+    assert verdict_with(envs, learner_cpu_seconds=queued).bottleneck != "cores"
+
+
+@pytest.mark.parametrize(
+    ("learning", "stepping", "bottleneck", "words"),
+    [
+        (8, 2, "learner", "speed it up"),
+        (8, 20, "envs", "own work"),
+        (100, 2, "learner", "has not stepped for 100 s"),
+        (100, 500, "idle", "for 100 s"),
+    ],
+)
+def test_the_verdict_right_after_a_long_update(make, learning, stepping, bottleneck, words):
+    envs = make(Counter, 1)
+    stats_of(envs, 1)
+    times = {"seconds": learning + stepping, "learner_seconds": learning, "env_seconds": stepping}
+    counters = {**envs._pool.counters(), **times, "quiet_seconds": learning, "steps": 2048}
+    stats = _stats.stats_from(counters)
+    assert stats.bottleneck == bottleneck and words in stats.verdict
+    counters["workers"][0].update(state="step", state_seconds=0.0)
+    assert _stats.stats_from(counters).bottleneck in ("learner", "envs")
+
+
+@pytest.mark.parametrize(("step", "bottleneck"), [(50e-6, "workers"), (2e-3, "envs")])
+def test_short_steps_on_crowded_cores_should_be_packed(make, step, bottleneck):
+    envs = make(Counter)
+    stats_of(envs, 1)
+    workers = [{**own, "busy_seconds": step} for own in envs._pool.counters()["workers"]]
+    others = ("learner", "slowest", "transport", "reset", "quiet")
+    times = {f"{name}_seconds": 0 for name in others} | {"env_seconds": 4 * step}
+    stats = verdict_with(envs, workers=workers, cores=1, seconds=4 * step, **times)
+    assert stats.bottleneck == bottleneck
+
+
+def test_a_first_ready_learner_is_not_told_to_become_one(make):
+    envs = make(Counter, batch_size=2)
+    envs.async_reset()
+    for _ in range(5):
+        envs.send([0, 0], envs.recv()[4]["env_id"])
+        time.sleep(0.05)
+    assert envs.stats().verdict.endswith("speed it up, or raise batch_size.")
+
+
+def test_a_stuck_env_is_named_while_the_others_go_on(make, monkeypatch):
+    monkeypatch.setattr(_verdict, "_STUCK_SECONDS", 0.2)
+    envs = make(counters(step=lambda: block_until("go")), batch_size=1)
+    envs.async_reset()
+
+    def is_named():
+        envs.send([0], envs.recv()[4]["env_id"])
+        return envs.stats().verdict.startswith("Worker 2 (env 2) has been in a step")
+
+    assert wait_until(is_named, 20)
+    Path("go").touch()
+
+
+def test_a_stopped_worker_is_not_blamed_on_the_learner(make, monkeypatch):
+    monkeypatch.setattr(_verdict, "_STUCK_SECONDS", 0.2)
+    envs = make(Counter)
+    stats_of(envs, 3)
+    pid = envs.worker_pids[1]
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        wait_until(lambda: envs.stats().verdict.startswith("Worker 1 (env 1) is stopped"), 20)
+        assert [own.state for own in envs.stats().workers] == ["idle", "stopped", "idle", "idle"]
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 def test_slow_envs(make):
@@ -111,7 +199,7 @@ def test_first_ready_counts_what_was_stepped(make):
     assert stats.workers[2].steps_per_second * stats.seconds == pytest.approx(1)
 
 
-def test_another_thread_sees_a_stuck_step(make):
+def test_another_thread_sees_a_stuck_step(make, monkeypatch):
     envs = make(counters(step=lambda: block_until("go")))
     assert envs.stats().verdict == "Nothing has been stepped yet."
     envs.reset()
@@ -120,11 +208,15 @@ def test_another_thread_sees_a_stuck_step(make):
     wait_until(lambda: envs.stats().workers[2].state_seconds > 0.3 and Path("blocked").exists())
     wait_until(lambda: envs.stats().steps == 3)
     before = envs.stats()
+    monkeypatch.setattr(_verdict, "_STUCK_SECONDS", 1000)
+    early = envs.stats(since=before)
+    monkeypatch.setattr(_verdict, "_STUCK_SECONDS", 0.3)
     stats = envs.stats(since=before)
     Path("go").touch()
     stepping.join()
     assert [own.state for own in stats.workers] == ["idle", "idle", "step", "idle"]
-    assert stats.bottleneck == "stuck" and "worker 2 (env 2) is in a step" in stats.verdict
+    assert early.bottleneck == "unknown"
+    assert stats.bottleneck == "stuck" and "Worker 2 (env 2) has been in a step" in stats.verdict
 
 
 def test_memory_its_trend_and_restarts(make):
@@ -216,6 +308,26 @@ def test_a_client_and_its_servers_metrics_agree(serve, connect):
     assert min(values("worker_private_bytes")) > 0 and values("worker_gpu_bytes") == []
     with pytest.raises(urllib.error.HTTPError, match="404"):
         scrape(f"{url}more")
+
+
+def test_no_counter_falls_when_a_long_wait_ends(serve, connect):
+    """Prometheus would take that for a restart, and show a spike."""
+    server = serve(as_served(counters(step=lambda: block_until("go"))), "--metrics", "0")
+    url = server.await_line(r"metrics at (\S+)")[1]
+    envs = connect(server, num_workers=4)
+
+    def read():
+        return {own.name: own.value for own in scrape(url) if own.name.startswith("vecenv_pool_")}
+
+    envs.reset()
+    envs.step_async(ZEROS)
+    wait_until(lambda: read()["vecenv_pool_waiting_seconds"] > 0.3)
+    during = read()
+    Path("go").touch()
+    envs.step_wait()
+    after = read()
+    assert after["vecenv_pool_waiting_seconds"] == 0
+    assert [name for name in after if "_total" in name and after[name] < during[name] - 1e-6] == []
 
 
 @pytest.mark.parametrize("address", ["70000", "somewhere:80", "127.0.0.1:", "[:1"])
