@@ -31,7 +31,18 @@ def main() -> int:
     )
     replay.add_argument("file", metavar="FILE")
     replay.add_argument("--pdb", action="store_true", help="debug the exception that an env raises")
+    top = commands.add_parser("top", help="watch this user's running pools")
+    top.add_argument("pid", metavar="PID", type=int, nargs="?", help="of a learner or a worker")
+    top.add_argument("--once", action="store_true", help="print every pool and worker, and end")
+    top.add_argument("--json", action="store_true", help="likewise, as a list for scripts")
+    top.add_argument("--interval", type=float, default=1, help="seconds between readings (1)")
     arguments = parser.parse_args()
+    if arguments.command == "top":
+        from vecenv import _top
+
+        if not 0.05 <= arguments.interval <= 3600:
+            top.error("--interval takes from 0.05 to 3600 seconds")
+        return _top.main(arguments.pid, arguments.interval, arguments.once, arguments.json)
     return _crash_records.reproduce(arguments.file, arguments.pdb)
 
 

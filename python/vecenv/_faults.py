@@ -18,7 +18,7 @@ _log = logging.getLogger("vecenv")
 _KEPT = 1000
 _FRESH_SECONDS = 2.0
 _RECOVERIES: dict[int, str] = {Recovery.REPLAYED: "replayed", Recovery.TRUNCATED: "truncated"}
-_CLASSES: dict[int, type[_errors.FaultError]] = {
+CLASSES: dict[int, type[_errors.FaultError]] = {
     Status.WORKER_CRASH: _errors.WorkerCrashError,
     Status.WORKER_KILLED: _errors.WorkerKilledError,
     Status.WORKER_OOM: _errors.WorkerOOMError,
@@ -102,7 +102,7 @@ class FaultLog:
         if self._by_id:
             # If it was raised, its traceback would keep the caller's variables alive.
             self._by_id[self._last_id].__traceback__ = None
-        self._by_id[fault.id] = _CLASSES[fault.status](
+        self._by_id[fault.id] = CLASSES[fault.status](
             env_ids=tuple(range(fault.first_env, fault.first_env + fault.env_count)),
             pid=fault.pid or None,
             signal=_signal_named(fault.signal) if fault.signal else None,
