@@ -97,7 +97,8 @@ class WatchedPool:
         if not readings or now - readings[-1][0] >= 0.9:
             readings.append((now, self.stats))
         self.counters, self._read_at = counters, now
-        if (memory := self.total("private_bytes")) is not None:
+        # The climb while the envs are built would flatten the rest of the chart.
+        if counters["steps"] and (memory := self.total("private_bytes")) is not None:
             self.memories.append(memory)
         return True
 
