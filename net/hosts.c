@@ -108,6 +108,20 @@ static void send_hello(const gateway *self, host *server)
     server->next_hello = clock_now() + hello_period;
 }
 
+/* Two envs may have the same spaces, so the other servers are asked for this one by name. */
+static void adopt_first_env(gateway *self, fields *header)
+{
+    vecenv_bytes envs;
+    vecenv_value name;
+    if (field_list(header, "envs", &envs) > 0 && read_typed(&envs, VECENV_STRING, &name)) {
+        char *copy = strndup(name.data, name.size);
+        if (copy) {
+            free((void *)self->env);
+            self->env = copy;
+        }
+    }
+}
+
 static bool take_hello(gateway *self, host *server, fields *header)
 {
     server->is_native = field_flag(header, "native");
@@ -118,6 +132,9 @@ static bool take_hello(gateway *self, host *server, fields *header)
     settings_read(header, &server->settings);
     if (header->bad || server->client_timeout <= 0) {
         return false;
+    }
+    if (!*self->env && server == self->hosts[0]) {
+        adopt_first_env(self, header);
     }
     server->answered_at = clock_now();
     server->objection.size = server->is_unfit ? server->objection.size : 0;

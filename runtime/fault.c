@@ -225,7 +225,7 @@ static void say_loss(text *out, const vecenv_pool *pool, const recovery *outcome
         say(out, "was given up, since its worker died again in the replay");
         break;
     case LOSS_FOREIGN:
-        say(out, "was saved by a server with another --seal key");
+        say(out, "was saved by a server with another --seal key, or another name for the env");
         break;
     case LOSS_UNSENDABLE:
         say(out, "had a checkpoint and a journal that outgrew its server's --max-message");

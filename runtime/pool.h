@@ -246,8 +246,9 @@ static inline vecenv_bytes link_command(const worker_link *link)
 /* pool.c */
 
 /* Both set the message and return the status. After pool_break, the pool can only be closed. */
-__attribute__((format(printf, 3, 4))) vecenv_status
-pool_fail(vecenv_pool *pool, vecenv_status status, const char *format, ...);
+__attribute__((format(printf, 3, 4))) vecenv_status pool_fail(vecenv_pool *pool,
+                                                              vecenv_status status,
+                                                              const char *format, ...);
 vecenv_status pool_break(vecenv_pool *pool, vecenv_status status);
 vecenv_status pool_out_of_memory(vecenv_pool *pool);
 vecenv_status pool_needs_reset(vecenv_pool *pool, uint32_t env);

@@ -36,7 +36,7 @@ class RemoteVectorEnv(AsyncVectorEnv):
     Args:
         endpoints: Such as "tcp://127.0.0.1:5555", or a list of them.
         num_envs: On all servers together.
-        env: One that the servers offer. None takes their first.
+        env: One that the servers offer. None takes the first server's first.
         num_workers: On all servers together. "auto" takes what they offer, and None is a process
             for each env.
         key: The file of this client's secret key, from `vecenv-server --keygen`.

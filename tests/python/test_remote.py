@@ -182,10 +182,17 @@ def test_a_bad_endpoint_is_named(endpoints):
         vecenv.RemoteVectorEnv(endpoints)
 
 
-@pytest.mark.parametrize(("other", "says"), [("Pendulum-v1", "spaces"), (NATIVE, "native")])
+@pytest.mark.parametrize(
+    ("other", "says"),
+    [
+        (["FrozenLake-v1", "--option", "map_name=8x8"], "spaces"),
+        (["gymnasium:FrozenLake-v1"], "does not offer"),
+        ([NATIVE], "native|does not offer"),
+    ],
+)
 def test_servers_must_agree(serve, connect, other, says):
     with pytest.raises(vecenv.VecEnvError, match=says):
-        connect([serve("CartPole-v1"), serve(other)])
+        connect([serve("FrozenLake-v1"), serve(*other)])
 
 
 # Values
@@ -274,11 +281,11 @@ def test_an_info_too_deep_for_a_header_is_only_its_envs_error(serve, connect):
 
 
 def test_a_server_that_came_back_with_another_env_gets_another_chance(serve, connect):
-    server = serve()
+    server = serve("FrozenLake-v1")
     envs = connect(server, num_workers=1)
     envs.reset()
     server.kill()
-    wrong = serve("native/Pendulum-v1", bind=server.endpoint)
+    wrong = serve("FrozenLake-v1", "--option", "map_name=8x8", bind=server.endpoint)
     wrong.await_line("pool 1 is closed")
     wrong.stop()
     server.start()
