@@ -151,10 +151,11 @@ def scaling() -> Workload:
     return Workload(title, "scaling", task_of(base), (first, *grown))
 
 
-def over_loopback(name: str, task: Task, *others: Contender) -> Workload:
+def over_loopback(name: str, task: Task, batch_bytes: int) -> Workload:
     remote = Contender("vecenv, remote", "network.through_a_server")
     with_keys = replace(given(remote, has_keys=True), name="vecenv, remote with keys")
-    contenders = (ASYNC, PACKED, remote, with_keys, *others)
+    bare = Contender("bare ZeroMQ", "network.bare_zeromq", ({"size": batch_bytes},))
+    contenders = (ASYNC, PACKED, remote, with_keys, bare)
     return Workload(f"Over loopback: {name} x {task.num_envs}", "network", task, contenders)
 
 
@@ -176,10 +177,9 @@ WORKLOADS = (
     python_envs("Pong", Task("ale_py:ALE/Pong-v5", 8), True),
     native_cartpoles(64),
     native_cartpoles(4096),
-    over_loopback("CartPole", Task("CartPole-v1", 64)),
-    over_loopback(
-        "4x84x84 frames", SMALL_FRAMES.task, Contender("bare ZeroMQ", "network.bare_zeromq")
-    ),
+    over_loopback("CartPole", Task("CartPole-v1", 64), 64 * 16),
+    over_loopback("HalfCheetah", Task("HalfCheetah-v5", 64), 64 * 17 * 8),
+    over_loopback("4x84x84 frames", SMALL_FRAMES.task, 16 * 4 * 84 * 84),
     first_ready(),
     scaling(),
     start_up_by_fork("CartPole", "CartPole-v1"),

@@ -1,4 +1,5 @@
-/* Just enough HTTP for GET /metrics, on a thread of its own, so that no scraper holds up a pool. */
+/* Just enough HTTP for GET /metrics, on a thread of its own, so that no slow socket holds up a
+ * pool. */
 #include <errno.h>
 #include <netdb.h>
 #include <poll.h>

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import multiprocessing
 import os
 import re
 import subprocess
+import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -28,16 +28,15 @@ def through_a_server(task: Task, has_keys: bool = False) -> Runner:
         flags += ["--key", "both.key", "--clients", "both.pub"]
         keys = {"key": "both.key", "server_key": "both.pub"}
     variables = {"PYTHONPATH": str(Path(__file__).parents[1]), "XDG_STATE_HOME": os.getcwd()}
-    server = subprocess.Popen(
-        [*command(), *flags],
-        stdin=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        env=os.environ | variables,
-    )
-    said = server.stderr.readline() if server.stderr else ""
-    if not (ready := re.search(r"ready on (\S+)", said)):
-        raise RuntimeError(said)
+    log = Path("server.log")
+    with log.open("w") as file:
+        server = subprocess.Popen(
+            [*command(), *flags], stdin=subprocess.PIPE, stderr=file, env=os.environ | variables
+        )
+    while not (ready := re.search(r"ready on (\S+) ", log.read_text())):
+        if server.poll() is not None:
+            raise RuntimeError(log.read_text())
+        time.sleep(0.01)
     envs = vecenv.RemoteVectorEnv(ready[1], task.num_envs, **keys)
     envs.reset(seed=0)
     stepper = vector_stepper(envs, task)
@@ -58,10 +57,9 @@ def _answer(size: int, pipe: Connection) -> None:
         socket.send_multipart([route, batch], copy=False)
 
 
-def bare_zeromq(task: Task) -> Runner:
-    """A request, and a batch of frames in reply: no env, and no copy outside the kernel."""
+def bare_zeromq(task: Task, size: int) -> Runner:
+    """A request, and a batch's observations in reply: no env, and no copy outside the kernel."""
     ours, theirs = multiprocessing.Pipe()
-    size = task.num_envs * math.prod(task.env_kwargs["shape"])
     server = multiprocessing.get_context("fork").Process(target=_answer, args=(size, theirs))
     server.start()
     socket = zmq.Context().socket(zmq.DEALER)

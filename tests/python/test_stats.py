@@ -184,6 +184,21 @@ def test_slow_envs(make):
     assert stats.bottleneck == "envs" and stats.slowest_share == 0
 
 
+def test_a_long_step_among_thousands_of_quick_ones_is_counted(closing):
+    envs = closing(
+        vecenv.make_vec(
+            "native/Synthetic-v0",
+            1,
+            failure="hang",
+            fail_at=5000,
+            episode_length=10**6,
+            step_timeout=0.5,
+        )
+    )
+    stats = stats_of(envs, 6000)
+    assert stats.faults == 1 and (stats.env_share + stats.slowest_share) * stats.seconds > 0.45
+
+
 def test_first_ready_counts_what_was_stepped(make):
     envs = make(counters(step=lambda: block_until("go")), batch_size=1)
     envs.async_reset()
