@@ -10,6 +10,7 @@ import numpy as np
 
 from vecenv._dialects import OWN, Dialect
 from vecenv._errors import FaultError
+from vecenv._launch import check_factories
 from vecenv._pickling import unpack_traits
 from vecenv._stats import Stats
 from vecenv._vector_env import AsyncVectorEnv
@@ -66,16 +67,11 @@ class Front:
         fixed.update(_FIXED)
         for name in set(options).intersection(fixed):
             raise TypeError(f"`{name}` is for vecenv.AsyncVectorEnv, not for this class.")
+        given = list(env_fns)
+        check_factories(given)
         # One that is repeated stays one object, which is pickled once.
-        by_identity: dict[int, Any] = {}
-        factories = []
-        for index, factory in enumerate(env_fns):
-            if not callable(factory):
-                raise TypeError(
-                    f"`env_fns[{index}]` must be a function that makes an env: {factory!r}"
-                )
-            made = functools.partial(dialect, factory)
-            factories.append(by_identity.setdefault(id(factory), made))
+        by_identity = {id(factory): functools.partial(dialect, factory) for factory in given}
+        factories: list[Any] = [by_identity[id(factory)] for factory in given]
         self._envs = AsyncVectorEnv(factories, **options, **fixed)
         # A batched Box is four times the size of a batch, and the front has its own spaces.
         del self._envs.observation_space

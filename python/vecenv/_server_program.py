@@ -7,6 +7,7 @@ import sys
 from typing import Any, NoReturn
 
 from vecenv import _arguments, _bridge, _placement
+from vecenv._flags import flag_for
 
 _SECONDS = ("start_timeout", "reset_timeout", "step_timeout", "heartbeat_timeout", "stall_warning")
 
@@ -23,7 +24,7 @@ def command() -> list[str]:
 
 
 def _flags_for(name: str, value: Any) -> list[str]:
-    flag = "--" + name.replace("_", "-")
+    flag = flag_for(name)
     if name in _SECONDS:
         return [f"{flag}={_arguments.seconds(name, value)}"]
     if name == "max_restarts":

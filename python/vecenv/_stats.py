@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from vecenv import _verdict
-
-Counters = dict[str, Any]
+from vecenv._verdict import Counters
 
 # As in runtime/board.h
 _BUCKETS = np.arange(256)

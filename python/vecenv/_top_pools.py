@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vecenv import _bridge, _faults
-from vecenv._stats import Counters, Stats, WorkerStats, stats_from
+from vecenv._stats import Stats, WorkerStats, stats_from
+from vecenv._verdict import Counters
 
 _HOLDERS = ("vecenv-super", "vecenv-gateway")
 # Long enough to hold both halves of a loop that steps for seconds and then learns for seconds.
