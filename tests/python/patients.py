@@ -162,4 +162,14 @@ class Failing(Clean):
         return 0
 
 
+class Colourful(Clean):
+    def at_step(self, action):
+        print("\x1b[33mWARN: yellow\x1b[0m")
+        raise ValueError("\x1b[2Jno door: \u95e8")
+
+
+class WithOwnActions(Clean):
+    action_space = gymnasium.Space()
+
+
 MASKED_PAIR = [Masked, Masked]

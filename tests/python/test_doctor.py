@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import vecenv
 from support import is_gone, wait_until
 from vecenv._doctor import _command, _examination, _leaks, _runs
 from vecenv._doctor._sizing import Footprint, Search, Trial
@@ -55,6 +56,7 @@ def start(*arguments, **options):
 def test_a_clean_env_passes(examine, env):
     report = examine(env)
     assert set(statuses(report, "runs", "step", "reset", "memory", *COMPARISONS)) == {"ok"}
+    assert report["release"] == vecenv.__version__
     found = report["env"]
     assert 0 < found["step"]["p50_seconds"] <= found["step"]["p99_seconds"]
     assert found["reset"]["mean_seconds"] > 0 and found["memory"]["other_worker_bytes"] > 0
@@ -203,12 +205,24 @@ def test_a_slow_env_is_told_how_long_it_needs(examine, monkeypatch):
 def test_an_env_that_cannot_be_built_fails_the_command(examine, arguments, words):
     report = examine(*arguments, code=1)
     assert words in report["error"] and report["env"] is None and report["machine"]
+    assert "contextlib" not in report["error"]
+
+
+def test_an_action_space_with_no_sample_is_not_blamed_on_the_env(examine):
+    report = examine("WithOwnActions")
+    assert statuses(report, "runs") == ["unknown"] and "sample" in report["env"]["runs"]["advice"]
+    assert report["recommendation"] is None
+
+
+def test_a_timeout_that_is_meant_as_none(examine):
+    assert statuses(examine("Clean", "--timeout=1e9"), "runs", "replay") == ["ok", "ok"]
 
 
 @pytest.mark.parametrize(
     "arguments, words",
     [
         (["X-v0", "--option", "a"], "KEY=VALUE, not 'a'"),
+        (["X-v0", "--option", "a=[1]"], "begins with a bracket"),
         (["--option", "a=1"], "needs an ENV"),
         (["--seconds", "nan"], "positive number of seconds"),
     ],
@@ -226,6 +240,21 @@ def test_a_pipe_gets_plain_text_in_80_columns():
     assert process.returncode == 0 and text.isascii() and "\x1b" not in text
     assert all(len(line) <= 80 and line == line.rstrip() for line in text.splitlines())
     assert all(words in text for words in ("/dev/shm", "[bold]no", "Recommended"))
+
+
+def test_an_envs_words_are_made_fit_to_print(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    with start("patients:Colourful", "--seconds=0.5") as process:
+        text = process.communicate()[0]
+    assert process.returncode == 0 and "\x1b" not in text
+    assert "ValueError: no door: ?" in text and " WARN: yellow\n" in text
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_a_reader_that_leaves_gets_no_traceback(flags):
+    with start(*flags, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == ("", 128 + signal.SIGPIPE)
 
 
 def test_ctrl_c_ends_a_worker_that_hangs():

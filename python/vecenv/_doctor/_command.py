@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import io
 import json
 import math
 import os
@@ -29,6 +30,9 @@ def _option(text: str) -> tuple[str, Any]:
     for number in () if "_" in value else (int, float):
         with contextlib.suppress(ValueError):
             return key, number(value)
+    # Brackets are kept for lists and maps, which must not have been text before.
+    if value.startswith(("[", "(", "{")):
+        raise argparse.ArgumentTypeError(f'text that begins with a bracket needs "quotes": {text}')
     if len(value) >= 2 and value[0] == value[-1] == '"':
         return key, value[1:-1]
     return key, _WORDS.get(value.lower(), value)
@@ -102,17 +106,17 @@ def _report(arguments: argparse.Namespace) -> int:
         examination = None if arguments.env is None else _examine(arguments)
     except NotBuiltError as refusal:
         error = str(refusal)
-        print(f"vecenv doctor: {error}", file=sys.stderr)
+        print(f"vecenv doctor: {_view.plain(error)}", file=sys.stderr)
     if arguments.json:
         recommendation = examination and examination.recommendation
         report = {
-            "version": _bridge.VERSION,
+            "release": _bridge.VERSION,
             "machine": _as_data(machine),
             "env": examination and _as_data(examination.findings),
             "recommendation": recommendation and recommendation.as_data(),
             "error": error,
         }
-        print(json.dumps(report, indent=2))
+        print(json.dumps(report, indent=2), flush=True)
     elif examination:
         _view.show(arguments.env, examination.findings)
         _view.show_recommendation(examination.recommendation)
@@ -120,7 +124,13 @@ def _report(arguments: argparse.Namespace) -> int:
 
 
 def main(argv: list[str]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
         return _report(_parse(argv))
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # Or Python would try the pipe once more as it ends, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 128 + signal.SIGPIPE

@@ -12,6 +12,8 @@ from vecenv._amounts import counted
 from vecenv._doctor._findings import Finding
 
 _FACTS = ("has_driver", "gpus", "driver_version", "has_egl")
+# Seconds. poll() overflows at 25 days.
+_LONGEST_WAIT = 86400
 
 
 def _ask(answer: Connection) -> None:
@@ -39,6 +41,7 @@ def _ask_elsewhere(timeout: float) -> Any:
 
 
 def check(timeout: float) -> Finding:
+    timeout = min(timeout, _LONGEST_WAIT)
     try:
         driver, count, version, problem = _ask_elsewhere(timeout)
     except (TimeoutError, EOFError) as error:

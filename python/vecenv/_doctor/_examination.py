@@ -8,7 +8,7 @@ from typing import Callable
 
 from vecenv._amounts import counted
 from vecenv._doctor import _costs, _leaks, _machine, _sameness, _sizing
-from vecenv._doctor._failures import advice_for, cause_of
+from vecenv._doctor._failures import NoActionsError, advice_for, cause_of
 from vecenv._doctor._findings import Finding, Findings
 from vecenv._doctor._runs import PARTS, Run, Script
 from vecenv._doctor._sizing import Footprint, Shape
@@ -48,6 +48,10 @@ class Examination:
         """Raises `_costs.NotBuiltError`. Any other failure of the env is a finding."""
         self._announce("Timing one env, and watching its memory")
         self._costs = costs = _costs.measure(self._subject, self._seconds * _COSTS_SHARE)
+        if isinstance(costs.error, NoActionsError):
+            advice = "The doctor takes random actions, so give that space a sample method."
+            self.findings["runs"] = Finding("unknown", str(costs.error), advice, steps=0)
+            return
         self.findings["runs"] = Finding(
             "ok",
             f"{counted(costs.steps, 'step')} with random actions, and no failure.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import traceback
 from pathlib import Path
@@ -11,9 +12,13 @@ from vecenv._pickling import RemoteTraceback
 
 _MOST_FRAMES = 8
 _FRAME = re.compile(r'^  File "(.*)", line (\d+),? in (.*)', re.MULTILINE)
-_NOT_THE_ENVS = (f"{Path(_errors.__file__).parent}/", "<frozen importlib")
+_NOT_THE_ENVS = (f"{Path(_errors.__file__).parent}/", "<frozen importlib", contextlib.__file__)
 # What became of the doctor's own worker is of no interest.
 _AFTERMATH = re.compile(r" (Restarted|Not restarted)\b.*", re.DOTALL)
+
+
+class NoActionsError(Exception):
+    """The doctor cannot play this env, which may be sound."""
 
 
 def cause_of(error: BaseException) -> str:

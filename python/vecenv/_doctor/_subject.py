@@ -14,7 +14,7 @@ from gymnasium import spaces
 
 from vecenv import _make, _named_envs
 from vecenv._doctor import _machine
-from vecenv._doctor._failures import stack_of
+from vecenv._doctor._failures import NoActionsError, stack_of
 from vecenv._doctor._muting import Muting
 from vecenv._vector_env import AsyncVectorEnv, Infos, Step
 
@@ -78,7 +78,10 @@ class Player:
         """Sampling takes longer than many a step, so it goes round so many batches."""
         self.envs = envs
         envs.action_space.seed(0)
-        self._batches = itertools.cycle([envs.action_space.sample() for _ in range(batches)])
+        try:
+            self._batches = itertools.cycle([envs.action_space.sample() for _ in range(batches)])
+        except NotImplementedError as error:
+            raise NoActionsError("Not stepped: its action space cannot be sampled.") from error
         self._random = np.random.default_rng(0)
         self._is_discrete = isinstance(envs.single_action_space, spaces.Discrete)
         self._infos: Infos = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import IO, Callable
 
@@ -17,6 +18,12 @@ from vecenv._doctor._findings import Finding, Findings
 _WIDEST = 100
 _STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red", "unknown": "dim"}
 _TITLES = {"dev_shm": "/dev/shm", "oom_group": "Group OOM", "cuda": "CUDA"}
+_COMMANDS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def plain(text: str) -> str:
+    """An env's words may hold a terminal's commands, as Gymnasium's coloured warnings do."""
+    return _COMMANDS.sub("", text)
 
 
 def _print(*parts: Text | Padding) -> None:
@@ -31,11 +38,11 @@ def _print(*parts: Text | Padding) -> None:
 
 
 def _body(finding: Finding) -> Text:
-    body = Text(finding.summary)
+    body = Text(plain(finding.summary))
     if finding.facts.get("stack"):
         body.append(f"\n{finding.facts['stack']}", "dim")
     if finding.facts.get("printed"):
-        body.append(f"\nIt last printed:\n{finding.facts['printed']}", "dim")
+        body.append(f"\nIt last printed:\n{plain(finding.facts['printed'])}", "dim")
     if finding.advice:
         body.append(f"\n-> {finding.advice}", "cyan")
     return body
@@ -53,9 +60,9 @@ def show(heading: str, findings: Findings) -> None:
 
 
 def show_recommendation(finding: Finding | None) -> None:
-    body = Text("None, until the env stops failing.")
+    body = Text("None, until the env runs.")
     if finding:
-        body = Text.assemble((finding.summary, "bold green"), "\n", finding.advice)
+        body = Text.assemble((finding.summary, "bold green"), "\n", plain(finding.advice))
     _print(Text("Recommended", "bold"), Padding(body, (0, 0, 0, 2), expand=False))
 
 
