@@ -32,7 +32,7 @@ def main() -> int:
     replay.add_argument("file", metavar="FILE")
     replay.add_argument("--pdb", action="store_true", help="debug the exception that an env raises")
     top = commands.add_parser("top", help="watch this user's running pools")
-    top.add_argument("pid", metavar="PID", type=int, nargs="?", help="of a learner or a worker")
+    top.add_argument("pid", metavar="PID", type=int, nargs="?", help="a learner, server or worker")
     top.add_argument("--once", action="store_true", help="print every pool and worker, and end")
     top.add_argument("--json", action="store_true", help="likewise, as a list for scripts")
     top.add_argument("--interval", type=float, default=1, help="seconds between readings (1)")
