@@ -134,8 +134,9 @@ def leak_until_killed(
     learner.step_until_fault(at_most=200)
     learner.step(2)
     expect_oom_faults(learner)
-    assert [(fault.pid, fault.recovery) for fault in learner.faults] == [(leaker, "replayed")]
-    assert lab.kills() == 1
+    # While the victim has yet to free its memory, the kernel may take its sibling too.
+    assert [fault.pid for fault in learner.faults].count(leaker) == 1
+    assert [fault.recovery for fault in learner.faults] == ["replayed"] * lab.kills()
     assert not learner.events
     expect_undisturbed_results(lab, learner, SHORT_EPISODE)
 
