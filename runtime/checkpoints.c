@@ -9,6 +9,8 @@ static const double checkpoint_share = 0.01;
 static const double longest_credit = 3;
 static const double shortest_block_interval = 0.001;
 static const double block_look_period = 0.001;
+/* With no ceiling to keep under, memory is read only so that a leak brings a checkpoint. */
+static const double glance_period = 0.1;
 
 enum { NOTABLE_GROWTH = 1 << 20 };
 
@@ -66,8 +68,17 @@ static bool save(vecenv_worker *worker, uint32_t unit, enum note_kind kind, bool
     return is_saved;
 }
 
+static void glance_at_memory(memory_trail *trail, double now)
+{
+    if (now >= trail->next_glance) {
+        trail->next_glance = now + glance_period;
+        trail->anonymous = memory_anonymous(getpid());
+    }
+}
+
 void checkpoints_begin(vecenv_worker *worker)
 {
+    glance_at_memory(&worker->memory, clock_now());
     worker->follows_draws = envs_share_generators(worker);
     for (uint32_t unit = 0; unit < worker->unit_count; unit++) {
         if (worker->units[unit].is_forbidden) {
@@ -149,15 +160,16 @@ static bool is_near_ceiling(vecenv_worker *worker)
     memory_trail *trail = &worker->memory;
     uint64_t ceiling = atomic_load_explicit(&worker->port.channel->ceiling, memory_order_relaxed);
     if (ceiling == 0) {
-        trail->anonymous = 0;
+        trail->last_look = 0;
+        glance_at_memory(trail, worker->began);
         return false;
     }
     if (worker->began < trail->next_look) {
         return false;
     }
     trail->next_look = worker->driver->is_block ? worker->began + block_look_period : 0;
-    uint64_t before = trail->anonymous;
-    trail->anonymous = memory_anonymous(getpid());
+    uint64_t before = trail->last_look;
+    trail->last_look = trail->anonymous = memory_anonymous(getpid());
     uint64_t growth = before > 0 && trail->anonymous > before ? trail->anonymous - before : 0;
     /* One leap is something being loaded. Only a second shows what to expect. */
     uint64_t repeated = growth < trail->leap ? growth : trail->leap;

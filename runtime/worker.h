@@ -39,9 +39,11 @@ typedef struct worker_unit {
 /* The worker's own memory, which it looks at only when the supervisor has set a ceiling. */
 typedef struct memory_trail {
     uint64_t anonymous;
-    uint64_t leap;   /* the most that it has grown between two looks, of late */
-    uint64_t stride; /* the most that it has grown twice */
+    uint64_t last_look; /* `anonymous`, if it was read under a ceiling; else 0 */
+    uint64_t leap;      /* the most that it has grown between two looks, of late */
+    uint64_t stride;    /* the most that it has grown twice */
     double next_look;
+    double next_glance;
 } memory_trail;
 
 /* A large row that was digested as it was copied, in this command. */

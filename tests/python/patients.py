@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from support import segfault
+from support import leak_a_mib, segfault
 
 
 class Clean(gymnasium.Env):
@@ -49,10 +49,8 @@ class Talkative(Clean):
 
 
 class Leaking(Clean):
-    kept = []  # noqa: RUF012
-
     def at_step(self, action):
-        self.kept.append(b"x" * (1 << 20))
+        leak_a_mib()
         return 0
 
 

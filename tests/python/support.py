@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import mmap
 import multiprocessing
 import os
 import signal
@@ -36,10 +37,18 @@ def is_gone(pid):
 
 
 def kill_worker(envs, env, number=9):
-    """Returns the fault, once the pool has it."""
+    """Returns the fault, once it is settled. `envs.faults` alone waits only so long for that."""
     before = len(envs.faults)
     os.kill(envs.worker_pids[env], number)
-    return wait_until(lambda: envs.faults[before:])[0]
+    fault = wait_until(lambda: envs.faults[before:])[0]
+    wait_until(lambda: envs.faults and " Restarting." not in str(fault))
+    return fault
+
+
+def leak_a_mib(kept=[]):  # noqa: B006
+    """Not from the heap, of which a forked worker may have inherited plenty that is free."""
+    kept.append(mmap.mmap(-1, 1 << 20, flags=mmap.MAP_PRIVATE))
+    kept[-1].write(bytes(1 << 20))
 
 
 def be_killed():

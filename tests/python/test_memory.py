@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import vecenv
-from support import ZEROS, Counter, counters, forever, kill_worker, once, wait_until
+from support import ZEROS, Counter, counters, forever, kill_worker, leak_a_mib, once, wait_until
 from test_replay import Curriculum, assert_same_step, step_both
 from vecenv._arguments import size
 
@@ -43,6 +43,22 @@ def test_an_env_that_keeps_1_mb_a_step_is_recycled(make, caplog, mode, num_worke
     for _ in range(400):
         step_both(leaky, calm)
     assert leaky.faults == [] and len(recycles(caplog)) >= 4
+
+
+def test_a_leak_brings_checkpoints_that_time_would_not(make):
+    class SlowToSave(Counter):
+        def vecenv_save(self):
+            time.sleep(0.2)
+
+        def vecenv_restore(self, state):
+            pass
+
+    envs = make(lambda: SlowToSave(5, step=leak_a_mib), 1, memory_check=False)
+    envs.reset()
+    for _ in range(4 * 6 + 2):
+        envs.step([0])
+    fault = kill_worker(envs, 0)
+    assert (fault.recovery, fault.steps_compared) == ("replayed", 2)
 
 
 def test_recycling_closes_the_env_and_needs_no_replay(make, caplog, context):
