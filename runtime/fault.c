@@ -241,8 +241,10 @@ static void say_loss(text *out, const vecenv_pool *pool, const recovery *outcome
 static void say_recovery(text *out, const vecenv_pool *pool, const vecenv_fault *fault)
 {
     const recovery *outcome = &pool->links[fault->worker].recovery;
-    if (fault->recovery == VECENV_RECOVERY_NONE && fault->restarted &&
-        pool->config.on_fault == VECENV_FAULT_REPLAY_OR_RAISE) {
+    if (fault->restarted && pool->links[fault->worker].state == LINK_GONE) {
+        say(out, " No replacement brought its envs back.");
+    } else if (fault->recovery == VECENV_RECOVERY_NONE && fault->restarted &&
+               pool->config.on_fault == VECENV_FAULT_REPLAY_OR_RAISE) {
         say(out, " Restarted, but not replayed");
         say_loss(out, pool, outcome);
         say(out, ". Reset to go on.");
@@ -398,13 +400,16 @@ void fault_settle(vecenv_pool *pool, const worker_link *link, uint64_t id)
     }
     const recovery *outcome = &link->recovery;
     vecenv_fault *fault = &kept->fault;
-    vecenv_recovery if_lost = pool->config.on_fault == VECENV_FAULT_RESTART
+    bool is_given_up = link->state == LINK_GONE;
+    vecenv_recovery if_lost = pool->config.on_fault == VECENV_FAULT_RESTART && !is_given_up
                                   ? VECENV_RECOVERY_TRUNCATED
                                   : VECENV_RECOVERY_NONE;
     fault->recovery = outcome->lost_count ? if_lost : VECENV_RECOVERY_REPLAYED;
     fault->steps_compared = outcome->steps_compared;
     vecenv_buffer truncated = {0};
-    buffer_append(&truncated, outcome->truncated.data, outcome->truncated.size);
+    if (!is_given_up) {
+        buffer_append(&truncated, outcome->truncated.data, outcome->truncated.size);
+    }
     fault->truncated_envs = (const uint32_t *)truncated.data;
     fault->truncated_count = (uint32_t)(truncated.size / sizeof(uint32_t));
     if (truncated.failed || outcome->truncated.failed) {

@@ -82,7 +82,12 @@ class FaultLog:
         now = time.monotonic()
         return any(now - since < _FRESH_SECONDS for since in self._pending_since.values())
 
-    def update(self, fault: Fault) -> None:
+    def update(self, faults: list[Fault]) -> None:
+        latest = {fault.first_env: fault for fault in faults}
+        for fault in faults:
+            self._update(fault, is_workers_latest=fault is latest[fault.first_env])
+
+    def _update(self, fault: Fault, is_workers_latest: bool) -> None:
         if fault.id > self._last_id:
             self._add(fault)
         elif fault.id not in self._pending_since:
@@ -93,9 +98,11 @@ class FaultLog:
         error.truncated_env_ids = tuple(memoryview(fault.truncated_envs).cast("I"))
         error.steps_compared = fault.steps_compared
         error.record = os.fsdecode(fault.record) or None
-        if fault.recovery != Recovery.PENDING:
-            del self._pending_since[fault.id]
-        if error.recovery:
+        if fault.recovery == Recovery.PENDING:
+            return
+        del self._pending_since[fault.id]
+        # Of a run of deaths that ends badly, only the last is raised.
+        if error.recovery or not is_workers_latest:
             _log_fault(error)
 
     def _add(self, fault: Fault) -> None:

@@ -151,8 +151,8 @@ class Pool:
     def update_faults(self) -> None:
         """Also logs them, and the events."""
         with self._lock:
-            for fields in _bridge.faults(self.handle, self.faults.last_settled_id()):
-                self.faults.update(Fault(*fields))
+            unsettled = _bridge.faults(self.handle, self.faults.last_settled_id())
+            self.faults.update([Fault(*fields) for fields in unsettled])
             for message, stack in _bridge.events(self.handle):
                 log_event(message, stack)
 

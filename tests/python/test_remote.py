@@ -124,6 +124,7 @@ def test_with_no_server_left_it_raises(serve, connect):
     for _ in range(2):
         with pytest.raises(vecenv.ServerLostError, match="reconnect_timeout"):
             envs.step(ZEROS)
+    assert not any(fault.recovery or "Restarted" in str(fault) for fault in envs.faults)
 
 
 def test_on_fault_raise(serve, connect):

@@ -287,6 +287,22 @@ def test_an_env_that_always_crashes_in_reset_hits_the_limit(make):
         envs.step(ZEROS)
 
 
+def test_a_worker_that_is_given_up_is_not_said_to_have_recovered(make, caplog):
+    def build():
+        return segfault() if os.path.exists("broken") else Counter()
+
+    envs = make(build, max_restarts=2, replay=True)
+    envs.reset(seed=0)
+    open("broken", "w").close()
+    os.kill(envs.worker_pids[2], signal.SIGKILL)
+    with pytest.raises(vecenv.RestartLimitError):
+        envs.step(ZEROS)
+    assert [(own.recovery, own.truncated_env_ids) for own in envs.faults] == [(None, ())] * 3
+    first, second = caplog.messages
+    assert "SIGKILL" in first and "SIGSEGV" in second
+    assert "No replacement brought" in first and "Restarted" not in caplog.text
+
+
 @pytest.mark.parametrize("is_idle", [False, True])
 def test_on_fault_raise(make, caplog, is_idle):
     envs = make(Counter if is_idle else counters(step=once("died", be_killed)), on_fault="raise")
