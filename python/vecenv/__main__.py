@@ -12,6 +12,8 @@ def main() -> int:
     # It has a parser of its own, which leaves the script's arguments alone.
     if sys.argv[1:2] == ["run"]:
         _run.main(sys.argv[2:])
+    if sys.stdout is None:
+        sys.exit("vecenv: standard output is closed")
     if sys.argv[1:2] == ["doctor"]:
         from vecenv._doctor import _command
 

@@ -23,7 +23,7 @@ def described_traits(description: Description) -> dict[str, Any]:
     return {
         "observation_space": space_from(description["observation_space"]),
         "action_space": space_from(description["action_space"]),
-        "metadata": description.get("metadata", {"render_modes": []}),
+        "metadata": dict(description.get("metadata", {"render_modes": []})),
         "render_mode": description.get("render_mode"),
     }
 

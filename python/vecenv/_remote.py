@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from vecenv import _arguments, _batching, _bridge, _launch, _random_streams
 from vecenv._device import Device
+from vecenv._errors import VecEnvError
 from vecenv._pool import Pool, Settings
 from vecenv._vector_env import AsyncVectorEnv
 
@@ -99,4 +100,7 @@ class RemoteVectorEnv(AsyncVectorEnv):
     def _read_traits(self, descriptions: list[Any]) -> tuple[list[dict[str, Any]], bool]:
         is_native = "metadata" not in descriptions[0]
         self.num_workers = _bridge.adopt_remote(self._pool.handle, is_native)
-        return [_batching.described_traits(descriptions[0])] * self.num_envs, is_native
+        try:
+            return [_batching.described_traits(descriptions[0])] * self.num_envs, is_native
+        except Exception as error:
+            raise VecEnvError(f"The server's description cannot be read: {error!r}") from error

@@ -82,7 +82,23 @@ def test_a_space_of_a_later_release_is_not_taken_for_a_box(liar):
     liar.edit = each_event(
         "ready", lambda item: item["description"]["observation_space"].update(type="Sphere")
     )
-    with pytest.raises(ValueError, match="Sphere"):
+    with pytest.raises(vecenv.VecEnvError, match="Sphere"):
+        pool_on(liar)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda description: description.update(metadata=7),
+        lambda description: description["observation_space"].pop("low"),
+        lambda description: description["observation_space"].update(high="far"),
+        lambda description: description["action_space"].update(n=0),
+        lambda description: description["action_space"].update(start=None),
+    ],
+)
+def test_a_false_description_is_an_error(liar, change):
+    liar.edit = each_event("ready", lambda item: change(item["description"]))
+    with pytest.raises(vecenv.VecEnvError, match=r"description|malformed"):
         pool_on(liar)
 
 

@@ -80,6 +80,11 @@ def test_no_pool_is_an_empty_list():
     assert top("--once", "--json", os.getpid()) == "[]\n"
 
 
+def test_a_closed_output_is_named():
+    done = subprocess.run(TOP, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: os.close(1))
+    assert (done.returncode, done.stderr) == (1, "vecenv: standard output is closed\n")
+
+
 def test_a_pipe_gets_plain_text_once(make):
     make(Counter).reset()
     output = top(os.getpid(), FORCE_COLOR="1", PYTHONIOENCODING="ascii")
