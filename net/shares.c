@@ -299,10 +299,10 @@ void shares_tick(gateway *self, double elapsed)
         double patience =
             sooner(self->options.server_timeout,
                    own->state == SHARE_CLOSING ? longest_farewell : self->options.server_timeout);
+        own->closing_for += own->state == SHARE_CLOSING ? elapsed : 0;
         if (own->state == SHARE_SEEKING) {
             seek(self, own, elapsed);
-        } else if (own->state == SHARE_CLOSING &&
-                   (own->closing_for += elapsed) > time_to_close(self, own)) {
+        } else if (own->state == SHARE_CLOSING && own->closing_for > time_to_close(self, own)) {
             share_lose(self, own, "did not close the pool");
         } else if (own->state != SHARE_OVER && own->host->silence > patience) {
             text how = {0};

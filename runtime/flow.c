@@ -205,8 +205,8 @@ void flow_take_results(vecenv_pool *pool, worker_link *link)
 {
     flow *self = &pool->flow;
     /* An error cuts a command short, so none of its rows can be trusted. */
-    self->raiser = !self->raiser && has_error(link) ? link : self->raiser;
-    if (self->raiser) {
+    if (self->raiser || has_error(link)) {
+        self->raiser = self->raiser ? self->raiser : link;
         return;
     }
     vecenv_bytes in = buffer_bytes(&link->records);
