@@ -4,6 +4,8 @@
 
 JOBS := $(shell nproc)
 VENV_PYTHON := $(VENV)/bin/python
+# The tests start thousands of interpreters, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 $(VENV)/runs: pyproject.toml
 	@scripts/system-packages --for $(PYTHON) gcc python3-dev python3-venv
@@ -30,7 +32,8 @@ demo: $(VENV)/runs ## step real envs, kill a worker, and compare speeds
 	@$(MAKE) --no-print-directory -s -j$(JOBS) package
 	$(VENV_PYTHON) examples/demo.py
 
-soak: venv ## survive 10,000 random faults, and check every transition
+soak: venv ## survive a kill at every point of a worker, and 10,000 random faults
+	SWEEP_EVERY_KILL=1 $(MAKE) --no-print-directory test-c
 	$(VENV_PYTHON) tests/python/soak.py --faults 10000
 
 test: venv ## run the C tests and the Python tests
@@ -102,10 +105,14 @@ C_FILES := $(wildcard $(addsuffix /*.[ch],include/vecenv ipc runtime net envs py
 	examples bench tests/c tests/c/doubles tests/c/plugins tests/c/programs tests/fuzz tests/gpu \
 	tests/oom))
 
+# How far the analyzer follows each function. Its own default, 225000, takes ten times as long.
+ANALYZER_NODES ?= 12000
+
 lint: venv criterion ## run clang-format, clang-tidy, ruff and mypy
 	$(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)
 	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P $(JOBS) -I FILE \
-		$(VENV)/bin/clang-tidy --quiet FILE -- $(LANGUAGE) -isystem $(PYTHON_INCLUDE)
+		$(VENV)/bin/clang-tidy --quiet FILE -- $(LANGUAGE) -isystem $(PYTHON_INCLUDE) \
+		-Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_NODES)
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy

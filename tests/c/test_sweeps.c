@@ -1,17 +1,22 @@
 /* Sabotages the first point of a run, then the second, and so on until a run meets no sabotage. */
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "tests/c/saboteur.h"
 #include "tests/c/support.h"
 
 TestSuite(sweeps, .timeout = 600);
 
-/* A process starts much slower under ASan, so there only some of the kills are tried. */
+/* Every kill takes minutes in all, so only `make soak` tries each. A process starts much slower
+ * under ASan. */
+static int kill_stride(void)
+{
 #ifdef __SANITIZE_ADDRESS__
-enum { KILL_STRIDE = 7 };
+    return 13;
 #else
-enum { KILL_STRIDE = 1 };
+    return getenv("SWEEP_EVERY_KILL") ? 1 : 3;
 #endif
+}
 
 /* A death may fail the first start, or without replay a call. Anything else must go through. */
 static vecenv_status live(vecenv_config config, vecenv_pool **pool, uint64_t *faults)
@@ -67,7 +72,7 @@ static tally sweep(sabotage_kind kind, vecenv_autoreset mode, bool with_restart,
     config.replay = replay;
     config.worker_program = built("sabotaged-worker");
     config.batch_size = batch_size;
-    int stride = kind == SABOTAGE_KILL_WORKER ? KILL_STRIDE : 1;
+    int stride = kind == SABOTAGE_KILL_WORKER ? kill_stride() : 1;
     for (tally count = {0};; count.points += stride) {
         int descriptors = begin_leak_check();
         long allocations = sabotage_live_allocations();

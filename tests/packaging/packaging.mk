@@ -6,7 +6,7 @@ OLDEST_PYTHON := 3.9
 NEWEST_PYTHON := 3.15
 OTHERS := $(VENV)/others
 TOOLS := $(OTHERS)/tools/bin/python
-PIP_INSTALL := -m pip install --quiet
+PIP_INSTALL := -m pip install --quiet --no-compile
 
 $(OTHERS)/tools/installed: tests/packaging/tools.txt
 	@scripts/system-packages --for $(PYTHON) gcc python3-dev python3-venv

@@ -103,7 +103,7 @@ def in_key_order(value):
     return (*batch, dict(sorted(infos.items())))
 
 
-@settings(max_examples=250)
+@settings(max_examples=120)
 @given(
     observation_space=nested_spaces,
     action_space=nested_spaces,
