@@ -33,4 +33,12 @@ static inline double later(double a, double b)
     return a > b ? a : b;
 }
 
+/* The lesser of a recurring job's last two durations, since any one may have been preempted. */
+static inline double usual_duration(double *last, double latest)
+{
+    double usual = sooner(*last, latest);
+    *last = latest;
+    return usual;
+}
+
 #endif

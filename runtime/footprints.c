@@ -116,6 +116,7 @@ double footprints_enforce_limit(supervisor *self)
             }
             looking += place->footprint.next_measure == planned ? clock_now() - start : 0;
         }
+        looking = usual_duration(&self->limit_look_duration, looking);
         self->next_limit_look =
             clock_now() + later(shortest_look, sooner(looking * look_rarity, 1));
     }

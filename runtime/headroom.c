@@ -176,7 +176,8 @@ double headroom_watch(supervisor *self)
     }
     if (began >= watch->next_look) {
         look(self, began);
-        double rest = later((double)watch->room.left / fastest_growth, (clock_now() - began) * 50);
+        double looking = usual_duration(&watch->look_duration, clock_now() - began);
+        double rest = later((double)watch->room.left / fastest_growth, looking * 50);
         watch->next_look = began + sooner(later(rest, 0.05), 2);
     }
     return watch->next_look - clock_now();

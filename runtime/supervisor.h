@@ -80,6 +80,7 @@ typedef struct trend {
 typedef struct headroom {
     memory_facts room;
     double next_look;
+    double look_duration;
     trend trends[TREND_COUNT];
     uint64_t marks[2];
     bool has_marks;
@@ -127,6 +128,7 @@ typedef struct supervisor {
     memory_scope scope;
     vecenv_buffer descendants;
     double next_limit_look;
+    double limit_look_duration;
     headroom headroom;
     oom_tally oom;
     admission admission;
