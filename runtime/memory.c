@@ -1,5 +1,6 @@
 #include "runtime/memory.h"
 
+#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -113,6 +114,13 @@ bool memory_oom_takes_group(const memory_scope *scope)
         }
     }
     return false;
+}
+
+void memory_trim_heap(void)
+{
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
 }
 
 uint64_t memory_anonymous(pid_t pid)

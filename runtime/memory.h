@@ -27,6 +27,9 @@ oom_counts memory_oom_counts(const memory_scope *scope);
 /* Whether an OOM kill takes every process of this cgroup, or of one above it. */
 bool memory_oom_takes_group(const memory_scope *scope);
 
+/* Gives the heap's free pages back to the kernel. */
+void memory_trim_heap(void);
+
 /* Cheap, but it counts the pages that came through a fork. */
 uint64_t memory_anonymous(pid_t pid);
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import inspect
-import mmap
 import multiprocessing
 import os
 import signal
@@ -46,9 +45,7 @@ def kill_worker(envs, env, number=9):
 
 
 def leak_a_mib(kept=[]):  # noqa: B006
-    """Not from the heap, of which a forked worker may have inherited plenty that is free."""
-    kept.append(mmap.mmap(-1, 1 << 20, flags=mmap.MAP_PRIVATE))
-    kept[-1].write(bytes(1 << 20))
+    kept.append(b"x" * (1 << 20))
 
 
 def be_killed():

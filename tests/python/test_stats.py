@@ -234,6 +234,20 @@ def test_another_thread_sees_a_stuck_step(make, monkeypatch):
     assert stats.bottleneck == "stuck" and "Worker 2 (env 2) has been in a step" in stats.verdict
 
 
+def test_a_leak_into_the_learners_free_heap_shows(make):
+    # Small enough to come from the heap, where every other one leaves a hole.
+    pieces = [b"x" * (100_000 + index) for index in range(1000)]
+    del pieces[::2]
+    kept = []
+    envs = make(counters(step=lambda: kept.extend(b"y" * (90_000 + i) for i in range(400))))
+    envs.reset()
+    leaker = psutil.Process(envs.worker_pids[2])
+    before, resident = envs.stats().workers[2].private_bytes, leaker.memory_info().rss
+    envs.step(ZEROS)
+    assert leaker.memory_info().rss - resident > 30 << 20
+    assert envs.stats().workers[2].private_bytes - before > 30 << 20
+
+
 def test_memory_its_trend_and_restarts(make):
     kept = []
     envs = make(counters(step=lambda: kept.append(np.ones(1 << 20))))
