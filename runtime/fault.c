@@ -241,10 +241,8 @@ static void say_loss(text *out, const vecenv_pool *pool, const recovery *outcome
 static void say_recovery(text *out, const vecenv_pool *pool, const vecenv_fault *fault)
 {
     const recovery *outcome = &pool->links[fault->worker].recovery;
-    if (fault->restarted && pool->links[fault->worker].state == LINK_GONE) {
-        say(out, " No replacement brought its envs back.");
-    } else if (fault->recovery == VECENV_RECOVERY_NONE && fault->restarted &&
-               pool->config.on_fault == VECENV_FAULT_REPLAY_OR_RAISE) {
+    if (fault->recovery == VECENV_RECOVERY_NONE && fault->restarted &&
+        pool->config.on_fault == VECENV_FAULT_REPLAY_OR_RAISE) {
         say(out, " Restarted, but not replayed");
         say_loss(out, pool, outcome);
         say(out, ". Reset to go on.");
@@ -300,12 +298,17 @@ static void say_hint(text *out, const vecenv_pool *pool, const kept_fault *kept)
 }
 
 /* The message keeps its address, and has room for any text. */
+static void finish_message(const vecenv_pool *pool, kept_fault *kept, text *message)
+{
+    say_hint(message, pool, kept);
+    memcpy((char *)kept->fault.message, message->data, message->size + 1);
+}
+
 static void write_message(const vecenv_pool *pool, kept_fault *kept, text *facts)
 {
     kept->facts_size = facts->size;
     say_recovery(facts, pool, &kept->fault);
-    say_hint(facts, pool, kept);
-    memcpy((char *)kept->fault.message, facts->data, facts->size + 1);
+    finish_message(pool, kept, facts);
 }
 
 static text facts_of_fault(const kept_fault *kept)
@@ -400,16 +403,13 @@ void fault_settle(vecenv_pool *pool, const worker_link *link, uint64_t id)
     }
     const recovery *outcome = &link->recovery;
     vecenv_fault *fault = &kept->fault;
-    bool is_given_up = link->state == LINK_GONE;
-    vecenv_recovery if_lost = pool->config.on_fault == VECENV_FAULT_RESTART && !is_given_up
+    vecenv_recovery if_lost = pool->config.on_fault == VECENV_FAULT_RESTART
                                   ? VECENV_RECOVERY_TRUNCATED
                                   : VECENV_RECOVERY_NONE;
     fault->recovery = outcome->lost_count ? if_lost : VECENV_RECOVERY_REPLAYED;
     fault->steps_compared = outcome->steps_compared;
     vecenv_buffer truncated = {0};
-    if (!is_given_up) {
-        buffer_append(&truncated, outcome->truncated.data, outcome->truncated.size);
-    }
+    buffer_append(&truncated, outcome->truncated.data, outcome->truncated.size);
     fault->truncated_envs = (const uint32_t *)truncated.data;
     fault->truncated_count = (uint32_t)(truncated.size / sizeof(uint32_t));
     if (truncated.failed || outcome->truncated.failed) {
@@ -417,6 +417,19 @@ void fault_settle(vecenv_pool *pool, const worker_link *link, uint64_t id)
     }
     text facts = facts_of_fault(kept);
     write_message(pool, kept, &facts);
+}
+
+void faults_give_up(vecenv_pool *pool)
+{
+    for (size_t i = 0; i < pool->fault_capacity; i++) {
+        kept_fault *kept = &pool->faults[i];
+        if (kept->fault.recovery == VECENV_RECOVERY_PENDING) {
+            kept->fault.recovery = VECENV_RECOVERY_NONE;
+            text message = facts_of_fault(kept);
+            say(&message, " No replacement brought its envs back.");
+            finish_message(pool, kept, &message);
+        }
+    }
 }
 
 vecenv_status fault_raise(vecenv_pool *pool, uint64_t id)

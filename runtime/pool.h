@@ -447,6 +447,8 @@ uint64_t fault_record(vecenv_pool *pool, const worker_link *link, const notice *
 /* The same crash would happen again: saves its record, if the caller wants them. */
 void fault_note_repeat(vecenv_pool *pool, const worker_link *link);
 void fault_settle(vecenv_pool *pool, const worker_link *link, uint64_t id);
+/* Settles all that are pending, when the pool cannot go on. */
+void faults_give_up(vecenv_pool *pool);
 
 /* Fails the request with a fault. */
 vecenv_status fault_raise(vecenv_pool *pool, uint64_t id);

@@ -284,6 +284,7 @@ void recovery_begin(vecenv_pool *pool, worker_link *link, const notice *death, v
     link->stale = false;
     link->disturbed = self->is_awaited = true;
     if (is_final && !pool->broken) {
+        faults_give_up(pool);
         pool_break(pool, fault_raise(pool, link->fault));
     }
     if (!link->journal.is_needed) {

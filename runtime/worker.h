@@ -36,7 +36,7 @@ typedef struct worker_unit {
     uint64_t anonymous; /* the worker's memory at the last one */
 } worker_unit;
 
-/* The worker's own memory, which it looks at only when the supervisor has set a ceiling. */
+/* The worker looks closely at its own memory only when the supervisor has set a ceiling. */
 typedef struct memory_trail {
     uint64_t anonymous;
     uint64_t last_look; /* `anonymous`, if it was read under a ceiling; else 0 */

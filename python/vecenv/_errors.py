@@ -56,7 +56,7 @@ class WorkerError(FaultError):
         rss_bytes: Its peak resident memory.
         stack: Its stack at the crash or the deadline, or None.
         recovery: "replayed" if every env was brought back, "truncated" if any had to start afresh.
-            None if the fault was raised or the worker given up, and until the replacement is done.
+            None if the fault was raised or the pool gave up on its replay, and until that is over.
         truncated_env_ids: The envs whose episodes it cut short.
         steps_compared: How many steps the replay matched, summed over the envs.
         record: The path of its crash record, or None.

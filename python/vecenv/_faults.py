@@ -67,9 +67,21 @@ class FaultLog:
         self._capacity = max(_KEPT, 8 * num_workers)
         self._by_id: collections.OrderedDict[int, _errors.FaultError] = collections.OrderedDict()
         self._pending_since: dict[int, float] = {}
+        # Settled with no recovery, and so far neither raised nor logged
+        self._untold: set[int] = set()
 
     def __getitem__(self, fault_id: int) -> _errors.FaultError:
         return self._by_id.get(fault_id) or self._by_id[self._last_id]
+
+    def to_raise(self, fault_id: int) -> _errors.FaultError:
+        """Only one of a worker's run of deaths is raised, so this logs the others."""
+        raised = self[fault_id]
+        self._untold.discard(fault_id)
+        for other in sorted(self._untold):
+            if self._by_id[other].env_ids == raised.env_ids:
+                self._untold.remove(other)
+                _log_fault(self._by_id[other])
+        return raised
 
     def latest(self) -> list[_errors.FaultError]:
         return list(self._by_id.values())
@@ -82,12 +94,7 @@ class FaultLog:
         now = time.monotonic()
         return any(now - since < _FRESH_SECONDS for since in self._pending_since.values())
 
-    def update(self, faults: list[Fault]) -> None:
-        latest = {fault.first_env: fault for fault in faults}
-        for fault in faults:
-            self._update(fault, is_workers_latest=fault is latest[fault.first_env])
-
-    def _update(self, fault: Fault, is_workers_latest: bool) -> None:
+    def update(self, fault: Fault) -> None:
         if fault.id > self._last_id:
             self._add(fault)
         elif fault.id not in self._pending_since:
@@ -101,9 +108,10 @@ class FaultLog:
         if fault.recovery == Recovery.PENDING:
             return
         del self._pending_since[fault.id]
-        # Of a run of deaths that ends badly, only the last is raised.
-        if error.recovery or not is_workers_latest:
+        if error.recovery:
             _log_fault(error)
+        else:
+            self._untold.add(fault.id)
 
     def _add(self, fault: Fault) -> None:
         if self._by_id:
@@ -121,12 +129,16 @@ class FaultLog:
         self._last_id = fault.id
         self._pending_since[fault.id] = time.monotonic()
         if len(self._by_id) > self._capacity:
-            self._pending_since.pop(self._by_id.popitem(last=False)[0], None)
+            oldest = self._by_id.popitem(last=False)[0]
+            self._pending_since.pop(oldest, None)
+            self._untold.discard(oldest)
 
-    def log_pending(self) -> None:
-        """For when the pool closes first."""
-        while self._pending_since:
-            _log_fault(self._by_id[self._pending_since.popitem()[0]])
+    def log_the_rest(self) -> None:
+        """For when the pool closes."""
+        for fault_id in sorted({*self._pending_since, *self._untold}):
+            _log_fault(self._by_id[fault_id])
+        self._pending_since.clear()
+        self._untold.clear()
 
 
 def _log_fault(error: _errors.FaultError) -> None:

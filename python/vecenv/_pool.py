@@ -142,17 +142,17 @@ class Pool:
             )
         if status == Status.RESTART_LIMIT:
             error = _errors.RestartLimitError(message)
-            error.__cause__ = self.faults[fault_id]
+            error.__cause__ = self.faults.to_raise(fault_id)
             return error
         if status >= Status.WORKER_CRASH and fault_id:
-            return self.faults[fault_id]
+            return self.faults.to_raise(fault_id)
         return _PLAIN_ERRORS.get(status, _errors.VecEnvError)(message)
 
     def update_faults(self) -> None:
         """Also logs them, and the events."""
         with self._lock:
-            unsettled = _bridge.faults(self.handle, self.faults.last_settled_id())
-            self.faults.update([Fault(*fields) for fields in unsettled])
+            for fields in _bridge.faults(self.handle, self.faults.last_settled_id()):
+                self.faults.update(Fault(*fields))
             for message, stack in _bridge.events(self.handle):
                 log_event(message, stack)
 

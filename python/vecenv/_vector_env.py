@@ -448,7 +448,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
             whatever_happens.callback(self._finalizer.detach)
             whatever_happens.callback(self._pool.lifetime.close, grace)
             self._pool.update_faults()
-            self._pool.faults.log_pending()
+            self._pool.faults.log_the_rest()
             pending = self._pool.pending()
             if pending:
                 warnings.warn(f"Closing while a `{pending}` is still pending.", stacklevel=3)

@@ -118,13 +118,13 @@ def test_first_ready_goes_on_while_a_server_is_away(serve, connect):
 
 def test_with_no_server_left_it_raises(serve, connect):
     server = serve()
-    envs = connect(server, reconnect_timeout=0.2, **QUICK)
+    envs = connect(server, reconnect_timeout=0.2, num_workers=2, **QUICK)
     envs.reset()
     server.kill()
     for _ in range(2):
         with pytest.raises(vecenv.ServerLostError, match="reconnect_timeout"):
             envs.step(ZEROS)
-    assert not any(fault.recovery or "Restarted" in str(fault) for fault in envs.faults)
+    assert not any(fault.recovery or "Restart" in str(fault) for fault in envs.faults)
 
 
 def test_on_fault_raise(serve, connect):

@@ -303,6 +303,20 @@ def test_a_worker_that_is_given_up_is_not_said_to_have_recovered(make, caplog):
     assert "No replacement brought" in first and "Restarted" not in caplog.text
 
 
+def test_each_fault_is_either_raised_or_logged(make, caplog):
+    envs = make(Counter, on_fault="raise")
+    envs.reset()
+    pids = [kill_worker(envs, 2).pid]
+    wait_until(lambda: envs.worker_pids[2])
+    pids.append(kill_worker(envs, 2).pid)
+    with pytest.raises(vecenv.WorkerKilledError) as caught:
+        envs.step(ZEROS)
+    envs.close()
+    (logged,) = caplog.messages
+    pids.remove(caught.value.pid)
+    assert f"pid {pids[0]}," in logged
+
+
 @pytest.mark.parametrize("is_idle", [False, True])
 def test_on_fault_raise(make, caplog, is_idle):
     envs = make(Counter if is_idle else counters(step=once("died", be_killed)), on_fault="raise")
