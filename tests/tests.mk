@@ -32,8 +32,8 @@ demo: $(VENV)/runs ## step real envs, kill a worker, and compare speeds
 	@$(MAKE) --no-print-directory -s -j$(JOBS) package
 	$(VENV_PYTHON) examples/demo.py
 
-soak: venv ## survive a kill at every point of a worker, and 10,000 random faults
-	SWEEP_EVERY_KILL=1 $(MAKE) --no-print-directory test-c
+soak: venv ## run every case of the tests, and survive 10,000 random faults
+	EVERY_CASE=1 $(MAKE) --no-print-directory test
 	$(VENV_PYTHON) tests/python/soak.py --faults 10000
 
 test: venv ## run the C tests and the Python tests

@@ -14,7 +14,7 @@ static int kill_stride(void)
 #ifdef __SANITIZE_ADDRESS__
     return 13;
 #else
-    return getenv("SWEEP_EVERY_KILL") ? 1 : 3;
+    return getenv("EVERY_CASE") ? 1 : 3;
 #endif
 }
 

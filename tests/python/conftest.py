@@ -1,3 +1,5 @@
+import collections
+import os
 import re
 import resource
 
@@ -21,6 +23,26 @@ resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 # They last as long as Python. From 3.14 on, Gymnasium's own class starts the second.
 DAEMONS = re.compile(r"multiprocessing\.(resource_tracker|forkserver)")
+
+LARGE_MATRIX = 12
+
+
+def pytest_collection_modifyitems(config, items):
+    """In a large matrix, each case takes one mode or context in turn, unless EVERY_CASE is set."""
+    if os.environ.get("EVERY_CASE"):
+        return
+    matrices = collections.defaultdict(lambda: collections.defaultdict(list))
+    for item in items:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        if axis := next((name for name in ("context", "mode") if name in given), None):
+            matrices[item.function][given[axis]].append(item)
+    left_out = set()
+    for matrix in matrices.values():
+        if sum(map(len, matrix.values())) >= LARGE_MATRIX:
+            for turn, cases in enumerate(zip(*matrix.values())):
+                left_out |= set(cases) - {cases[turn % len(cases)]}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture
