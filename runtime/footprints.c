@@ -4,9 +4,8 @@
 #include "runtime/supervisor.h"
 
 static const double shortest_look = 0.05;
-/* Each kind of look takes at most one part in so many of the time. */
+/* Looking takes at most one part in so many of the time. */
 static const double look_rarity = 100;
-static const double measure_rarity = 200;
 static const double nearly_all = 0.9;
 
 void footprint_look(supervisor *self, seat *place)
@@ -29,10 +28,9 @@ void footprint_look(supervisor *self, seat *place)
 uint64_t footprint_measure(supervisor *self, seat *place)
 {
     footprint *own = &place->footprint;
-    double began = clock_now();
     footprint_look(self, place);
-    own->measured = memory_weigh(place->pid, own->inherited, &self->descendants, own->anonymous);
-    own->next_measure = began + (clock_now() - began) * self->settings.num_workers * measure_rarity;
+    memory_weigh(&own->measured, place->pid, own->inherited, &self->descendants, own->anonymous,
+                 self->settings.num_workers);
     return own->measured.held;
 }
 
@@ -82,7 +80,7 @@ static void enforce_limit(supervisor *self, seat *place)
     uint64_t held = memory_estimate(own->measured, own->anonymous);
     uint64_t drift =
         held > own->measured.held ? held - own->measured.held : own->measured.held - held;
-    if (held > limit || drift > limit / 16 || clock_now() >= own->next_measure) {
+    if (held > limit || drift > limit / 16 || clock_now() >= own->measured.due) {
         held = footprint_measure(self, place);
     }
     place->death.memory.held = held;
@@ -109,12 +107,12 @@ double footprints_enforce_limit(supervisor *self)
         double looking = 0;
         for (uint32_t i = 0; i < self->settings.num_workers; i++) {
             seat *place = &self->seats[i];
-            double planned = place->footprint.next_measure;
+            double planned = place->footprint.measured.due;
             double start = clock_now();
             if (place->state == SEAT_RUNNING) {
                 enforce_limit(self, place);
             }
-            looking += place->footprint.next_measure == planned ? clock_now() - start : 0;
+            looking += place->footprint.measured.due == planned ? clock_now() - start : 0;
         }
         looking = usual_duration(&self->limit_look_duration, looking);
         self->next_limit_look =

@@ -4,10 +4,15 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
+#include <vecenv/embed.h>
 
+#include "ipc/clock.h"
 #include "runtime/children.h"
 
 enum { FILE_SIZE = 16 << 10, KIB = 1024 };
+
+/* Weighing takes at most one part in so many of the time. */
+static const double weighing_rarity = 200;
 
 /* The number after `key` at the start of a line. */
 static bool find_number(const char *content, const char *key, uint64_t *number)
@@ -116,7 +121,7 @@ bool memory_oom_takes_group(const memory_scope *scope)
     return false;
 }
 
-void memory_trim_heap(void)
+void vecenv_trim_heap(void)
 {
 #ifdef __GLIBC__
     malloc_trim(0);
@@ -160,14 +165,17 @@ uint64_t memory_anonymous_of_all(const vecenv_buffer *pids)
     return sum;
 }
 
-weighing memory_weigh(pid_t pid, uint64_t inherited, const vecenv_buffer *descendants,
-                      uint64_t anonymous)
+void memory_weigh(weighing *last, pid_t pid, uint64_t inherited, const vecenv_buffer *descendants,
+                  uint64_t anonymous, uint32_t peers)
 {
-    weighing found = {memory_held(pid, inherited), anonymous};
+    double began = clock_now();
+    last->anonymous = anonymous;
+    last->held = memory_held(pid, inherited);
     for (size_t i = 0; i < pid_count(descendants); i++) {
-        found.held += memory_held(pid_at(descendants, i), UINT64_MAX);
+        last->held += memory_held(pid_at(descendants, i), UINT64_MAX);
     }
-    return found;
+    double duration = usual_duration(&last->duration, clock_now() - began);
+    last->due = began + duration * peers * weighing_rarity;
 }
 
 uint64_t memory_estimate(weighing last, uint64_t anonymous)

@@ -27,9 +27,6 @@ oom_counts memory_oom_counts(const memory_scope *scope);
 /* Whether an OOM kill takes every process of this cgroup, or of one above it. */
 bool memory_oom_takes_group(const memory_scope *scope);
 
-/* Gives the heap's free pages back to the kernel. */
-void memory_trim_heap(void);
-
 /* Cheap, but it counts the pages that came through a fork. */
 uint64_t memory_anonymous(pid_t pid);
 
@@ -42,11 +39,15 @@ uint64_t memory_held(pid_t pid, uint64_t inherited);
 typedef struct weighing {
     uint64_t held;
     uint64_t anonymous;
+    double duration;
+    double due; /* the next one */
 } weighing;
 
 uint64_t memory_anonymous_of_all(const vecenv_buffer *pids);
-weighing memory_weigh(pid_t pid, uint64_t inherited, const vecenv_buffer *descendants,
-                      uint64_t anonymous);
+
+/* Updates `last`. Weighed only when due, `peers` such processes take a small share of the time. */
+void memory_weigh(weighing *last, pid_t pid, uint64_t inherited, const vecenv_buffer *descendants,
+                  uint64_t anonymous, uint32_t peers);
 uint64_t memory_estimate(weighing last, uint64_t anonymous);
 
 #endif

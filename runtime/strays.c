@@ -36,7 +36,7 @@ void strays_take_census(supervisor *self)
     vecenv_buffer older = self->strays;
     self->strays = self->children;
     self->children = older;
-    double rest = (clock_now() - began) * census_rarity;
+    double rest = usual_duration(&self->census_duration, clock_now() - began) * census_rarity;
     self->next_census = began + (rest > census_period ? sooner(rest, 2) : census_period);
 }
 

@@ -368,7 +368,7 @@ bool vecenv_supervise(vecenv_tether tether, const vecenv_supervisor_hooks *hooks
     if (set_up(&self, &tail)) {
         hall_of(&self)->faults.writer = getpid();
         /* A worker could leak into the learner's free pages, and its anonymous memory not grow. */
-        memory_trim_heap();
+        vecenv_trim_heap();
         launch = (vecenv_buffer){0};
         buffer_append(&launch, tail.data, tail.size);
         tail = buffer_bytes(&launch);

@@ -27,7 +27,6 @@ typedef struct footprint {
     uint64_t worker_anonymous;
     uint64_t anonymous; /* with its descendants, like all below */
     weighing measured;
-    double next_measure;
 
     /* From the first look after its first step */
     double settled_at;
@@ -124,6 +123,7 @@ typedef struct supervisor {
     vecenv_buffer strays; /* pids of adopted processes that may belong to a living worker */
     vecenv_buffer children;
     double next_census;
+    double census_duration;
 
     memory_scope scope;
     vecenv_buffer descendants;

@@ -11,14 +11,11 @@
 #include "runtime/nvml.h"
 #include "runtime/pool.h"
 
-/* Exact measuring takes at most one part in so many of the time. */
-static const double measure_rarity = 200;
 static const double shortest_trend = 1;
 
 typedef struct scale {
     pid_t pid;
     weighing last;
-    double next_measure;
 } scale;
 
 struct vecenv_watcher {
@@ -114,10 +111,10 @@ static void add_costs(vecenv_watcher *self, scale *own, const seat_board *seat, 
     if (anonymous == 0) {
         return;
     }
-    if (own->pid != seat->pid || now >= own->next_measure) {
+    if (own->pid != seat->pid || now >= own->last.due) {
         own->pid = seat->pid;
-        own->last = memory_weigh(seat->pid, seat->inherited, &self->descendants, anonymous);
-        own->next_measure = now + (clock_now() - now) * self->num_workers * measure_rarity;
+        memory_weigh(&own->last, seat->pid, seat->inherited, &self->descendants, anonymous,
+                     self->num_workers);
     }
     map_integer(map, "private_bytes", (int64_t)memory_estimate(own->last, anonymous));
     map_integer(map, "anonymous_bytes", (int64_t)anonymous);

@@ -110,6 +110,10 @@ typedef struct vecenv_machine {
 /* What a pool would find. `root` goes before each path in /proc and /sys; it is "" but in tests. */
 vecenv_machine vecenv_survey(const char *root);
 
+/* Gives the heap's free pages back to the kernel, but for up to 64 MiB that glibc keeps at the top
+ * of each arena after the first. */
+void vecenv_trim_heap(void);
+
 /* The supervisor */
 
 typedef struct vecenv_supervisor_hooks {

@@ -17,6 +17,12 @@ EXPORT PyObject *bridge_survey(PyObject *root)
                          PyBool_FromLong(own.oom_takes_group), PyBool_FromLong(own.has_memfd));
 }
 
+EXPORT PyObject *bridge_trim_heap(void)
+{
+    vecenv_trim_heap();
+    return new_reference(Py_None);
+}
+
 /* Returns how many there are, the driver's version, and what is wrong or "". */
 EXPORT PyObject *bridge_survey_gpus(PyObject *runtimes)
 {

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import ctypes
 import importlib
 import importlib.util
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ from typing import Any, Callable
 import gymnasium
 import numpy as np
 
-from vecenv import _arguments, _front
+from vecenv import _arguments, _bridge, _front
 from vecenv._bridge import Op
 from vecenv._dialects import EvaluatedOldGymEnv, OldGymEnv
 from vecenv._install import installed
@@ -41,12 +40,6 @@ def _gyms_errors() -> Iterator[None]:
         if not _gym:
             raise
         raise _gym.error.ClosedEnvironmentError(str(error)) from None
-
-
-def _return_freed_memory() -> None:
-    """Batching an image space frees several batches' worth, which glibc would keep."""
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
 
 
 def _with_ordered_dicts(batch: Any, layout: Any) -> Any:
@@ -111,7 +104,8 @@ class AsyncVectorEnv(_front.Front, _Base):  # type: ignore[misc]
         except BaseException:
             self._envs.close()
             raise
-        _return_freed_memory()
+        # Batching an image space frees several batches' worth, which glibc would keep.
+        _bridge.trim_heap()
 
     def _adopt_spaces(self, observation_space: Any, action_space: Any) -> None:
         self.num_envs = self._envs.num_envs

@@ -1,4 +1,5 @@
 import collections
+import ctypes
 import os
 import re
 import resource
@@ -20,6 +21,11 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+# After one failed allocation glibc moves a thread to another arena, whose top it cannot trim. What
+# a forked worker seems to allocate would then depend on the tests that ran before.
+M_ARENA_MAX = -8
+ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
 
 # They last as long as Python. From 3.14 on, Gymnasium's own class starts the second.
 DAEMONS = re.compile(r"multiprocessing\.(resource_tracker|forkserver)")

@@ -233,15 +233,9 @@ def run_with_kills(make, factory, **options):
 
 
 @pytest.mark.parametrize("num_workers", [None, 1])
-@each_of(name for name in FACTORIES if name != "Pong")
+@each_of(FACTORIES)
 def test_kills_in_every_phase_change_nothing(make, mode, name, num_workers):
     run_with_kills(make, FACTORIES[name], autoreset_mode=mode, num_workers=num_workers)
-
-
-@each_of(["Pong"])
-def test_kills_change_nothing_in_atari(make, mode, name):
-    """Each env is slow to build, so packing is left to Breakout."""
-    run_with_kills(make, FACTORIES[name], autoreset_mode=mode)
 
 
 @each_of(OTHER_FACTORIES)

@@ -248,6 +248,31 @@ def test_a_leak_into_the_learners_free_heap_shows(make):
     assert envs.stats().workers[2].private_bytes - before > 30 << 20
 
 
+def test_a_leak_into_a_heap_that_cannot_be_trimmed_shows_at_the_next_weighing():
+    run_script("""
+        from concurrent.futures import ThreadPoolExecutor
+        import numpy as np, vecenv
+        from support import ZEROS, counters, wait_until
+
+        def learn():
+            # The first raises glibc's thresholds, so the second stays atop this thread's arena.
+            for size in (30 << 20, 25 << 20):
+                np.ones(size, np.uint8)
+            kept = []
+            leak = lambda: kept.append(np.ones(20 << 20, np.uint8))
+            envs = vecenv.AsyncVectorEnv(counters(step=leak), context="fork")
+            envs.reset()
+            envs.stats()
+            before = envs.stats()
+            envs.step(ZEROS)
+            stats = envs.stats(since=before)
+            assert stats.workers[2].memory_growth * stats.seconds < 5 << 20
+            wait_until(lambda: envs.stats().workers[2].private_bytes > 20 << 20)
+
+        ThreadPoolExecutor().submit(learn).result()
+    """)
+
+
 def test_memory_its_trend_and_restarts(make):
     kept = []
     envs = make(counters(step=lambda: kept.append(np.ones(1 << 20))))
