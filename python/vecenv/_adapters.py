@@ -1,10 +1,7 @@
-"""State that attributes do not show: a user's hooks, Atari's emulator, videos and monitor logs."""
+"""State that attributes do not show: a user's hooks, Atari's emulator, and videos."""
 
 from __future__ import annotations
 
-import contextlib
-import json
-import os
 from typing import Any
 
 from gymnasium.wrappers import RecordVideo
@@ -13,16 +10,10 @@ from vecenv._plain_data import once_for_each_class
 
 
 class Adapter:
-    """Stands for one object of one env."""
-
     saves_every_reset = False
 
     def save(self, owner: Any) -> Any:
         return None
-
-    def save_as_data(self, owner: Any) -> Any:
-        """For a checkpoint without pickles. `restore` takes either."""
-        return self.save(owner)
 
     def restore(self, owner: Any, state: Any) -> None:
         pass
@@ -31,20 +22,17 @@ class Adapter:
         pass
 
 
-class _Hooks(Adapter):
+class Hooks(Adapter):
     def save(self, owner: Any) -> Any:
         return owner.vecenv_save()
 
     def restore(self, owner: Any, state: Any) -> None:
-        owner.vecenv_restore(state)
+        type(owner).vecenv_restore(owner, state)
 
 
-class _Atari(Adapter):
+class Atari(Adapter):
     def save(self, owner: Any) -> Any:
-        return owner.ale.cloneState(include_rng=True)
-
-    def save_as_data(self, owner: Any) -> Any:
-        return self.save(owner).__getstate__()
+        return owner.ale.cloneState(include_rng=True).__getstate__()
 
     def restore(self, owner: Any, state: Any) -> None:
         # Through the class, since a checkpoint may have set attributes.
@@ -67,50 +55,24 @@ class _Video(Adapter):
             owner.recording, owner.recorded_frames = False, []
 
 
-class _Monitor(Adapter):
-    """Stable-Baselines3's. Its log is muted meanwhile, by `MutedFiles`."""
-
-    saves_every_reset = True
-    _saved: tuple[int, int] | None = None
-
-    def save(self, owner: Any) -> Any:
-        return os.fstat(owner.results_writer.file_handler.fileno()).st_size
-
-    def restore(self, owner: Any, state: Any) -> None:
-        self._saved = state, len(owner.episode_lengths)
-
-    def end_replay(self, owner: Any, is_lost: bool) -> None:
-        path = owner.results_writer.file_handler.name
-        with contextlib.suppress(OSError, ValueError, KeyError), open(path, "rb+") as log:
-            # Readers sort the rows by their time since this.
-            owner.t_start = json.loads(log.readline()[1:])["t_start"]
-            if self._saved and not is_lost:
-                size, episodes = self._saved
-                log.seek(size)
-                # The interrupted step may have logged its episode, and is about to do so again.
-                rows = log.readlines()
-                if len(rows) == len(owner.episode_lengths) - episodes + 1:
-                    log.truncate(log.tell() - len(rows[-1]))
-
-
 @once_for_each_class
 def has_hooks(kind: type) -> bool:
     return hasattr(kind, "vecenv_save")
+
+
+def is_emulator(kind: type) -> bool:
+    return hasattr(kind, "cloneState")
 
 
 def adapter_for(owner: Any) -> Adapter | None:
     if hasattr(type(owner), "vecenv_save"):
         if not hasattr(type(owner), "vecenv_restore"):
             raise TypeError(f"{type(owner).__name__} has `vecenv_save`, but no `vecenv_restore`.")
-        return _Hooks()
+        return Hooks()
     attributes = vars(owner)
-    if hasattr(type(attributes.get("ale")), "cloneState") and "env" not in attributes:
-        return _Atari()
-    if isinstance(owner, RecordVideo):
-        return _Video()
-    if type(attributes.get("results_writer")).__name__ == "ResultsWriter":
-        return _Monitor() if "episode_lengths" in attributes else None
-    return None
+    if is_emulator(type(attributes.get("ale"))) and "env" not in attributes:
+        return Atari()
+    return _Video() if isinstance(owner, RecordVideo) else None
 
 
 def excluded_names(owner: Any) -> tuple[str, ...]:

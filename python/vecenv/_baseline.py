@@ -2,7 +2,7 @@
 
 A replacement's factory makes the same env again, but with a pid, a port or a folder of its own.
 So only what has changed is carried over, and the factory's objects are named by the paths that led
-to them then. A baseline holds copies, ids and weak references, never the env's own objects, which
+to them then. A baseline holds digests, ids and weak references, never the env's own objects, which
 must be freed when the env drops them.
 """
 
@@ -10,26 +10,30 @@ from __future__ import annotations
 
 import collections
 import enum
+import operator
 import sys
 import weakref
 import zlib
-from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 
 from vecenv import _plain_data as plain
 from vecenv._adapters import excluded_names
+from vecenv._fingerprint import fingerprint
 
 Path = tuple[Any, ...]
+# The factory's objects, by id, each with its node.
+Known = dict[int, tuple["Node", Any]]
 
 # Of work, so it counts what was looked at and then left out too.
 _ENV_BYTES = 64 << 20
 _NODE_BYTES = 200
+_DEEPEST = 16
 # Below this, each container in a table is followed by itself, so that others may refer to it.
-_LEAST_NESTED_TABLE_BYTES = 256 * plain.ITEM_BYTES
+_LEAST_NESTED_TABLE_ITEMS = 256
 _CONTAINERS = (dict, list, tuple, collections.deque)
-_TABLES = frozenset({dict, *plain.SEQUENCES})
+_TABLES = frozenset({dict, bytearray, *plain.SEQUENCES})
 
 
 class Absent(enum.Enum):
@@ -43,8 +47,8 @@ class Changes:
     def __init__(self) -> None:
         # The path, the value there now, what was there, and whether it is still the same object.
         self.found: list[tuple[Path, Any, Any, bool]] = []
-        # The factory's objects that were met, by id, each with its node.
-        self.known: dict[int, tuple[Node, Any]] = {}
+        self.known: Known = {}
+        self.unreadable: list[Path] = []
         self.unvisited: list[tuple[Node, Any]] = []
 
     def meet(self, node: Node, value: Any) -> None:
@@ -55,11 +59,11 @@ class Changes:
     def visit_all(self) -> None:
         # The list grows meanwhile.
         for node, value in self.unvisited:
-            try:  # noqa: SIM105
+            try:
                 node.compare(value, self)
             except Exception:
                 # It objects to being looked at, and so is not plain data after all.
-                pass
+                self.unreadable.append(node.path)
         self.unvisited.clear()
 
 
@@ -90,22 +94,36 @@ class Node:
         return True
 
 
+class _Summary(NamedTuple):
+    length: int
+    digest: bytes
+    size: int
+    maxlen: int | None
+    # Those of a small table that is not nested, for a quicker check.
+    items: tuple[Any, ...] | None
+
+
+def _items_of(table: Any) -> tuple[Any, ...]:
+    return (*table, *table.values()) if type(table) is dict else tuple(table)
+
+
 class Table(Node):
-    """Containers that hold nothing but constants and each other."""
+    """Containers that hold nothing but constants and each other. Its content is a summary."""
 
     __slots__ = ()
 
     def could_be(self, value: Any) -> bool:
         if self.kind is collections.deque:
             return bool(value.maxlen == self.content.maxlen)
-        return self.kind is not tuple or self.matches(value)
+        return not issubclass(self.kind, (tuple, frozenset)) or self.matches(value)
 
     def matches(self, value: Any) -> bool:
-        try:
-            is_equal = bool(value == self.content)
-        except Exception:
+        length, digest, size, _, items = self.content
+        if len(value) != length:
             return False
-        return is_equal and (self.kind is not dict or list(value) == list(self.content))
+        if items is not None and all(map(operator.is_, _items_of(value), items)):
+            return True
+        return bool(fingerprint(value, size)[0] == digest)
 
 
 class Array(Node):
@@ -146,20 +164,6 @@ class Branch(Node):
 
     __slots__ = ()
 
-    def differences(self, now: dict[Any, Any], changes: Changes) -> list[Any]:
-        """The keys that hold something else now. It goes on into those that do not."""
-        before = self.content
-        keys = []
-        for key, item in list(now.items()):
-            old = before.get(key, ABSENT)
-            if old is item:
-                continue
-            if isinstance(old, Node) and old.is_same(item):
-                changes.meet(old, item)
-            else:
-                keys.append(key)
-        return keys if before.keys() <= now.keys() else [*keys, *(before.keys() - now.keys())]
-
 
 class Container(Branch):
     """A container with more than constants in it."""
@@ -175,8 +179,20 @@ class Container(Branch):
         )
 
     def compare(self, value: Any, changes: Changes) -> None:
-        now = _items_of(value)
-        if self.differences(now, changes) or list(now) != list(self.content):
+        before = self.content
+        is_same = len(value) == len(before)
+        # The work is bounded by what the factory put in it, however much it has grown.
+        if isinstance(value, dict):
+            is_same = is_same and all(map(operator.is_, value, before))
+            items: Any = [value.get(key, ABSENT) for key in before]
+        else:
+            items = value
+        for old, item in zip(before.values(), items):
+            if isinstance(old, Node) and old.is_same(item):
+                changes.meet(old, item)
+            elif old is not item:
+                is_same = False
+        if not is_same:
             changes.found.append((self.path, value, self, True))
 
 
@@ -192,11 +208,17 @@ class Object(Branch):
         return attributes
 
     def compare(self, value: Any, changes: Changes) -> None:
-        now = self.attributes_of(value)
-        for key in self.differences(now, changes):
-            if key not in self.excluded:
-                old = self.content.get(key, ABSENT)
-                changes.found.append(((*self.path, key), now.get(key, ABSENT), old, False))
+        before, now = self.content, self.attributes_of(value).copy()
+        for key, item in now.items():
+            if (old := before.get(key, ABSENT)) is item:
+                continue
+            if isinstance(old, Node) and old.is_same(item):
+                changes.meet(old, item)
+            elif key not in self.excluded:
+                changes.found.append(((*self.path, key), item, old, False))
+        if not before.keys() <= now.keys():
+            gone = before.keys() - now.keys()
+            changes.found += [((*self.path, key), ABSENT, before[key], False) for key in gone]
 
 
 class Space(Object):
@@ -205,11 +227,30 @@ class Space(Object):
     __slots__ = ()
 
     def attributes_of(self, value: Any) -> dict[str, Any]:
-        return {key: getattr(value, key) for key in ("_np_random", "spaces") if hasattr(value, key)}
+        own = value.__dict__
+        return {key: own[key] for key in ("_np_random", "spaces") if key in own}
 
 
-def _items_of(container: Any) -> dict[Any, Any]:
-    return container if isinstance(container, dict) else dict(enumerate(container))
+def is_empty(value: Any) -> bool:
+    """Of a value, or of the node for one."""
+    if type(value) is Table:
+        return not value.content.length
+    return value is None or value is ABSENT or (isinstance(value, (dict, list)) and not value)
+
+
+def _is_immutable(value: Any) -> bool:
+    return all(map(_is_immutable, value)) if isinstance(value, tuple) else plain.is_constant(value)
+
+
+def _is_small_and_nested(table: Any) -> bool:
+    items, containers = 0, [table]
+    for container in containers:
+        items += len(container)
+        if items >= _LEAST_NESTED_TABLE_ITEMS:
+            return False
+        parts = container.values() if type(container) is dict else container
+        containers += [own for own in parts if type(own) in _TABLES or isinstance(own, tuple)]
+    return isinstance(table, _CONTAINERS) and not all(map(_is_immutable, containers[1:]))
 
 
 def _keep_attributes_fast(attributes: dict[str, Any]) -> None:
@@ -233,7 +274,7 @@ class Baseline:
     """Objects are described breadth first, so that what is near the env is never crowded out."""
 
     def __init__(self, env: Any) -> None:
-        self.layers: list[Path] = []  # envs and wrappers
+        self.layers: dict[Path, Object] = {}  # envs and wrappers
         self._seen: dict[int, Node] = {}
         self._budget = _Budget()
         self._work_left = _ENV_BYTES
@@ -260,7 +301,7 @@ class Baseline:
         return changes
 
     def _charge(self, size: int, depth: int) -> None:
-        if size > min(self._budget.left, self._work_left) or depth > plain.DEEPEST:
+        if size > min(self._budget.left, self._work_left) or depth > _DEEPEST:
             raise plain.TooLarge
         self._budget.left -= size
         self._work_left -= size
@@ -289,7 +330,9 @@ class Baseline:
         try:
             return self._describe(value, path, 0)
         except Exception:
-            del self.layers[layers:], self._met[met:]
+            del self._met[met:]
+            while len(self.layers) > layers:
+                self.layers.popitem()
             while len(self._seen) > seen:
                 self._seen.popitem()
             self._budget.left = left
@@ -302,54 +345,39 @@ class Baseline:
         self._seen[node.id] = node
         return node
 
-    def _copy_table(self, value: Any, depth: int) -> Any:
-        kind = type(value)
-        if plain.is_constant(value):
-            return value
-        if kind not in _TABLES and not issubclass(kind, tuple):
-            raise plain.NotPlain
-        self._charge(plain.ITEM_BYTES * len(value), depth)
-        if kind is dict:
-            pairs = value.items()
-            return {
-                self._copy_table(k, depth + 1): self._copy_table(v, depth + 1) for k, v in pairs
-            }
-        items = [self._copy_table(item, depth + 1) for item in value]
-        if isinstance(value, tuple):
-            return tuple(items) if _any_is_copy(items, value) else value
-        return collections.deque(items, value.maxlen) if kind is collections.deque else kind(items)
-
     def _describe_table(self, value: Any, path: Path, depth: int) -> Any:
-        left = self._budget.left
-        try:
-            table = self._copy_table(value, depth)
-            # A tuple of constants is one itself, and other objects may be the very same tuple.
-            if table is value:
-                return value
-            parts = (table.values(), value.values()) if type(table) is dict else (table, value)
-            is_small = left - self._budget.left < _LEAST_NESTED_TABLE_BYTES
-            if not (is_small and isinstance(value, _CONTAINERS) and _any_is_copy(*parts)):
-                return self._remember(Table(value, path, table), value)
-        except plain.NotPlain:
-            pass
-        self._budget.left = left
-        return ABSENT
+        if type(value) not in _TABLES and not isinstance(value, tuple):
+            return ABSENT
+        limit = min(self._budget.left, self._work_left)
+        if len(value) * (1 if type(value) is bytearray else plain.ITEM_BYTES) > limit:
+            raise plain.TooLarge
+        digest, size = fingerprint(value, limit)
+        if not digest:
+            self._work_left -= size
+            return ABSENT
+        # A tuple of constants is one itself, and other objects may be the very same tuple.
+        if _is_immutable(value):
+            return value
+        if _is_small_and_nested(value):
+            return ABSENT
+        self._charge(size, depth)
+        is_flat = size < 1024 and all(map(_is_immutable, _items_of(value)))
+        items = _items_of(value) if is_flat else None
+        content = _Summary(len(value), digest, size, getattr(value, "maxlen", None), items)
+        return self._remember(Table(value, path, content), value)
 
     def _describe(self, value: Any, path: Path, depth: int) -> Any:
-        if plain.is_constant(value):
+        if plain.is_constant(value) or plain.is_jax_array(value):
             return value
         if id(value) in self._seen:
             return self._seen[id(value)]
         if not path or issubclass(type(value), gymnasium.Env) or self._is_wrapped(value, path):
-            self.layers.append(path)
-            return self._describe_object(value, path, depth, is_layer=True)
+            self.layers[path] = self._describe_object(value, path, depth, is_layer=True)
+            return self.layers[path]
         node: Node
         if plain.is_own_array(value):
             self._charge(value.nbytes, depth)
             node = Array(value, path, (Array.form_of(value), zlib.crc32(value.tobytes())))
-        elif type(value) is bytearray:
-            self._charge(len(value), depth)
-            node = Table(value, path, bytearray(value))
         elif plain.is_own_generator(value):
             node = Generator(value, path, Generator.origin_of(value))
         elif (table := self._describe_table(value, path, depth)) is not ABSENT:
@@ -369,9 +397,10 @@ class Baseline:
     def _describe_container(self, value: Any, path: Path, depth: int) -> Any:
         self._charge(_NODE_BYTES * len(value), depth)
         node = self._remember(Container(value, path, {}), value)
-        for key, item in list(_items_of(value).items()):
+        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
             # The key becomes part of a path, which must mean the same in a replacement.
-            self._copy_table(key, depth)
+            if type(key) not in (int, str) and not fingerprint(key)[0]:
+                raise plain.NotPlain
             node.content[key] = self._describe(item, (*path, key), depth + 1)
         return node
 
@@ -386,7 +415,3 @@ class Baseline:
             _keep_attributes_fast(attributes)
         self._met.append((node, dict(attributes), None if is_layer else self._budget))
         return node
-
-
-def _any_is_copy(copies: Iterable[Any], originals: Iterable[Any]) -> bool:
-    return any(new is not old for new, old in zip(copies, originals))

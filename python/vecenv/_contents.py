@@ -3,10 +3,13 @@ that all who refer to it see the change."""
 
 from __future__ import annotations
 
+import collections
 import random
 from typing import Any
 
 import numpy as np
+
+_FLAT = frozenset({type(None), bool, int, float, str})
 
 
 def content_of(value: Any) -> Any:
@@ -20,6 +23,17 @@ def content_of(value: Any) -> Any:
     if isinstance(value, (np.ndarray, bytearray)):
         return value.copy()
     return dict(value) if isinstance(value, dict) else list(value)
+
+
+def copy_of_table(table: Any) -> Any:
+    """Constants are shared with it, which makes this many times faster than `deepcopy`."""
+    kind = type(table)
+    if kind is dict:
+        return dict(zip(table, copy_of_table(list(table.values()))))
+    if kind not in (list, tuple, collections.deque):
+        return table.copy() if kind in (set, bytearray) else table
+    items = list(table if _FLAT.issuperset(map(type, table)) else map(copy_of_table, table))
+    return kind(items, table.maxlen) if kind is collections.deque else kind(items)
 
 
 def fill(target: Any, content: Any) -> None:

@@ -13,16 +13,13 @@ import random
 import sys
 import sysconfig
 import types
-from collections.abc import Container
 from typing import Any, Callable
 
 import gymnasium
 import numpy as np
 
-from vecenv._pickling import base_to_keep
-
 ATTRIBUTE_BYTES = 4 << 20
-DEEPEST = 16
+ENV_BYTES = 16 << 20
 ITEM_BYTES = 32
 
 SCALARS = frozenset({type(None), bool, int, float, complex, range})
@@ -32,7 +29,6 @@ _CONSTANTS = (
     *(str, bytes, numbers.Number, enum.Enum, type, np.bool_, np.datetime64, np.dtype),
     *(datetime.date, datetime.time, datetime.timedelta, pathlib.PurePath),
 )
-_BUILT_IN = frozenset({dict, *SEQUENCES})
 _NAMESPACES = ("SimpleNamespace", "Namespace")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
@@ -70,19 +66,28 @@ def is_own_generator(value: Any) -> bool:
     return (
         issubclass(type(value), GENERATORS)
         and type(value) is not random.SystemRandom
-        and value is not np.random.mtrand._rand
+        and getattr(value, "_bit_generator", value) is not np.random.mtrand._rand._bit_generator
         and value is not random._inst
     )
+
+
+def owner_of_memory(array: Any) -> Any:
+    owner = array.base
+    while isinstance(owner, (np.ndarray, memoryview)):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    return owner
 
 
 def is_own_array(value: Any) -> bool:
     """Not a window on a simulator's memory, or on memory that other processes share."""
     if type(value) is not np.ndarray or value.dtype.hasobject:
         return False
-    owner = value.base
-    while isinstance(owner, (np.ndarray, memoryview)):
-        owner = owner.obj if isinstance(owner, memoryview) else owner.base
-    return owner is None or type(owner) in (bytes, bytearray)
+    return value.base is None or type(owner_of_memory(value)) in (type(None), bytes, bytearray)
+
+
+def is_jax_array(value: Any) -> bool:
+    kind = getattr(sys.modules.get("jax"), "Array", None)
+    return kind is not None and isinstance(value, kind)
 
 
 def _is_from_standard_library(kind: type) -> bool:
@@ -109,14 +114,23 @@ def has_plain_attributes(kind: type) -> bool:
 
 
 @once_for_each_class
-def _is_only_attributes(kind: type) -> bool:
+def has_hidden_fields(kind: type) -> bool:
+    """Whether its instances have slots, or fields in C."""
+    is_larger = kind.__basicsize__ > _Empty.__basicsize__ and kind is not types.SimpleNamespace
+    return bool(
+        is_larger or kind.__itemsize__ or any(vars(b).get("__slots__") for b in kind.__mro__)
+    )
+
+
+@once_for_each_class
+def is_only_attributes(kind: type) -> bool:
     if issubclass(kind, gymnasium.Space) or kind is types.SimpleNamespace:
         return True
     ways = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
     return (
         has_plain_attributes(kind)
         and not hasattr(kind, "close")
-        and kind.__basicsize__ <= _Empty.__basicsize__
+        and not has_hidden_fields(kind)
         and all(getattr(kind, name, None) is getattr(_Empty, name, None) for name in ways)
     )
 
@@ -127,68 +141,3 @@ class NotPlain(Exception):
 
 class TooLarge(Exception):
     pass
-
-
-class Scales:
-    """Weighs values. Objects whose ids are `known` will be referred to, and weigh nothing."""
-
-    def __init__(self, known: Container[int]) -> None:
-        self._known = known
-        # Whether everything so far can go to the standard pickler as it is.
-        self.is_simple = True
-
-    def weigh(self, value: Any) -> int:
-        self._left = ATTRIBUTE_BYTES
-        self._seen: set[int] = set()
-        self._add(value, 0)
-        return ATTRIBUTE_BYTES - self._left
-
-    def _charge(self, size: int) -> None:
-        self._left -= size
-        if self._left < 0:
-            raise TooLarge
-
-    def _add(self, value: Any, depth: int) -> None:
-        kind = type(value)
-        if kind in SCALARS or id(value) in self._seen:
-            return
-        if id(value) in self._known:
-            self.is_simple = False
-        elif kind in _BUILT_IN:
-            self._add_parts(value, depth)
-        elif is_own_array(value):
-            base = base_to_keep(value)
-            self._charge(value.nbytes if base is None else 0)
-            self._add(base, depth)
-        elif kind in (str, bytes, bytearray):
-            self._charge(len(value))
-        elif is_own_generator(value):
-            self.is_simple &= kind in GENERATORS
-        elif is_constant(value):
-            self.is_simple &= isinstance(value, (np.number, np.bool_))
-        else:
-            self._add_parts(value, depth)
-
-    def _add_parts(self, value: Any, depth: int) -> None:
-        parts: Any
-        if isinstance(value, dict):
-            parts = (value.keys(), value.values())
-        elif isinstance(value, SEQUENCES):
-            parts = (value,)
-        elif type(value) is np.ndarray and value.dtype == object:
-            parts = (value.ravel(),)
-        elif type(value) is types.MethodType:
-            parts = ((value.__self__,),)
-        elif _is_only_attributes(type(value)):
-            parts = (vars(value).values(),)
-        else:
-            raise NotPlain
-        if depth >= DEEPEST:
-            raise TooLarge
-        self.is_simple &= type(value) in _BUILT_IN
-        self._seen.add(id(value))
-        for items in parts:
-            self._charge(ITEM_BYTES * len(items))
-            if not SCALARS.issuperset(map(type, items)):
-                for item in items:
-                    self._add(item, depth + 1)

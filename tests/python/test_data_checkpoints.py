@@ -17,13 +17,12 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from gymnasium import spaces, wrappers
+from gymnasium import spaces
 
-from support import Counter, assert_identical, kill_worker
-from test_checkpoints import Card, Color, Handle, Holder
-from test_replay import FACTORIES, assert_same_step, short, step_both
-from vecenv import _checkpoint, _data_form, _pickling
-from vecenv._checkpoint import Checkpoints, Restoration, use_data_only
+from checkpointed import Card, Color, Handle, Holder, assigning
+from support import Counter, assert_identical
+from vecenv import _data_form, _pickling
+from vecenv._checkpoint import Checkpoints
 
 Point = collections.namedtuple("Point", "x y")
 Walls = enum.Flag("Walls", "LEFT RIGHT TOP")
@@ -42,43 +41,32 @@ class Hooked(Holder):
         self.simulator.values = state
 
 
-@pytest.fixture
-def data_only(monkeypatch):
-    monkeypatch.setattr(_checkpoint, "_is_data_only", False)
-    use_data_only()
-
-
 @contextlib.contextmanager
 def without_pickle():
     """Whatever pickles or unpickles in Python fails. So does the bridge, if it needs a pickle."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(pickle, loads=None, dumps=None))
         stack.enter_context(mock.patch.object(_pickling, "_dumps", None))
-        stack.enter_context(mock.patch.object(_checkpoint, "_Unpickler", None))
         yield
 
 
 @pytest.fixture
-def carried(make, data_only):
+def carried(make):
     """A new env that was given a changed one's checkpoint, by way of the bridge's codec."""
     envs = make(Counter, 1, replay=False)
 
     def carried(attributes, change, skipped=0, kind=Holder):
         old, new = kind(**attributes()), kind(**attributes())
-        checkpoints, restoration = Checkpoints(old), Restoration(Checkpoints(new))
+        checkpoints, own = Checkpoints(old, pickles=False), Checkpoints(new, pickles=False)
         change(old)
         with without_pickle():
-            envs.set_attr("parcel", [checkpoints.save()])
+            envs.set_attr("parcel", [checkpoints.save()[0]])
             (checkpoint,) = envs.get_attr("parcel")
-            restoration.restore(checkpoint, set())
+            own.restore(checkpoint, only_wrappers=False, may_warm_up=True)
         assert len(checkpoint[2]) == skipped
         return new
 
     return carried
-
-
-def assigning(**values):
-    return lambda env: vars(env).update(values)
 
 
 def nested(depth, value=None):
@@ -228,12 +216,12 @@ class Bomb:
 
 
 def setting(form, key="x", is_in_place=False):
-    """A checkpoint with a harmless change, and then this one."""
+    """A checkpoint of version 1 with a harmless change, and then this one."""
     changes = [
         ("tuple", 100, ("tuple", 101, "done"), False, 1),
         ("tuple", 102, ("tuple", 103, key), is_in_place, form),
     ]
-    return [(_data_form.VERSION, changes), [], [], None]
+    return [(1, changes), [], [], None]
 
 
 def view(shape, offset, strides, dtype="<f8"):
@@ -245,7 +233,13 @@ TRAP = ("object", 1, "types", "SimpleNamespace", "items", ("path", 2, "explode")
 HOSTILE = {
     "a pickle": ([pickle.dumps(Bomb()), [], [], None], "it is a pickle"),
     "pickled hooks": ([*setting(1)[:3], pickle.dumps(Bomb())], "unpack"),
-    "a later version": ([(2, []), [], [], None], "version is 2"),
+    "a later version": ([(3, []), [], [], None], "version is 3"),
+    "a pickle leaf": (setting(("pickle", 0, pickle.dumps(Bomb()))), "takes only data"),
+    "a call": (setting(("call", 0, ("path", 1, "explode"), ("tuple", 2))), "takes only data"),
+    "a pickle in a path": (
+        setting(("at", None, ("apart", None, ("pickle", 0, pickle.dumps(Bomb()))))),
+        "takes only data",
+    ),
     "nothing": ([], "IndexError"),
     "an unknown tag": (setting(("reduce", 0, "os", "mkdir", "exploded")), "is no tag"),
     "a function": (setting(("object", 0, "os", "mkdir")), "os.mkdir is no plain object"),
@@ -274,59 +268,34 @@ HOSTILE = {
 
 
 @pytest.mark.parametrize("name", HOSTILE)
-def test_a_hostile_checkpoint_is_refused_and_changes_nothing(data_only, name):
+def test_a_hostile_checkpoint_is_refused_and_changes_nothing(name):
     checkpoint, message = HOSTILE[name]
     env = Holder(done=0, table={}, explode=lambda: os.mkdir("exploded"))
-    restoration, modules = Restoration(Checkpoints(env)), set(sys.modules)
+    own, modules = Checkpoints(env, pickles=False), set(sys.modules)
     with pytest.raises(ValueError, match=f"The checkpoint was refused: .*{message}"):
-        restoration.restore(checkpoint, set())
+        own.restore(checkpoint, False, True)
     assert env.done == 0 and not os.listdir() and set(sys.modules) == modules
-    restoration.restore(setting(2), set())
+    own.restore(setting(2), False, True)
     assert (env.done, env.x) == (1, 2)
 
 
-def test_a_process_that_takes_pickles_takes_data_too():
-    """It may be running a crash record from one that does not."""
-    env = Holder()
-    Restoration(Checkpoints(env)).restore(setting(("complex", 0, 1.0, 2.0)), set())
-    assert env.x == 1 + 2j and type(Checkpoints(env).save()[0]) is bytes
-
-
-def normalized_cart_pole():
-    env = wrappers.RecordEpisodeStatistics(short("CartPole-v1")())
-    return wrappers.NormalizeReward(wrappers.NormalizeObservation(env))
-
-
-REAL_ENVS = {
-    "normalized CartPole": normalized_cart_pole,
-    **{name: FACTORIES[name] for name in ("FrozenLake", "normalized HalfCheetah", "Pong")},
-}
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", REAL_ENVS)
-def test_real_envs_come_back_exactly_and_nothing_is_unpickled(make, name):
-    def note_unpickling(event, arguments):
-        if event == "pickle.find_class":
-            Path("unpickled").write_text(str(arguments))
-
-    def factory():
-        use_data_only()
-        sys.addaudithook(note_unpickling)
-        return REAL_ENVS[name]()
-
-    disturbed, calm = make(factory, 1), make(REAL_ENVS[name], 1)
-    calm.action_space.seed(0)
-    assert_same_step(disturbed.reset(seed=1), calm.reset(seed=1))
-    for _ in range(2):
-        for _ in range(103):
-            step_both(disturbed, calm)
-        fault = kill_worker(disturbed, 0)
-        # Fewer than since the seed, so it began at a checkpoint.
-        assert fault.recovery == "replayed" and fault.steps_compared < 100
-    for _ in range(70):
-        step_both(disturbed, calm)
-    assert not os.path.exists("unpickled")
-    # The hook does notice.
-    disturbed.set_attr("probe", [Task(1)])
-    assert os.path.exists("unpickled")
+@pytest.mark.parametrize("pickles", [False, True])
+def test_a_checkpoint_of_version_1(pickles):
+    state = ("dict", 3, None, "state", ("int", 4, "ff"), "inc", 7)
+    state = (
+        "dict",
+        2,
+        None,
+        "bit_generator",
+        "PCG64",
+        "state",
+        state,
+        "has_uint32",
+        0,
+        "uinteger",
+        0,
+    )
+    value = ("list", 0, None, ("PCG64", 1, None, state), ("path", 5, "card"))
+    env = Holder(card=Card(1))
+    assert Checkpoints(env, pickles).restore(setting(value), False, True) == []
+    assert env.x[0].state["state"] == {"state": 255, "inc": 7} and env.x[1] is env.card

@@ -1,0 +1,134 @@
+"""Whether checkpoints are known to hold all of an env's state, and names for what they lack."""
+
+from __future__ import annotations
+
+import functools
+import types
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from vecenv import _builtin_envs, _dialects
+from vecenv import _plain_data as plain
+from vecenv._adapters import has_hooks, is_emulator
+from vecenv._baseline import Array, Baseline, Branch, Known, Node, Object, Path, Table
+from vecenv._fingerprint import fingerprint
+
+_MOST_NAMES = 20
+_STATELESS = (EnvSpec, types.ModuleType, np.ufunc)
+_TRANSPARENT = (_dialects.OldGymEnv, _dialects.EvaluatedOldGymEnv, _dialects.StableBaselinesEnv)
+# They may differ between two envs that behave alike. The last is AtariPreprocessing's, which
+# starts as uninitialised memory.
+_INCIDENTAL = ("_np_random_seed", "fullpath", "obs_buffer")
+
+
+def _is_opaque(node: Node) -> bool:
+    """Whether it may hold state where the baseline does not look."""
+    if node.kind is types.FunctionType:
+        return bool(getattr(node.reference(), "__closure__", None))
+    if node.kind in (types.MethodType, types.BuiltinMethodType):
+        owner = getattr(node.reference(), "__self__", None)
+        return not isinstance(owner, (type(None), type, types.ModuleType, gymnasium.Env))
+    if node.kind in _STATELESS or has_hooks(node.kind) or is_emulator(node.kind):
+        return False
+    return type(node) is Node or (type(node) is Object and plain.has_hidden_fields(node.kind))
+
+
+class Completeness:
+    def __init__(self, baseline: Baseline, known: Known) -> None:
+        self._baseline = baseline
+        self.builtin: list[Object] = []
+        self.declared: list[Object] = []
+        self.unknown: list[Object] = []
+        for node in baseline.layers.values():
+            layer = known[node.id][1]
+            claim = vars(layer).get("vecenv_complete", vars(node.kind).get("vecenv_complete"))
+            if node.kind in _TRANSPARENT:
+                continue
+            if claim is not False and _builtin_envs.is_builtin(layer, self._parts_of(node)):
+                self.builtin.append(node)
+            else:
+                (self.declared if claim is True else self.unknown).append(node)
+        # A layer's word covers its attributes, but without a hook nothing saves these. It does
+        # rule out state in closures.
+        self.unsaved = [
+            node
+            for node in self._opaque_in(own for own in self.declared if not has_hooks(own.kind))
+            if node.kind is not types.FunctionType
+        ]
+
+    def _parts_of(self, start: Any) -> Iterator[Any]:
+        """The constants and nodes that it leads to, short of other layers and of hooks' owners."""
+        queue, seen = [start], set()
+        for part in queue:
+            if not isinstance(part, Node):
+                yield part
+            elif part not in seen and (part is start or part.path not in self._baseline.layers):
+                seen.add(part)
+                yield part
+                if isinstance(part, Branch) and (part is start or not has_hooks(part.kind)):
+                    queue += part.content.values()
+
+    def _opaque_in(self, layers: Iterable[Node]) -> list[Node]:
+        parts = (part for layer in layers for part in self._parts_of(layer))
+        return [part for part in parts if isinstance(part, Node) and _is_opaque(part)]
+
+    def opaque_paths(self) -> list[Path]:
+        """Another layer may have changed a built-in one's simulator."""
+        simulators = [own for own in self._opaque_in(self.builtin) if "Mj" in own.kind.__name__]
+        return [node.path for node in self._opaque_in(self.unknown + self.declared) + simulators]
+
+    def _digest_of(self, attribute: Any) -> int:
+        values = []
+        for part in self._parts_of(attribute):
+            if not isinstance(part, Node):
+                values.append(part)
+            elif isinstance(part, Table):
+                values.append(part.content.digest)
+            elif isinstance(part, Array):
+                values.append(part.content[1])
+            elif part.kind.__name__ == "MjModel" and (model := part.reference()):
+                values.append(_builtin_envs.digest_of_model(model))
+        return zlib.crc32(fingerprint(values)[0])
+
+    def _settings(self) -> Iterator[tuple[Path, Any]]:
+        for layer in self.builtin:
+            for key, part in layer.content.items():
+                is_layer = isinstance(part, Node) and part.path in self._baseline.layers
+                if key not in _INCIDENTAL and not is_layer:
+                    yield (*layer.path, key), part
+
+    @functools.cached_property
+    def digests(self) -> bytes:
+        """Of each attribute that the factory gave a built-in layer. A checkpoint holds only
+        changes, so it falls short where the factory has drawn another map or another gravity."""
+        return b"".join(self._digest_of(part).to_bytes(4, "big") for _, part in self._settings())
+
+    def built_otherwise(self, digests: bytes) -> list[Path]:
+        if len(digests) != len(self.digests):
+            return [()]
+        return [
+            path
+            for index, (path, _) in enumerate(self._settings())
+            if digests[4 * index : 4 * index + 4] != self.digests[4 * index : 4 * index + 4]
+        ]
+
+    def names_of(self, paths: Iterable[Path]) -> list[str]:
+        distinct = list(dict.fromkeys(paths))
+        names = [self._name_of(path) for path in distinct[:_MOST_NAMES]]
+        return names + [f"{len(distinct) - _MOST_NAMES} more"] * (len(distinct) > _MOST_NAMES)
+
+    def _name_of(self, path: Path) -> str:
+        layers = self._baseline.layers
+        node: Any = layers[()]
+        if node.kind in _TRANSPARENT and ("env",) in layers and path[:1] in ((), ("env",)):
+            node, path = layers["env",], path[1:]
+        name: str = node.kind.__name__
+        for key in path:
+            name += f".{key}" if isinstance(node, Object) else f"[{key!r}]"
+            node = node.content.get(key) if isinstance(node, Branch) else None
+        return name
