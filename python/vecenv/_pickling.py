@@ -15,7 +15,7 @@ import sys
 import traceback
 import types
 import zlib
-from typing import Any, Callable
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -81,16 +81,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
 
-class _NamingPickler(_Pickler):
-    name_of: Callable[[Any], Any]
-
-    def persistent_id(self, obj: Any) -> Any:
-        return self.name_of(obj)
-
-    def reducer_override(self, obj: Any) -> Any:
-        return _reduce_array(obj) if type(obj) is np.ndarray else super().reducer_override(obj)
-
-
 def _dumps(value: Any, to_learner: bool) -> bytes:
     file = io.BytesIO()
     pickler = _Pickler(file)
@@ -101,13 +91,6 @@ def _dumps(value: Any, to_learner: bool) -> bytes:
 
 def dumps_for_worker(value: Any) -> bytes:
     return _dumps(value, to_learner=False)
-
-
-def pickler_for_worker(file: io.BytesIO, name_of: Callable[[Any], Any]) -> Any:
-    """An object for which `name_of` has a name is pickled as that persistent id."""
-    pickler = _NamingPickler(file)
-    pickler.name_of = name_of
-    return pickler
 
 
 # Crash records name these three functions as well.
@@ -132,35 +115,6 @@ def base_to_keep(array: Any) -> Any:
     base = array.base
     is_kept = type(base) is np.ndarray and base.flags.owndata and base.flags.c_contiguous
     return base if is_kept and base.nbytes <= 1 << 20 and not base.dtype.hasobject else None
-
-
-def _reduce_array(array: Any) -> Any:
-    if array.size and (base := base_to_keep(array)) is not None:
-        offset = array.__array_interface__["data"][0] - base.__array_interface__["data"][0]
-        return _view, (base, array.dtype, array.shape, offset, array.strides, array.flags.writeable)
-    if array.dtype.kind in "biufc" and array.flags.c_contiguous and array.flags.writeable:
-        return _array, (array.tobytes(), array.dtype.str, array.shape)
-    return array.__reduce__()
-
-
-def _reduce_generator(generator: Any) -> Any:
-    bits = generator.bit_generator
-    if (type(bits), type(bits._seed_seq)) == (np.random.PCG64, np.random.SeedSequence):
-        return _generator, (bits.state, bits._seed_seq.state)
-    return generator.__reduce__()
-
-
-class _QuickPickler(pickle.Pickler):
-    dispatch_table = types.MappingProxyType(
-        {np.ndarray: _reduce_array, np.random.Generator: _reduce_generator}
-    )
-
-
-def dumps_quickly(value: Any) -> bytes:
-    """For built-in types, arrays and generators, in half the time that NumPy's own ways take."""
-    file = io.BytesIO()
-    _QuickPickler(file, 5).dump(value)
-    return file.getvalue()
 
 
 def dumps_for_learner(value: Any) -> bytes:
