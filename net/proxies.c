@@ -120,6 +120,9 @@ static void pass_command(const gateway *self, proxy *worker, vecenv_bytes body)
     write_encoded(map_add(item, "options"), options);
     map_flag(item, "autoreset", entry.head.reset_finished);
     map_flag(item, "checkpoint", entry.head.wants_checkpoints);
+    if (entry.head.wants_standby) {
+        map_flag(item, "standby", true);
+    }
     container forms = list_begin(map_add(item, "actions"));
     vecenv_value column;
     for (uint32_t i = 0; i < entry.head.action_count && vecenv_read(&in, &column); i++) {
@@ -291,7 +294,8 @@ static bool take_ready(gateway *self, proxy *worker, fields *event)
     }
     worker->is_ready = worker->has_greeting = true;
     show_phase(worker, VECENV_PHASE_IDLE);
-    bool is_good = take_records(worker, event, "parts", VECENV_PART_ERROR, VECENV_PART_ERROR + 1);
+    bool is_good = take_records(worker, event, "parts", VECENV_PART_ERROR, VECENV_PART_ERROR + 1) &&
+                   take_records(worker, event, "notes", NOTE_ORIGIN, NOTE_ORIGIN + 1);
     while (is_good && !self->has_failed && tend(self, worker)) {
     }
     return is_good;
@@ -310,7 +314,7 @@ static bool take_result(gateway *self, proxy *worker, fields *event, message *gi
                 buffer_bytes(&worker->tasks)};
     if ((moves_envs && !rows_unpack(&own, given)) ||
         !take_records(worker, event, "parts", 0, VECENV_PART_COUNT) ||
-        !take_records(worker, event, "notes", NOTE_OUTCOME, NOTE_RESETS + 1)) {
+        !take_records(worker, event, "notes", NOTE_OUTCOME, NOTE_END)) {
         return false;
     }
     worker->is_busy = false;

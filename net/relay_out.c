@@ -127,7 +127,7 @@ static int64_t find_misfit(const vecenv_pool *pool, vecenv_bytes records)
     return NO_ENV;
 }
 
-static vecenv_bytes find_part(vecenv_bytes records, vecenv_part part, uint32_t *env)
+static vecenv_bytes find_part(vecenv_bytes records, uint32_t part, uint32_t *env)
 {
     for (record next; record_take(&records, &next);) {
         if (next.part == part) {
@@ -146,8 +146,12 @@ static void send_ready(session *self, worker_link *link, int64_t misfit)
     if (link->index == 0 && pool->data.base) {
         write_encoded(map_add(item, "description"), buffer_bytes(&pool->description));
     }
-    container parts = list_begin(map_add(item, "parts"));
     uint32_t env = 0;
+    vecenv_bytes own_origin = find_part(buffer_bytes(&link->records), NOTE_ORIGIN, &env);
+    if (own_origin.size > 0) {
+        write_binary(add_record(list_begin(map_add(item, "notes")), 0, NOTE_ORIGIN), own_origin);
+    }
+    container parts = list_begin(map_add(item, "parts"));
     vecenv_bytes error = find_part(buffer_bytes(&link->records), VECENV_PART_ERROR, &env);
     if (error.size > 0) {
         text summary = {0};
@@ -201,6 +205,7 @@ static void take_greeting(session *self, worker_link *link, const link_reply *an
     vecenv_pool *pool = self->pool;
     link_set_state(pool, link, LINK_GREETED);
     buffer_append(&link->records, answer->records.data, answer->records.size);
+    buffer_append(&link->records, answer->notes.data, answer->notes.size);
     if (answer->error.size > 0 || pool->data.base) {
         announce(self, link, answer->error.size > 0);
     } else if (link->index == 0 && lay_out(self, answer->records)) {
@@ -261,10 +266,12 @@ static void take_death(session *self, worker_link *link, const notice *death, ve
     if (link->stepped) {
         send_result(self, link, &(link_reply){.kind = REPLY_STEPPED});
     }
-    const vecenv_fault *fault =
-        vecenv_get_fault(pool, fault_record(pool, link, death, (vecenv_bytes){0}));
-    log_line("pool %llu: %s", (unsigned long long)self->number,
-             fault ? fault->message : "a worker died");
+    if (!is_failed_attempt(death->cause)) {
+        const vecenv_fault *fault =
+            vecenv_get_fault(pool, fault_record(pool, link, death, (vecenv_bytes){0}));
+        log_line("pool %llu: %s", (unsigned long long)self->number,
+                 fault ? fault->message : "a worker died");
+    }
     link_set_state(pool, link, death->gave_up ? LINK_GONE : LINK_DOWN);
     link->pid = 0;
     self->workers[link->index] = (relayed){0};

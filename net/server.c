@@ -116,6 +116,7 @@ static const char *open_session(server *self, message *given, session **opened, 
         .seed = field_u32(header, "seed", (uint32_t)self->opened << 16),
         .entropy = field_span(header, "entropy", VECENV_BINARY),
         .replay = field_flag(header, "replay"),
+        .standbys = field_flag(header, "standbys"),
     };
     bool restores = field_flag(header, "restores");
     bool is_lock_step = field_flag(header, "lock_step");

@@ -99,6 +99,7 @@ typedef struct opening {
     uint32_t seed;
     vecenv_bytes entropy;
     bool replay;
+    bool standbys;
 } opening;
 
 static inline size_t name_count(const vecenv_buffer *names)

@@ -76,8 +76,9 @@ vecenv_status pool_launch_for(const server_options *options, const opening *want
     write_python_options(options, wanted, config.num_workers, &for_python);
     config.options = buffer_bytes(is_native ? &options->env_options : &for_python);
     *pool = NULL;
-    vecenv_status status =
-        for_python.failed ? VECENV_E_NO_MEMORY : pool_create(&config, wanted->generation, pool);
+    vecenv_status status = for_python.failed
+                               ? VECENV_E_NO_MEMORY
+                               : pool_create(&config, wanted->generation, wanted->standbys, pool);
     vecenv_buffer_free(&for_python);
     if (status != VECENV_OK) {
         return status;

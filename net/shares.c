@@ -107,6 +107,7 @@ static void add_opening(const gateway *self, const share *own, container header)
     map_span(header, "entropy", VECENV_BINARY, (vecenv_bytes){own->entropy, sizeof own->entropy});
     map_flag(header, "replay", self->options.replay);
     map_flag(header, "restores", true);
+    map_flag(header, "standbys", true);
     map_flag(header, "lock_step", self->options.is_lock_step);
 }
 

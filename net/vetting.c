@@ -145,7 +145,8 @@ vetting vet_command(const rules *self, enum message_kind kind, fields *item, mes
     command_head head = {.action_count = (uint32_t)columns,
                          .has_arguments = field_list(item, "arguments", &arguments) > 0,
                          .reset_finished = field_flag(item, "autoreset"),
-                         .wants_checkpoints = field_flag(item, "checkpoint")};
+                         .wants_checkpoints = field_flag(item, "checkpoint"),
+                         .wants_standby = field_flag(item, "standby")};
     buffer_append(out, &head, sizeof head);
     vecenv_bytes tasks = field_span(item, "tasks", VECENV_BINARY);
     uint8_t *own_tasks = buffer_extend(out, self->env_count);
@@ -291,7 +292,16 @@ static bool copy_entry(past_copy *self)
 
 static bool copy_past(past_copy *self)
 {
-    bool is_good = copy_list(self, 3) && copy_list(self, unit_count(self->rules));
+    replay_plan plan;
+    bool has_plan;
+    if (!plan_take(&self->in, &plan, &has_plan)) {
+        return false;
+    }
+    write_header(self->out, VECENV_LIST, 3 + has_plan);
+    if (has_plan) {
+        plan_write(self->out, &plan);
+    }
+    bool is_good = copy_list(self, unit_count(self->rules));
     for (uint32_t unit = 0; is_good && unit < unit_count(self->rules); unit++) {
         is_good = copy_unit(self);
     }

@@ -184,6 +184,10 @@ static const char *const cause_names[] = {
     [CAUSE_KERNEL_OOM] = "kernel_oom",
     [CAUSE_MEMORY_LIMIT] = "memory_limit",
     [CAUSE_RECYCLED] = "recycled",
+    [CAUSE_SERVER_LOST] = "own",
+    [CAUSE_BAD_RESTORE] = "bad_restore",
+    [CAUSE_UNFIT] = "unfit",
+    [CAUSE_UNSAFE_REPLAY] = "unsafe_replay",
 };
 enum { CAUSE_COUNT = sizeof cause_names / sizeof cause_names[0] };
 

@@ -5,6 +5,8 @@
 
 /* A checkpoint holds up the whole batch, so this share of the time is for all envs together. */
 static const double checkpoint_share = 0.01;
+/* With a standby, they are needed only for a leak or another machine. */
+static const double checkpoint_share_with_standby = 0.002;
 /* Seconds for which an unused share is kept. A short run is then saved at every reset. */
 static const double longest_credit = 3;
 static const double shortest_block_interval = 0.001;
@@ -17,6 +19,16 @@ enum { NOTABLE_GROWTH = 1 << 20 };
 void vecenv_worker_forbid_replay(vecenv_worker *worker, uint32_t env)
 {
     worker->units[unit_of(worker, env)].is_forbidden = true;
+}
+
+void vecenv_worker_allow_replay(vecenv_worker *worker, uint32_t env)
+{
+    worker->units[unit_of(worker, env)].is_allowed = true;
+}
+
+static double share_of_time(const vecenv_worker *worker)
+{
+    return worker->standby.is_current ? checkpoint_share_with_standby : checkpoint_share;
 }
 
 void vecenv_worker_save_every_reset(vecenv_worker *worker, uint32_t env)
@@ -33,6 +45,7 @@ static bool write_checkpoint(vecenv_worker *worker, uint32_t index, enum note_ki
     vecenv_buffer *out = &worker->notes;
     uint32_t end = unit_end(worker, index);
     size_t mark = record_begin(out, index, kind);
+    bool is_complete = true;
     write_header(out, VECENV_LIST, 1 + 2 * (size_t)(end - index));
     generators_write(&worker->generators, out);
     for (uint32_t env = index; env < end; env++) {
@@ -41,7 +54,9 @@ static bool write_checkpoint(vecenv_worker *worker, uint32_t index, enum note_ki
         } else {
             write_integer(out, worker->owed_seeds[env]);
         }
-        if (driver->save(driver->self, env, out)) {
+        vecenv_saved saved = driver->save(driver->self, env, out);
+        is_complete &= saved == VECENV_SAVED_ALL;
+        if (saved != VECENV_SAVED_NOTHING) {
             continue;
         }
         if (!may_be_blank) {
@@ -51,6 +66,9 @@ static bool write_checkpoint(vecenv_worker *worker, uint32_t index, enum note_ki
         write_none(out);
     }
     record_end(out, mark);
+    if (is_complete) {
+        record_append(out, index, NOTE_COMPLETE, (vecenv_bytes){0});
+    }
     unit->needs_checkpoint = false;
     unit->anonymous = worker->memory.anonymous;
     return true;
@@ -117,7 +135,7 @@ static void save_if_due(vecenv_worker *worker, uint32_t env, bool is_wanted)
     if (is_wanted || worker->began >= unit->due) {
         double began = clock_now();
         save(worker, env, NOTE_SAVED_AT_RESET, false);
-        double rest = (clock_now() - began) * worker->pool_envs / checkpoint_share;
+        double rest = (clock_now() - began) * worker->pool_envs / share_of_time(worker);
         unit->due = later(sooner(unit->due, began), began - longest_credit) + rest;
     }
 }
@@ -149,7 +167,7 @@ void checkpoints_after_command(vecenv_worker *worker, bool is_wanted)
         double began = clock_now();
         save(worker, 0, NOTE_SAVED_AT_END, false);
         /* Sending it costs about as much again. A block's `due` counts seconds of its own work. */
-        block->due = 2 * (clock_now() - began) / checkpoint_share;
+        block->due = 2 * (clock_now() - began) / share_of_time(worker);
         worker->unsaved_work = 0;
     }
 }

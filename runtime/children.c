@@ -92,6 +92,14 @@ turns process_turns(pid_t pid)
     return (turns){running * 1e-9, (double)strtoull(rest, NULL, 10) * 1e-9};
 }
 
+uint64_t own_bytes_written(void)
+{
+    char content[STAT_SIZE];
+    read_text(content, sizeof content, "/proc/self/io");
+    const char *count = strstr(content, "wchar:");
+    return count ? strtoull(count + strlen("wchar:"), NULL, 10) : 0;
+}
+
 bool process_is_being_killed(pid_t pid)
 {
     char content[4096];

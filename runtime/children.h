@@ -24,6 +24,10 @@ typedef struct turns {
 } turns;
 turns process_turns(pid_t pid);
 
+/* The bytes that this process, and the children that it has reaped, have written to files, pipes
+ * and terminals. 0 where the kernel does not count them. */
+uint64_t own_bytes_written(void);
+
 /* The number of its first descriptor whose path contains `part`, or -1. */
 int process_descriptor(pid_t pid, const char *part);
 bool process_is_being_killed(pid_t pid);

@@ -42,8 +42,8 @@ void command_encode(const vecenv_pool *pool, const worker_link *link, const vece
                          request->op == VECENV_OP_SET_ATTR,
         .reset_finished =
             is_step(request->op) && pool->config.autoreset == VECENV_AUTORESET_SAME_STEP,
-        .wants_checkpoints = journal_is_filling(pool, &link->journal),
     };
+    journal_ask(pool, &link->journal, &head);
     buffer_append(out, &head, sizeof head);
     uint8_t *tasks = buffer_extend(out, link->env_count);
     for (size_t i = 0, count = rows && tasks ? link->env_count : 0; i < count; i++) {

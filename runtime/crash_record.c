@@ -3,6 +3,7 @@
  *   "vecenv crash record\n" | version: u32 | digest of the body: u32 | size of the body: u64 | body
  *
  * The numbers are little-endian. The body is a map; a reader ignores keys that it does not know.
+ * In version 1 the past has no plan, its orders include calls, and its checkpoints are pickles.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -17,7 +18,7 @@
 
 #define MAGIC "vecenv crash record\n"
 
-enum { RECORD_VERSION = 1, MOST_RECORDS = 20, READ_SIZE = 1 << 16 };
+enum { RECORD_VERSION = 2, MOST_RECORDS = 20, READ_SIZE = 1 << 16 };
 
 typedef struct __attribute__((packed)) file_head {
     char magic[sizeof MAGIC - 1];
@@ -56,7 +57,8 @@ static void write_body(const vecenv_pool *pool, const worker_link *link, const c
     bool has_last = link->sent != COMMAND_CONFIGURE && link->owes && link->planned &&
                     entry_of_command(link->sent, link_command(link), link->env_count, &last);
     last.number = link->journal.end.number;
-    journal_write_past(pool, link, has_last ? &last : NULL, out);
+    past_choice choice = {recovery_source_without_standby(&link->journal), 0, true};
+    journal_write_past(pool, link, choice, has_last ? &last : NULL, out);
 }
 
 /* Returns an errno. */
@@ -84,6 +86,10 @@ char *crash_record_save(vecenv_pool *pool, const worker_link *link, const char *
 {
     if (pool->records_saved >= MOST_RECORDS) {
         say(outcome, " Not saved: this pool has saved its %d crash records.", MOST_RECORDS);
+        return NULL;
+    }
+    if (!link->journal.is_whole && !link->journal.has_checkpoints) {
+        say(outcome, " Not saved: the journal no longer reaches back to a checkpoint.");
         return NULL;
     }
     file_head head = {.version = RECORD_VERSION};

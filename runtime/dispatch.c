@@ -19,7 +19,7 @@ static bool moves_envs(vecenv_op op)
 void dispatch_release(vecenv_pool *pool, worker_link *link)
 {
     pool->owing -= link->owes;
-    link->owes = link->recovery.was_interrupted = false;
+    link->owes = link->recovery.is_retrying = false;
     recovery_conclude(pool, link);
 }
 
@@ -27,6 +27,8 @@ static void settle(vecenv_pool *pool, worker_link *link)
 {
     if (moves_envs(link->op)) {
         episodes_settle(pool, link);
+    } else {
+        episodes_note_call(pool, link);
     }
     dispatch_release(pool, link);
     if (pool->op == VECENV_OP_SEND) {

@@ -120,9 +120,11 @@ static void settle_env(vecenv_pool *pool, worker_link *link, uint32_t env)
         return;
     }
     env_history *history = &pool->histories[env];
-    if (history->strikes > 0 && link->op == VECENV_OP_STEP && pool->states[env] != ENV_LOST &&
-        (has_finished(pool, link, env) || ++history->new_steps >= STEPS_TO_PROVE_HEALTH)) {
-        history->strikes = 0;
+    if (link_tasks(link)[env - link->first_env] != TASK_SKIP || has_stepped(pool, env)) {
+        bool has_progressed =
+            link->op == VECENV_OP_STEP && pool->states[env] != ENV_LOST &&
+            (has_finished(pool, link, env) || ++history->new_steps >= STEPS_TO_PROVE_HEALTH);
+        history->trust = trust_after(history->trust, has_progressed ? ON_PROGRESS : ON_ANSWERED);
     }
     if (link->op == VECENV_OP_STEP && pool->states[env] == ENV_LOST) {
         pool->states[env] = (uint8_t)truncate_lost(pool, link, env);
@@ -164,7 +166,6 @@ static void note_progress(vecenv_pool *pool, worker_link *link)
     link->new_steps += stepped;
     link->proved |= link->new_steps >= STEPS_TO_PROVE_HEALTH;
     if (link->proved) {
-        link->recovery.was_starved = false;
         link_tell_supervisor(pool, link, (notice){.kind = NOTICE_HEALTHY});
     }
 }
@@ -183,7 +184,17 @@ void episodes_settle(vecenv_pool *pool, worker_link *link)
         settle_env(pool, link, env);
         const env_history *history = &pool->histories[env];
         link->disturbed |=
-            pool->states[env] == ENV_LOST || history->untold_fault || history->strikes;
+            pool->states[env] == ENV_LOST || history->untold_fault || history->trust != TRUSTED;
+    }
+}
+
+void episodes_note_call(vecenv_pool *pool, const worker_link *link)
+{
+    for (uint32_t env = link->first_env; link->disturbed && env < link_end(link); env++) {
+        env_history *history = &pool->histories[env];
+        if (!history->is_lost) {
+            history->trust = trust_after(history->trust, ON_ANSWERED);
+        }
     }
 }
 

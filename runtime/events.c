@@ -123,18 +123,19 @@ void event_recycled(vecenv_pool *pool, const worker_link *link)
     const notice *death = &link->recovery.recycled;
     text out = {0};
     say_worker(&out, link, death->pid);
-    say(&out, " was recycled, and no episode was lost. It held ");
+    say(&out, " was recycled, and nothing was lost. It held ");
     say_bytes(&out, (double)death->memory.held);
     say_pressure(&out, pool, &death->memory);
     say(&out, ".");
-    for (uint32_t i = 0; i < link->journal.unit_count; i++) {
-        if (link->journal.units[i].has_unkept_calls) {
-            say(&out,
-                " Env %u does not allow replay, so its calls were not made again: what they "
-                "did is gone, unless its checkpoint holds it.",
-                link->first_env + i);
-            break;
-        }
-    }
+    say_kept_files(&out, &link->recovery.verdict);
     emit(pool, VECENV_EVENT_RECYCLED, &out, (vecenv_bytes){0});
+}
+
+void event_files_kept(vecenv_pool *pool, const worker_link *link)
+{
+    text out = {0};
+    say_worker(&out, link, link->pid);
+    say(&out, " has started.");
+    say_kept_files(&out, &link->recovery.verdict);
+    emit(pool, VECENV_EVENT_FILE_KEPT, &out, (vecenv_bytes){0});
 }

@@ -91,6 +91,9 @@ static void say_fact(text *out, const notice *death, vecenv_phase phase)
     case CAUSE_BAD_START:
         say(out, "could not rebuild its envs");
         break;
+    case CAUSE_BAD_RESTORE:
+        say(out, "raised an exception soon after its checkpoint was restored,");
+        break;
     case CAUSE_NO_FORK:
         say(out, "could not be forked (%s)", strerror(death->exit_code));
         break;
@@ -199,79 +202,6 @@ static void say_facts(text *out, const vecenv_pool *pool, const worker_link *lin
     }
 }
 
-static void say_loss(text *out, const vecenv_pool *pool, const recovery *outcome)
-{
-    if (outcome->verdict.loss == LOSS_UNWANTED) {
-        return;
-    }
-    say(out, ": env %u ", outcome->first_lost);
-    switch (outcome->verdict.loss) {
-    case LOSS_FORBIDDEN:
-        say(out, "does not allow replay");
-        break;
-    case LOSS_BYTES:
-        say(out, "had outgrown its worker's share of replay_bytes (");
-        say_bytes(out, (double)journal_byte_limit(pool));
-        say(out, ")");
-        break;
-    case LOSS_SECONDS:
-        say(out, "would have taken more than replay_seconds (%g s) to replay",
-            pool->config.replay_seconds);
-        break;
-    case LOSS_DIED_AGAIN:
-        say(out, "was given up, since its worker died again");
-        break;
-    case LOSS_DIED_IN_REPLAY:
-        say(out, "was given up, since its worker died again in the replay");
-        break;
-    case LOSS_FOREIGN:
-        say(out, "was saved by a server with another --seal key, or another name for the env");
-        break;
-    case LOSS_UNSENDABLE:
-        say(out, "had a checkpoint and a journal that outgrew its server's --max-message");
-        break;
-    case LOSS_EARLIER:
-        say(out, "had no checkpoint since an earlier fault");
-        break;
-    default:
-        say_verdict(out, outcome->verdict, outcome->detail);
-    }
-}
-
-static void say_recovery(text *out, const vecenv_pool *pool, const vecenv_fault *fault)
-{
-    const recovery *outcome = &pool->links[fault->worker].recovery;
-    if (fault->recovery == VECENV_RECOVERY_NONE && fault->restarted &&
-        pool->config.on_fault == VECENV_FAULT_REPLAY_OR_RAISE) {
-        say(out, " Restarted, but not replayed");
-        say_loss(out, pool, outcome);
-        say(out, ". Reset to go on.");
-    } else if (fault->recovery == VECENV_RECOVERY_NONE) {
-        say(out, fault->restarted ? " Restarted; reset to go on." : " Not restarted.");
-    } else if (fault->recovery == VECENV_RECOVERY_PENDING) {
-        say(out, " Restarting.");
-    } else if (fault->recovery == VECENV_RECOVERY_REPLAYED) {
-        say(out, " Restarted; episode%s replayed, %llu step%s compared.", plural(fault->env_count),
-            (unsigned long long)fault->steps_compared, plural(fault->steps_compared));
-    } else {
-        if (fault->truncated_count == 0) {
-            say(out, " Restarted; no episode lost%s",
-                outcome->verdict.loss == LOSS_UNWANTED ? "" : ", but not replayed");
-        } else {
-            say(out, " Restarted; %u episode%s truncated", fault->truncated_count,
-                plural(fault->truncated_count));
-        }
-        say_loss(out, pool, outcome);
-        say(out, outcome->most_strikes >= STRIKES_TO_FORGET ? ". Its checkpoint was given up too."
-                 : outcome->most_strikes >= STRIKES_TO_DISTRUST
-                     ? ". Only its wrappers keep their state."
-                     : ".");
-        if (outcome->lost_count < fault->env_count) {
-            say(out, " %u replayed.", fault->env_count - outcome->lost_count);
-        }
-    }
-}
-
 static void say_hint(text *out, const vecenv_pool *pool, const kept_fault *kept)
 {
     const notice *death = &kept->death;
@@ -307,7 +237,7 @@ static void finish_message(const vecenv_pool *pool, kept_fault *kept, text *mess
 static void write_message(const vecenv_pool *pool, kept_fault *kept, text *facts)
 {
     kept->facts_size = facts->size;
-    say_recovery(facts, pool, &kept->fault);
+    say_outcome(facts, pool, &pool->links[kept->fault.worker].recovery.verdict, &kept->fault);
     finish_message(pool, kept, facts);
 }
 
@@ -324,6 +254,9 @@ static void forget(kept_fault *kept)
     free((char *)fault->message);
     free((char *)fault->stack);
     free((uint32_t *)fault->truncated_envs);
+    if (fault->lost_state && *fault->lost_state) {
+        free((char *)fault->lost_state);
+    }
     if (fault->record && *fault->record) {
         free((char *)fault->record);
     }
@@ -368,6 +301,8 @@ uint64_t fault_record(vecenv_pool *pool, const worker_link *link, const notice *
         .stack = strndup(stack.size ? (const char *)stack.data : "", stack.size),
         .recovery = recovers ? VECENV_RECOVERY_PENDING : VECENV_RECOVERY_NONE,
         .record = "",
+        .lost_state = "",
+        .source = "",
     };
     if (!kept.fault.message || !kept.fault.stack) {
         forget(&kept);
@@ -394,6 +329,17 @@ void fault_note_repeat(vecenv_pool *pool, const worker_link *link)
     write_message(pool, kept, &facts);
 }
 
+/* NULL without memory. */
+static const char *lines_of(const name_list *names)
+{
+    char *lines = names->size ? malloc(names->size + 1) : NULL;
+    for (size_t i = 0; lines && i < names->size; i++) {
+        lines[i] = (char)(names->data[i] == '\n' ? ' ' : names->data[i] ? names->data[i] : '\n');
+        lines[i + 1] = '\0';
+    }
+    return names->size ? lines : "";
+}
+
 void fault_settle(vecenv_pool *pool, const worker_link *link, uint64_t id)
 {
     kept_fault *kept = find_fault(pool, id);
@@ -401,32 +347,42 @@ void fault_settle(vecenv_pool *pool, const worker_link *link, uint64_t id)
         kept->fault.recovery != VECENV_RECOVERY_PENDING) {
         return;
     }
-    const recovery *outcome = &link->recovery;
+    const recovery_verdict *outcome = &link->recovery.verdict;
     vecenv_fault *fault = &kept->fault;
-    vecenv_recovery if_lost = pool->config.on_fault == VECENV_FAULT_RESTART
-                                  ? VECENV_RECOVERY_TRUNCATED
-                                  : VECENV_RECOVERY_NONE;
-    fault->recovery = outcome->lost_count ? if_lost : VECENV_RECOVERY_REPLAYED;
+    fault->exact = !outcome->is_inexact;
+    fault->recovery = outcome->lost_count ? VECENV_RECOVERY_TRUNCATED : VECENV_RECOVERY_REPLAYED;
+    if (!fault->exact && pool->config.on_fault != VECENV_FAULT_RESTART) {
+        fault->recovery = VECENV_RECOVERY_NONE;
+    }
+    fault->source = pool->config.replay ? source_name(outcome->source) : "";
     fault->steps_compared = outcome->steps_compared;
+    const char *lost_state = lines_of(&outcome->missing);
+    fault->lost_state = lost_state ? lost_state : "";
     vecenv_buffer truncated = {0};
     buffer_append(&truncated, outcome->truncated.data, outcome->truncated.size);
     fault->truncated_envs = (const uint32_t *)truncated.data;
     fault->truncated_count = (uint32_t)(truncated.size / sizeof(uint32_t));
-    if (truncated.failed || outcome->truncated.failed) {
-        pool_out_of_memory(pool);
-    }
     text facts = facts_of_fault(kept);
     write_message(pool, kept, &facts);
+    if (truncated.failed || outcome->truncated.failed || !lost_state) {
+        pool_out_of_memory(pool);
+    }
 }
 
-void faults_give_up(vecenv_pool *pool)
+void faults_give_up(vecenv_pool *pool, vecenv_status reason)
 {
-    for (size_t i = 0; i < pool->fault_capacity; i++) {
+    const char *outcome =
+        reason == VECENV_E_CLOSED ? "The pool was closed before its envs were back."
+        : reason == VECENV_E_SUPERVISOR_LOST
+            ? (pool->is_remote ? "The gateway was lost before its envs were back."
+                               : "The supervisor was lost before its envs were back.")
+            : "No replacement brought its envs back.";
+    for (size_t i = 0; pool->faults && i < pool->fault_capacity; i++) {
         kept_fault *kept = &pool->faults[i];
         if (kept->fault.recovery == VECENV_RECOVERY_PENDING) {
             kept->fault.recovery = VECENV_RECOVERY_NONE;
             text message = facts_of_fault(kept);
-            say(&message, " No replacement brought its envs back.");
+            say(&message, " %s", outcome);
             finish_message(pool, kept, &message);
         }
     }

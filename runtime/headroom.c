@@ -160,6 +160,11 @@ static void look(supervisor *self, double now)
     }
 }
 
+double headroom_rest(const memory_facts *room, double shortest, double longest)
+{
+    return sooner(later((double)room->left / fastest_growth, shortest), longest);
+}
+
 double headroom_watch(supervisor *self)
 {
     headroom *watch = &self->headroom;
@@ -177,8 +182,7 @@ double headroom_watch(supervisor *self)
     if (began >= watch->next_look) {
         look(self, began);
         double looking = usual_duration(&watch->look_duration, clock_now() - began);
-        double rest = later((double)watch->room.left / fastest_growth, looking * 50);
-        watch->next_look = began + sooner(later(rest, 0.05), 2);
+        watch->next_look = began + headroom_rest(&watch->room, later(looking * 50, 0.05), 2);
     }
     return watch->next_look - clock_now();
 }

@@ -107,7 +107,7 @@ void link_configure(vecenv_pool *pool, worker_link *link, vecenv_bytes past)
     if (past.size > 0) {
         buffer_append(&body, past.data, past.size);
     } else {
-        journal_write_past(pool, link, NULL, &body);
+        journal_write_past(pool, link, link->recovery.choice, NULL, &body);
     }
     send(pool, link, COMMAND_CONFIGURE, &body);
     vecenv_buffer_free(&body);
@@ -132,7 +132,15 @@ static bool is_sound_note(const worker_link *link, const record *note)
                note->value.size == sizeof(double) + units * sizeof(unit_digest);
     case NOTE_DRAWS:
     case NOTE_METHOD:
+    case NOTE_COMPLETE:
+    case NOTE_WROTE:
+    case NOTE_MISSING:
+    case NOTE_KEPT:
         return true;
+    case NOTE_ORIGIN:
+        return note->value.size >= sizeof(origin);
+    case NOTE_STANDBY:
+        return note->value.size >= sizeof(standby_report);
     case NOTE_SAVED_AT_RESET:
     case NOTE_SAVED_AT_END:
         return note->env < units && is_one_value(note->value);
@@ -202,7 +210,7 @@ static link_event take_start_reply(vecenv_pool *pool, worker_link *link, const l
     bool is_greeting = link->state == LINK_GREETING;
     link_set_state(pool, link, is_greeting ? LINK_GREETED : LINK_IDLE);
     if (pool->op == VECENV_OP_START) {
-        journal_take_checkpoints(pool, link, answer->notes);
+        journal_take_notes(&link->journal, answer->notes);
         keep_records(pool, link, answer);
         if (answer->error.size > 0) {
             pool_break(pool, result_collect(pool));
@@ -213,10 +221,9 @@ static link_event take_start_reply(vecenv_pool *pool, worker_link *link, const l
         buffer_append(&link->complaint, answer->error.data, answer->error.size);
         link_kill(pool, link, CAUSE_BAD_START, 0);
     } else if (is_greeting) {
-        link_configure(pool, link, (vecenv_bytes){0});
-    } else {
-        recovery_take_verdicts(pool, link, answer->notes);
-        journal_take_checkpoints(pool, link, answer->notes);
+        recovery_take_greeting(pool, link, answer->notes);
+    } else if (recovery_take_verdicts(pool, link, answer->notes)) {
+        journal_take_notes(&link->journal, answer->notes);
     }
     return LINK_MOVED;
 }
@@ -240,7 +247,6 @@ static link_event take_reply(vecenv_pool *pool, worker_link *link, const link_re
         return LINK_MOVED;
     }
     link->stale = link->stepped = false;
-    link->recovery.setbacks = link->recovery.pardons = 0;
     if (kind == REPLY_RETIRING) {
         if (wanted) {
             episodes_pause(pool, link);

@@ -64,13 +64,17 @@ static void *allocate(native *self, size_t count, size_t size)
     return memory;
 }
 
-static void open_block(void *argument)
+static void open_block(void *argument, uint32_t entropy)
 {
     native *self = argument;
+    (void)entropy;
     uint32_t count = self->host.num_envs;
     bool is_builtin = strncmp(self->name, BUILTIN_PREFIX, strlen(BUILTIN_PREFIX)) == 0 &&
                       !strstr(self->name, ".so");
     self->plugin = is_builtin ? find_builtin(self) : load_plugin(self);
+    if (is_builtin) {
+        vecenv_worker_allow_replay(self->worker, 0);
+    }
     self->infos = allocate(self, count, sizeof *self->infos);
     self->started = allocate(self, count, sizeof *self->started);
     self->seeds = allocate(self, count, sizeof *self->seeds);
@@ -228,18 +232,18 @@ static vecenv_bytes take_snapshot(native *self, uint32_t env)
     return (vecenv_bytes){out->data, size};
 }
 
-static bool save(void *argument, uint32_t env, vecenv_buffer *out)
+static vecenv_saved save(void *argument, uint32_t env, vecenv_buffer *out)
 {
     native *self = argument;
     if (!self->plugin->save || !self->plugin->restore) {
-        return false;
+        return VECENV_SAVED_NOTHING;
     }
     if (self->started[env]) {
         write_binary(out, take_snapshot(self, env));
     } else {
         write_none(out);
     }
-    return true;
+    return VECENV_SAVED_ALL;
 }
 
 static bool load_snapshot(native *self, uint32_t env, vecenv_bytes encoded)
@@ -253,9 +257,9 @@ static bool load_snapshot(native *self, uint32_t env, vecenv_bytes encoded)
     return is_loaded;
 }
 
-static void restore(void *argument, uint32_t env, vecenv_bytes state, bool only_wrappers)
+static void restore(void *argument, uint32_t env, vecenv_bytes state, vecenv_restoring how)
 {
-    if (!only_wrappers && load_snapshot(argument, env, state)) {
+    if (how != VECENV_RESTORE_WRAPPERS && load_snapshot(argument, env, state)) {
         mark_started(argument, env);
     }
 }
@@ -263,6 +267,11 @@ static void restore(void *argument, uint32_t env, vecenv_bytes state, bool only_
 static void set_replaying(void *argument, bool is_replaying)
 {
     ((native *)argument)->is_replaying = is_replaying;
+}
+
+static void resume(void *argument, uint32_t restarts)
+{
+    ((native *)argument)->host.restarts = restarts;
 }
 
 static void call(void *argument, uint32_t env, const char *name, vecenv_bytes arguments)
@@ -320,7 +329,8 @@ static vecenv_driver driver_for(vecenv_worker *worker, const vecenv_seat *seat, 
                            .close = close_block,
                            .save = save,
                            .restore = restore,
-                           .set_replaying = set_replaying};
+                           .set_replaying = set_replaying,
+                           .resume = resume};
 }
 
 int native_run(vecenv_worker *worker, const vecenv_seat *seat, const char *name,

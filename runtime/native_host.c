@@ -49,6 +49,11 @@ static void forbid_replay(vecenv_host *host)
     vecenv_worker_forbid_replay(((native *)host)->worker, 0);
 }
 
+static void allow_replay(vecenv_host *host)
+{
+    vecenv_worker_allow_replay(((native *)host)->worker, 0);
+}
+
 bool native_read(vecenv_bytes encoded, vecenv_value *value)
 {
     bool is_read = vecenv_read(&encoded, value);
@@ -258,5 +263,6 @@ vecenv_host native_host(const vecenv_seat *seat)
                          .fail = fail,
                          .enter = enter,
                          .is_replaying = is_replaying,
-                         .forbid_replay = forbid_replay};
+                         .forbid_replay = forbid_replay,
+                         .allow_replay = allow_replay};
 }

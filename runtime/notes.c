@@ -12,6 +12,24 @@ void vecenv_worker_note_method(vecenv_worker *worker, uint32_t env)
 {
     if (worker->takes_notes && !atomic_load(&worker->port.channel->status.replaying)) {
         record_append(&worker->notes, env, NOTE_METHOD, (vecenv_bytes){0});
+        worker->ran_method = true;
+    }
+}
+
+static void note_name(vecenv_worker *worker, uint32_t unit, enum note_kind kind, const char *name)
+{
+    record_append(&worker->notes, unit, kind, (vecenv_bytes){(const uint8_t *)name, strlen(name)});
+}
+
+void vecenv_worker_note_missing(vecenv_worker *worker, uint32_t env, const char *name)
+{
+    note_name(worker, unit_of(worker, env), NOTE_MISSING, name);
+}
+
+void notes_add_names(vecenv_worker *worker, enum note_kind kind, const name_list *names)
+{
+    for (const char *name = NULL; (name = names_next(names, name));) {
+        note_name(worker, 0, kind, name);
     }
 }
 
@@ -160,6 +178,7 @@ void notes_end(vecenv_worker *worker, const command *order)
         worker->has_reset = false;
     }
     if (worker->takes_notes) {
+        standby_after_command(worker, seconds);
         worker->unsaved_work += seconds;
         checkpoints_after_command(worker, order->head.wants_checkpoints);
     }

@@ -5,6 +5,7 @@
  * else's.
  */
 #include <fcntl.h>
+#include <stdio.h>
 
 #include "ipc/clock.h"
 #include "runtime/children.h"
@@ -12,11 +13,13 @@
 
 static const double count_period = 0.25;
 
-void oom_volunteer(void)
+void oom_rank(pid_t pid, int rank)
 {
-    int file = open("/proc/self/oom_score_adj", O_WRONLY | O_CLOEXEC);
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/oom_score_adj", (int)pid);
+    int file = open(path, O_WRONLY | O_CLOEXEC);
     if (file >= 0) {
-        (void)!write(file, "1000", 4);
+        (void)!write(file, path, (size_t)snprintf(path, sizeof path, "%d", rank));
         close(file);
     }
 }
@@ -61,6 +64,12 @@ void oom_watch(supervisor *self)
     if (clock_now() >= tally->expiry) {
         tally->unclaimed = 0;
     }
+}
+
+void oom_excuse(supervisor *self)
+{
+    count_kills(self);
+    self->oom.unclaimed -= self->oom.unclaimed > 0;
 }
 
 void oom_examine(supervisor *self, seat *place)

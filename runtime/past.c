@@ -114,6 +114,28 @@ bool entry_of_command(enum message_kind kind, vecenv_bytes command, uint32_t env
     return head && tasks;
 }
 
+void plan_write(vecenv_buffer *out, const replay_plan *plan)
+{
+    const uint64_t fields[PLAN_FIELDS] = {plan->source, plan->end, plan->entropy, plan->age};
+    write_header(out, VECENV_LIST, PLAN_FIELDS);
+    for (size_t i = 0; i < PLAN_FIELDS; i++) {
+        write_integer(out, (int64_t)fields[i]);
+    }
+}
+
+bool plan_take(vecenv_bytes *in, replay_plan *plan, bool *has_plan)
+{
+    vecenv_value head;
+    uint64_t fields[PLAN_FIELDS] = {SOURCE_COMPLETE};
+    if (!read_typed(in, VECENV_LIST, &head) || (head.size != 3 && head.size != 4)) {
+        return false;
+    }
+    *has_plan = head.size == 4;
+    bool is_whole = !*has_plan || take_integers(in, PLAN_FIELDS, fields, PLAN_FIELDS);
+    *plan = (replay_plan){fields[0], fields[1], fields[2], fields[3]};
+    return is_whole && plan->source <= SOURCE_PARTIAL;
+}
+
 void order_write(vecenv_buffer *out, const standing_order *order)
 {
     write_header(out, VECENV_LIST, ORDER_FIELDS);

@@ -6,7 +6,7 @@
  *
  *   units     the number of the first command to repeat; whether the checkpoint was taken within
  *             that command, at the unit's reset; whether to replay it at all; the checkpoint, or
- *             none for a unit that is as it was built
+ *             none for a unit that is to stay as it is
  *   envs      a seed for its very first reset, or none; a seed for a fresh start, or none in the
  *             first process; whether it is to start afresh whatever the replay finds; whether to
  *             restore only its wrappers if it is not replayed; its orders
@@ -14,8 +14,11 @@
  *             operands; more of them, in which each byte stands for a 64-bit integer; the digests;
  *             the draws
  *
- * An order is a set_attr or a call, which outlives the checkpoints: the command's number, its kind,
- * the name, and the value or the arguments.
+ * For a replacement that has said its origin, a fourth list comes before these: the integers of a
+ * replay_plan.
+ *
+ * An order is a set_attr, which outlives the checkpoints: the command's number, its kind, the name,
+ * and the value. In a crash record of format 1 it may be a call, with its arguments.
  *
  * A checkpoint is a list: the shared generators' states, and for each env of the unit the seed
  * that its next reset is owed, or none, and what the driver saved.
@@ -25,7 +28,27 @@
 
 #include "runtime/protocol.h"
 
-enum { UNIT_FIELDS = 4, ENV_FIELDS = 5, ORDER_FIELDS = 4, ENTRY_FIELDS = 10 };
+enum { UNIT_FIELDS = 4, ENV_FIELDS = 5, ORDER_FIELDS = 4, ENTRY_FIELDS = 10, PLAN_FIELDS = 4 };
+
+/* Where a replacement's state comes from, the best first. */
+typedef enum replay_source {
+    SOURCE_STANDBY,
+    SOURCE_REPEAT,   /* its factories, and every command since */
+    SOURCE_COMPLETE, /* its factories, and checkpoints that hold all of their envs' state */
+    SOURCE_PARTIAL,  /* likewise, but they may not */
+} replay_source;
+
+typedef struct replay_plan {
+    uint64_t source;
+    uint64_t end;     /* the position after the last command */
+    uint64_t entropy; /* the generation whose random numbers the factories get */
+    uint64_t age;     /* of the first command, in microseconds */
+} replay_plan;
+
+void plan_write(vecenv_buffer *out, const replay_plan *plan);
+
+/* Takes the head of a past, and its plan if it has one. */
+bool plan_take(vecenv_bytes *in, replay_plan *plan, bool *has_plan);
 
 typedef struct journal_entry {
     uint64_t number;

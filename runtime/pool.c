@@ -27,6 +27,7 @@ vecenv_status pool_fail(vecenv_pool *pool, vecenv_status status, const char *for
 vecenv_status pool_break(vecenv_pool *pool, vecenv_status status)
 {
     if (pool->broken == VECENV_OK || status == VECENV_E_CLOSED) {
+        faults_give_up(pool, status);
         pool->broken = status;
         memcpy(pool->broken_message, pool->message, sizeof pool->message);
     }
@@ -244,6 +245,7 @@ static vecenv_status post_settings(vecenv_pool *pool)
                               .memory_limit = config->memory_limit,
                               .memory_check = config->memory_check,
                               .pin_workers = config->pin_workers,
+                              .has_standbys = pool->has_standbys && config->replay,
                               .first_generation = pool->first_generation};
     vecenv_buffer tail = {0};
     write_name(&tail, config->env ? config->env : "");
@@ -307,10 +309,11 @@ static vecenv_status build(vecenv_pool *pool, const vecenv_config *given)
 
 vecenv_status vecenv_create(const vecenv_config *config, vecenv_pool **out)
 {
-    return pool_create(config, 0, out);
+    return pool_create(config, 0, true, out);
 }
 
-vecenv_status pool_create(const vecenv_config *config, uint32_t first_generation, vecenv_pool **out)
+vecenv_status pool_create(const vecenv_config *config, uint32_t first_generation, bool may_fork,
+                          vecenv_pool **out)
 {
     vecenv_pool *pool = calloc(1, sizeof *pool);
     *out = pool;
@@ -319,6 +322,7 @@ vecenv_status pool_create(const vecenv_config *config, uint32_t first_generation
     }
     pool->owner = own_pid();
     pool->first_generation = first_generation;
+    pool->has_standbys = may_fork;
     pool->remote_seed = (uint32_t)(uint64_t)(clock_now() * 1e9);
     pool->lender.pagemap = pool->segment = pool->supervisor_socket = pool->mailbox.socket = -1;
     vecenv_status status = build(pool, config);
@@ -399,7 +403,7 @@ static void free_tables(vecenv_pool *pool)
         vecenv_buffer_free(&link->complaint);
         vecenv_buffer_free(&link->server);
         vecenv_buffer_free(&link->stale_command);
-        vecenv_buffer_free(&link->recovery.truncated);
+        vecenv_buffer_free(&link->recovery.verdict.truncated);
         journal_free(&link->journal);
     }
     for (uint32_t env = 0; pool->histories && env < pool->config.num_envs; env++) {

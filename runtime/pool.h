@@ -13,8 +13,8 @@
 #include "runtime/children.h"
 #include "runtime/delivery.h"
 #include "runtime/flow.h"
-#include "runtime/journal.h"
 #include "runtime/loans.h"
+#include "runtime/recovery.h"
 #include "runtime/shared.h"
 #include "runtime/space.h"
 #include "runtime/tally.h"
@@ -32,28 +32,6 @@ typedef enum link_state {
     LINK_DOOMED, /* to be killed; it may still write */
     LINK_GONE,   /* not to be replaced */
 } link_state;
-
-typedef struct recovery {
-    bool is_awaited;      /* the replacement has yet to say which envs it brought back */
-    uint64_t first_fault; /* the first that is still pending, or 0 */
-    bool is_recycling;
-    notice recycled;
-
-    /* What decides how much is given up at the next death */
-    bool was_interrupted; /* in the request under way */
-    bool was_starved;     /* of memory, with no progress since */
-    uint32_t setbacks;
-    uint32_t pardons;
-    uint32_t most_strikes;
-
-    /* For the message */
-    uint64_t steps_compared;
-    vecenv_buffer truncated; /* env ids */
-    uint32_t lost_count;
-    uint32_t first_lost;
-    replay_verdict verdict; /* of the first env that was lost */
-    char detail[256];
-} recovery;
 
 /* One worker, and each replacement of it in turn. */
 typedef struct worker_link {
@@ -106,16 +84,13 @@ typedef enum env_state {
     ENV_UNSEEN,  /* it may have moved on from what the caller saw: only a reset will do */
 } env_state;
 
-/* An env that keeps dying gets only its wrappers' state back, and then nothing. */
-enum { STRIKES_TO_DISTRUST = 2, STRIKES_TO_FORGET = 3 };
-
 /* What is rarely needed about an env. */
 typedef struct env_history {
     uint64_t untold_fault;
     uint64_t told_fault; /* by a row that the caller has yet to get */
     bool is_lost;        /* it was not brought back, and the caller has yet to hear so */
-    uint32_t strikes;    /* how often it was given up, with no progress since */
-    uint32_t new_steps;
+    uint8_t trust;
+    uint32_t new_steps; /* while it is not trusted */
     uint64_t seed_basis;
     vecenv_buffer orders;
     vecenv_buffer objects; /* of its last good observation */
@@ -134,6 +109,7 @@ struct vecenv_pool {
     bool is_native;
     bool is_remote; /* it has no links and no hall until its servers have answered */
     uint32_t first_generation;
+    bool has_standbys;
     uint32_t remote_seed;
     uint64_t longest_message; /* that its servers take */
     pid_t owner;
@@ -260,7 +236,7 @@ vecenv_status pool_check_usable(vecenv_pool *pool);
 bool copy_sized(void *known, size_t known_size, const void *given);
 
 /* vecenv_create, for a pool whose first workers have this generation. */
-vecenv_status pool_create(const vecenv_config *config, uint32_t first_generation,
+vecenv_status pool_create(const vecenv_config *config, uint32_t first_generation, bool may_fork,
                           vecenv_pool **out);
 
 /* Makes the links and their channels, once the number of workers is known. */
@@ -394,6 +370,9 @@ void link_wake_workers(vecenv_pool *pool);
 bool episodes_plan(vecenv_pool *pool, worker_link *link);
 void episodes_settle(vecenv_pool *pool, worker_link *link);
 
+/* Likewise, for a call or a set_attr. */
+void episodes_note_call(vecenv_pool *pool, const worker_link *link);
+
 /* The worker has stepped its envs, and left their resets to a replacement. */
 void episodes_pause(vecenv_pool *pool, worker_link *link);
 
@@ -407,7 +386,12 @@ void episodes_forfeit(vecenv_pool *pool);
 /* recovery.c */
 
 void recovery_begin(vecenv_pool *pool, worker_link *link, const notice *death, vecenv_bytes stack);
-void recovery_take_verdicts(vecenv_pool *pool, worker_link *link, vecenv_bytes notes);
+
+/* These two take a replacement's first replies, and may dismiss it, in which case the second gives
+ * false. */
+void recovery_take_greeting(vecenv_pool *pool, worker_link *link, vecenv_bytes notes);
+bool recovery_take_verdicts(vecenv_pool *pool, worker_link *link, vecenv_bytes notes);
+replay_source recovery_source_without_standby(const journal *log);
 
 /* Gives the link's pending faults their recovery, unless that is still to be found out. */
 void recovery_conclude(vecenv_pool *pool, worker_link *link);
@@ -429,6 +413,7 @@ char *crash_record_save(vecenv_pool *pool, const worker_link *link, const char *
 void event_from_notice(vecenv_pool *pool, const worker_link *link, const notice *news,
                        vecenv_bytes stack);
 void event_recycled(vecenv_pool *pool, const worker_link *link);
+void event_files_kept(vecenv_pool *pool, const worker_link *link);
 
 /* fault.c */
 
@@ -447,8 +432,9 @@ uint64_t fault_record(vecenv_pool *pool, const worker_link *link, const notice *
 /* The same crash would happen again: saves its record, if the caller wants them. */
 void fault_note_repeat(vecenv_pool *pool, const worker_link *link);
 void fault_settle(vecenv_pool *pool, const worker_link *link, uint64_t id);
-/* Settles all that are pending, when the pool cannot go on. */
-void faults_give_up(vecenv_pool *pool);
+
+/* Settles all that are pending, when the pool cannot go on for this reason. */
+void faults_give_up(vecenv_pool *pool, vecenv_status reason);
 
 /* Fails the request with a fault. */
 vecenv_status fault_raise(vecenv_pool *pool, uint64_t id);

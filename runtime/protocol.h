@@ -32,6 +32,9 @@ enum message_kind {
     REPLY_RETIRING,
 };
 
+/* A call that is taken to only look, however often it comes. */
+#define RENDER_METHOD "render"
+
 /* What a worker tells the journal and the tally. A unit is one Python env, or a whole native block.
  */
 enum note_kind {
@@ -42,8 +45,34 @@ enum note_kind {
     NOTE_SAVED_AT_END,                /* a unit's checkpoint, from after the command */
     NOTE_FORBIDDEN,                   /* this unit must never be replayed */
     NOTE_VERDICT,                     /* a unit's replay_verdict */
-    NOTE_RESETS, /* timed_resets; left out where they are too quick to be worth timing */
+    NOTE_RESETS,   /* timed_resets; left out where they are too quick to be worth timing */
+    NOTE_ORIGIN,   /* in a replacement's greeting: its origin */
+    NOTE_STANDBY,  /* a standby_report, and why there can be none, if so */
+    NOTE_COMPLETE, /* the checkpoint before this holds all of its unit's state */
+    NOTE_WROTE,    /* this env's call wrote to something, and is not to be run again */
+    NOTE_MISSING,  /* the name of some state that this unit came back without */
+    NOTE_KEPT,     /* the path of a file's old content, which a factory would have destroyed */
+    NOTE_END,
 };
+
+/* A worker's position is the number of commands that it and its predecessors have answered. */
+typedef struct origin {
+    uint64_t kind;
+    uint64_t position; /* of a standby */
+} origin;
+
+enum origin_kind {
+    ORIGIN_BUILT,   /* with the pool's first entropy */
+    ORIGIN_UNBUILT, /* it waits for the past to say which entropy its factories get */
+    ORIGIN_STANDBY,
+};
+
+typedef struct standby_report {
+    uint64_t position;  /* of a new standby, or NO_STANDBY */
+    uint64_t has_grown; /* the worker holds much more memory than it began with */
+} standby_report;
+
+#define NO_STANDBY UINT64_MAX
 
 typedef struct timed_resets {
     double seconds;
@@ -73,6 +102,10 @@ typedef enum loss {
     LOSS_DIED_IN_REPLAY,
     LOSS_EARLIER,
     LOSS_UNSENDABLE,
+    LOSS_UNSAFE, /* the guard stopped its replay */
+    LOSS_BAD_RESTORE,
+    /* Found by the replacement too */
+    LOSS_UNGUARDED,
 } loss;
 
 /* Text that explains it may follow. */
@@ -94,8 +127,8 @@ typedef struct command_head {
     uint32_t action_count;
     uint8_t has_arguments;
     uint8_t reset_finished;
-    uint8_t wants_checkpoints; /* the journal is filling up */
-    uint8_t unused;
+    uint8_t wants_checkpoints; /* the journal since the checkpoints is filling up */
+    uint8_t wants_standby;     /* likewise */
 } command_head;
 
 typedef struct record_head {
@@ -164,6 +197,7 @@ typedef struct pool_settings {
     uint64_t memory_limit;
     uint32_t memory_check;
     uint32_t pin_workers;
+    uint32_t has_standbys;     /* and its replacements say their origin */
     uint32_t first_generation; /* above 0, the workers replace those of a lost server */
 } pool_settings;
 
@@ -200,7 +234,16 @@ typedef enum death_cause {
     CAUSE_MEMORY_LIMIT,
     CAUSE_RECYCLED,    /* it asked to be replaced, and closed its envs */
     CAUSE_SERVER_LOST, /* the tail says how, in place of a stack */
+    CAUSE_BAD_RESTORE, /* an env raised soon after it was given a checkpoint that lacks something */
+    /* These two end an attempt at recovery, and are no faults. */
+    CAUSE_UNFIT,         /* the replacement was not of the origin that is needed */
+    CAUSE_UNSAFE_REPLAY, /* the guard killed it; the tail says what the env did */
 } death_cause;
+
+static inline bool is_failed_attempt(uint32_t cause)
+{
+    return cause == CAUSE_UNFIT || cause == CAUSE_UNSAFE_REPLAY;
+}
 
 typedef struct remote_options {
     double server_timeout;
@@ -249,6 +292,13 @@ enum { STACK_STRIDE = 16 << 20, STACK_KEPT = 32 << 10 };
 static inline int stall_signal(void)
 {
     return SIGRTMAX - 4;
+}
+
+/* From a worker to the supervisor, with the pid of its new standby or 0. From the supervisor to a
+ * standby, with the generation that it is to be. */
+static inline int standby_signal(void)
+{
+    return SIGRTMAX - 5;
 }
 
 /* A worker's own exit codes, from sysexits.h. */

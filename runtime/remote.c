@@ -66,7 +66,7 @@ vecenv_status remote_check_request(vecenv_pool *pool, const vecenv_request *requ
 bool remote_can_send_past(const vecenv_pool *pool, const worker_link *link)
 {
     vecenv_buffer past = {0};
-    journal_write_past(pool, link, NULL, &past);
+    journal_write_past(pool, link, link->recovery.choice, NULL, &past);
     bool fits = !past.failed && past.size + ROOM_FOR_THE_REST <= pool->longest_message;
     vecenv_buffer_free(&past);
     return fits;

@@ -1,11 +1,14 @@
-/* Brings a replacement to its predecessor's state: restores each unit's checkpoint, repeats the
- * commands since, and compares what they give with what they gave. */
+/* Brings a replacement to its predecessor's state: restores any checkpoints, repeats the commands
+ * since under the guard, and compares what they give with what they gave. */
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "ipc/clock.h"
 #include "runtime/text.h"
 #include "runtime/worker.h"
+
+/* The one that begins an episode, and the one that ends it. */
+enum { TRIAL_RESETS = 2 };
 
 typedef struct past_unit {
     uint64_t start;
@@ -14,7 +17,8 @@ typedef struct past_unit {
     vecenv_bytes checkpoint;
 
     bool has_begun;
-    uint64_t next; /* the first command that it has not repeated */
+    bool is_running; /* a standby's unit goes on after a difference, to keep its state current */
+    uint64_t next;   /* the first command that it has not repeated */
     replay_verdict verdict;
 } past_unit;
 
@@ -27,6 +31,7 @@ typedef struct past_env {
 
 typedef struct replay {
     vecenv_worker *worker;
+    replay_plan plan;
     past_unit *units;
     past_env *envs;
     uint8_t *tasks;
@@ -50,19 +55,18 @@ static void take_list(vecenv_bytes *in, size_t size)
     require(take_typed(in, VECENV_LIST).size == size, EXIT_CORRUPT);
 }
 
-/* Leaves `in` at the commands. False if the envs are to stay as they were built. */
+/* Leaves `in` at the commands. False if there is nothing to restore or to repeat. */
 static bool read_past(replay *self, vecenv_bytes *in)
 {
     vecenv_worker *worker = self->worker;
     bool has_past = false;
-    take_list(in, 3);
     take_list(in, worker->unit_count);
     for (uint32_t i = 0; i < worker->unit_count; i++) {
         past_unit *unit = &self->units[i];
         take_list(in, UNIT_FIELDS);
         unit->next = unit->start = (uint64_t)take_typed(in, VECENV_INTEGER).integer;
         unit->starts_at_reset = take_typed(in, VECENV_BOOLEAN).integer;
-        unit->is_wanted = take_typed(in, VECENV_BOOLEAN).integer;
+        unit->is_running = unit->is_wanted = take_typed(in, VECENV_BOOLEAN).integer;
         unit->checkpoint = take_value(in);
         has_past |= !is_none(unit->checkpoint);
     }
@@ -70,7 +74,10 @@ static bool read_past(replay *self, vecenv_bytes *in)
     for (uint32_t i = 0; i < worker->env_count; i++) {
         past_env *env = &self->envs[i];
         take_list(in, ENV_FIELDS);
-        worker->owed_seeds[i] = take_seed(in);
+        int64_t first_seed = take_seed(in);
+        if (self->plan.source != SOURCE_STANDBY) {
+            worker->owed_seeds[i] = first_seed;
+        }
         env->fresh_seed = take_seed(in);
         env->is_lost = take_typed(in, VECENV_BOOLEAN).integer;
         env->is_distrusted = take_typed(in, VECENV_BOOLEAN).integer;
@@ -78,17 +85,6 @@ static bool read_past(replay *self, vecenv_bytes *in)
         has_past |= take_typed(&env->orders, VECENV_LIST).size > 0 && worker->takes_notes;
     }
     return take_typed(in, VECENV_LIST).size > 0 || has_past;
-}
-
-static vecenv_bytes error_of(const vecenv_worker *worker, uint32_t unit)
-{
-    vecenv_bytes in = buffer_bytes(&worker->reply);
-    for (record next; worker->has_error && record_take(&in, &next);) {
-        if (next.part == VECENV_PART_ERROR && unit_of(worker, next.env) == unit) {
-            return next.value;
-        }
-    }
-    return (vecenv_bytes){0};
 }
 
 static void note_verdict(replay *self, uint32_t unit, const char *detail)
@@ -100,16 +96,18 @@ static void note_verdict(replay *self, uint32_t unit, const char *detail)
     record_end(out, mark);
 }
 
-static void lose(replay *self, uint32_t index, loss reason)
+static void lose(replay *self, uint32_t index, loss reason, const char *why)
 {
     past_unit *unit = &self->units[index];
-    vecenv_bytes error = error_of(self->worker, index);
+    vecenv_bytes error = worker_error_of(self->worker, index);
     text detail = {0};
+    say(&detail, "%s", why);
     if (error.size > 0) {
         say_error(&detail, error);
     }
     unit->is_wanted = false;
     unit->verdict.loss = error.size > 0 ? LOSS_RAISED : reason;
+    unit->is_running = self->plan.source == SOURCE_STANDBY && unit->verdict.loss < LOSS_RAISED;
     note_verdict(self, index, detail.data);
     if (self->first_loss.size == 0) {
         say_verdict(&self->first_loss, unit->verdict, detail.data);
@@ -187,13 +185,18 @@ static bool begin_unit(replay *self, uint32_t index)
         worker->owed_seeds[env] = take_seed(&in);
         vecenv_bytes state = take_value(&in);
         port_enter(&worker->port, VECENV_PHASE_CALL, (int32_t)env);
+        vecenv_restoring how = unit->is_wanted                 ? VECENV_RESTORE_FOR_REPLAY
+                               : self->envs[env].is_distrusted ? VECENV_RESTORE_WRAPPERS
+                                                               : VECENV_RESTORE_ALL;
         if (!is_none(state)) {
-            worker->driver->restore(worker->driver->self, env, state,
-                                    self->envs[env].is_distrusted && !unit->is_wanted);
+            worker->driver->restore(worker->driver->self, env, state, how);
+            bool is_on_trial =
+                self->plan.source == SOURCE_PARTIAL && how != VECENV_RESTORE_WRAPPERS;
+            worker->units[index].resets_on_trial = is_on_trial ? TRIAL_RESETS : 0;
         }
     }
     if (worker->has_error && unit->is_wanted) {
-        lose(self, index, LOSS_RAISED);
+        lose(self, index, LOSS_RAISED, "");
     }
     rewind_reply(worker, mark);
     if (is_first) {
@@ -208,7 +211,7 @@ static bool begin_unit(replay *self, uint32_t index)
 static void begin_unreplayed_units(replay *self)
 {
     for (uint32_t i = 0; i < self->worker->unit_count; i++) {
-        if (!self->units[i].is_wanted) {
+        if (!self->units[i].is_wanted && !self->units[i].has_begun) {
             begin_unit(self, i);
         }
     }
@@ -234,7 +237,7 @@ static void join_at_start(replay *self, const journal_entry *entry)
     }
     for (uint32_t env = 0; env < self->worker->env_count; env++) {
         const past_unit *unit = &self->units[unit_of(self->worker, env)];
-        self->tasks[env] = unit->has_begun && unit->is_wanted ? entry->tasks.data[env] : TASK_SKIP;
+        self->tasks[env] = unit->has_begun && unit->is_running ? entry->tasks.data[env] : TASK_SKIP;
     }
 }
 
@@ -282,9 +285,9 @@ static void compare(replay *self, const journal_entry *entry)
             continue;
         }
         if (recorded.observation != worker->digests[i].observation) {
-            lose(self, i, LOSS_OBSERVATION);
+            lose(self, i, LOSS_OBSERVATION, "");
         } else if (recorded.outcome != worker->digests[i].outcome && !skips_steps(unit, entry)) {
-            lose(self, i, LOSS_OUTCOME);
+            lose(self, i, LOSS_OUTCOME, "");
         } else {
             unit->verdict.steps += count_steps(self, i);
         }
@@ -313,7 +316,7 @@ static void repeat(replay *self, journal_entry *entry)
     worker->past_draws = NULL;
     for (uint32_t i = 0; i < worker->unit_count; i++) {
         past_unit *unit = &self->units[i];
-        unit->next = unit->has_begun && unit->is_wanted ? entry->number + 1 : unit->next;
+        unit->next = unit->has_begun && unit->is_running ? entry->number + 1 : unit->next;
     }
     if (entry->digests.size > 0) {
         notes_digest_records(worker);
@@ -326,9 +329,7 @@ static void set_replaying(vecenv_worker *worker, bool is_replaying)
 {
     worker_enter_phase(worker, VECENV_PHASE_START);
     atomic_store(&worker->port.channel->status.replaying, is_replaying);
-    if (worker->driver->set_replaying) {
-        worker->driver->set_replaying(worker->driver->self, is_replaying);
-    }
+    worker->driver->set_replaying(worker->driver->self, is_replaying);
 }
 
 /* Returns the last command's first error. */
@@ -352,8 +353,8 @@ static text repeat_all(replay *self, vecenv_bytes commands)
         worker->follows_draws = false;
         for (uint32_t i = 0; commands.size == 0 && !last_error.size && i < worker->unit_count;
              i++) {
-            if (error_of(worker, i).size > 0) {
-                say_error(&last_error, error_of(worker, i));
+            if (worker_error_of(worker, i).size > 0) {
+                say_error(&last_error, worker_error_of(worker, i));
             }
         }
         if (!self->failed) {
@@ -366,6 +367,77 @@ static text repeat_all(replay *self, vecenv_bytes commands)
     return last_error;
 }
 
+static bool all_matched(const replay *self)
+{
+    bool all = true;
+    for (uint32_t i = 0; i < self->worker->unit_count; i++) {
+        all &= self->units[i].is_wanted;
+    }
+    return all;
+}
+
+static struct timespec time_of_first_command(const replay *self)
+{
+    if (self->plan.source == SOURCE_STANDBY) {
+        return self->worker->standby.taken_at;
+    }
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return clock_timespec((double)now.tv_sec + 1e-9 * (double)now.tv_nsec -
+                          1e-6 * (double)self->plan.age);
+}
+
+/* Without the guard, only units that are known to be harmless may run. */
+static void enter_guard(replay *self)
+{
+    vecenv_worker *worker = self->worker;
+    guard *own = &worker->guard;
+    if (own->page && own->page->mode == GUARD_REPLAYING) {
+        return;
+    }
+    worker_begin_guard(worker);
+    if (own->page && guard_enter_replay(own, &worker->inherited, time_of_first_command(self))) {
+        bool all_allowed = true;
+        for (uint32_t i = 0; i < worker->unit_count; i++) {
+            all_allowed &= worker->units[i].is_allowed || !self->units[i].is_wanted;
+        }
+        own->page->may_talk = all_allowed;
+        return;
+    }
+    for (uint32_t i = 0; i < worker->unit_count; i++) {
+        if (self->units[i].is_wanted && !worker->units[i].is_allowed &&
+            self->units[i].start < self->plan.end) {
+            lose(self, i, LOSS_UNGUARDED, strerror(own->error));
+        }
+    }
+    begin_unreplayed_units(self);
+}
+
+/* What is buffered now was written by the predecessor, or else never was. Only a replay that began
+ * with the predecessor's own buffers, and went just as that did, can tell which. */
+static void discard_buffers(const replay *self)
+{
+    const vecenv_worker *worker = self->worker;
+    bool knows_buffers = self->plan.source <= SOURCE_REPEAT && all_matched(self);
+    if (!knows_buffers && worker->guard.page && worker->guard.page->mode == GUARD_REPLAYING) {
+        fflush(NULL);
+        if (worker->driver->flush_files) {
+            worker->driver->flush_files(worker->driver->self);
+        }
+    }
+}
+
+static void leave_guard(replay *self)
+{
+    vecenv_worker *worker = self->worker;
+    name_list changed = guard_end(&worker->guard);
+    notes_add_names(worker, NOTE_MISSING, &changed);
+    name_list kept = worker->port.channel->kept;
+    notes_add_names(worker, NOTE_KEPT, &kept);
+    worker->port.channel->kept.size = 0;
+    worker->guard.error = 0;
+}
+
 static void finish_units(replay *self)
 {
     vecenv_worker *worker = self->worker;
@@ -374,7 +446,7 @@ static void finish_units(replay *self)
         if (!unit->has_begun) {
             begin_unit(self, i);
         }
-        for (uint32_t env = i; !unit->is_wanted && env < unit_end(worker, i); env++) {
+        for (uint32_t env = i; !unit->is_running && env < unit_end(worker, i); env++) {
             give_orders(self, env, unit->next, UINT64_MAX);
         }
         if (unit->is_wanted) {
@@ -386,29 +458,39 @@ static void finish_units(replay *self)
     }
 }
 
-static void start_lost_envs_afresh(replay *self)
+/* An env that is not exactly back must not go through its old episodes again. True if any. */
+static bool reseed_inexact_envs(replay *self)
 {
     vecenv_worker *worker = self->worker;
     const vecenv_driver *driver = worker->driver;
+    bool any = false;
     for (uint32_t i = 0; i < worker->env_count && !self->failed; i++) {
         const past_env *env = &self->envs[i];
         uint32_t unit = unit_of(worker, i);
-        if (env->fresh_seed != VECENV_NO_SEED && (env->is_lost || !self->units[unit].is_wanted)) {
-            worker->owed_seeds[i] = env->fresh_seed;
-            worker->units[unit].needs_checkpoint = true;
-            if (driver->start_afresh) {
-                driver->start_afresh(driver->self, i, env->fresh_seed);
+        bool is_lost = env->is_lost || !self->units[unit].is_wanted;
+        if (env->fresh_seed != VECENV_NO_SEED && (is_lost || self->plan.source == SOURCE_PARTIAL)) {
+            worker->owed_seeds[i] = is_lost ? env->fresh_seed : worker->owed_seeds[i];
+            any = worker->units[unit].needs_checkpoint = true;
+            if (driver->reseed) {
+                driver->reseed(driver->self, i, env->fresh_seed, is_lost);
             }
         }
     }
+    return any;
 }
 
-static replay new_replay(vecenv_worker *worker)
+/* Leaves `past` at its units. */
+static replay new_replay(vecenv_worker *worker, vecenv_bytes *past)
 {
-    return (replay){.worker = worker,
-                    .units = worker_allocate(worker->unit_count, sizeof(past_unit)),
-                    .envs = worker_allocate(worker->env_count, sizeof(past_env)),
-                    .tasks = worker_allocate(worker->env_count, 1)};
+    replay self = {.worker = worker,
+                   .units = worker_allocate(worker->unit_count, sizeof(past_unit)),
+                   .envs = worker_allocate(worker->env_count, sizeof(past_env)),
+                   .tasks = worker_allocate(worker->env_count, 1)};
+    bool has_plan;
+    require(plan_take(past, &self.plan, &has_plan), EXIT_CORRUPT);
+    self.plan.end = has_plan || worker->port.seat.restarts == 0 ? self.plan.end : UINT64_MAX;
+    self.knows_generators = self.plan.source == SOURCE_STANDBY;
+    return self;
 }
 
 static void free_replay(replay *self)
@@ -418,20 +500,48 @@ static void free_replay(replay *self)
     free(self->tasks);
 }
 
-void replay_past(vecenv_worker *worker, vecenv_bytes past)
+static void catch_up(replay *self, vecenv_bytes past)
 {
-    replay self = new_replay(worker);
-    if (read_past(&self, &past)) {
+    vecenv_worker *worker = self->worker;
+    if (read_past(self, &past)) {
         double began = clock_now();
         set_replaying(worker, true);
-        begin_unreplayed_units(&self);
-        repeat_all(&self, past);
+        begin_unreplayed_units(self);
+        if (past.size > 0) {
+            worker->standby.is_catching_up = true;
+            enter_guard(self);
+            repeat_all(self, past);
+            require(!port_is_closing(&worker->port), EXIT_SUCCESS);
+        }
         worker->unsaved_work = clock_now() - began;
     }
-    finish_units(&self);
-    if (!port_is_closing(&worker->port)) {
-        start_lost_envs_afresh(&self);
-        set_replaying(worker, false);
+    if (self->plan.source == SOURCE_STANDBY && !all_matched(self)) {
+        standby_check_stale(worker);
+        enter_guard(self);
+    }
+    discard_buffers(self);
+    leave_guard(self);
+    standby_catch_up(worker, self->plan.end, all_matched(self));
+    finish_units(self);
+    if (reseed_inexact_envs(self)) {
+        standby_disown(worker);
+    }
+    set_replaying(worker, false);
+}
+
+void replay_past(vecenv_worker *worker, vecenv_bytes description, vecenv_bytes past)
+{
+    replay self = new_replay(worker, &past);
+    require((self.plan.source == SOURCE_STANDBY) == worker->standby.is_catching_up, EXIT_CORRUPT);
+    if (!worker->is_built) {
+        worker_begin_guard(worker);
+    }
+    if (worker->guard.page) {
+        worker->guard.page->repeats_all = self.plan.source == SOURCE_REPEAT;
+    }
+    worker_build(worker, (uint32_t)self.plan.entropy, description);
+    if (!worker->has_error) {
+        catch_up(&self, past);
     }
     free_replay(&self);
 }
@@ -441,16 +551,12 @@ bool vecenv_worker_reproduce(vecenv_worker *worker, const vecenv_driver *driver,
 {
     worker_adopt_driver(worker, driver);
     worker->takes_notes = true;
-    driver->open(driver->self);
-    if (!worker->has_error) {
-        worker_describe(worker, saved->description);
-    }
-    replay self = new_replay(worker);
+    vecenv_bytes commands = saved->past;
+    replay self = new_replay(worker, &commands);
     self.is_alone = true;
+    worker_build(worker, (uint32_t)self.plan.entropy, saved->description);
     text raised = {0};
     if (!worker->has_error) {
-        vecenv_bytes commands = saved->past;
-        worker_clear_reply(worker);
         read_past(&self, &commands);
         set_replaying(worker, true);
         begin_unreplayed_units(&self);
@@ -458,9 +564,9 @@ bool vecenv_worker_reproduce(vecenv_worker *worker, const vecenv_driver *driver,
     }
     text out = {0};
     for (uint32_t i = 0; out.size == 0 && i < worker->unit_count; i++) {
-        if (error_of(worker, i).size > 0) {
+        if (worker_error_of(worker, i).size > 0) {
             say(&out, "The envs could not be rebuilt: ");
-            say_error(&out, error_of(worker, i));
+            say_error(&out, worker_error_of(worker, i));
         }
     }
     if (self.first_loss.size > 0) {

@@ -13,6 +13,7 @@
 #include "ipc/stream.h"
 #include "ipc/wait.h"
 #include "runtime/board.h"
+#include "runtime/names.h"
 
 #define SEGMENT_LABEL "vecenv"
 /* Not just 1, so that a stray write is unlikely to pass for an order. */
@@ -53,13 +54,25 @@ typedef struct shared_status {
     _Atomic uint32_t beat;
     _Atomic uint32_t activity; /* changes whenever a deadline starts over */
     _Atomic uint32_t phase;
-    _Atomic int32_t env; /* within the worker, or NO_ENV */
-    _Atomic uint32_t raised;
+    _Atomic int32_t env;         /* within the worker, or NO_ENV */
+    _Atomic uint32_t exit_cause; /* a death_cause, if the worker or its guard ends it on purpose */
     _Atomic uint32_t replaying;
     _Atomic uint32_t saving; /* a checkpoint, to which no deadline applies */
     _Atomic int32_t beat_thread;
     _Atomic uint64_t steps;
 } shared_status;
+
+enum { MOST_OFFSETS = 16 };
+
+/* Where a worker was in the files that it writes, once it had reached a position. */
+typedef struct file_offsets {
+    uint64_t position;
+    struct {
+        uint64_t inode;
+        int64_t offset;
+        int64_t descriptor;
+    } files[MOST_OFFSETS];
+} file_offsets;
 
 typedef struct shared_channel {
     alignas(CACHE_LINE) shared_status status;
@@ -73,14 +86,20 @@ typedef struct shared_channel {
     _Atomic uint32_t learner_asleep;           /* set by the learner, cleared by the worker */
     _Atomic uint64_t ceiling; /* supervisor: anonymous bytes that it should retire before, or 0 */
 
+    _Atomic uint32_t lacks_standby_room; /* supervisor */
+
     ring_shared commands;
     ring_shared replies;
 
     alignas(CACHE_LINE) seat_board seat;
     alignas(CACHE_LINE) worker_tally tally;
+
+    /* A worker leaves these to its replacement. */
+    alignas(CACHE_LINE) file_offsets offsets[2]; /* the last two positions */
+    name_list kept;                              /* paths that the learner has yet to hear of */
 } shared_channel;
 
-enum { CHANNEL_HEAD_SIZE = 4096 };
+enum { CHANNEL_HEAD_SIZE = 8192 };
 _Static_assert(sizeof(shared_channel) <= CHANNEL_HEAD_SIZE, "the ring data follows the head");
 
 /* Large rings carry large messages in few turns, but many workers must not add up to much. */
@@ -148,7 +167,8 @@ static inline void board_take_notice(mapping control, uint32_t num_workers, cons
     } else if (news->kind == NOTICE_DIED) {
         *seat = (seat_board){.starts = seat->starts, .is_given_up = news->gave_up};
     }
-    if (news->kind == NOTICE_DIED && news->cause != CAUSE_RECYCLED) {
+    if (news->kind == NOTICE_DIED && news->cause != CAUSE_RECYCLED &&
+        !is_failed_attempt(news->cause)) {
         size_t place = faults->count % RECENT_FAULTS;
         faults->recent[place].at = clock_now();
         faults->recent[place].death = *news;

@@ -55,7 +55,8 @@ void strays_end_new(supervisor *self)
     list_children(&self->children);
     for (size_t i = 0; i < pid_count(&self->children); i++) {
         pid_t pid = pid_at(&self->children, i);
-        if (!is_known(self, pid) && !seat_of(self, pid) && !seat_of(self, getpgid(pid))) {
+        if (!is_known(self, pid) && !seat_of(self, pid) && !seat_of(self, getpgid(pid)) &&
+            !keeper_seat_of(self, pid)) {
             kill(pid, SIGKILL);
         }
     }

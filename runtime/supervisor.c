@@ -43,6 +43,7 @@ static void release(supervisor *self)
     vecenv_buffer_free(&self->strays);
     vecenv_buffer_free(&self->children);
     vecenv_buffer_free(&self->descendants);
+    vecenv_buffer_free(&self->keeper.dying);
     free(self->seats);
 }
 
@@ -63,41 +64,71 @@ static void vacate(supervisor *self, seat *place)
     size_t size = take_stack(self, place, stack);
     segment_release(self->stacks, (size_t)place->death.worker * STACK_STRIDE, STACK_STRIDE);
     place->death.kind = NOTICE_DIED;
-    bool is_recycled = place->death.cause == CAUSE_RECYCLED;
-    place->deaths_in_a_row += !is_recycled;
+    uint32_t cause = place->death.cause;
+    bool is_excused = cause == CAUSE_RECYCLED || is_failed_attempt(cause);
+    place->deaths_in_a_row += !is_excused;
     place->death.gave_up = place->deaths_in_a_row > self->settings.max_restarts;
     place->state = place->death.gave_up ? SEAT_RETIRED : SEAT_VACANT;
-    place->due = clock_now() + (is_recycled ? 0 : backoff(place->deaths_in_a_row));
+    place->due = clock_now() + (is_excused ? 0 : backoff(place->deaths_in_a_row));
+    /* A standby holds its worker's leak. */
+    if (place->death.gave_up || cause == CAUSE_UNFIT || cause == CAUSE_RECYCLED ||
+        cause == CAUSE_KERNEL_OOM || cause == CAUSE_MEMORY_LIMIT) {
+        keeper_drop(self, place);
+    }
     self->headroom.has_marks = false;
     tell_learner(self, &place->death, (vecenv_bytes){(const uint8_t *)stack, size});
+}
+
+/* For a worker that the supervisor did not end. */
+static death_cause own_cause(const supervisor *self, const seat *place)
+{
+    const shared_status *status = status_of(self, place);
+    uint32_t cause = atomic_load(&status->exit_cause);
+    bool is_recovering = place->death.generation > 0 && atomic_load(&status->steps) == 0;
+    if (cause == CAUSE_RAISED || cause == CAUSE_BAD_RESTORE ||
+        (is_recovering && is_failed_attempt(cause))) {
+        return (death_cause)cause;
+    }
+    /* A standby that was killed together with its worker is not one more fault. */
+    return place->was_woken && atomic_load(&status->activity) == 0 ? CAUSE_UNFIT : CAUSE_OWN;
 }
 
 static void record_exit(supervisor *self, seat *place, int status, const struct rusage *usage)
 {
     if (place->state == SEAT_RUNNING) {
         record_activity(self, place, &place->death);
-        place->death.cause =
-            atomic_load(&status_of(self, place)->raised) ? CAUSE_RAISED : CAUSE_OWN;
+        place->death.cause = own_cause(self, place);
     }
     place->death.signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
     place->death.exit_code = WIFSIGNALED(status) ? -1 : WEXITSTATUS(status);
     place->death.rss_bytes = (uint64_t)usage->ru_maxrss * 1024;
-    if (place->state == SEAT_RUNNING && place->death.signal == SIGKILL) {
+    if (place->state == SEAT_RUNNING && place->death.signal == SIGKILL &&
+        place->death.cause != CAUSE_UNSAFE_REPLAY) {
         oom_examine(self, place);
+    }
+}
+
+static void read_signals(supervisor *self)
+{
+    for (struct signalfd_siginfo event; read(self->child_events, &event, sizeof event) > 0;) {
+        if ((int)event.ssi_signo == standby_signal()) {
+            keeper_adopt(self, (pid_t)event.ssi_pid, event.ssi_int);
+        }
     }
 }
 
 static void reap(supervisor *self)
 {
-    struct signalfd_siginfo events[16];
-    while (read(self->child_events, events, sizeof events) > 0) {
-    }
+    read_signals(self);
     bool left_strays = false;
     for (;;) {
         siginfo_t info = {0};
         if (waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid == 0) {
             break;
         }
+        /* A worker may have announced a standby just before it died. */
+        read_signals(self);
+        bool is_standby = keeper_take_death(self, info.si_pid);
         seat *place = seat_of(self, info.si_pid);
         if (place) {
             /* While the worker is a zombie, nothing else can have its group's number. */
@@ -106,7 +137,7 @@ static void reap(supervisor *self)
         int status = 0;
         struct rusage usage = {0};
         wait4(info.si_pid, &status, 0, &usage);
-        left_strays |= place || (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
+        left_strays |= place || (!is_standby && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
         if (place) {
             record_exit(self, place, status, &usage);
             vacate(self, place);
@@ -127,7 +158,7 @@ static void become_worker(supervisor *self, uint32_t worker, pid_t parent, vecen
     if (getppid() != parent) {
         _exit(EXIT_NOT_STARTED);
     }
-    oom_volunteer();
+    oom_rank(getpid(), OOM_FIRST);
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
@@ -147,6 +178,8 @@ static void become_worker(supervisor *self, uint32_t worker, pid_t parent, vecen
             first_env_of(worker + 1, settings->num_workers, settings->num_envs) - first_env,
         .restarts = self->seats[worker].death.generation,
         .beat_period = beat_period(self),
+        .has_standbys = settings->has_standbys,
+        .builds_late = settings->has_standbys && self->seats[worker].spawned > 1,
     };
     /* Only the socket: freeing the rest would copy pages that the worker can go on sharing. */
     descriptor_close(&self->mailbox.socket);
@@ -157,10 +190,13 @@ static void become_worker(supervisor *self, uint32_t worker, pid_t parent, vecen
 static bool spawn(supervisor *self, uint32_t worker, vecenv_seat *out)
 {
     seat *place = &self->seats[worker];
+    footprint before = place->footprint;
     *place = (seat){
         .state = SEAT_RUNNING,
         .spawned = place->spawned + 1,
         .deaths_in_a_row = place->deaths_in_a_row,
+        .standby = place->standby,
+        .was_woken = place->standby.pid > 0,
         .death = {.worker = worker,
                   .generation = self->settings.first_generation + place->spawned,
                   .env = NO_ENV},
@@ -169,9 +205,13 @@ static bool spawn(supervisor *self, uint32_t worker, vecenv_seat *out)
     atomic_store(&status_of(self, place)->env, NO_ENV);
     atomic_store(&channel_of(self, place)->condemned, 0);
     atomic_store(&channel_of(self, place)->closing, 0);
-    footprint_begin(self, place);
+    if (place->was_woken) {
+        place->footprint = before;
+    } else {
+        footprint_begin(self, place);
+    }
     pid_t parent = getpid();
-    pid_t pid = self->hooks->fork_process();
+    pid_t pid = place->was_woken ? keeper_wake(place) : self->hooks->fork_process();
     if (pid == 0) {
         become_worker(self, worker, parent, out);
         return true;
@@ -206,6 +246,7 @@ static void begin_closing(supervisor *self, double grace)
     self->busy_grace = grace != 0 ? grace : default_busy_grace;
     self->close_grace = grace != 0 ? grace : default_close_grace;
     for (uint32_t i = 0; grace >= 0 && i < self->settings.num_workers; i++) {
+        keeper_drop(self, &self->seats[i]);
         self->seats[i].stuck = self->seats[i].silent = 0;
         atomic_store(&channel_of(self, &self->seats[i])->closing, SUPERVISORS_ORDER);
     }
@@ -262,6 +303,7 @@ static double survey(supervisor *self, double elapsed, int64_t *vacancy)
     oom_watch(self);
     double pause = self->rest_may_start ? watch_period(self) : admission_tick(self);
     pause = sooner(pause, sooner(footprints_enforce_limit(self), headroom_watch(self)));
+    pause = sooner(pause, keeper_watch(self));
     double now = clock_now();
     *vacancy = -1;
     for (uint32_t i = self->settings.num_workers; i-- > 0;) {
@@ -326,6 +368,7 @@ static void take_over_process(supervisor *self)
     }
     sigemptyset(&signals);
     sigaddset(&signals, SIGCHLD);
+    sigaddset(&signals, standby_signal());
     self->child_events = descriptor_move_up(signalfd(-1, &signals, SFD_NONBLOCK | SFD_CLOEXEC));
 }
 

@@ -46,6 +46,21 @@ typedef struct stall {
     notice news;
 } stall;
 
+typedef struct kept_standby {
+    pid_t pid; /* or 0 */
+    uint64_t anonymous;
+    uint64_t held; /* by this seat's standbys of late, or 0 if none was weighed */
+    bool was_refused;
+} kept_standby;
+
+typedef struct keeper {
+    vecenv_buffer dying; /* pids of standbys that have yet to be reaped */
+    double next_look;
+    double earliest_look;
+    double next_weighing;
+    double weighing_duration;
+} keeper;
+
 typedef struct seat {
     seat_state state;
     pid_t pid;
@@ -64,6 +79,8 @@ typedef struct seat {
 
     stall stall;
     footprint footprint;
+    kept_standby standby;
+    bool was_woken;
     bool is_oom_victim;
     notice death; /* filled in as the facts become known */
 } seat;
@@ -132,6 +149,7 @@ typedef struct supervisor {
     headroom headroom;
     oom_tally oom;
     admission admission;
+    keeper keeper;
 } supervisor;
 
 static inline bool seat_has_process(const seat *self)
@@ -204,14 +222,36 @@ double footprints_enforce_limit(supervisor *self);
 double headroom_watch(supervisor *self);
 bool headroom_is_short(const memory_facts *room);
 
+/* How long what is left is sure to last, within bounds. */
+double headroom_rest(const memory_facts *room, double shortest, double longest);
+
 /* oom.c */
 
-/* In a worker: asks the kernel to kill it sooner than the learner. */
-void oom_volunteer(void);
+/* Values of oom_score_adj. The kernel is to kill a standby before its worker, and any worker before
+ * the learner. */
+enum { OOM_FIRST = 1000, OOM_SECOND = 900 };
+void oom_rank(pid_t pid, int rank);
+
+/* A standby has died, so a kill that the kernel has just counted may have been that. */
+void oom_excuse(supervisor *self);
 void oom_watch(supervisor *self);
 
 /* After a SIGKILL that was not the supervisor's. */
 void oom_examine(supervisor *self, seat *place);
+
+/* standby_keeper.c */
+
+/* A worker has announced its new standby, or with 0 disowned its last. */
+void keeper_adopt(supervisor *self, pid_t worker, pid_t pid);
+void keeper_drop(supervisor *self, seat *place);
+
+/* Returns the pid of the standby, which is now the seat's worker; or 0. */
+pid_t keeper_wake(seat *place);
+seat *keeper_seat_of(const supervisor *self, pid_t pid);
+
+/* For a child that is about to be reaped. True if it was a standby. */
+bool keeper_take_death(supervisor *self, pid_t pid);
+double keeper_watch(supervisor *self);
 
 /* admission.c */
 

@@ -14,6 +14,13 @@ void say(text *out, const char *format, ...)
     out->size = strlen(out->data);
 }
 
+void say_printable(text *out, const char *words)
+{
+    for (const unsigned char *at = (const unsigned char *)words; *at; at++) {
+        say(out, *at < ' ' || *at == 0x7f ? "\\x%02x" : "%c", *at);
+    }
+}
+
 void say_bytes(text *out, double bytes)
 {
     static const char *const units[] = {"KiB", "MiB", "GiB", "TiB"};
@@ -59,6 +66,11 @@ void say_error(text *out, vecenv_bytes error)
 
 void say_verdict(text *out, replay_verdict verdict, const char *detail)
 {
+    if (verdict.loss == LOSS_UNGUARDED) {
+        say(out, "could not be kept from repeating its effects (ptrace: %.*s)", LONGEST_DETAIL,
+            detail);
+        return;
+    }
     if (verdict.loss == LOSS_RAISED) {
         say(out, "raised an error on replay (%.*s)", LONGEST_DETAIL, detail);
     } else {

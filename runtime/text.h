@@ -4,7 +4,7 @@
 
 #include "runtime/protocol.h"
 
-enum { TEXT_SIZE = 1536 };
+enum { TEXT_SIZE = 2560 };
 
 typedef struct text {
     char data[TEXT_SIZE];
@@ -12,6 +12,9 @@ typedef struct text {
 } text;
 
 __attribute__((format(printf, 2, 3))) void say(text *out, const char *format, ...);
+
+/* For a name or a path of the user's, which may hold what a terminal would obey. */
+void say_printable(text *out, const char *words);
 
 /* "1.9 GiB", "12 min" */
 void say_bytes(text *out, double bytes);

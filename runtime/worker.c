@@ -30,7 +30,7 @@ vecenv_worker *vecenv_worker_attach(const vecenv_seat *seat)
 {
     static vecenv_worker *worker;
     worker = new_worker(seat->env_count);
-    return port_attach(&worker->port, seat) ? worker : NULL;
+    return port_attach(&worker->port, seat) && inheritance_take(&worker->inherited) ? worker : NULL;
 }
 
 vecenv_worker *vecenv_worker_alone(const vecenv_seat *seat)
@@ -54,10 +54,15 @@ int vecenv_worker_stack_file(const vecenv_worker *worker)
     return worker->port.stack_file;
 }
 
+void worker_exit(vecenv_worker *worker, death_cause cause)
+{
+    atomic_store(&worker->port.channel->status.exit_cause, cause);
+    _exit(EXIT_FAILURE);
+}
+
 void vecenv_worker_crash(vecenv_worker *worker)
 {
-    atomic_store(&worker->port.channel->status.raised, 1);
-    _exit(EXIT_FAILURE);
+    worker_exit(worker, CAUSE_RAISED);
 }
 
 void vecenv_worker_enter(vecenv_worker *worker, uint32_t env)
@@ -112,6 +117,17 @@ void worker_clear_reply(vecenv_worker *worker)
     worker->has_error = false;
 }
 
+vecenv_bytes worker_error_of(const vecenv_worker *worker, uint32_t unit)
+{
+    vecenv_bytes in = buffer_bytes(&worker->reply);
+    for (record next; worker->has_error && record_take(&in, &next);) {
+        if (next.part == VECENV_PART_ERROR && unit_of(worker, next.env) == unit) {
+            return next.value;
+        }
+    }
+    return (vecenv_bytes){0};
+}
+
 static bool reply(vecenv_worker *worker, enum message_kind kind)
 {
     drop_open_part(worker);
@@ -127,8 +143,36 @@ static bool reply(vecenv_worker *worker, enum message_kind kind)
     return sent;
 }
 
-void worker_describe(vecenv_worker *worker, vecenv_bytes description)
+void worker_begin_guard(vecenv_worker *worker)
 {
+    worker_port *port = &worker->port;
+    if (!worker->guard.page && !worker->guard.error && port->hall && port->seat.restarts > 0) {
+        port_share_with_forks(port, true);
+        guard_begin(&worker->guard, &worker->inherited, port->channel, port->stack_file);
+        port_share_with_forks(port, false);
+    }
+}
+
+static void run_factories(vecenv_worker *worker, uint32_t entropy)
+{
+    worker_enter_phase(worker, VECENV_PHASE_START);
+    worker_begin_guard(worker);
+    worker->driver->open(worker->driver->self, entropy);
+    worker->is_built = true;
+}
+
+void worker_build(vecenv_worker *worker, uint32_t entropy, vecenv_bytes description)
+{
+    if (!worker->is_built) {
+        run_factories(worker, entropy);
+        if (worker->has_error) {
+            return;
+        }
+        worker_clear_reply(worker);
+    }
+    if (worker->actions) {
+        return;
+    }
     space action = {0};
     require(space_parse(&worker->observation, description, "observation_space") == VECENV_OK &&
                 space_parse(&action, description, "action_space") == VECENV_OK,
@@ -144,10 +188,10 @@ static void map_slots(vecenv_worker *worker, size_t count)
 {
     vecenv_seat *seat = &worker->port.seat;
     const space *observation = &worker->observation;
-    mapping map;
+    mapping *map = &worker->port.slots;
     require(segment_map(seat->segment, channel_offset(seat->num_workers, seat->num_workers),
-                        count * slot_size(observation, worker->pool_envs), &map) == 0 &&
-                slots_locate(worker->slots, count, map.base, observation, worker->pool_envs,
+                        count * slot_size(observation, worker->pool_envs), map) == 0 &&
+                slots_locate(worker->slots, count, map->base, observation, worker->pool_envs,
                              seat->first_env),
             EXIT_NO_RESOURCES);
     descriptor_close(&seat->segment);
@@ -161,10 +205,9 @@ static void configure(vecenv_worker *worker, vecenv_bytes in)
     worker->takes_notes = take_typed(&in, VECENV_BOOLEAN).integer;
     size_t slot_count = (size_t)take_typed(&in, VECENV_INTEGER).integer;
     require(slot_count <= MOST_SLOTS, EXIT_CORRUPT);
-    worker_describe(worker, description);
-    map_slots(worker, slot_count);
-    if (!worker->has_error) {
-        replay_past(worker, in);
+    replay_past(worker, description, in);
+    if (!worker->has_error && !worker->port.slots.base) {
+        map_slots(worker, slot_count);
     }
     if (!worker->has_error && worker->takes_notes) {
         checkpoints_begin(worker);
@@ -280,6 +323,8 @@ size_t worker_reset(vecenv_worker *worker, const command *order)
     worker->driver->reset(worker->driver->self, &work);
     drop_open_part(worker);
     for (size_t i = 0; i < work.reset_count && !worker->has_error; i++) {
+        worker_unit *unit = &worker->units[unit_of(worker, work.resets[i])];
+        unit->resets_on_trial = unit->resets_on_trial > 1 ? unit->resets_on_trial - 1 : 0;
         worker->owed_seeds[work.resets[i]] = VECENV_NO_SEED;
     }
     return work.reset_count;
@@ -319,6 +364,20 @@ void worker_call(vecenv_worker *worker, const command *order)
     drop_open_part(worker);
 }
 
+/* A restore can break an env, by bringing back a flag or an id without what it stands for. */
+static void end_if_broken_by_restore(vecenv_worker *worker)
+{
+    for (uint32_t unit = 0; worker->has_error && unit < worker->unit_count; unit++) {
+        vecenv_value traceback;
+        if (worker->units[unit].resets_on_trial &&
+            find_typed(worker_error_of(worker, unit), "traceback", VECENV_STRING, &traceback)) {
+            (void)!write(worker->port.stack_file, traceback.data, traceback.size);
+            port_enter(&worker->port, worker->phase, (int32_t)unit);
+            worker_exit(worker, CAUSE_BAD_RESTORE);
+        }
+    }
+}
+
 static enum message_kind move_envs(vecenv_worker *worker, const command *order)
 {
     bool has_resets = worker_step(worker, order);
@@ -337,45 +396,87 @@ static enum message_kind move_envs(vecenv_worker *worker, const command *order)
         checkpoints_before_resets(worker, order);
         notes_time_resets(worker, order);
     }
+    end_if_broken_by_restore(worker);
     return REPLY_DONE;
 }
 
 /* Returns the kind of the reply. */
 static enum message_kind obey(vecenv_worker *worker, enum message_kind kind, vecenv_bytes body)
 {
-    if (kind == COMMAND_CONFIGURE) {
-        configure(worker, body);
-        return REPLY_DONE;
-    }
     journal_entry entry;
     require(entry_of_command(kind, body, worker->env_count, &entry), EXIT_CORRUPT);
     command order = worker_read_command(worker, &entry);
     enum message_kind answer = REPLY_DONE;
     notes_begin(worker);
+    standby_before_command(worker, &entry);
     if (kind == COMMAND_CALL || kind == COMMAND_SET_ATTR) {
         worker_call(worker, &order);
     } else {
         answer = move_envs(worker, &order);
     }
     notes_end(worker, &order);
+    worker->position++;
+    standby_note_offsets(worker);
     return answer;
+}
+
+static void greet(vecenv_worker *worker, enum origin_kind kind)
+{
+    origin own = {kind, worker->position};
+    if (worker->port.seat.has_standbys && worker->port.seat.restarts > 0) {
+        record_append(&worker->notes, 0, NOTE_ORIGIN,
+                      (vecenv_bytes){(const uint8_t *)&own, sizeof own});
+    }
+    worker_enter_phase(worker, VECENV_PHASE_IDLE);
+}
+
+/* Answers commands. False once the pool closes; true in a standby that has been woken. */
+static bool serve(vecenv_worker *worker)
+{
+    const stream *in = &worker->port.stream;
+    if (!port_await_admission(&worker->port) || !reply(worker, REPLY_DONE) ||
+        !port_receive(&worker->port)) {
+        return false;
+    }
+    require(in->frame.kind == COMMAND_CONFIGURE, EXIT_CORRUPT);
+    configure(worker, buffer_bytes(&in->message));
+    for (enum message_kind answer = REPLY_DONE;;) {
+        bool is_fit_to_copy = answer == REPLY_DONE && worker->port.slots.base;
+        if (!reply(worker, answer)) {
+            return false;
+        }
+        if (is_fit_to_copy && standby_after_reply(worker)) {
+            return true;
+        }
+        if (!port_receive(&worker->port)) {
+            return false;
+        }
+        enum message_kind kind = (enum message_kind)in->frame.kind;
+        vecenv_bytes body = buffer_bytes(&in->message);
+        answer = standby_take_reply(worker, body) ? REPLY_DONE : obey(worker, kind, body);
+        if (standby_before_reply(worker, body)) {
+            return true;
+        }
+    }
 }
 
 int vecenv_worker_run(vecenv_worker *worker, const vecenv_driver *driver)
 {
+    const vecenv_seat *seat = &worker->port.seat;
     worker_adopt_driver(worker, driver);
-    worker_enter_phase(worker, VECENV_PHASE_START);
-    driver->open(driver->self);
-    worker_enter_phase(worker, VECENV_PHASE_IDLE);
-    if (port_await_admission(&worker->port)) {
-        const stream *in = &worker->port.stream;
-        for (enum message_kind answer = REPLY_DONE;
-             reply(worker, answer) && port_receive(&worker->port);) {
-            answer = obey(worker, (enum message_kind)in->frame.kind, buffer_bytes(&in->message));
-        }
+    if (!seat->builds_late) {
+        run_factories(worker, 0);
     }
+    for (greet(worker, worker->is_built ? ORIGIN_BUILT : ORIGIN_UNBUILT); serve(worker);) {
+        greet(worker, ORIGIN_STANDBY);
+    }
+    /* Envs that are behind their predecessors would write out again what those had written. */
+    require(!worker->standby.is_catching_up, EXIT_SUCCESS);
+    guard_end(&worker->guard);
     worker_enter_phase(worker, VECENV_PHASE_CLOSE);
-    driver->close(driver->self);
+    if (worker->is_built) {
+        driver->close(driver->self);
+    }
     worker_enter_phase(worker, VECENV_PHASE_IDLE);
     return EXIT_SUCCESS;
 }

@@ -1,5 +1,5 @@
 /* A worker. worker_port.c moves its messages, worker.c acts on them, notes.c says what the journal
- * needs to know, and replay.c repeats a predecessor's past. */
+ * needs to know, standby.c keeps a paused copy of it, and replay.c repeats a predecessor's past. */
 #ifndef RUNTIME_WORKER_H
 #define RUNTIME_WORKER_H
 
@@ -8,15 +8,18 @@
 #include "ipc/stream.h"
 #include "runtime/digest.h"
 #include "runtime/generators.h"
+#include "runtime/guard.h"
 #include "runtime/homing.h"
 #include "runtime/past.h"
 #include "runtime/shared.h"
 #include "runtime/space.h"
+#include "runtime/standby.h"
 
 typedef struct worker_port {
     vecenv_seat seat;
     shared_hall *hall;
     shared_channel *channel;
+    mapping slots;
     stream stream;
     spinner spinner;
     homing homing;
@@ -30,6 +33,8 @@ enum { SEED_SIZE = 9, NO_PART = -1 };
 typedef struct worker_unit {
     bool has_raised; /* in this command */
     bool is_forbidden;
+    bool is_allowed;
+    uint32_t resets_on_trial; /* until a partial checkpoint has shown that it does no harm */
     bool saves_every_reset;
     bool needs_checkpoint;
     double due;         /* for the next one */
@@ -93,6 +98,14 @@ struct vecenv_worker {
     vecenv_buffer draws;
     vecenv_bytes *past_draws; /* while it replays a command */
     memory_trail memory;
+
+    uint64_t position;
+    bool is_built;
+    bool ran_method;  /* in this command */
+    bool has_written; /* likewise, as far as was looked */
+    inheritance inherited;
+    standby standby;
+    guard guard;
 };
 
 typedef struct command {
@@ -146,7 +159,16 @@ static inline bool envs_share_generators(const vecenv_worker *worker)
 void *worker_allocate(size_t count, size_t size);
 void worker_enter_phase(vecenv_worker *worker, vecenv_phase phase);
 void worker_adopt_driver(vecenv_worker *worker, const vecenv_driver *driver);
-void worker_describe(vecenv_worker *worker, vecenv_bytes description);
+
+/* Runs the factories unless that has been done, and tells the driver the pool's spaces. */
+void worker_build(vecenv_worker *worker, uint32_t entropy, vecenv_bytes description);
+
+/* Ends the process, and tells the supervisor why. */
+_Noreturn void worker_exit(vecenv_worker *worker, death_cause cause);
+
+/* A unit's error in the reply, or nothing. */
+vecenv_bytes worker_error_of(const vecenv_worker *worker, uint32_t unit);
+void worker_begin_guard(vecenv_worker *worker);
 void worker_clear_reply(vecenv_worker *worker);
 
 /* Also fills in the worker's actions and arguments. */
@@ -169,6 +191,7 @@ void notes_time_resets(vecenv_worker *worker, const command *order);
 void notes_digest_records(vecenv_worker *worker);
 void notes_digest_rows(vecenv_worker *worker, const command *order);
 void notes_end(vecenv_worker *worker, const command *order);
+void notes_add_names(vecenv_worker *worker, enum note_kind kind, const name_list *names);
 
 /* checkpoints.c */
 
@@ -181,12 +204,19 @@ bool checkpoints_retire(vecenv_worker *worker, bool has_resets);
 
 /* replay.c */
 
-void replay_past(vecenv_worker *worker, vecenv_bytes past);
+/* Builds the envs if need be, and brings them to the end of the past. */
+void replay_past(vecenv_worker *worker, vecenv_bytes description, vecenv_bytes past);
 
 /* worker_port.c */
 
 /* Maps the channel and starts the heartbeat. */
 bool port_attach(worker_port *port, const vecenv_seat *seat);
+
+/* In a standby that has become the worker. */
+bool port_resume(worker_port *port, uint32_t restarts);
+
+/* Whether a forked child is to have the worker's part of the segment. */
+void port_share_with_forks(const worker_port *port, bool shares);
 
 /* These block. They return false once the pool is closing, and exit if the rings are corrupt. */
 bool port_await_admission(worker_port *port);

@@ -16,13 +16,12 @@ typedef struct launch {
 } launch;
 
 static int stack_file = -1;
-static pid_t worker_pid;
 
 static void write_stack(int signal_number)
 {
     void *frames[MOST_FRAMES];
     /* A thread can trace only itself, and a copy made for a stall has only the heartbeat's. */
-    if (signal_number == vecenv_stack_signal() && getpid() != worker_pid) {
+    if (signal_number == vecenv_stack_signal() && getpid() != getpgrp()) {
         return;
     }
     /* Safe here, because main has already made backtrace load its unwinder. */
@@ -39,7 +38,6 @@ static void write_stack_on_signals(const vecenv_worker *worker)
     struct sigaction action = {.sa_handler = write_stack,
                                .sa_flags = (int)(SA_ONSTACK | SA_RESETHAND | SA_NODEFER)};
     stack_file = vecenv_worker_stack_file(worker);
-    worker_pid = getpid();
     sigaltstack(&(stack_t){.ss_sp = signal_stack, .ss_size = sizeof signal_stack}, NULL);
     for (size_t i = 0; i < sizeof signals / sizeof signals[0]; i++) {
         sigaction(signals[i], &action, NULL);

@@ -2,6 +2,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -99,11 +100,7 @@ static int open_stack_file(const vecenv_seat *seat)
     snprintf(path, sizeof path, "/proc/self/fd/%d", seat->stacks);
     int file = open(path, O_WRONLY | O_CLOEXEC);
     close(seat->stacks);
-    if (file < 0) {
-        return open("/dev/null", O_WRONLY | O_CLOEXEC);
-    }
-    lseek(file, (off_t)seat->worker * STACK_STRIDE, SEEK_SET);
-    return file;
+    return file < 0 ? open("/dev/null", O_WRONLY | O_CLOEXEC) : file;
 }
 
 static void take_title(const worker_port *port)
@@ -131,9 +128,24 @@ bool port_attach(worker_port *port, const vecenv_seat *seat)
                           .spinner = spinner_for(((shared_hall *)hall.base)->spin),
                           .homing = homing_for(seat->worker, seat->num_workers),
                           .stack_file = open_stack_file(seat)};
+    return port_resume(port, seat->restarts);
+}
+
+bool port_resume(worker_port *port, uint32_t restarts)
+{
+    port->seat.restarts = restarts;
+    lseek(port->stack_file, (off_t)port->seat.worker * STACK_STRIDE, SEEK_SET);
     take_title(port);
     die_with_supervisor();
     return start_heartbeat(port);
+}
+
+void port_share_with_forks(const worker_port *port, bool shares)
+{
+    int advice = shares ? MADV_DOFORK : MADV_DONTFORK;
+    madvise(port->hall, HALL_SIZE, advice);
+    madvise(port->channel, channel_size(port->seat.num_workers), advice);
+    madvise(port->slots.base, port->slots.size, advice);
 }
 
 void port_enter(worker_port *port, vecenv_phase phase, int32_t env)
@@ -152,6 +164,14 @@ bool port_is_closing(const worker_port *port)
 
 typedef stream_state attempt_function(worker_port *port);
 
+static stream_state try_admission(worker_port *port)
+{
+    const vecenv_seat *seat = &port->seat;
+    return channel_join(port->channel, seat->num_workers, seat->restarts, &port->stream)
+               ? STREAM_DONE
+               : STREAM_WAITING;
+}
+
 static stream_state attempt_then_sleep(worker_port *port, attempt_function *attempt)
 {
     uint32_t ticket = bell_ticket(&port->hall->workers);
@@ -159,7 +179,7 @@ static stream_state attempt_then_sleep(worker_port *port, attempt_function *atte
     bell_fence();
     stream_state state = attempt(port);
     if (state == STREAM_WAITING && !port_is_closing(port)) {
-        if (port->stream.in.data) {
+        if (attempt != try_admission) {
             stream_republish(&port->stream);
         }
         bell_wait(&port->hall->workers, ticket, bell_group(port->seat.worker), 0);
@@ -186,14 +206,6 @@ static bool persist(worker_port *port, attempt_function *attempt, stream_state s
     }
     spinner_done(&port->spinner);
     return state == STREAM_DONE;
-}
-
-static stream_state try_admission(worker_port *port)
-{
-    const vecenv_seat *seat = &port->seat;
-    return channel_join(port->channel, seat->num_workers, seat->restarts, &port->stream)
-               ? STREAM_DONE
-               : STREAM_WAITING;
 }
 
 bool port_await_admission(worker_port *port)

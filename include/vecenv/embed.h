@@ -135,6 +135,8 @@ typedef struct vecenv_seat {
     uint32_t env_count;
     uint32_t restarts;
     double beat_period;
+    uint32_t has_standbys;
+    uint32_t builds_late; /* it replaces a worker of the same supervisor */
 } vecenv_seat;
 
 /* Supervises until the pool is shut down or the learner dies, and then returns false. Like fork,
@@ -179,13 +181,26 @@ typedef struct vecenv_generator {
     size_t size;
 } vecenv_generator;
 
+typedef enum vecenv_saved {
+    VECENV_SAVED_NOTHING,
+    VECENV_SAVED_PART, /* as far as anyone knows */
+    VECENV_SAVED_ALL,
+} vecenv_saved;
+
+typedef enum vecenv_restoring {
+    VECENV_RESTORE_FOR_REPLAY, /* the env may be reset and stepped first, to build its simulator */
+    VECENV_RESTORE_ALL,
+    VECENV_RESTORE_WRAPPERS, /* the env's own state is suspected of making it crash */
+} vecenv_restoring;
+
 typedef struct vecenv_driver {
     void *self;
     /* Its envs are saved and replayed all together, and can be saved between any two steps.
      * Otherwise each is saved by itself, just before a reset. */
     bool is_block;
-    /* Builds the envs. Env 0 must give its description as its value; the others may. */
-    void (*open)(void *self);
+    /* Builds the envs. Env 0 must give its description as its value; the others may. Given the same
+     * `entropy`, factories must draw the same random numbers, and given another, others. */
+    void (*open)(void *self, uint32_t entropy);
     /* Gives the pool's description, which is that of its first env. */
     void (*configure)(void *self, vecenv_bytes description, const vecenv_leaf *observation_leaves,
                       size_t leaf_count);
@@ -195,14 +210,18 @@ typedef struct vecenv_driver {
     void (*set_attr)(void *self, uint32_t env, const char *name, vecenv_bytes value);
     void (*close)(void *self);
 
-    /* Writes one value. False, with nothing written, if the env cannot be saved. */
-    bool (*save)(void *self, uint32_t env, vecenv_buffer *out);
-    /* With `only_wrappers`, the env's own state is suspected of making it crash. */
-    void (*restore)(void *self, uint32_t env, vecenv_bytes state, bool only_wrappers);
-    /* Optional. Told when a replacement begins and ends repeating the past. */
+    /* Writes one value, unless the env cannot be saved. */
+    vecenv_saved (*save)(void *self, uint32_t env, vecenv_buffer *out);
+    void (*restore)(void *self, uint32_t env, vecenv_bytes state, vecenv_restoring how);
+    /* Told when a replacement begins and ends repeating the past. */
     void (*set_replaying)(void *self, bool is_replaying);
-    /* Optional. The env's episode is lost, and it must not repeat its random numbers. */
-    void (*start_afresh)(void *self, uint32_t env, int64_t seed);
+    /* A standby has become the worker, after so many restarts. */
+    void (*resume)(void *self, uint32_t restarts);
+    /* Optional. The env must not repeat its random numbers: any if its episode `is_lost`, and else
+     * those of the generators that its checkpoint did not hold. */
+    void (*reseed)(void *self, uint32_t env, int64_t seed, bool is_lost);
+    /* Optional. Writes out what the language's own file objects have buffered. */
+    void (*flush_files)(void *self);
 } vecenv_driver;
 
 /* Maps the worker's part of the segment and starts its heartbeat. NULL on failure. */
@@ -223,10 +242,15 @@ void vecenv_worker_end(vecenv_worker *worker);
 void vecenv_worker_copy_row(vecenv_worker *worker, uint32_t env, size_t leaf, void *row,
                             const void *from);
 
-/* In a call: it runs a method, and so must be journalled. Reading an attribute need not be. */
+/* In a call: it runs a method, as opposed to reading an attribute. */
 void vecenv_worker_note_method(vecenv_worker *worker, uint32_t env);
 
-/* These three are for open and configure. */
+/* In restore: the checkpoint lacks the state of this name. */
+void vecenv_worker_note_missing(vecenv_worker *worker, uint32_t env, const char *name);
+
+/* These four are for open and configure. An env that allows replay is replayed even if it talks to
+ * other processes, or cannot be guarded. */
+void vecenv_worker_allow_replay(vecenv_worker *worker, uint32_t env);
 void vecenv_worker_forbid_replay(vecenv_worker *worker, uint32_t env);
 void vecenv_worker_save_every_reset(vecenv_worker *worker, uint32_t env);
 void vecenv_worker_add_generator(vecenv_worker *worker, vecenv_generator generator);

@@ -61,6 +61,9 @@ struct vecenv_host {
 
     /* In create: never repeat this block's steps, since they act on the outside world. */
     void (*forbid_replay)(vecenv_host *host);
+
+    /* In create: repeat them even though they talk to another process. */
+    void (*allow_replay)(vecenv_host *host);
 };
 
 /* The items of a list, tuple or map that came from host->option or to set_attr, for vecenv_read. */

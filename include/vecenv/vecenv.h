@@ -64,7 +64,8 @@ typedef enum vecenv_on_fault {
 typedef enum vecenv_event_kind {
     VECENV_EVENT_STALL = 0,      /* an operation is taking far too long; nothing is killed */
     VECENV_EVENT_MEMORY_LOW = 1, /* memory will run out at this rate; once for a pool */
-    VECENV_EVENT_RECYCLED = 2,   /* a worker that grew was replaced, and no episode was lost */
+    VECENV_EVENT_RECYCLED = 2,   /* a worker that grew was replaced, and nothing was lost */
+    VECENV_EVENT_FILE_KEPT = 3,  /* after a fault was raised: where a file's old content now is */
 } vecenv_event_kind;
 
 /* Something to log that is not a fault. Later releases may add kinds. */
@@ -211,6 +212,9 @@ typedef struct vecenv_fault {
     const uint32_t *truncated_envs;
     uint64_t steps_compared; /* on replay, summed over the envs */
     const char *record;      /* the path of its crash record, or "" */
+    bool exact;              /* the run goes on as if the worker had lived */
+    const char *lost_state;  /* what is known to be missing: names, each ended by a newline */
+    const char *source;      /* "standby", "repeat" or "checkpoint"; "" until an env is back */
 } vecenv_fault;
 
 /* Takes in the supervisor's latest reports, moves replacements along without waiting for them, and

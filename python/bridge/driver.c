@@ -2,8 +2,6 @@
  * everything unusual it asks the host, a vecenv._host.EnvHost. */
 #include "bridge.h"
 
-enum { FAILED_TRIAL = 255 };
-
 typedef struct python_driver {
     vecenv_worker *worker;
     uint32_t env_count;
@@ -17,7 +15,6 @@ typedef struct python_driver {
     PyObject *envs;
     PyObject *split;
     PyObject *join;
-    uint8_t *trials; /* for each env; while it is not 0, its resets go through the host */
     PyObject *dumps;
     PyObject *step_name;
 } python_driver;
@@ -192,8 +189,6 @@ static bool reset_env(python_driver *self, const vecenv_work *work, uint32_t env
     if (work->options.size > 0 || work->arguments[env].size > 0) {
         result = PyObject_CallMethod(self->host, "reset", "INN", env, decode(work->arguments[env]),
                                      decode(work->options));
-    } else if (self->trials[env]) {
-        result = PyObject_CallMethod(self->host, "autoreset", "I", env);
     } else {
         result = PyObject_CallMethod(PyList_GetItem(self->envs, env), "reset", NULL);
     }
@@ -298,7 +293,6 @@ static void step(void *argument, const vecenv_work *work)
         if (work->active[env]) {
             vecenv_worker_enter(self->worker, env);
             if (!step_env(self, work, env, rows)) {
-                self->trials[env] = self->trials[env] ? FAILED_TRIAL : 0;
                 report_exception(self, env);
             }
         }
@@ -309,27 +303,25 @@ static void step(void *argument, const vecenv_work *work)
 
 /* The rest is the host's work. */
 
-static void open_envs(void *argument)
+static void open_envs(void *argument, uint32_t entropy)
 {
     python_driver *self = take_gil(argument);
     bool is_good = true;
     for (uint32_t env = 0; is_good && env < self->env_count; env++) {
         vecenv_worker_enter(self->worker, env);
-        is_good = answer(self, env, PyObject_CallMethod(self->host, "build", "I", env));
+        is_good = answer(self, env, PyObject_CallMethod(self->host, "build", "II", env, entropy));
     }
     give_gil(self);
 }
 
 static bool adopt_plan(python_driver *self)
 {
-    PyObject *trials;
     PyObject *regions;
     PyObject *wishes;
-    if (!PyArg_UnpackTuple(self->plan, "plan", 6, 6, &self->envs, &self->split, &self->join,
-                           &trials, &regions, &wishes)) {
+    if (!PyArg_UnpackTuple(self->plan, "plan", 5, 5, &self->envs, &self->split, &self->join,
+                           &regions, &wishes)) {
         return false;
     }
-    self->trials = (uint8_t *)PyByteArray_AsString(trials);
     for (Py_ssize_t i = 0; i < PyList_Size(regions); i++) {
         PyObject *region = PyList_GetItem(regions, i);
         vecenv_worker_add_generator(
@@ -337,8 +329,10 @@ static bool adopt_plan(python_driver *self)
                                              PyLong_AsSize_t(PyTuple_GetItem(region, 1))});
     }
     for (uint32_t env = 0; env < PyList_Size(wishes); env++) {
-        if (PyTuple_GetItem(PyList_GetItem(wishes, env), 0) == Py_True) {
-            vecenv_worker_forbid_replay(self->worker, env);
+        PyObject *replay = PyTuple_GetItem(PyList_GetItem(wishes, env), 0);
+        if (replay != Py_None) {
+            (replay == Py_True ? vecenv_worker_allow_replay
+                               : vecenv_worker_forbid_replay)(self->worker, env);
         }
         if (PyTuple_GetItem(PyList_GetItem(wishes, env), 1) == Py_True) {
             vecenv_worker_save_every_reset(self->worker, env);
@@ -366,8 +360,7 @@ static void call(void *argument, uint32_t env, const char *name, vecenv_bytes ar
     PyObject *value = PyObject_CallMethod(self->host, "find", "Is", env, name);
     if (value && PyCallable_Check(value)) {
         vecenv_worker_note_method(self->worker, env);
-        value =
-            PyObject_CallMethod(self->host, "call", "IsNN", env, name, value, decode(arguments));
+        value = PyObject_CallMethod(self->host, "call", "INN", env, value, decode(arguments));
     }
     answer(self, env, value);
     give_gil(self);
@@ -380,17 +373,20 @@ static void set_attr(void *argument, uint32_t env, const char *name, vecenv_byte
     give_gil(self);
 }
 
-static bool save(void *argument, uint32_t env, vecenv_buffer *out)
+static vecenv_saved save(void *argument, uint32_t env, vecenv_buffer *out)
 {
     python_driver *self = take_gil(argument);
-    PyObject *state = PyObject_CallMethod(self->host, "save", "I", env);
-    bool is_saved = state && state != Py_None && encode(state, self->dumps, out);
+    PyObject *pair = PyObject_CallMethod(self->host, "save", "I", env);
+    vecenv_saved saved = VECENV_SAVED_NOTHING;
+    if (pair && pair != Py_None && encode(PyTuple_GetItem(pair, 0), self->dumps, out)) {
+        saved = PyTuple_GetItem(pair, 1) == Py_True ? VECENV_SAVED_ALL : VECENV_SAVED_PART;
+    }
     if (PyErr_Occurred()) {
         PyErr_Print();
     }
-    release(state);
+    release(pair);
     give_gil(self);
-    return is_saved;
+    return saved;
 }
 
 /* For a method of the host that has nothing to say. */
@@ -403,12 +399,16 @@ static void finish(python_driver *self, uint32_t env, PyObject *result)
     give_gil(self);
 }
 
-static void restore(void *argument, uint32_t env, vecenv_bytes state, bool only_wrappers)
+static void restore(void *argument, uint32_t env, vecenv_bytes state, vecenv_restoring how)
 {
     python_driver *self = take_gil(argument);
-    finish(self, env,
-           PyObject_CallMethod(self->host, "restore", "INN", env, decode(state),
-                               PyBool_FromLong(only_wrappers)));
+    PyObject *missing = PyObject_CallMethod(self->host, "restore", "INNN", env, decode(state),
+                                            PyBool_FromLong(how == VECENV_RESTORE_WRAPPERS),
+                                            PyBool_FromLong(how == VECENV_RESTORE_FOR_REPLAY));
+    for (Py_ssize_t i = 0; missing && i < PyList_Size(missing); i++) {
+        vecenv_worker_note_missing(self->worker, env, PyBytes_AsString(PyList_GetItem(missing, i)));
+    }
+    finish(self, env, missing);
 }
 
 static void set_replaying(void *argument, bool is_replaying)
@@ -418,10 +418,24 @@ static void set_replaying(void *argument, bool is_replaying)
            PyObject_CallMethod(self->host, "set_replaying", "N", PyBool_FromLong(is_replaying)));
 }
 
-static void start_afresh(void *argument, uint32_t env, int64_t seed)
+static void resume(void *argument, uint32_t restarts)
 {
     python_driver *self = take_gil(argument);
-    finish(self, env, PyObject_CallMethod(self->host, "start_afresh", "IL", env, (long long)seed));
+    finish(self, 0, PyObject_CallMethod(self->host, "resume", "I", restarts));
+}
+
+static void reseed(void *argument, uint32_t env, int64_t seed, bool is_lost)
+{
+    python_driver *self = take_gil(argument);
+    finish(self, env,
+           PyObject_CallMethod(self->host, "reseed", "ILN", env, (long long)seed,
+                               PyBool_FromLong(is_lost)));
+}
+
+static void flush_files(void *argument)
+{
+    python_driver *self = take_gil(argument);
+    finish(self, 0, PyObject_CallMethod(self->host, "flush_files", NULL));
 }
 
 static void close_envs(void *argument)
@@ -453,7 +467,9 @@ const vecenv_driver *python_driver_for(vecenv_worker *worker, uint32_t env_count
                                          .save = save,
                                          .restore = restore,
                                          .set_replaying = set_replaying,
-                                         .start_afresh = start_afresh};
+                                         .resume = resume,
+                                         .reseed = reseed,
+                                         .flush_files = flush_files};
     self = (python_driver){.worker = worker,
                            .env_count = env_count,
                            .host = host,

@@ -200,12 +200,13 @@ EXPORT PyObject *bridge_faults(PyObject *capsule, PyObject *last_seen)
             continue;
         }
         PyObject *fields = Py_BuildValue(
-            "KIsIIiiiKIy#Kyyy", (unsigned long long)id, fault->status,
+            "KIsIIiiiKIy#KyyyNys", (unsigned long long)id, fault->status,
             vecenv_phase_name(fault->phase), fault->first_env, fault->env_count, fault->pid,
             fault->signal, fault->exit_code, (unsigned long long)fault->rss_bytes, fault->recovery,
             fault->truncated_count ? (const char *)fault->truncated_envs : "",
             (Py_ssize_t)(fault->truncated_count * sizeof(uint32_t)),
-            (unsigned long long)fault->steps_compared, fault->message, fault->stack, fault->record);
+            (unsigned long long)fault->steps_compared, fault->message, fault->stack, fault->record,
+            PyBool_FromLong(fault->exact), fault->lost_state, fault->source);
         if (!fields || PyList_Append(list, fields) != 0) {
             release(list);
             list = NULL;

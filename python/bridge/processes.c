@@ -42,12 +42,13 @@ static bool may_start_rest(void *hooks)
     return truth_of(PyObject_CallMethod(hooks, "may_start_rest", NULL), true);
 }
 
-#define SEAT_FORMAT "iiIIIIId"
+#define SEAT_FORMAT "iiIIIIIdII"
 
 static PyObject *seat_fields(const vecenv_seat *seat)
 {
     return Py_BuildValue(SEAT_FORMAT, seat->segment, seat->stacks, seat->worker, seat->num_workers,
-                         seat->first_env, seat->env_count, seat->restarts, seat->beat_period);
+                         seat->first_env, seat->env_count, seat->restarts, seat->beat_period,
+                         seat->has_standbys, seat->builds_late);
 }
 
 /* Returns None when the pool is over, or a seat as a tuple in each new worker. */
@@ -80,7 +81,7 @@ EXPORT PyObject *bridge_attach(PyObject *fields)
     vecenv_seat seat;
     if (!PyArg_ParseTuple(fields, SEAT_FORMAT, &seat.segment, &seat.stacks, &seat.worker,
                           &seat.num_workers, &seat.first_env, &seat.env_count, &seat.restarts,
-                          &seat.beat_period)) {
+                          &seat.beat_period, &seat.has_standbys, &seat.builds_late)) {
         return NULL;
     }
     this_worker = vecenv_worker_attach(&seat);

@@ -17,9 +17,9 @@ from vecenv._errors import (
     WorkerOOMError,
     WorkerTimeoutError,
 )
+from vecenv._host import is_replaying
 from vecenv._install import install
 from vecenv._make import make_vec
-from vecenv._recovery import is_replaying
 from vecenv._remote import RemoteVectorEnv
 from vecenv._rollout import Rollout
 from vecenv._vector_env import AsyncVectorEnv

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import os
 import sys
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from vecenv import _bridge, _environment
-from vecenv._host import EnvHost, flush_streams
+from vecenv._host import EnvHost, flush_streams, is_replaying
 from vecenv._pickling import dumps_for_learner, format_error
 from vecenv._plan import Plan, Seat
 
@@ -55,6 +56,21 @@ class _LoneHost(EnvHost):
 
     is_alone = True
     error: BaseException | None = None
+    _restored: frozenset[int] = frozenset()
+
+    def restore(self, env: int, state: Any, only_wrappers: bool, may_warm_up: bool) -> list[bytes]:
+        self._restored |= {env}
+        return super().restore(env, state, only_wrappers, may_warm_up)
+
+    def call(self, env: int, method: Any, arguments: Any) -> Any:
+        """A record of format 1 has old calls run before its checkpoints are restored."""
+        if env not in self._restored and is_replaying():
+            self._checkpoints[env].begin_restore()
+            with contextlib.suppress(Exception):
+                return super().call(env, method, arguments)
+            # It may need a simulator that the first reset builds.
+            self._envs[env].unwrapped.reset()
+        return super().call(env, method, arguments)
 
     def describe_error(self, error: BaseException) -> dict[str, Any] | None:
         self.error = error

@@ -25,6 +25,9 @@ class FaultError(VecEnvError):
         truncated_env_ids: tuple[int, ...] = (),
         steps_compared: int = 0,
         record: str | None = None,
+        exact: bool = False,
+        lost_state: tuple[str, ...] = (),
+        source: str | None = None,
     ) -> None:
         super().__init__(message)
         self.env_ids = env_ids
@@ -38,6 +41,9 @@ class FaultError(VecEnvError):
         self.truncated_env_ids = truncated_env_ids
         self.steps_compared = steps_compared
         self.record = record
+        self.exact = exact
+        self.lost_state = lost_state
+        self.source = source
 
     def __str__(self) -> str:
         message = super().__str__()
@@ -57,6 +63,9 @@ class WorkerError(FaultError):
         stack: Its stack at the crash or the deadline, or None.
         recovery: "replayed" if every env was brought back, "truncated" if any had to start afresh.
             None if the fault was raised or the pool gave up on its replay, and until that is over.
+        exact: Whether the run goes on as if the worker had lived.
+        lost_state: The names of what is known to be missing, such as "TimeLimit.env._task".
+        source: Where the envs came from: "standby", "repeat", "checkpoint" or None.
         truncated_env_ids: The envs whose episodes it cut short.
         steps_compared: How many steps the replay matched, summed over the envs.
         record: The path of its crash record, or None.

@@ -51,6 +51,9 @@ class Fault(NamedTuple):
     message: bytes
     stack: bytes
     record: bytes
+    exact: bool
+    lost_state: bytes
+    source: str
 
 
 def _readable(stack: bytes) -> str:
@@ -105,6 +108,9 @@ class FaultLog:
         error.truncated_env_ids = tuple(memoryview(fault.truncated_envs).cast("I"))
         error.steps_compared = fault.steps_compared
         error.record = os.fsdecode(fault.record) or None
+        error.exact = fault.exact
+        error.lost_state = tuple(map(os.fsdecode, fault.lost_state.split(b"\n")[:-1]))
+        error.source = fault.source or None
         if fault.recovery == Recovery.PENDING:
             return
         del self._pending_since[fault.id]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import io
 import os
 import pickle
 import sys
@@ -11,14 +13,13 @@ from typing import Any, Callable
 
 import numpy as np
 
-from vecenv import _environment, _random_streams, _recovery, _registrations
+from vecenv import _environment, _random_streams, _registrations
+from vecenv._checkpoint import Checkpoints
 from vecenv._coerce import coerce, coerce_reward
 from vecenv._dialects import OldGymEnv
 from vecenv._layout import Layout, name_of
-from vecenv._muted_files import MutedFiles, is_monitor_log, is_rewritten
 from vecenv._pickling import describe_error, dumps_for_learner, format_error, pack_traits
 from vecenv._plan import Plan, Seat
-from vecenv._recovery import EnvRecovery, Order
 from vecenv._spaces import Description, describe
 
 _NOT_FOR_CALL = ("reset", "step", "close")
@@ -26,9 +27,16 @@ _RESULTS = {
     2: "reset must return (observation, info)",
     5: "step must return (observation, reward, terminated, truncated, info)",
 }
-_TRIAL_RESETS = 2
-_FAILED_TRIAL = 255
 _exit = os._exit
+_is_replaying = False
+
+
+def is_replaying() -> bool:
+    """Whether the caller is an env that is repeating what its dead predecessor had done.
+
+    An env can then leave out what it must not do twice, such as reporting to a service.
+    """
+    return _is_replaying
 
 
 def flush_streams() -> None:
@@ -52,6 +60,7 @@ class EnvHost:
     """`env` counts from 0 within the worker."""
 
     is_alone = False  # it reproduces a crash record
+    takes_pickles = True
     dumps: Callable[[Any], Any] = staticmethod(dumps_for_learner)
     _description_of: Callable[[BaseException], dict[str, Any]] = staticmethod(describe_error)
 
@@ -67,13 +76,10 @@ class EnvHost:
         self._stack_file = stack_file
         self._around_first = around_first
         self._envs: list[Any] = []
-        self._recoveries: list[EnvRecovery] = []
-        self._files = MutedFiles()
-        # An env that starts afresh has to begin an episode before it can show one.
-        self._cannot_render: set[int] = set()
-        # A restored env is on trial until it has been through an episode: this counts the resets
-        # to go. The driver reads it, and sets it to _FAILED_TRIAL if a step raises meanwhile.
-        self._trials = bytearray(seat.env_count)
+        self._checkpoints: list[Checkpoints] = []
+        self._has_warned = False
+        # Those that start afresh. They have to begin an episode before they can show one.
+        self._lost: set[int] = set()
         self._identities: set[int] = set()
         self._restart_on: tuple[type[BaseException], ...] = ()
         self._not_a_crash: BaseException | None = None
@@ -81,22 +87,20 @@ class EnvHost:
     def _load(self, item: Any) -> Any:
         return item if self._plan.method == "fork" else pickle.loads(item)
 
-    def _make(self, env: int, follows_another: bool) -> Any:
-        with self._files.opening(is_monitor_log) if follows_another else contextlib.nullcontext():
-            return self._load(self._plan.factories[self._seat.first_env + env])()
-
-    def build(self, env: int) -> Description:
+    def build(self, env: int, entropy: int) -> Description:
         plan, seat = self._plan, self._seat
         with self._around_first() if env == 0 else contextlib.nullcontext():
             if env == 0:
-                _random_streams.before_factories(plan, seat)
+                _random_streams.before_factories(plan, seat, entropy)
                 _registrations.adopt(plan.registrations)
-            made = self._make(env, seat.restarts > 0 or self.is_alone)
+            made = self._load(plan.factories[seat.first_env + env])()
         self._adopt(made)
         if env == seat.env_count - 1:
-            _random_streams.after_factories(plan, seat)
+            _random_streams.after_factories(plan, seat, entropy)
             # Only now, since a factory may change an object that it shares with earlier ones.
-            self._recoveries = [EnvRecovery(own) for own in self._envs if plan.replay]
+            self._checkpoints = [
+                Checkpoints(own, self.takes_pickles) for own in self._envs if plan.replay
+            ]
         return self._describe(seat.first_env + env, made)
 
     def _describe(self, env_in_pool: int, made: Any) -> Description:
@@ -134,9 +138,14 @@ class EnvHost:
             self._envs,
             None if self._observation.is_one_leaf else self._split_observation,
             None if self._action.is_one_leaf else self._join_actions,
-            self._trials,
             _random_streams.regions() if self._plan.replay else [],
-            [(own.forbids_replay, own.saves_every_reset) for own in self._recoveries],
+            [
+                (
+                    True if own.replay is None and own.is_builtin else own.replay,
+                    own.saves_every_reset,
+                )
+                for own in self._checkpoints
+            ],
         )
 
     def _name(self, env: int) -> str:
@@ -166,127 +175,83 @@ class EnvHost:
         return tuple(result)
 
     def reset(self, env: int, seed: Any, options: Any) -> Any:
-        return self._reset(env, seed=seed, options=options)
-
-    def autoreset(self, env: int) -> Any:
-        return self._reset(env)
-
-    def _reset(self, env: int, **kwargs: Any) -> Any:
-        self._cannot_render.discard(env)
-        has_reset = self._trials[env] != _TRIAL_RESETS
-        if self._trials[env] == _FAILED_TRIAL:
-            # In a replay, the journal has the same error, or there would be no more of it.
-            self._trials[env] = 1
-            if not _recovery.is_replaying():
-                self._trials[env] = _TRIAL_RESETS
-                if self._recoveries[env].blames_restore():
-                    self._rebuild(env, "raised in a step")
-        if not self._trials[env]:
-            return self._envs[env].reset(**kwargs)
-        try:
-            result = self._envs[env].reset(**kwargs)
-        except Exception as error:
-            if _recovery.is_replaying() or has_reset or isinstance(error, self._restart_on):
-                raise
-            self._rebuild(env, f"could not reset ({error!r})")
-            return self._envs[env].reset(**kwargs)
-        self._trials[env] -= 1
-        if not self._trials[env]:
-            self._recoveries[env].end_trial()
-        return result
-
-    def _rebuild(self, env: int, failure: str) -> None:
-        """What it was restored to may name a connection, say, that died with its predecessor."""
-        warnings.warn(
-            f"{self._name(env)} {failure} after its checkpoint was restored. It is "
-            "built again, and only its wrappers keep their state. To keep an attribute out of "
-            "checkpoints, name it in `vecenv_exclude`.",
-            stacklevel=1,
-        )
-        self._trials[env] = 0
-        with contextlib.suppress(Exception):
-            self._envs[env].close()
-        self._envs[env] = self._make(env, follows_another=True)
-        _recovery.set_replaying(True)
-        try:
-            with self._files.opening(is_rewritten):
-                self._recoveries[env].try_again(self._envs[env])
-        finally:
-            _recovery.set_replaying(False)
-        self._files.unmute()
-
-    def _repeat(self, env: int, order: Order) -> None:
-        with self._files.opening(is_rewritten):
-            self._recoveries[env].obey(order)
+        self._lost.discard(env)
+        return self._envs[env].reset(seed=seed, options=options)
 
     def find(self, env: int, name: str) -> Any:
         """The attribute that a call names. If it is callable, the driver goes on to `call`."""
         try:
             if name in _NOT_FOR_CALL:
                 raise ValueError(f"`call` cannot run `{name}`. Use the vector env's own `{name}`.")
+            if name == "render" and env in self._lost:
+                self.reset(env, None, None)
             return self._envs[env].get_wrapper_attr(name)
         except (AttributeError, ValueError) as error:
             self._not_a_crash = error
             raise
 
-    def call(self, env: int, name: str, method: Any, arguments: Any) -> Any:
+    def call(self, env: int, method: Any, arguments: Any) -> Any:
         args, kwargs = arguments or ((), {})
-
-        def order(own: Any) -> None:
-            own.get_wrapper_attr(name)(*args, **kwargs)
-
-        if _recovery.is_replaying():
-            self._repeat(env, order)
-            return None
-        if self._trials[env] and name != "render" and not self._recoveries[env].forbids_replay:
-            self._recoveries[env].remember(order)
-        if name == "render" and env in self._cannot_render:
-            self.reset(env, None, None)
-            method = self.find(env, name)
-        return method(*args, **kwargs)
+        value = method(*args, **kwargs)
+        return None if _is_replaying else value
 
     def set_attr(self, env: int, name: str, value: Any) -> None:
-        def order(own: Any) -> None:
-            own.set_wrapper_attr(name, value)
-
-        if _recovery.is_replaying():
-            self._repeat(env, order)
+        if not _is_replaying:
+            self._envs[env].set_wrapper_attr(name, value)
             return
-        order(self._envs[env])
-        if self._trials[env]:
-            self._recoveries[env].remember(order)
+        self._checkpoints[env].begin_restore()
+        # It may need a simulator that the env has yet to build.
+        with contextlib.suppress(Exception):
+            self._envs[env].set_wrapper_attr(name, value)
 
-    def save(self, env: int) -> Any:
+    def save(self, env: int) -> tuple[list[Any], bool] | None:
+        """The state, and whether it is complete."""
+        try:
+            checkpoint, is_complete = self._checkpoints[env].save()
+        except Exception as error:
+            if not self._has_warned:
+                warnings.warn(f"vecenv could not take a checkpoint: {error!r}", stacklevel=1)
+            self._has_warned = True
+            return None
         # Packed envs are saved at different times, so no one of them can speak for these.
-        is_alone = self._seat.env_count == 1
-        return self._recoveries[env].save(_random_streams.save_extras() if is_alone else None)
+        extras = _random_streams.save_extras() if self._seat.env_count == 1 else None
+        return [checkpoint, extras], is_complete
 
-    def restore(self, env: int, state: Any, only_wrappers: bool) -> None:
+    def restore(self, env: int, state: Any, only_wrappers: bool, may_warm_up: bool) -> list[bytes]:
+        """Returns the names of what is missing."""
         checkpoint, extras = state
-        self._trials[env] = _TRIAL_RESETS
-        with self._files.opening(is_rewritten):
-            self._recoveries[env].restore(checkpoint, only_wrappers)
+        missing = self._checkpoints[env].restore(checkpoint, only_wrappers, may_warm_up)
         if extras:
             _random_streams.restore_extras(extras)
+        return [name.encode(errors="replace") for name in missing]
 
-    def start_afresh(self, env: int, seed: int) -> None:
-        self._cannot_render.add(env)
-        _random_streams.start_afresh(self._plan, self._seat)
-        if self._recoveries:
-            with self._files.opening(is_rewritten):
-                self._recoveries[env].start_afresh(seed)
-        # Without autoreset the fault is raised, and the seeds are the evaluation's to give.
-        if type(self._envs[env]) is OldGymEnv:
-            self._envs[env].reseed(seed)
+    def resume(self, restarts: int) -> None:
+        self._seat = self._seat._replace(restarts=restarts)
+        _random_streams.own_entropy()
+
+    def reseed(self, env: int, seed: int, is_lost: bool) -> None:
+        if self._checkpoints:
+            self._checkpoints[env].reseed(seed, only_unrestored=not is_lost)
+        if is_lost:
+            self._lost.add(env)
+            _random_streams.start_afresh(self._plan, self._seat)
+            # Without autoreset the fault is raised, and the seeds are the evaluation's to give.
+            if type(self._envs[env]) is OldGymEnv:
+                self._envs[env].reseed(seed)
+
+    def flush_files(self) -> None:
+        for own in gc.get_objects():
+            if issubclass(type(own), (io.BufferedIOBase, io.TextIOBase)):
+                with contextlib.suppress(Exception):
+                    own.flush()
+        flush_streams()
 
     def set_replaying(self, is_replaying: bool) -> None:
-        _recovery.set_replaying(is_replaying)
+        global _is_replaying
+        _is_replaying = is_replaying
         if not is_replaying and self._seat.restarts > 0 and not self.is_alone:
-            for env, own in enumerate(self._recoveries):
-                own.end_replay()
-                if not self._trials[env]:
-                    own.end_trial()
-            self._files.unmute()
+            for env, own in enumerate(self._checkpoints):
+                own.end_replay(is_lost=env in self._lost)
 
     def close(self, env: int) -> None:
         if env < len(self._envs):
@@ -298,7 +263,7 @@ class EnvHost:
         _environment.name_the_gpu(error)
         is_crash = isinstance(error, self._restart_on) and error is not self._not_a_crash
         # In a replay it is either a difference, or a call's failure that no longer matters.
-        is_crash &= not _recovery.is_replaying()
+        is_crash &= not _is_replaying
         if not (is_crash or isinstance(error, SystemExit)):
             return self._description_of(error)
         os.write(self._stack_file, format_error(error).encode(errors="replace"))

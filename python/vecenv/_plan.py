@@ -45,6 +45,8 @@ class Seat(NamedTuple):
     env_count: int
     restarts: int
     beat_period: float
+    has_standbys: int
+    builds_late: int
 
 
 def python_command(module: str) -> list[str]:

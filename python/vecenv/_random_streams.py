@@ -55,36 +55,36 @@ def _next_entropy(bits: int) -> int:
     return source.getrandbits(bits)
 
 
-def _set_entropy(plan: Plan, seat: Seat, restarts: int) -> None:
-    _entropy_state.raw = plan.secret + struct.pack("II", seat.worker, restarts)
+def _set_entropy(plan: Plan, seat: Seat, stream: int) -> None:
+    _entropy_state.raw = plan.secret + struct.pack("II", seat.worker, stream)
 
 
-def _make_entropy_repeatable(plan: Plan, seat: Seat) -> None:
-    """Generators that nobody seeds still differ from each other and from run to run, but a
-    replacement's get the same seeds again."""
+def own_entropy() -> None:
+    """For a worker, or a standby that has become one."""
     global _entropy_owner
     _entropy_owner = os.getpid()
-    _set_entropy(plan, seat, 0)
-    np.random.bit_generator.randbits = _next_entropy  # type: ignore[attr-defined]
-    random.seed(int.from_bytes(_entropy_state.raw + b"\1", "little"))
 
 
-def before_factories(plan: Plan, seat: Seat) -> None:
-    """With replay, a replacement's factories draw what the first worker's did."""
-    if plan.method != "fork":
+def before_factories(plan: Plan, seat: Seat, entropy: int) -> None:
+    """With replay, factories that are given the same `entropy` draw the same numbers. Generators
+    that nobody seeds still differ from each other, and from run to run."""
+    if plan.method != "fork" or entropy:
         # A fork server's workers would otherwise share one stream.
-        np.random.seed(_seed(plan, seat, 0, 0 if plan.replay else seat.restarts))
-        if plan.forked_state:
+        np.random.seed(_seed(plan, seat, 0, entropy if plan.replay else seat.restarts))
+        if plan.forked_state and not entropy:
             np.random.set_state(plan.forked_state)
         watch_for_seeding()
     if plan.replay:
-        _make_entropy_repeatable(plan, seat)
+        own_entropy()
+        _set_entropy(plan, seat, entropy << 16 & 0xFFFFFFFF)
+        np.random.bit_generator.randbits = _next_entropy  # type: ignore[attr-defined]
+        random.seed(int.from_bytes(_entropy_state.raw + b"\1", "little"))
 
 
-def after_factories(plan: Plan, seat: Seat) -> None:
+def after_factories(plan: Plan, seat: Seat, entropy: int) -> None:
     """A factory's own seed stands."""
     if _bit_generator()._seed_seq is not None:
-        np.random.seed(_seed(plan, seat, 1, 0))
+        np.random.seed(_seed(plan, seat, 1, entropy))
 
 
 def start_afresh(plan: Plan, seat: Seat) -> None:
@@ -94,14 +94,6 @@ def start_afresh(plan: Plan, seat: Seat) -> None:
     _set_entropy(plan, seat, seat.restarts)
     if _torch_generator():
         _torch_generator().manual_seed(_seed(plan, seat, 2, seat.restarts))
-
-
-def reseed(generator: Any, seed: int) -> None:
-    if isinstance(generator, (random.Random, np.random.RandomState)):
-        generator.seed(seed % 2**32)
-    else:
-        bits = getattr(generator, "bit_generator", generator)
-        bits.state = type(bits)(seed).state
 
 
 def _region_holding(owner: Any, expected: bytes, before: int = 0) -> Region:

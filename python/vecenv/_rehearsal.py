@@ -14,8 +14,8 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from vecenv._checkpoint import Checkpoints
 from vecenv._pickling import pack_traits
-from vecenv._recovery import EnvRecovery
 
 # Python specializes a function, by writing to it, only after several calls.
 _REPEATS = 10
@@ -41,10 +41,10 @@ def rehearse() -> None:
         for seed in range(_REPEATS):
             env = gymnasium.make(EnvSpec("StandIn-v0", _StandIn, max_episode_steps=2))
             pack_traits({"spaces": (env.observation_space, env.action_space)})
-            recovery = EnvRecovery(env)
+            checkpoints = Checkpoints(env, pickles=True)
             env.reset(seed=seed)
             env.step(np.int64(0))
-            recovery.save(None)
+            checkpoints.save()
         if "mujoco" in sys.modules:
             mujoco = sys.modules["mujoco"]
             mujoco.MjData(mujoco.MjModel.from_xml_string("<mujoco/>"))

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from vecenv import _checkpoint, _environment, _named_envs, _placement, _supervisor, _wire_values
+from vecenv import _environment, _named_envs, _placement, _supervisor, _wire_values
 from vecenv._host import EnvHost, portable
 from vecenv._plan import Plan
 from vecenv._spaces import Description, describe_in_full
@@ -24,6 +24,7 @@ def _exception_type(name: str) -> type[BaseException]:
 
 
 class _ServedHost(EnvHost):
+    takes_pickles = False
     dumps = staticmethod(_wire_values.dumps)
     _description_of = staticmethod(_wire_values.describe_error)
 
@@ -43,7 +44,6 @@ class _ServedHost(EnvHost):
 
 def _plan(options: dict[str, Any]) -> Plan:
     """The options are those that net/session.c writes."""
-    _checkpoint.use_data_only()
     first = options["first_env"]
     variables = _placement.for_server(options.get("gpus"), options["num_workers"])
     # So that factories draw the same again on another server.

@@ -1,0 +1,252 @@
+/* When a worker takes a new standby. */
+#include <errno.h>
+
+#include "ipc/clock.h"
+#include "runtime/children.h"
+#include "runtime/memory.h"
+#include "runtime/worker.h"
+
+/* Of a core's time: for renewals that keep replays short, and for those that keep calls and writes
+ * out of replays. */
+static const double renewal_share = 0.025;
+static const double event_share = 0.01;
+/* After a fork, the worker copies each page that it writes, and the old standby is torn down. */
+static const double cost_of_fork = 4;
+static const double least_work = 0.002;
+/* Asking the kernel whether a quicker command wrote would slow it down. */
+static const double least_worth_asking = 0.0005;
+
+/* How many events in a row may take a standby before their share of the time is used up. */
+enum { EVENT_BURST = 8, WRITING_CALL_BURST = 32 };
+enum { NOTABLE_GROWTH = 32 << 20 };
+
+static bool keeps_standbys(const vecenv_worker *worker)
+{
+    return worker->takes_notes && worker->port.seat.has_standbys;
+}
+
+static void note(vecenv_worker *worker, uint64_t position, const text *obstacle)
+{
+    standby *self = &worker->standby;
+    uint64_t anonymous = memory_anonymous(getpid());
+    self->first_anonymous = self->first_anonymous ? self->first_anonymous : anonymous;
+    standby_report report = {position, anonymous > self->first_anonymous + NOTABLE_GROWTH};
+    size_t mark = record_begin(&worker->notes, 0, NOTE_STANDBY);
+    buffer_append(&worker->notes, &report, sizeof report);
+    buffer_append(&worker->notes, obstacle->data, obstacle->size);
+    record_end(&worker->notes, mark);
+}
+
+static void pace(vecenv_worker *worker, double began)
+{
+    standby *self = &worker->standby;
+    double now = clock_now();
+    double duration = usual_duration(&self->last_duration, now - began);
+    double cores = later(worker->port.hall->cores, 1);
+    double workers_a_core = later(worker->port.seat.num_workers / cores, 1);
+    self->interval = (duration > 0 ? duration : now - began) * cost_of_fork * workers_a_core;
+    self->due = now + self->interval / renewal_share;
+    self->position = worker->position;
+    self->work = 0;
+    self->is_due = false;
+}
+
+/* Files get their times from a clock that lags. Once it has caught up, a replay can tell what was
+ * written after the fork from what was written before. */
+static void await_file_clock(struct timespec moment)
+{
+    for (struct timespec now; clock_gettime(CLOCK_REALTIME_COARSE, &now) == 0 &&
+                              now.tv_sec == moment.tv_sec && now.tv_nsec < moment.tv_nsec;) {
+        clock_sleep(least_worth_asking);
+    }
+}
+
+static fork_outcome take(vecenv_worker *worker)
+{
+    standby *self = &worker->standby;
+    double began = clock_now();
+    size_t mark = worker->notes.size;
+    text obstacle = {0};
+    fork_outcome outcome = FORK_FAILED;
+    uint64_t written = self->written = own_bytes_written();
+    if (atomic_load(&worker->port.channel->lacks_standby_room)) {
+        say(&obstacle, "memory was too short for one");
+    } else if (standby_is_safe(worker, &obstacle)) {
+        /* Before the fork, since the standby may have to send these notes itself. */
+        note(worker, worker->position, &obstacle);
+        clock_gettime(CLOCK_REALTIME, &self->taken_at);
+        outcome = standby_fork(worker);
+        say(&obstacle, "the fork failed (%s)", strerror(errno));
+    }
+    self->is_current = outcome != FORK_FAILED;
+    if (outcome == FORK_FAILED) {
+        worker->notes.size = mark;
+        self->writes_files = false;
+        note(worker, NO_STANDBY, &obstacle);
+    }
+    if (outcome == FORK_WOKEN) {
+        self->is_catching_up = true;
+        self->written = self->written_at_fork = 0;
+        standby_rewind_files(worker);
+        worker->driver->resume(worker->driver->self, worker->port.seat.restarts);
+        return outcome;
+    }
+    if (outcome == FORK_DONE && written != self->written_at_fork) {
+        self->written_at_fork = written;
+        await_file_clock(self->taken_at);
+    }
+    standby_note_offsets(worker);
+    pace(worker, began);
+    return outcome;
+}
+
+static bool can_afford_event(standby *self, unsigned burst)
+{
+    double now = clock_now();
+    double price = self->interval / event_share;
+    if (now + burst * price < self->event_due) {
+        return false;
+    }
+    self->event_due = later(self->event_due, now) + price;
+    return true;
+}
+
+void standby_before_command(vecenv_worker *worker, const journal_entry *entry)
+{
+    standby *self = &worker->standby;
+    vecenv_bytes operands = entry->operands;
+    self->is_call = keeps_standbys(worker) && entry->kind == COMMAND_CALL;
+    self->is_render = self->is_call && strcmp(read_name(&operands), RENDER_METHOD) == 0;
+    self->written = self->is_call ? own_bytes_written() : self->written;
+    /* The learner hears of a new standby one reply late. */
+    self->is_due |=
+        entry->head.wants_standby && self->is_current && self->position < worker->position;
+    worker->ran_method = worker->has_written = false;
+}
+
+void standby_after_command(vecenv_worker *worker, double seconds)
+{
+    standby *self = &worker->standby;
+    self->work += seconds;
+    if (keeps_standbys(worker) && (worker->ran_method || seconds >= least_worth_asking)) {
+        uint64_t before = self->written;
+        self->written = own_bytes_written();
+        worker->has_written = self->written != before;
+    }
+}
+
+/* A replay leaves out a call that wrote, unless that may have been to the env's own child. */
+static void disclaim_call(vecenv_worker *worker)
+{
+    if (worker->has_written && !worker->standby.has_children) {
+        record_append(&worker->notes, 0, NOTE_WROTE, (vecenv_bytes){0});
+    }
+}
+
+/* Of what a command asks for. Its head differs between a first try and a second. */
+static uint32_t digest_of(vecenv_bytes body)
+{
+    bytes_take(&body, sizeof(command_head));
+    return digest_bytes(0, body.data, body.size);
+}
+
+/* A call is left behind before the learner hears that it is done, so that no death in between can
+ * make it run again. */
+bool standby_before_reply(vecenv_worker *worker, vecenv_bytes body)
+{
+    standby *self = &worker->standby;
+    if (!self->is_call || !worker->ran_method || self->is_render) {
+        return false;
+    }
+    worker->ran_method = false;
+    fork_outcome outcome = FORK_FAILED;
+    if (can_afford_event(self, worker->has_written ? WRITING_CALL_BURST : EVENT_BURST)) {
+        outcome = take(worker);
+    }
+    if (outcome == FORK_WOKEN) {
+        buffer_clear(&self->unsent_reply);
+        buffer_append(&self->unsent_reply, worker->reply.data, worker->reply.size);
+        buffer_append(&self->unsent_reply, worker->notes.data, worker->notes.size);
+        require(!self->unsent_reply.failed, EXIT_NO_RESOURCES);
+        self->unsent_digest = digest_of(body);
+        worker_clear_reply(worker);
+        worker->notes.size = 0;
+    } else if (!self->is_current) {
+        disclaim_call(worker);
+    }
+    worker->has_written = false;
+    return outcome == FORK_WOKEN;
+}
+
+bool standby_take_reply(vecenv_worker *worker, vecenv_bytes body)
+{
+    standby *self = &worker->standby;
+    if (self->unsent_reply.size == 0) {
+        return false;
+    }
+    bool is_same = self->unsent_digest == digest_of(body);
+    if (is_same) {
+        buffer_append(&worker->reply, self->unsent_reply.data, self->unsent_reply.size);
+        worker->position++;
+    } else {
+        /* The learner has discarded the call, so its journal will never hold it. */
+        standby_disown(worker);
+    }
+    vecenv_buffer_free(&self->unsent_reply);
+    return is_same;
+}
+
+/* In lock-step one worker's fork holds up all, so they fork after the same commands. */
+static bool is_round_position(const vecenv_worker *worker)
+{
+    uint64_t commands = worker->position - worker->standby.position;
+    uint64_t stride = 1;
+    while (stride * 4 <= commands) {
+        stride *= 2;
+    }
+    return worker->position % stride == 0;
+}
+
+bool standby_after_reply(vecenv_worker *worker)
+{
+    standby *self = &worker->standby;
+    if (!keeps_standbys(worker) || self->unsent_reply.size > 0) {
+        return false;
+    }
+    bool is_due =
+        self->is_due || self->due == 0 ||
+        (worker->began >= self->due && self->work >= least_work && is_round_position(worker)) ||
+        (worker->has_written && can_afford_event(self, EVENT_BURST));
+    worker->has_written = false;
+    if (!is_due || take(worker) != FORK_WOKEN) {
+        return false;
+    }
+    worker->notes.size = 0;
+    return true;
+}
+
+void standby_catch_up(vecenv_worker *worker, uint64_t end, bool has_matched)
+{
+    standby *self = &worker->standby;
+    if (worker->position <= end) {
+        vecenv_buffer_free(&self->unsent_reply);
+    }
+    if (self->is_catching_up) {
+        standby_settle_files(worker, end, has_matched);
+    }
+    self->is_catching_up = false;
+    self->work += worker->unsaved_work;
+    self->position = worker->position < end ? worker->position : end;
+    self->written = own_bytes_written();
+    worker->has_written = worker->ran_method = false;
+    worker->position = end;
+}
+
+void standby_disown(vecenv_worker *worker)
+{
+    if (keeps_standbys(worker)) {
+        require(standby_tell_supervisor(0), EXIT_NO_RESOURCES);
+        vecenv_buffer_free(&worker->standby.unsent_reply);
+        worker->standby.is_due = true;
+    }
+}

@@ -1,0 +1,276 @@
+/* Follows every thread of a replacement and of its descendants, from one system call to the next.
+ */
+#include "runtime/tracer.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <sys/ptrace.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "runtime/title.h"
+
+/* Other threads and children may still be working off what the replay handed them. */
+static const double settled_after = 0.02;
+static const double longest_settling = 0.5;
+
+enum { SYSCALL_STOP = SIGTRAP | 0x80 };
+
+/* If the tracer dies, so does all that it traces, rather than go on unguarded. */
+static const long trace_options = PTRACE_O_TRACESYSGOOD | PTRACE_O_TRACECLONE | PTRACE_O_TRACEFORK |
+                                  PTRACE_O_TRACEVFORK | PTRACE_O_TRACEEXEC | PTRACE_O_EXITKILL;
+
+static long order(long request, pid_t thread, long data)
+{
+    return syscall(SYS_ptrace, request, thread, 0, data);
+}
+
+static task *find_task(const tracer *self, pid_t thread)
+{
+    FOR_EACH (task, own, &self->tasks) {
+        if (own->id == thread) {
+            return own;
+        }
+    }
+    return NULL;
+}
+
+bool tracer_follows(const tracer *self, pid_t thread)
+{
+    return find_task(self, thread) != NULL;
+}
+
+static task *task_of(tracer *self, pid_t thread)
+{
+    if (!find_task(self, thread)) {
+        buffer_append(&self->tasks, &(task){.id = thread}, sizeof(task));
+    }
+    if (self->tasks.failed || self->files.failed || self->outside.failed) {
+        tracer_stop(self, "could not be guarded, for lack of memory");
+    }
+    return find_task(self, thread);
+}
+
+static void forget_task(tracer *self, pid_t thread)
+{
+    task *own = find_task(self, thread);
+    if (own) {
+        self->tasks.size -= sizeof *own;
+        memmove(own, self->tasks.data + self->tasks.size, sizeof *own);
+    }
+}
+
+bool tracer_sees_open(const tracer *self, file_id id)
+{
+    bool is_open = false;
+    vecenv_buffer all = {0};
+    FOR_EACH (const task, own, &self->tasks) {
+        /* Threads share their process's descriptors. */
+        if (!is_open && syscall(SYS_tgkill, own->id, own->id, 0) == 0) {
+            list_descriptors(own->id, &all);
+            FOR_EACH (const descriptor, open, &all) {
+                is_open |= open->id.inode == id.inode && (!id.device || is_same_file(open->id, id));
+            }
+        }
+    }
+    vecenv_buffer_free(&all);
+    return is_open;
+}
+
+void task_rewrite(task *own, const system_call *call)
+{
+    own->is_rewritten = true;
+    tracee_set_call(own->id, call);
+}
+
+void task_pretend(task *own, int64_t result)
+{
+    task_rewrite(own, &(system_call){.number = SYS_getpid});
+    own->has_result = true;
+    own->result = result;
+}
+
+static _Noreturn void abandon(tracer *self)
+{
+    files_finish(self, true);
+    _exit(0);
+}
+
+void tracer_stop(tracer *self, const char *deed, ...)
+{
+    va_list arguments;
+    va_start(arguments, deed);
+    vdprintf(self->stack_file, deed, arguments);
+    va_end(arguments);
+    atomic_store(&self->channel->status.exit_cause, CAUSE_UNSAFE_REPLAY);
+    kill(self->worker, SIGKILL);
+    abandon(self);
+}
+
+/* Returns a thread that has stopped, or 0 if none has and `waits` is false. */
+static pid_t next_stop(tracer *self, bool waits, int *status)
+{
+    for (;;) {
+        /* The supervisor hears of the worker's death only once it is reaped here, which leaves
+         * time to tidy up. */
+        siginfo_t info = {0};
+        int flags = WEXITED | WSTOPPED | WNOWAIT | __WALL | (waits ? 0 : WNOHANG);
+        if (waitid(P_ALL, 0, &info, flags) != 0 ||
+            (info.si_pid == self->worker && info.si_code != CLD_TRAPPED)) {
+            abandon(self);
+        }
+        if (info.si_pid == 0) {
+            return 0;
+        }
+        if (waitpid(info.si_pid, status, __WALL) > 0 && WIFSTOPPED(*status)) {
+            return info.si_pid;
+        }
+        if (info.si_pid == self->worker) {
+            abandon(self);
+        }
+        forget_task(self, info.si_pid);
+    }
+}
+
+static void leave_call(tracer *self, task *own)
+{
+    calls_exit(self, own);
+    if (own->is_rewritten) {
+        tracee_set_result(own->id, &own->call,
+                          own->has_result ? own->result : tracee_get_result(own->id));
+    }
+    *own = (task){.id = own->id, .is_interrupted = own->is_interrupted};
+}
+
+/* Does what the stop calls for, and returns the signal to pass on. */
+static int take_stop(tracer *self, pid_t thread, int status)
+{
+    int event = status >> 16;
+    unsigned long other = 0;
+    if (event != 0 && event != PTRACE_EVENT_STOP) {
+        order(PTRACE_GETEVENTMSG, thread, (long)&other);
+    }
+    if (event == PTRACE_EVENT_EXEC) {
+        /* Whichever thread called it goes on under the process's id. */
+        forget_task(self, (pid_t)other);
+        task_of(self, thread)->is_inside = true;
+    } else if (other > 0 && kill((pid_t)other, 0) == 0) {
+        task_of(self, (pid_t)other);
+    }
+    task *own = task_of(self, thread);
+    if (WSTOPSIG(status) != SYSCALL_STOP) {
+        return event == 0 ? WSTOPSIG(status) : 0;
+    }
+    if (own->is_inside) {
+        leave_call(self, own);
+    } else if (!own->is_interrupted && tracee_get_call(thread, &own->call)) {
+        own->is_inside = true;
+        self->is_replaying |= self->page->mode == GUARD_REPLAYING;
+        calls_enter(self, own);
+    }
+    return 0;
+}
+
+static void resume(pid_t thread, int status, int signal_number)
+{
+    bool is_job_stopped = status >> 16 == PTRACE_EVENT_STOP && WSTOPSIG(status) != SIGTRAP;
+    order(is_job_stopped ? PTRACE_LISTEN : PTRACE_SYSCALL, thread, signal_number);
+}
+
+/* Until the worker's own thread is stopped in guard_end. */
+static void follow(tracer *self)
+{
+    for (int status = 0;;) {
+        pid_t thread = next_stop(self, true, &status);
+        if (thread == self->worker && WSTOPSIG(status) == SYSCALL_STOP &&
+            self->page->mode == GUARD_ENDING && !task_of(self, thread)->is_inside) {
+            return;
+        }
+        resume(thread, status, take_stop(self, thread, status));
+    }
+}
+
+static void let_others_settle(tracer *self)
+{
+    double began = clock_now();
+    double last = began;
+    while (self->is_replaying && self->tasks.size > sizeof(task) &&
+           clock_now() < sooner(last + settled_after, began + longest_settling)) {
+        int status = 0;
+        pid_t thread = next_stop(self, false, &status);
+        if (thread) {
+            resume(thread, status, take_stop(self, thread, status));
+            last = clock_now();
+        } else {
+            clock_sleep(settled_after / 100);
+        }
+    }
+}
+
+/* A thread can be let go only while it is stopped. */
+static void let_others_go(tracer *self)
+{
+    for (;;) {
+        bool any = false;
+        FOR_EACH (task, own, &self->tasks) {
+            if (own->id != self->worker) {
+                own->is_interrupted = true;
+                any |= order(PTRACE_INTERRUPT, own->id, 0) == 0;
+            }
+        }
+        if (!any) {
+            return;
+        }
+        int status = 0;
+        pid_t thread = next_stop(self, false, &status);
+        if (!thread) {
+            clock_sleep(settled_after / 100);
+            continue;
+        }
+        task_of(self, thread)->is_interrupted = true;
+        int signal_number = take_stop(self, thread, status);
+        if (find_task(self, thread)->is_rewritten) {
+            resume(thread, status, signal_number);
+        } else {
+            order(PTRACE_DETACH, thread, signal_number);
+            forget_task(self, thread);
+        }
+    }
+}
+
+/* The worker's peers must see it close what it closes. */
+static void close_copies(const tracer *self, int socket)
+{
+    FOR_EACH (const descriptor, own, &self->open_at_start) {
+        if (own->number != socket && own->number != self->stack_file) {
+            close(own->number);
+        }
+    }
+}
+
+void tracer_run(tracer *self, int socket)
+{
+    sigset_t all;
+    sigfillset(&all);
+    sigprocmask(SIG_SETMASK, &all, NULL);
+    signal(SIGCHLD, SIG_DFL);
+    title_set("vecenv-guard", "of pid %d", (int)self->worker);
+    int error = list_descriptors(getpid(), &self->open_at_start) ? 0 : ENOMEM;
+    close_copies(self, socket);
+    char go;
+    if (!error && (read(socket, &go, 1) != 1 || order(PTRACE_SEIZE, self->worker, trace_options) ||
+                   order(PTRACE_INTERRUPT, self->worker, 0))) {
+        error = errno ? errno : ESRCH;
+    }
+    (void)!write(socket, &error, sizeof error);
+    if (!error) {
+        follow(self);
+        let_others_settle(self);
+        files_finish(self, false);
+        let_others_go(self);
+        order(PTRACE_DETACH, self->worker, 0);
+    }
+    _exit(0);
+}

@@ -1,0 +1,85 @@
+/* The guard's tracer. tracer.c follows the threads, tracer_calls.c rules on each system call, and
+ * tracer_files.c and tracer_sockets.c know which files and peers are the replacement's own. */
+#ifndef RUNTIME_TRACER_H
+#define RUNTIME_TRACER_H
+
+#include <limits.h>
+
+#include "runtime/guard.h"
+#include "runtime/tracee.h"
+
+/* A traced thread, of the worker or of a descendant. */
+typedef struct task {
+    pid_t id;
+    bool is_inside;      /* between a call's entry and its exit */
+    bool is_interrupted; /* in order to be let go */
+    system_call call;    /* as it was made */
+    bool is_rewritten;
+    bool has_result;
+    int64_t result;
+    bool is_accepting;
+    size_t creating; /* 1 more than the index of the own_file that its call makes, or 0 */
+} task;
+
+typedef struct tracer {
+    guard_page *page;
+    pid_t worker;
+    const inheritance *inherited;
+    shared_channel *channel;
+    int stack_file;
+
+    bool is_replaying;
+    vecenv_buffer tasks;
+    vecenv_buffer open_at_start; /* descriptors */
+    vecenv_buffer files;         /* see tracer_files.c */
+    vecenv_buffer outside;       /* the file_ids of sockets whose peer is not traced */
+    bool has_own_client;         /* a traced process has connected to another */
+} tracer;
+
+/* tracer.c */
+
+/* Waits for a byte on the socket, attaches, and answers with an errno. */
+_Noreturn void tracer_run(tracer *self, int socket);
+
+/* Kills the worker. `deed` ends the sentence "On replay, the env ...". */
+__attribute__((format(printf, 2, 3))) _Noreturn void tracer_stop(tracer *self, const char *deed,
+                                                                 ...);
+bool tracer_follows(const tracer *self, pid_t thread);
+
+/* Whether any traced process has that file open. */
+bool tracer_sees_open(const tracer *self, file_id id);
+
+/* The thread makes `call` instead of its own. */
+void task_rewrite(task *own, const system_call *call);
+
+/* Its call is not made, and gives this result. */
+void task_pretend(task *own, int64_t result);
+
+/* tracer_calls.c */
+
+void calls_enter(tracer *self, task *own);
+void calls_exit(tracer *self, task *own);
+
+/* tracer_files.c. Paths are absolute. */
+
+bool files_is_own(const tracer *self, const struct stat *file);
+bool files_has_changed(const tracer *self, const struct stat *file);
+
+/* `path_at` and `flags_at` are the places of those arguments; `flags_at` is -1 for creat. */
+void files_open(tracer *self, task *own, const char *path, int path_at, int flags_at);
+void files_make(tracer *self, task *own, const char *path, bool is_private);
+void files_remove(tracer *self, task *own, const char *path);
+void files_rename(tracer *self, task *own, const char *from, const char *to);
+void files_truncate(tracer *self, task *own, const char *path, off_t size);
+void files_note_created(tracer *self, task *own, bool is_made);
+
+/* Leaves only what the replay has to hand on; or with `is_abandoned`, nothing of it. */
+void files_finish(tracer *self, bool is_abandoned);
+
+/* tracer_sockets.c */
+
+/* The call connects the socket, or sends to an address. True if that may be another's. */
+bool sockets_reach_outside(tracer *self, const task *own, uint64_t address, size_t size,
+                           char name[PATH_MAX]);
+
+#endif

@@ -1,0 +1,387 @@
+/* The files that a replacement makes, and those that it must not harm.
+ *
+ * A factory acts for real, but what it would empty or remove is first kept under another name.
+ *
+ * A replay leaves existing files as they are, since they hold its effects already. One that it
+ * writes from the start goes to a shadow beside it, which the replay can read back. In the end only
+ * what the env still has open is worth having: such a shadow takes its file's place, so that a
+ * video that was begun in the replay is whole.
+ */
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/sendfile.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "runtime/tracer.h"
+
+typedef struct own_file {
+    char *path; /* as the env knows it; NULL once it is gone */
+    char *shadow;
+    char *kept; /* where what it held before is */
+    file_id id;
+    bool lasts; /* a factory made it, or it is the env's scratch space */
+} own_file;
+
+static own_file *find_path(const tracer *self, const char *path)
+{
+    FOR_EACH (own_file, own, &self->files) {
+        if (own->path && strcmp(own->path, path) == 0) {
+            return own;
+        }
+    }
+    return NULL;
+}
+
+bool files_is_own(const tracer *self, const struct stat *file)
+{
+    FOR_EACH (const own_file, own, &self->files) {
+        if (own->path && is_same_file(own->id, file_id_of(file))) {
+            return true;
+        }
+    }
+    return false;
+}
+
+bool files_has_changed(const tracer *self, const struct stat *file)
+{
+    struct timespec since = self->page->since;
+    return file->st_mtim.tv_sec != since.tv_sec ? file->st_mtim.tv_sec > since.tv_sec
+                                                : file->st_mtim.tv_nsec >= since.tv_nsec;
+}
+
+static const char *place_of(const own_file *own)
+{
+    return own->shadow ? own->shadow : own->path;
+}
+
+static char *copy_of(tracer *self, const char *text)
+{
+    char *copy = strdup(text);
+    if (!copy) {
+        tracer_stop(self, "could not be guarded, for lack of memory");
+    }
+    return copy;
+}
+
+static bool is_in_scratch_space(const tracer *self, const char *path)
+{
+    FOR_EACH (const own_file, own, &self->files) {
+        size_t size = own->path && own->lasts ? strlen(own->path) : 0;
+        if (size && strncmp(path, own->path, size) == 0 && path[size] == '/') {
+            return true;
+        }
+    }
+    return strncmp(path, "/dev/shm/", strlen("/dev/shm/")) == 0;
+}
+
+static own_file *add(tracer *self, const char *path, bool is_private)
+{
+    own_file added = {.path = copy_of(self, path),
+                      .lasts =
+                          !self->is_replaying || is_private || is_in_scratch_space(self, path)};
+    buffer_append(&self->files, &added, sizeof added);
+    if (self->files.failed) {
+        tracer_stop(self, "could not be guarded, for lack of memory");
+    }
+    return (own_file *)(self->files.data + self->files.size) - 1;
+}
+
+static void expect(const tracer *self, task *maker, const own_file *own)
+{
+    maker->creating = (size_t)(own - (const own_file *)self->files.data) + 1;
+}
+
+void files_note_created(tracer *self, task *own, bool is_made)
+{
+    own_file *made = (own_file *)self->files.data + own->creating - 1;
+    struct stat file;
+    if (made->path && is_made && lstat(place_of(made), &file) == 0) {
+        made->id = file_id_of(&file);
+    } else {
+        made->path = NULL;
+    }
+}
+
+static void give_shadow(tracer *self, own_file *own)
+{
+    char shadow[PATH_MAX];
+    snprintf(shadow, sizeof shadow, "%.*s/.vecenv-replay-%d-%zu",
+             (int)(strrchr(own->path, '/') - own->path), own->path, (int)self->worker,
+             (size_t)(own - (own_file *)self->files.data));
+    own->shadow = copy_of(self, shadow);
+    own->lasts = false;
+}
+
+/* Keeping */
+
+/* "log.kept-1.csv" is the first part of "log.csv", for whoever reads every "*.csv". But
+ * "log.csv.kept-1" is a spare, whose content the file is about to get again. */
+static void name_to_keep(const char *path, bool is_spare, char kept[PATH_MAX])
+{
+    const char *dot = is_spare ? NULL : strchr(strrchr(path, '/') + 2, '.');
+    int stem = (int)(dot ? (size_t)(dot - path) : strlen(path));
+    struct stat file;
+    for (unsigned count = 1; count == 1 || lstat(kept, &file) == 0; count++) {
+        snprintf(kept, PATH_MAX, "%.*s.kept-%u%s", stem, path, count, path + stem);
+    }
+}
+
+static bool copy_file(const char *from, const char *to, mode_t mode)
+{
+    int source = open(from, O_RDONLY);
+    int copy = source < 0 ? -1 : open(to, O_WRONLY | O_CREAT | O_EXCL, mode);
+    ssize_t moved = -1;
+    while (copy >= 0 && (moved = sendfile(copy, source, NULL, INT_MAX)) > 0) {
+    }
+    bool is_copied = copy >= 0 && close(copy) == 0 && moved == 0;
+    if (copy >= 0 && !is_copied) {
+        unlink(to);
+    }
+    descriptor_close(&source);
+    return is_copied;
+}
+
+static bool is_worth_keeping(const char *path, const struct stat *file)
+{
+    return S_ISREG(file->st_mode) && file->st_size > 0 && !strstr(path, "/__pycache__/");
+}
+
+/* Returns the file's new entry. If it cannot be kept, the call that would destroy it fails. */
+static own_file *keep(tracer *self, task *own, const char *path, const struct stat *file,
+                      bool may_move)
+{
+    char kept[PATH_MAX];
+    name_to_keep(path, self->page->repeats_all, kept);
+    if (may_move ? rename(path, kept) != 0 : !copy_file(path, kept, file->st_mode & ALLPERMS)) {
+        task_pretend(own, -errno);
+        return NULL;
+    }
+    own_file *entry = add(self, path, true);
+    entry->kept = copy_of(self, kept);
+    entry->id = may_move ? (file_id){0} : file_id_of(file);
+    return entry;
+}
+
+/* The calls */
+
+static void open_shadow(tracer *self, task *own, const char *shadow, int path_at, int flags_at,
+                        int flags)
+{
+    system_call call = own->call;
+    call.arguments[path_at] = tracee_lend_string(own->id, &call, shadow);
+    if (!call.arguments[path_at]) {
+        tracer_stop(self, "could not be kept from writing to its files");
+    }
+    if (flags_at >= 0) {
+        call.arguments[flags_at] = (uint64_t)flags;
+    }
+    task_rewrite(own, &call);
+}
+
+void files_open(tracer *self, task *own, const char *path, int path_at, int flags_at)
+{
+    int flags = flags_at < 0 ? O_WRONLY | O_CREAT | O_TRUNC : (int)own->call.arguments[flags_at];
+    char resolved[PATH_MAX];
+    path = (self->is_replaying || (flags & O_TRUNC)) && realpath(path, resolved) ? resolved : path;
+    own_file *entry = find_path(self, path);
+    struct stat file;
+    if (entry && entry->shadow) {
+        open_shadow(self, own, entry->shadow, path_at, flags_at, flags);
+    } else if (!(flags & (O_CREAT | O_TRUNC))) {
+        return;
+    } else if (stat(path, &file) != 0) {
+        /* As mkstemp makes them. */
+        bool is_private = (flags & O_EXCL) && !(own->call.arguments[flags_at + 1] & S_IRWXG);
+        expect(self, own, entry ? entry : add(self, path, is_private));
+    } else if (entry || !S_ISREG(file.st_mode) || files_is_own(self, &file)) {
+        return;
+    } else if (!self->is_replaying && (flags & O_TRUNC) && !(flags & O_EXCL)) {
+        entry = is_worth_keeping(path, &file) ? keep(self, own, path, &file, false)
+                                              : add(self, path, true);
+        if (entry) {
+            entry->id = file_id_of(&file);
+        }
+    } else if (self->is_replaying &&
+               ((flags & O_EXCL) ? files_has_changed(self, &file) : (flags & O_TRUNC))) {
+        entry = add(self, path, false);
+        give_shadow(self, entry);
+        close(open(entry->shadow, O_WRONLY | O_CREAT, file.st_mode & ALLPERMS));
+        expect(self, own, entry);
+        open_shadow(self, own, entry->shadow, path_at, flags_at, flags & ~O_EXCL);
+    }
+}
+
+/* Whether the commands that are being replayed may have made it. */
+static bool is_recent(const tracer *self, const char *path, struct stat *file)
+{
+    struct statx birth;
+    if (syscall(SYS_statx, AT_FDCWD, path, AT_SYMLINK_NOFOLLOW, STATX_BTIME, &birth) == 0 &&
+        (birth.stx_mask & STATX_BTIME)) {
+        file->st_mtim = (struct timespec){birth.stx_btime.tv_sec, birth.stx_btime.tv_nsec};
+    }
+    return files_has_changed(self, file);
+}
+
+void files_make(tracer *self, task *own, const char *path, bool is_private)
+{
+    struct stat file;
+    own_file *entry = find_path(self, path);
+    if (lstat(path, &file) != 0) {
+        expect(self, own, entry ? entry : add(self, path, is_private));
+    } else if (self->is_replaying && !entry && is_recent(self, path, &file)) {
+        task_pretend(own, 0);
+    }
+}
+
+/* A folder that a factory removes holds what was kept from it, and so is kept in turn. */
+static void keep_folder(tracer *self, task *own, const char *path, const struct stat *folder)
+{
+    size_t size = strlen(path);
+    const char *moved_to = NULL;
+    for (size_t i = 0, count = self->files.size / sizeof(own_file); i < count; i++) {
+        const char *kept = ((own_file *)self->files.data)[i].kept;
+        if (!kept || strncmp(kept, path, size) != 0 || kept[size] != '/') {
+            continue;
+        }
+        const own_file *entry = moved_to ? NULL : keep(self, own, path, folder, true);
+        if (!moved_to && !entry) {
+            return;
+        }
+        moved_to = entry ? entry->kept : moved_to;
+        own_file *inner = (own_file *)self->files.data + i;
+        char from[PATH_MAX];
+        char to[PATH_MAX];
+        snprintf(from, sizeof from, "%s%s", moved_to, kept + size);
+        snprintf(to, sizeof to, "%s%s", moved_to, inner->path ? inner->path + size : kept + size);
+        rename(from, to);
+        inner->kept = inner->path = NULL;
+        task_pretend(own, 0);
+    }
+}
+
+void files_remove(tracer *self, task *own, const char *path)
+{
+    own_file *entry = find_path(self, path);
+    struct stat file;
+    if (entry && entry->shadow) {
+        unlink(entry->shadow);
+        task_pretend(own, 0);
+    }
+    if (entry) {
+        entry->path = entry->kept ? entry->path : NULL;
+    } else if (self->is_replaying) {
+        task_pretend(own, 0);
+    } else if (lstat(path, &file) != 0) {
+        return;
+    } else if (S_ISDIR(file.st_mode)) {
+        keep_folder(self, own, path, &file);
+    } else if (is_worth_keeping(path, &file) && keep(self, own, path, &file, true)) {
+        task_pretend(own, 0);
+    }
+}
+
+void files_rename(tracer *self, task *own, const char *from, const char *to)
+{
+    own_file *replaced = find_path(self, to);
+    struct stat file;
+    bool is_taken = (!replaced || replaced->shadow) && lstat(to, &file) == 0;
+    char *kept = replaced ? replaced->kept : NULL;
+    if (!self->is_replaying && is_taken && is_worth_keeping(to, &file)) {
+        if (!(replaced = keep(self, own, to, &file, true))) {
+            return;
+        }
+        kept = replaced->kept;
+    }
+    own_file *entry = find_path(self, from);
+    if (!entry || entry == replaced) {
+        if (self->is_replaying) {
+            task_pretend(own, 0);
+        }
+        return;
+    }
+    if (replaced) {
+        if (replaced->shadow) {
+            unlink(replaced->shadow);
+        }
+        *replaced = (own_file){0};
+    }
+    const char *place = place_of(entry);
+    entry->path = copy_of(self, to);
+    entry->kept = kept ? kept : entry->kept;
+    if (self->is_replaying) {
+        entry->shadow = NULL;
+        entry->lasts = is_in_scratch_space(self, to);
+        if (is_taken) {
+            give_shadow(self, entry);
+        }
+        task_pretend(own, rename(place, place_of(entry)) == 0 ? 0 : -errno);
+    }
+}
+
+void files_truncate(tracer *self, task *own, const char *path, off_t size)
+{
+    own_file *entry = find_path(self, path);
+    struct stat file;
+    if (self->is_replaying && (!entry || entry->shadow)) {
+        task_pretend(own, entry && truncate(entry->shadow, size) != 0 ? -errno : 0);
+    } else if (!entry && stat(path, &file) == 0 && size < file.st_size &&
+               is_worth_keeping(path, &file)) {
+        keep(self, own, path, &file, false);
+    }
+}
+
+/* The end */
+
+/* Whether `whole` begins with all that `part` holds. */
+static bool begins_with(const char *whole, const char *part)
+{
+    enum { BLOCK = 1 << 15 };
+    static char blocks[2][BLOCK];
+    FILE *files[] = {fopen(part, "r"), fopen(whole, "r")};
+    bool is_same = files[0] && files[1];
+    for (size_t size; is_same && (size = fread(blocks[0], 1, BLOCK, files[0])) > 0;) {
+        is_same =
+            fread(blocks[1], 1, size, files[1]) == size && !memcmp(blocks[0], blocks[1], size);
+    }
+    is_same = is_same && !ferror(files[0]);
+    for (size_t i = 0; i < 2; i++) {
+        if (files[i]) {
+            fclose(files[i]);
+        }
+    }
+    return is_same;
+}
+
+static void commit(tracer *self, own_file *own)
+{
+    char kept[PATH_MAX];
+    name_to_keep(own->path, true, kept);
+    if (rename(own->path, kept) == 0) {
+        own->kept = copy_of(self, kept);
+    }
+    rename(own->shadow, own->path);
+}
+
+void files_finish(tracer *self, bool is_abandoned)
+{
+    /* From the last, so that a folder is emptied before it is removed. */
+    for (size_t i = self->files.size / sizeof(own_file); i-- > 0;) {
+        own_file *own = (own_file *)self->files.data + i;
+        if (own->path && !own->lasts) {
+            if (is_abandoned || !tracer_sees_open(self, own->id)) {
+                remove(place_of(own));
+            } else if (own->shadow) {
+                commit(self, own);
+            }
+        }
+        if (own->kept && own->path && begins_with(own->path, own->kept)) {
+            unlink(own->kept);
+        } else if (own->kept) {
+            names_add(&self->channel->kept, own->kept);
+        }
+    }
+    self->files.size = 0;
+}

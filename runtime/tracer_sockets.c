@@ -1,0 +1,108 @@
+/* Tells whether an address belongs to a traced process, such as a simulator that the env started.
+ */
+#include <arpa/inet.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/un.h>
+
+#include "runtime/tracer.h"
+
+typedef enum owner { OWNER_NOBODY, OWNER_TRACED, OWNER_OTHER } owner;
+
+/* Drawing and looking up names change nothing that a user keeps. */
+static const char *const harmless_peers[] = {"/.X11-unix/", "/wayland-", "/nscd/", "nvidia"};
+
+static const char *column(const char *line, int index)
+{
+    for (line += strspn(line, " "); index > 0; index--) {
+        line += strcspn(line, " ");
+        line += strspn(line, " ");
+    }
+    return line;
+}
+
+/* Looks in a table of /proc/net for sockets whose address, in one column, ends in `wanted`. */
+static owner owner_in(const tracer *self, const char *table, int address_at, const char *wanted,
+                      int inode_at)
+{
+    char line[512];
+    snprintf(line, sizeof line, "/proc/net/%s", table);
+    FILE *rows = fopen(line, "re");
+    owner found = OWNER_NOBODY;
+    while (rows && found != OWNER_TRACED && fgets(line, sizeof line, rows)) {
+        const char *address = column(line, address_at);
+        size_t size = strcspn(address, " \n");
+        file_id id = {.inode = strtoull(column(line, inode_at), NULL, 10)};
+        if (id.inode && size >= strlen(wanted) &&
+            strncmp(address + size - strlen(wanted), wanted, strlen(wanted)) == 0) {
+            found = tracer_sees_open(self, id) ? OWNER_TRACED : OWNER_OTHER;
+        }
+    }
+    if (rows) {
+        fclose(rows);
+    }
+    return found;
+}
+
+static owner owner_of_port(const tracer *self, unsigned port)
+{
+    static const char *const tables[] = {"tcp", "tcp6", "udp", "udp6"};
+    char wanted[8];
+    snprintf(wanted, sizeof wanted, ":%04X", port);
+    owner found = OWNER_NOBODY;
+    for (size_t i = 0; found == OWNER_NOBODY && i < sizeof tables / sizeof tables[0]; i++) {
+        found = owner_in(self, tables[i], 1, wanted, 9);
+    }
+    return found;
+}
+
+static owner owner_of_internet(const tracer *self, const struct sockaddr_storage *address,
+                               char name[PATH_MAX])
+{
+    const struct sockaddr_in *old = (const struct sockaddr_in *)address;
+    const struct sockaddr_in6 *new = (const struct sockaddr_in6 *)address;
+    bool is_old = address->ss_family == AF_INET;
+    char host[INET6_ADDRSTRLEN] = "";
+    inet_ntop(address->ss_family, is_old ? (const void *)&old->sin_addr : &new->sin6_addr, host,
+              sizeof host);
+    unsigned port = ntohs(is_old ? old->sin_port : new->sin6_port);
+    snprintf(name, PATH_MAX, "port %u of %s", port, host);
+    bool is_local = strncmp(host, "127.", 4) == 0 || strncmp(host, "::ffff:127.", 11) == 0 ||
+                    !strcmp(host, "::1") || !strcmp(host, "0.0.0.0") || !strcmp(host, "::");
+    return is_local ? owner_of_port(self, port) : OWNER_OTHER;
+}
+
+static owner owner_of_path(const tracer *self, const struct sockaddr_un *address,
+                           char name[PATH_MAX])
+{
+    bool is_abstract = address->sun_path[0] == '\0';
+    snprintf(name, PATH_MAX, "%s%s", is_abstract ? "@" : "", address->sun_path + is_abstract);
+    for (size_t i = 0; i < sizeof harmless_peers / sizeof harmless_peers[0]; i++) {
+        if (strstr(name, harmless_peers[i])) {
+            return OWNER_NOBODY;
+        }
+    }
+    /* The table has the path as its owner spelled it, which may be another way. */
+    const char *last = strrchr(name, '/');
+    owner found = owner_in(self, "unix", 7, last ? last + 1 : name, 6);
+    struct stat file;
+    return found == OWNER_NOBODY && stat(name, &file) == 0 ? OWNER_OTHER : found;
+}
+
+bool sockets_reach_outside(tracer *self, const task *own, uint64_t address, size_t size,
+                           char name[PATH_MAX])
+{
+    struct sockaddr_storage peer = {0};
+    tracee_read(own->id, address, &peer, size < sizeof peer ? size : sizeof peer - 1);
+    snprintf(name, PATH_MAX, "a socket of family %d", peer.ss_family);
+    owner found = OWNER_OTHER;
+    if (peer.ss_family == AF_INET || peer.ss_family == AF_INET6) {
+        found = owner_of_internet(self, &peer, name);
+    } else if (peer.ss_family == AF_UNIX) {
+        found = owner_of_path(self, (const struct sockaddr_un *)&peer, name);
+    } else if (peer.ss_family == AF_NETLINK || peer.ss_family == AF_UNSPEC) {
+        found = OWNER_NOBODY;
+    }
+    self->has_own_client |= found == OWNER_TRACED;
+    return found == OWNER_OTHER;
+}
