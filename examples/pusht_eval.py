@@ -70,7 +70,11 @@ def main() -> None:
 
     # An episode that a fault cut short would be a wrong score, so that raises instead.
     envs = vecenv.make_vec(
-        ENV_ID, arguments.episodes, wrappers=[rounded_rewards], on_fault="replay_or_raise"
+        ENV_ID,
+        arguments.episodes,
+        wrappers=[rounded_rewards],
+        num_workers="auto",
+        on_fault="replay_or_raise",
     )
     scores = evaluate(envs, set(arguments.kill_at))
     for episode, score in enumerate(scores):

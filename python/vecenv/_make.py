@@ -12,7 +12,7 @@ from typing import Any, Callable
 import gymnasium
 from gymnasium.envs import registration
 
-from vecenv import _arguments
+from vecenv import _arguments, _known_envs
 from vecenv._install import installed
 from vecenv._launch import NativeEnvs
 from vecenv._vector_env import AsyncVectorEnv
@@ -58,21 +58,26 @@ def make_vec(
     env_kwargs: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> AsyncVectorEnv:
-    """Makes an `AsyncVectorEnv` that packs its envs into one worker for each core.
+    """Makes an `AsyncVectorEnv` from an id.
 
-    With a `batch_size` below `num_envs`, each Python env gets a process of its own instead.
+    Native envs, Gymnasium's own and Atari are packed into one worker for each core. Any other env
+    may keep state in its module, so it gets a process of its own unless you set `num_workers`. So
+    does any env with "async", and a Python env under an unknown wrapper or with a `batch_size`
+    below `num_envs`.
 
     Args:
         id: A Gymnasium id or spec, a built-in env such as "native/CartPole-v1", or the path of a
             plug-in.
         num_envs: How many envs.
-        vectorization_mode: None or "async".
+        vectorization_mode: None or "async". An id with a vector env of its own that may give other
+            data, such as "ALE/Pong-v5", needs "async" or `wrappers`.
         vector_kwargs: Arguments for `AsyncVectorEnv`.
         wrappers: Applied to each Python env, in order.
         env_kwargs: Arguments for the env, whatever their names.
         **kwargs: Those that `AsyncVectorEnv` takes go to it, and the rest to the env.
     """
-    if getattr(vectorization_mode, "value", vectorization_mode) not in (None, "async"):
+    mode = getattr(vectorization_mode, "value", vectorization_mode)
+    if mode not in (None, "async"):
         raise ValueError(f'vecenv has only the "async" mode, not {vectorization_mode!r}.')
     own = {name: kwargs.pop(name) for name in _OWN_KEYWORDS.intersection(kwargs)}
     own = {**(vector_kwargs or {}), **own}
@@ -85,22 +90,39 @@ def make_vec(
         if kwargs.get("render_mode", "") is None:
             del kwargs["render_mode"]
         native_envs = NativeEnvs(native, kwargs, _arguments.count("num_envs", num_envs, 1))
-        return AsyncVectorEnv(native_envs, **{"num_workers": "auto", **installed, **own})
+        packing = None if mode else "auto"
+        return AsyncVectorEnv(native_envs, **{"num_workers": packing, **installed, **own})
 
     # A spec taken from a vector env holds these, and they make the same vector env again.
     spec = _spec_for(id)
     num_envs = _arguments.count("num_envs", spec.kwargs.pop("num_envs", num_envs), 1)
-    spec.kwargs.pop("vectorization_mode", None)
+    recorded_mode = spec.kwargs.pop("vectorization_mode", None)
     own = {**spec.kwargs.pop("vector_kwargs", {}), **own}
     wrappers = spec.kwargs.pop("wrappers", wrappers or ())
     kwargs, spec.kwargs = {**spec.kwargs, **kwargs}, {}
 
-    factory = functools.partial(_make_one, spec, kwargs, wrappers)
-    # A slow env holds up those that share its worker, which would defeat a smaller batch.
-    options = {**installed, **own}
-    options.setdefault(
-        "num_workers", "auto" if options.get("batch_size") in (None, num_envs) else None
+    # With wrappers, Gymnasium refuses the id's own vector env, so the caller cannot mean that.
+    wants_single_envs = (
+        mode or recorded_mode in ("async", "sync") or wrappers or spec.additional_wrappers
     )
+    if not wants_single_envs and _known_envs.vector_env_may_differ(spec):
+        raise ValueError(
+            f"For {spec.id}, gymnasium.make_vec uses the id's own vector env, whose data may "
+            "differ from gymnasium.make's: Atari's preprocesses its frames. vecenv runs the envs "
+            'of gymnasium.make. To get those, pass vectorization_mode="async" (and '
+            'num_workers="auto" to pack them), or your own `wrappers`. For the other, call '
+            "gymnasium.make_vec."
+        )
+
+    factory = functools.partial(_make_one, spec, kwargs, wrappers)
+    options = {**installed, **own}
+    packs = (
+        "async" not in (mode, recorded_mode)
+        # A slow env holds up those that share its worker, which would defeat a smaller batch.
+        and options.get("batch_size") in (None, num_envs)
+        and _known_envs.is_safe_to_pack(spec, kwargs, wrappers)
+    )
+    options.setdefault("num_workers", "auto" if packs else None)
     envs = AsyncVectorEnv([factory] * num_envs, **options)
     recorded = {"num_envs": num_envs, "vector_kwargs": own, "wrappers": wrappers}
     envs.spec = copy.copy(spec)
