@@ -122,6 +122,7 @@ typedef struct gateway {
     bool has_failed;
     bool is_closing;
     double grace;
+    bool is_overdue; /* as in the learner's notice of the shutdown */
 
     bool has_keys;
     key_bytes secret;

@@ -106,6 +106,11 @@ static void read_learner(gateway *self)
     vecenv_bytes tail;
     while (mailbox_take(&self->mailbox, &news, sizeof news, &tail)) {
         if (news.kind == NOTICE_SHUTDOWN) {
+            /* A command that is still in its ring is work in hand too. */
+            if (self->proxies) {
+                proxies_tend(self);
+            }
+            self->is_overdue = news.is_overdue;
             begin_closing(self, news.seconds);
         } else if (news.kind == NOTICE_SHARED) {
             begin_relaying(self, (uint32_t)news.env);

@@ -74,6 +74,8 @@ static const struct flag {
      "for building an env (0: none)"},
     {"reset-timeout", FLAG_SECONDS, AT(pool.reset_timeout), "SECONDS", "for one env's reset (0)"},
     {"step-timeout", FLAG_SECONDS, AT(pool.step_timeout), "SECONDS", "for one env's step (0)"},
+    {"idle-timeout", FLAG_SECONDS, AT(pool.idle_timeout), "SECONDS",
+     "that an env with no deadline may use no CPU (600)"},
     {"heartbeat-timeout", FLAG_SECONDS, AT(pool.heartbeat_timeout), "SECONDS",
      "that a worker may be frozen (60)"},
     {"stall-warning", FLAG_SECONDS, AT(pool.stall_warning), "SECONDS",

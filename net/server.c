@@ -172,6 +172,7 @@ static void serve_session(session *own, request type, message *given)
     uint64_t seen = field_u64(header, "sent");
     bool wants_again = field_flag(header, "resend") || (type == ASK_WORK && seq <= link->received);
     double grace = field_real(header, "grace");
+    bool is_overdue = field_flag(header, "overdue");
     channel_take_ack(link, field_u64(header, "ack"));
     text problem = {0};
     if (check_fields(header, &problem)) {
@@ -182,6 +183,7 @@ static void serve_session(session *own, request type, message *given)
         channel_resend(link);
     }
     if (type == ASK_CLOSE) {
+        own->finishes_work |= own->state == SESSION_RUNNING && !is_overdue;
         session_end(own, grace, "its client closed it");
     }
     if (type == ASK_WORK && seq == link->received + 1) {

@@ -61,6 +61,7 @@ typedef struct session {
     char user[KEY_TEXT_SIZE];
     session_state state;
     double grace;
+    bool finishes_work; /* its client closed it, and has not given up on the work in hand */
     double silence;
     double next_nudge;
     channel channel;

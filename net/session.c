@@ -159,6 +159,7 @@ void session_end(session *self, double grace, const char *reason)
         eventfd_write(self->server->poke, 1);
     } else if (grace < 0 ? self->grace >= 0 : grace == 0 && self->grace > longest_unwatched_grace) {
         self->grace = grace;
+        self->finishes_work = false;
         self->state = SESSION_ENDING;
     }
 }
@@ -205,6 +206,7 @@ bool session_tick(session *self, double elapsed)
         }
         self->has_thread = false;
         self->state = SESSION_CLOSING;
+        self->pool->abandoned = !self->finishes_work;
         shutdown_begin(self->pool, self->grace);
     }
     if (self->state != SESSION_CLOSING || shutdown_wait(self->pool, 0) != VECENV_OK) {

@@ -122,6 +122,7 @@ static void ping(const gateway *self, share *own)
         add_opening(self, own, header);
     } else if (own->state == SHARE_CLOSING) {
         map_real(header, "grace", self->grace);
+        map_flag(header, "overdue", self->is_overdue);
     }
     peer_send(&own->channel.peer, &out);
     own->wants_resend = false;

@@ -184,6 +184,8 @@ static const char *const cause_names[] = {
     [CAUSE_KERNEL_OOM] = "kernel_oom",
     [CAUSE_MEMORY_LIMIT] = "memory_limit",
     [CAUSE_RECYCLED] = "recycled",
+    [CAUSE_SERVER_LOST] = "own", /* only a client can tell */
+    [CAUSE_IDLE] = "idle",
 };
 enum { CAUSE_COUNT = sizeof cause_names / sizeof cause_names[0] };
 

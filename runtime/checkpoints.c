@@ -17,6 +17,7 @@ enum { NOTABLE_GROWTH = 1 << 20 };
 void vecenv_worker_forbid_replay(vecenv_worker *worker, uint32_t env)
 {
     worker->units[unit_of(worker, env)].is_forbidden = true;
+    atomic_store(&worker->port.channel->forbids_replay, 1);
 }
 
 void vecenv_worker_save_every_reset(vecenv_worker *worker, uint32_t env)

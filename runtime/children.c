@@ -9,12 +9,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { STAT_SIZE = 512, MOST_DESCENDANTS = 4096 };
 
 /* The fields of /proc/PID/stat, counted as in proc(5). */
-enum { STATE = 3, PARENT = 4, USER_TICKS = 14, SYSTEM_TICKS = 15 };
+enum { STATE = 3, PARENT = 4, USER_TICKS = 14, REAPED_USER_TICKS = 16 };
 
 bool read_text(char *content, size_t size, const char *format, ...)
 {
@@ -74,13 +75,69 @@ char process_state(pid_t pid)
     return *stat_field(content, STATE);
 }
 
+/* In a file of "name: number" lines. 0 if there is none. */
+static double named_number(const char *content, const char *name)
+{
+    const char *at = strstr(content, name);
+    return at ? strtod(at + strlen(name), NULL) : 0;
+}
+
+bool process_is_traced(pid_t pid)
+{
+    char content[4096];
+    read_text(content, sizeof content, "/proc/%d/status", (int)pid);
+    return named_number(content, "\nTracerPid:") != 0;
+}
+
+/* The ticks in system mode follow those in user mode. */
+static double ticked_seconds(const char *content, int user_field)
+{
+    return (strtod(stat_field(content, user_field), NULL) +
+            strtod(stat_field(content, user_field + 1), NULL)) /
+           (double)sysconf(_SC_CLK_TCK);
+}
+
+/* Here and for a thread, ticks are the fallback, since they are too coarse to show a brief run. */
 double process_cpu_seconds(pid_t pid)
+{
+    clockid_t clock;
+    struct timespec used;
+    if (clock_getcpuclockid(pid, &clock) == 0 && clock_gettime(clock, &used) == 0) {
+        return (double)used.tv_sec + (double)used.tv_nsec * 1e-9;
+    }
+    char content[STAT_SIZE];
+    read_text(content, sizeof content, "/proc/%d/stat", (int)pid);
+    return ticked_seconds(content, USER_TICKS);
+}
+
+double thread_cpu_seconds(pid_t pid, pid_t thread)
+{
+    char content[STAT_SIZE];
+    read_text(content, sizeof content, "/proc/%d/task/%d/schedstat", (int)pid, (int)thread);
+    double nanoseconds = strtod(content, NULL);
+    if (nanoseconds > 0) {
+        return nanoseconds * 1e-9;
+    }
+    read_text(content, sizeof content, "/proc/%d/task/%d/stat", (int)pid, (int)thread);
+    return ticked_seconds(content, USER_TICKS);
+}
+
+static void add_process_use(resource_use *total, pid_t pid)
 {
     char content[STAT_SIZE];
     read_text(content, sizeof content, "/proc/%d/stat", (int)pid);
-    return (strtod(stat_field(content, USER_TICKS), NULL) +
-            strtod(stat_field(content, SYSTEM_TICKS), NULL)) /
-           (double)sysconf(_SC_CLK_TCK);
+    total->cpu_seconds += process_cpu_seconds(pid) + ticked_seconds(content, REAPED_USER_TICKS);
+    read_text(content, sizeof content, "/proc/%d/io", (int)pid);
+    total->io_bytes += named_number(content, "rchar:") + named_number(content, "wchar:");
+}
+
+void add_family_use(resource_use *total, pid_t pid, vecenv_buffer *scratch)
+{
+    add_process_use(total, pid);
+    list_descendants(pid, scratch);
+    for (size_t i = 0; i < pid_count(scratch); i++) {
+        add_process_use(total, pid_at(scratch, i));
+    }
 }
 
 turns process_turns(pid_t pid)

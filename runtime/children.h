@@ -15,7 +15,17 @@ pid_t own_pid(void);
 
 /* The state letter, such as 'T' for stopped and 't' for traced; 0 if it cannot be read. */
 char process_state(pid_t pid);
+bool process_is_traced(pid_t pid);
 double process_cpu_seconds(pid_t pid);
+double thread_cpu_seconds(pid_t pid, pid_t thread);
+
+typedef struct resource_use {
+    double cpu_seconds;
+    double io_bytes;
+} resource_use;
+
+/* Adds what a process and its descendants have used so far, those that they reaped included. */
+void add_family_use(resource_use *total, pid_t pid, vecenv_buffer *scratch);
 
 /* Seconds that its main thread has been on a core, and waiting for one. 0 where unknown. */
 typedef struct turns {
@@ -42,6 +52,16 @@ static inline pid_t pid_at(const vecenv_buffer *pids, size_t index)
     pid_t pid;
     memcpy(&pid, pids->data + index * sizeof pid, sizeof pid);
     return pid;
+}
+
+static inline bool has_pid(const vecenv_buffer *pids, pid_t pid)
+{
+    for (size_t i = 0; i < pid_count(pids); i++) {
+        if (pid_at(pids, i) == pid) {
+            return true;
+        }
+    }
+    return false;
 }
 
 #endif

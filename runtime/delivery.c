@@ -64,7 +64,7 @@ static vecenv_status pin_slots(const vecenv_pool *pool, delivery *self)
 static vecenv_status use_device(vecenv_pool *pool, const vecenv_device_config *given)
 {
     vecenv_device_config config;
-    if (!given || !copy_sized(&config, sizeof config, given)) {
+    if (!given || !copy_sized(&config, sizeof config, sizeof config, given)) {
         return gpu_fail(VECENV_E_INVALID, "the device config is not one that libvecenv %s knows",
                         VECENV_VERSION);
     }

@@ -165,9 +165,18 @@ void vecenv_abandon(vecenv_pool *pool)
     pool->abandoned = true;
     if (pool->result.env_ids) {
         flow_put_back(pool);
-    } else if (pool->op == VECENV_OP_NONE && pool->result.rewards) {
+    } else {
+        pool->is_put_back = pool->finished != VECENV_OP_NONE;
+    }
+}
+
+void vecenv_forfeit(vecenv_pool *pool)
+{
+    if (moves_envs(pool->finished)) {
         episodes_forfeit(pool);
     }
+    pool->finished = VECENV_OP_NONE;
+    pool->is_put_back = false;
 }
 
 static void take_notice(vecenv_pool *pool, const notice *news, vecenv_bytes tail)
@@ -390,6 +399,10 @@ vecenv_status vecenv_wait(vecenv_pool *pool, double timeout)
     if (pool->op == VECENV_OP_SHUTDOWN) {
         return shutdown_wait(pool, timeout);
     }
+    if (pool->is_put_back) {
+        pool->is_put_back = false;
+        return VECENV_OK;
+    }
     if (pool->op == VECENV_OP_NONE && !pool->broken) {
         return pool_fail(pool, VECENV_E_NO_REQUEST, "no request is under way");
     }
@@ -414,6 +427,9 @@ vecenv_status vecenv_wait(vecenv_pool *pool, double timeout)
     if (pool->broken && pool->op == VECENV_OP_START) {
         shutdown_begin(pool, 0);
         shutdown_wait(pool, VECENV_FOREVER);
+    }
+    if (status == VECENV_OK && !pool->broken && pool->op != VECENV_OP_START) {
+        pool->finished = pool->op;
     }
     pool->op = VECENV_OP_NONE;
     return pool->broken ? pool_fail(pool, pool->broken, "%s", pool->broken_message) : status;

@@ -40,6 +40,7 @@ vecenv_status fault_status_of(const notice *death)
     switch (death->cause) {
     case CAUSE_DEADLINE:
     case CAUSE_ABANDONED:
+    case CAUSE_IDLE:
         return VECENV_E_WORKER_TIMEOUT;
     case CAUSE_SILENT:
         return VECENV_E_WORKER_FROZEN;
@@ -78,6 +79,9 @@ static void say_fact(text *out, const notice *death, vecenv_phase phase)
         break;
     case CAUSE_ABANDONED:
         say(out, "was still busy %g s after its request was discarded,", death->seconds);
+        break;
+    case CAUSE_IDLE:
+        say(out, "used no processor time for idle_timeout (%g s)", death->seconds);
         break;
     case CAUSE_SILENT:
         say(out, "showed no sign of life for %g s", death->seconds);
@@ -278,6 +282,8 @@ static void say_hint(text *out, const vecenv_pool *pool, const kept_fault *kept)
     if (death->cause == CAUSE_DEADLINE && kept->fault.phase != VECENV_PHASE_REPLAY) {
         say(out, " If the env is slow and not stuck, raise %s_timeout.",
             vecenv_phase_name(kept->fault.phase));
+    } else if (death->cause == CAUSE_IDLE) {
+        say(out, " Look for a deadlock. If the env is meant to wait so long, raise idle_timeout.");
     } else if (death->cause == CAUSE_SILENT) {
         say(out, " Look for what stopped it.");
     } else if (death->cause == CAUSE_CORRUPT) {

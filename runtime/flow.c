@@ -150,6 +150,7 @@ static void hand_over(vecenv_pool *pool, const vecenv_request *request, size_t l
 
 vecenv_status flow_send(vecenv_pool *pool, const vecenv_request *request)
 {
+    pool->abandoned &= pool->op == VECENV_OP_SEND;
     flow *self = &pool->flow;
     if (!self->is_out && !make_tables(pool)) {
         return command_too_large(pool);
@@ -285,10 +286,12 @@ vecenv_status flow_take_failure(vecenv_pool *pool)
 vecenv_status flow_wait(vecenv_pool *pool, uint32_t wanted, double timeout)
 {
     result_clear(pool);
+    pool->finished = VECENV_OP_NONE;
     pool->flow.wanted = wanted;
     tally_enter(pool);
     bool is_done = pool->broken || dispatch_collect(pool, timeout);
     tally_leave(pool, is_done);
+    pool->abandoned = !is_done;
     if (pool->broken) {
         pool->op = VECENV_OP_NONE;
         return pool_fail(pool, pool->broken, "%s", pool->broken_message);
@@ -310,7 +313,7 @@ vecenv_status vecenv_recv_in_place(vecenv_pool *pool, double timeout)
     if (status != VECENV_OK) {
         return status;
     }
-    if (pool->op != VECENV_OP_NONE && pool->op != VECENV_OP_SEND) {
+    if (vecenv_pending(pool) != VECENV_OP_NONE && pool->op != VECENV_OP_SEND) {
         return pool_fail(pool, VECENV_E_BUSY, "cannot recv while another request is under way");
     }
     if (self->out == 0) {

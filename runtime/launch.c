@@ -139,13 +139,25 @@ static void signal_supervisor(vecenv_pool *pool, int signal_number)
     }
 }
 
+/* Whether a wait for the work in hand ran out, or a reset discarded that work. */
+static bool is_overdue(const vecenv_pool *pool)
+{
+    bool any = pool->abandoned;
+    for (uint32_t i = 0; pool->links && i < pool->config.num_workers; i++) {
+        any |= pool->links[i].stale;
+    }
+    return any;
+}
+
 void shutdown_begin(vecenv_pool *pool, double grace)
 {
+    pool->is_put_back = false;
+    pool->finished = VECENV_OP_NONE;
     pool->op = VECENV_OP_SHUTDOWN;
     pool->stalled = 0;
     pool->looked_at = clock_now();
     if (supervisor_lives(pool)) {
-        notice news = {.kind = NOTICE_SHUTDOWN, .seconds = grace};
+        notice news = {.kind = NOTICE_SHUTDOWN, .seconds = grace, .is_overdue = is_overdue(pool)};
         mailbox_post(&pool->mailbox, &news, sizeof news, (vecenv_bytes){0});
         if (mailbox_out_of_memory(&pool->mailbox)) {
             shutdown(pool->mailbox.socket, SHUT_WR);

@@ -57,12 +57,11 @@ vecenv_status pool_check_usable(vecenv_pool *pool)
     return pool->broken ? pool_fail(pool, pool->broken, "%s", pool->broken_message) : VECENV_OK;
 }
 
-bool copy_sized(void *known, size_t known_size, const void *given)
+bool copy_sized(void *known, size_t known_size, size_t first_size, const void *given)
 {
     size_t size;
     memcpy(&size, given, sizeof size);
-    /* No release has had a smaller struct yet. When one grows, its old size is the floor. */
-    if (size < known_size) {
+    if (size < first_size || (size < known_size && size % sizeof size != 0)) {
         return false;
     }
     for (size_t i = known_size; i < size; i++) {
@@ -70,7 +69,7 @@ bool copy_sized(void *known, size_t known_size, const void *given)
             return false;
         }
     }
-    memcpy(known, given, known_size);
+    memcpy(known, given, size < known_size ? size : known_size);
     return true;
 }
 
@@ -92,7 +91,8 @@ static const char *config_problem(const vecenv_config *config)
         return "autoreset or on_fault is not one of its enum's values";
     }
     if (!(config->start_timeout >= 0 && config->reset_timeout >= 0 && config->step_timeout >= 0 &&
-          config->heartbeat_timeout >= 0 && config->stall_warning >= 0)) {
+          config->heartbeat_timeout >= 0 && config->idle_timeout >= 0 &&
+          config->stall_warning >= 0)) {
         return "a timeout or stall_warning must be a number of seconds, or 0 for none";
     }
     if (config->replay && !(config->replay_bytes > 0 && config->replay_seconds > 0)) {
@@ -203,11 +203,23 @@ vecenv_status pool_make_links(vecenv_pool *pool)
     return status != VECENV_OK || fill_tables(pool) ? status : pool_out_of_memory(pool);
 }
 
+/* If this fails, so does making the folder itself. */
+static void make_parents(const char *folder)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s", folder);
+    for (char *slash = path; *path && (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = '\0';
+        mkdir(path, 0777);
+    }
+}
+
 /* Both paths are made absolute, since the caller may change its folder. */
 static vecenv_status prepare_crash_dir(vecenv_pool *pool)
 {
     const vecenv_config *config = &pool->config;
     char path[PATH_MAX];
+    make_parents(config->crash_dir);
     if ((mkdir(config->crash_dir, 0777) != 0 && errno != EEXIST) ||
         snprintf(path, sizeof path, "%s/.", config->crash_dir) < 0 || access(path, W_OK) != 0 ||
         !realpath(config->crash_dir, path)) {
@@ -244,7 +256,8 @@ static vecenv_status post_settings(vecenv_pool *pool)
                               .memory_limit = config->memory_limit,
                               .memory_check = config->memory_check,
                               .pin_workers = config->pin_workers,
-                              .first_generation = pool->first_generation};
+                              .first_generation = pool->first_generation,
+                              .idle_timeout = config->idle_timeout};
     vecenv_buffer tail = {0};
     write_name(&tail, config->env ? config->env : "");
     if (pool->is_remote) {
@@ -273,7 +286,9 @@ uint32_t vecenv_auto_workers(const char *env, uint32_t num_envs)
 static vecenv_status build(vecenv_pool *pool, const vecenv_config *given)
 {
     vecenv_config *config = &pool->config;
-    if (!given || !copy_sized(config, sizeof *config, given)) {
+    *config = vecenv_default_config();
+    if (!given ||
+        !copy_sized(config, sizeof *config, offsetof(vecenv_config, idle_timeout), given)) {
         return pool_fail(pool, VECENV_E_INVALID,
                          "the config is not one that libvecenv %s knows; start from "
                          "vecenv_default_config()",
@@ -481,7 +496,7 @@ vecenv_bytes vecenv_description(const vecenv_pool *pool)
 
 vecenv_op vecenv_pending(const vecenv_pool *pool)
 {
-    return pool->op;
+    return pool->is_put_back ? pool->finished : pool->op;
 }
 
 const vecenv_result *vecenv_get_result(const vecenv_pool *pool)

@@ -200,6 +200,11 @@ struct vecenv_pool {
     char *env_name;
     vecenv_buffer recipe;
     uint32_t records_saved;
+
+    /* The request whose result is in `result`, or VECENV_OP_NONE. If its caller was interrupted
+     * before it had that, the result is put back, and the request counts as pending again. */
+    vecenv_op finished;
+    bool is_put_back;
 };
 
 /* False in a forked child. */
@@ -256,8 +261,9 @@ vecenv_status pool_needs_reset(vecenv_pool *pool, uint32_t env);
 /* Fails in a forked child, and if the supervisor's latest notices leave the pool broken. */
 vecenv_status pool_check_usable(vecenv_pool *pool);
 
-/* Copies a struct that begins with its size. False if it sets fields that this release lacks. */
-bool copy_sized(void *known, size_t known_size, const void *given);
+/* Copies a struct that begins with its size, which was `first_size` in its first release. Fields
+ * that `given` lacks keep their values. False if it sets fields that this release lacks. */
+bool copy_sized(void *known, size_t known_size, size_t first_size, const void *given);
 
 /* vecenv_create, for a pool whose first workers have this generation. */
 vecenv_status pool_create(const vecenv_config *config, uint32_t first_generation,

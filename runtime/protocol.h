@@ -165,6 +165,7 @@ typedef struct pool_settings {
     uint32_t memory_check;
     uint32_t pin_workers;
     uint32_t first_generation; /* above 0, the workers replace those of a lost server */
+    double idle_timeout;
 } pool_settings;
 
 typedef enum notice_kind {
@@ -200,6 +201,7 @@ typedef enum death_cause {
     CAUSE_MEMORY_LIMIT,
     CAUSE_RECYCLED,    /* it asked to be replaced, and closed its envs */
     CAUSE_SERVER_LOST, /* the tail says how, in place of a stack */
+    CAUSE_IDLE,        /* it used no processor time for idle_timeout */
 } death_cause;
 
 typedef struct remote_options {
@@ -240,6 +242,7 @@ typedef struct notice {
     double seconds;
     double cpu_share;
     memory_facts memory;
+    uint64_t is_overdue; /* of a shutdown: the caller has given up on the work in hand */
 } notice;
 
 /* Workers share one sparse file for their stacks, so the supervisor needs no descriptor each. */

@@ -125,7 +125,7 @@ static bool may_begin(const vecenv_pool *pool, const vecenv_request *request)
     if (pool->op == VECENV_OP_SEND) {
         return is_first_ready(request->op) || discards_flow(request);
     }
-    return pool->op == VECENV_OP_NONE ||
+    return vecenv_pending(pool) == VECENV_OP_NONE ||
            (pool->abandoned && (request->op == VECENV_OP_RESET || discards_flow(request)));
 }
 
@@ -135,15 +135,16 @@ static vecenv_status check_state(vecenv_pool *pool, const vecenv_request *reques
     if (status != VECENV_OK) {
         return status;
     }
-    if (pool->op == VECENV_OP_NONE && request->op == VECENV_OP_CALL && !pool->failed_by) {
+    if (vecenv_pending(pool) == VECENV_OP_NONE && request->op == VECENV_OP_CALL &&
+        !pool->failed_by) {
         pool->failed_by = fault_blocking_call(pool, request->mask);
     }
-    if (pool->op == VECENV_OP_NONE && pool->failed_by) {
+    if (pool->op == VECENV_OP_NONE && pool->failed_by && may_begin(pool, request)) {
         return fault_raise(pool, pool->failed_by);
     }
     if (!may_begin(pool, request)) {
         return pool_fail(pool, VECENV_E_BUSY, "cannot %s while a %s is under way",
-                         op_name(request->op), op_name(pool->op));
+                         op_name(request->op), op_name(vecenv_pending(pool)));
     }
     const uint8_t *unseen = request->op == VECENV_OP_STEP
                                 ? memchr(pool->states, ENV_UNSEEN, pool->config.num_envs)
@@ -177,6 +178,10 @@ static vecenv_status begin_for_all(vecenv_pool *pool, const vecenv_request *requ
 
 static vecenv_status begin(vecenv_pool *pool, const vecenv_request *request)
 {
+    if (pool->is_put_back) {
+        vecenv_forfeit(pool);
+    }
+    pool->finished = VECENV_OP_NONE;
     if (pool->flow.out > 0 && discards_flow(request)) {
         flow_discard(pool);
     } else if (pool->op != VECENV_OP_NONE && pool->op != VECENV_OP_SEND) {
@@ -198,8 +203,9 @@ static vecenv_status shut_down(vecenv_pool *pool, double grace)
 vecenv_status vecenv_submit(vecenv_pool *pool, const vecenv_request *request)
 {
     vecenv_request known;
-    if (!request || !copy_sized(&known, sizeof known, request) || known.op < VECENV_OP_RESET ||
-        known.op == VECENV_OP_START || known.op > VECENV_OP_ASYNC_RESET) {
+    if (!request || !copy_sized(&known, sizeof known, sizeof known, request) ||
+        known.op < VECENV_OP_RESET || known.op == VECENV_OP_START ||
+        known.op > VECENV_OP_ASYNC_RESET) {
         return pool_fail(pool, VECENV_E_INVALID,
                          "the request's size or op is not one that libvecenv %s knows",
                          VECENV_VERSION);

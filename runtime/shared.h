@@ -59,6 +59,7 @@ typedef struct shared_status {
     _Atomic uint32_t saving; /* a checkpoint, to which no deadline applies */
     _Atomic int32_t beat_thread;
     _Atomic uint64_t steps;
+    _Atomic uint32_t stack_copies; /* rises as a copy is made for the stack, and as it ends */
 } shared_status;
 
 typedef struct shared_channel {
@@ -78,6 +79,9 @@ typedef struct shared_channel {
 
     alignas(CACHE_LINE) seat_board seat;
     alignas(CACHE_LINE) worker_tally tally;
+
+    /* Set by the worker if one of its envs does. It holds for the replacements' starts too. */
+    _Atomic uint32_t forbids_replay;
 } shared_channel;
 
 enum { CHANNEL_HEAD_SIZE = 4096 };

@@ -6,11 +6,12 @@
 static const double stack_patience = 3;
 
 /* A debugger would stop at the signal, and copying the worker takes memory. */
-static bool ask_gently(const supervisor *self, seat *place)
+bool ask_gently_for_stack(supervisor *self, seat *place)
 {
+    memory_facts room = memory_headroom(&self->scope);
     char state = process_state(place->pid);
     pid_t thread = atomic_load(&status_of(self, place)->beat_thread);
-    return state != 't' && state != 'T' && place->stall.news.memory.total == 0 &&
+    return state != 't' && state != 'T' && !headroom_is_short(&room) &&
            ask_for_stack(place, thread, stall_signal(), stack_patience);
 }
 
@@ -33,7 +34,7 @@ static void begin_report(supervisor *self, seat *place)
                           later(clock_now() - own->since, 1e-3);
     memory_facts room = memory_headroom(&self->scope);
     own->news.memory = headroom_is_short(&room) ? room : (memory_facts){0};
-    own->awaits_stack = ask_gently(self, place);
+    own->awaits_stack = ask_gently_for_stack(self, place);
     if (!own->awaits_stack) {
         report(self, place);
     }

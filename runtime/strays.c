@@ -26,7 +26,8 @@ static bool has_unreaped_child(void)
 void strays_take_census(supervisor *self)
 {
     double began = clock_now();
-    if (began < self->next_census) {
+    /* What a leftover starts or orphans is a leftover too, not a daemon. */
+    if (began < self->next_census || leftovers_remain(self)) {
         return;
     }
     list_children(&self->children);
@@ -40,14 +41,9 @@ void strays_take_census(supervisor *self)
     self->next_census = began + (rest > census_period ? sooner(rest, 2) : census_period);
 }
 
-static bool is_known(const supervisor *self, pid_t pid)
+bool strays_may_end(const supervisor *self, pid_t pid)
 {
-    for (size_t i = 0; i < pid_count(&self->strays); i++) {
-        if (pid_at(&self->strays, i) == pid) {
-            return true;
-        }
-    }
-    return false;
+    return !seat_of(self, pid) && !seat_of(self, getpgid(pid));
 }
 
 void strays_end_new(supervisor *self)
@@ -55,7 +51,8 @@ void strays_end_new(supervisor *self)
     list_children(&self->children);
     for (size_t i = 0; i < pid_count(&self->children); i++) {
         pid_t pid = pid_at(&self->children, i);
-        if (!is_known(self, pid) && !seat_of(self, pid) && !seat_of(self, getpgid(pid))) {
+        if (!has_pid(&self->strays, pid) && !has_pid(&self->leftovers.pids, pid) &&
+            strays_may_end(self, pid)) {
             kill(pid, SIGKILL);
         }
     }

@@ -43,6 +43,7 @@ static void release(supervisor *self)
     vecenv_buffer_free(&self->strays);
     vecenv_buffer_free(&self->children);
     vecenv_buffer_free(&self->descendants);
+    vecenv_buffer_free(&self->leftovers.pids);
     free(self->seats);
 }
 
@@ -99,7 +100,8 @@ static void reap(supervisor *self)
             break;
         }
         seat *place = seat_of(self, info.si_pid);
-        if (place) {
+        bool is_orderly = place && leftovers_get_time(self, place, info.si_code == CLD_EXITED);
+        if (place && !is_orderly) {
             /* While the worker is a zombie, nothing else can have its group's number. */
             kill(-place->pid, SIGKILL);
         }
@@ -110,6 +112,9 @@ static void reap(supervisor *self)
         if (place) {
             record_exit(self, place, status, &usage);
             vacate(self, place);
+        }
+        if (is_orderly && !self->closing) {
+            leftovers_adopt(self, place);
         }
     }
     if (left_strays && !self->closing) {
@@ -195,7 +200,7 @@ static bool may_fill(const supervisor *self, uint32_t worker)
     const seat *place = &self->seats[worker];
     bool allowed = place->spawned > 0 ? self->replacing
                                       : worker <= self->admission.sample || self->rest_may_start;
-    return allowed && place->state == SEAT_VACANT && !self->closing;
+    return allowed && place->state == SEAT_VACANT && !self->closing && !place->awaits_leftovers;
 }
 
 /* The learner */
@@ -206,6 +211,7 @@ static void begin_closing(supervisor *self, double grace)
     self->busy_grace = grace != 0 ? grace : default_busy_grace;
     self->close_grace = grace != 0 ? grace : default_close_grace;
     for (uint32_t i = 0; grace >= 0 && i < self->settings.num_workers; i++) {
+        self->seats[i].stuck_before_closing += self->seats[i].stuck;
         self->seats[i].stuck = self->seats[i].silent = 0;
         atomic_store(&channel_of(self, &self->seats[i])->closing, SUPERVISORS_ORDER);
     }
@@ -225,6 +231,7 @@ static void read_notices(supervisor *self)
         if (news.kind == NOTICE_STARTED) {
             self->replacing = true;
         } else if (news.kind == NOTICE_SHUTDOWN) {
+            self->is_overdue = news.is_overdue;
             begin_closing(self, news.seconds);
         } else if (news.kind == NOTICE_HEALTHY && is_current) {
             place->deaths_in_a_row = 0;
@@ -241,11 +248,7 @@ static bool must_end(const supervisor *self)
         mailbox_out_of_memory(&self->mailbox)) {
         return true;
     }
-    bool any_worker = false;
-    for (uint32_t i = 0; self->closing && i < self->settings.num_workers; i++) {
-        any_worker |= seat_has_process(&self->seats[i]);
-    }
-    return self->closing && (!any_worker || self->busy_grace < 0);
+    return self->closing && self->busy_grace < 0;
 }
 
 /* The loop */
@@ -283,7 +286,8 @@ static bool run(supervisor *self, vecenv_seat *out)
     for (double last = clock_now();;) {
         read_notices(self);
         reap(self);
-        if (must_end(self)) {
+        if (must_end(self) ||
+            leftovers_tend(self, sooner(clock_now() - last, 2 * watch_period(self)))) {
             return false;
         }
         if (!self->rest_may_start && !self->closing) {

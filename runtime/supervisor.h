@@ -1,11 +1,13 @@
-/* The supervisor's state. supervisor.c starts and replaces workers, watch.c finds late and silent
- * ones, and strays.c ends what they leave behind. The rest watch their memory. */
+/* The supervisor's state. supervisor.c starts and replaces workers, watch.c and idle.c find late,
+ * silent and deadlocked ones, and strays.c and leftovers.c end what they leave behind. The rest
+ * watch their memory. */
 #ifndef RUNTIME_SUPERVISOR_H
 #define RUNTIME_SUPERVISOR_H
 
 #include <unistd.h>
 
 #include "ipc/mailbox.h"
+#include "runtime/children.h"
 #include "runtime/memory.h"
 #include "runtime/shared.h"
 
@@ -46,6 +48,23 @@ typedef struct stall {
     notice news;
 } stall;
 
+/* Totals since the worker began. */
+typedef struct idle_sample {
+    bool is_taken;
+    uint32_t stack_copies;
+    double env_thread; /* seconds of processor time */
+    resource_use
+        background; /* of its other threads, but for the heartbeat, and of its descendants */
+} idle_sample;
+
+typedef struct idleness {
+    idle_sample latest;
+    double since_sample;
+    double seconds;          /* with no sign of work */
+    resource_use background; /* within those */
+    bool awaits_stack;
+} idleness;
+
 typedef struct seat {
     seat_state state;
     pid_t pid;
@@ -66,6 +85,10 @@ typedef struct seat {
     footprint footprint;
     bool is_oom_victim;
     notice death; /* filled in as the facts become known */
+
+    idleness idleness;
+    double stuck_before_closing; /* in the operation that it is still in */
+    bool awaits_leftovers;       /* they may hold a port or a file that its replacement needs */
 } seat;
 
 enum { TREND_COUNT = 3, TREND_POINTS = 4 };
@@ -106,6 +129,15 @@ typedef struct admission {
     double grew_at;
 } admission;
 
+typedef struct leftovers {
+    vecenv_buffer pids;
+    double waited;       /* since the latest orderly exit, or since SIGTERM */
+    bool are_terminated; /* they were sent SIGTERM */
+    bool are_computing;
+    double sampled_at; /* in seconds waited */
+    double cpu_seconds;
+} leftovers;
+
 typedef struct supervisor {
     pool_settings settings;
     const vecenv_supervisor_hooks *hooks;
@@ -132,6 +164,9 @@ typedef struct supervisor {
     headroom headroom;
     oom_tally oom;
     admission admission;
+
+    bool is_overdue; /* the learner had given up on the work in hand when it closed the pool */
+    leftovers leftovers;
 } supervisor;
 
 static inline bool seat_has_process(const seat *self)
@@ -159,6 +194,16 @@ static inline seat *seat_of(const supervisor *self, pid_t pid)
     return NULL;
 }
 
+static inline bool any_seat_has_process(const supervisor *self)
+{
+    for (uint32_t i = 0; i < self->settings.num_workers; i++) {
+        if (seat_has_process(&self->seats[i])) {
+            return true;
+        }
+    }
+    return false;
+}
+
 /* supervisor.c */
 
 void tell_learner(supervisor *self, const notice *news, vecenv_bytes tail);
@@ -184,6 +229,13 @@ size_t take_stack(const supervisor *self, seat *place, char text[STACK_KEPT]);
 /* stalls.c */
 
 void watch_stall(supervisor *self, seat *place, bool may_stall);
+
+/* ask_for_stack, in a way that the env cannot notice. False if there will be no answer. */
+bool ask_gently_for_stack(supervisor *self, seat *place);
+
+/* idle.c */
+
+void watch_idleness(supervisor *self, seat *place, bool applies, double elapsed);
 
 /* footprints.c. Here and below, a double is the seconds until there is more to do. */
 
@@ -222,5 +274,20 @@ bool admission_opens(supervisor *self);
 void strays_take_census(supervisor *self);
 void strays_end_new(supervisor *self);
 void strays_end_all(supervisor *self);
+
+/* Whether a child of the supervisor is some env's, and not known to be a living worker's. */
+bool strays_may_end(const supervisor *self, pid_t pid);
+
+/* leftovers.c */
+
+/* Whether a worker that has ended did so in an orderly way. If not, its group is killed at once. */
+bool leftovers_get_time(const supervisor *self, const seat *place, bool has_exited);
+
+/* After a worker that is being recycled has closed its envs, exited and been reaped. */
+void leftovers_adopt(supervisor *self, seat *place);
+bool leftovers_remain(const supervisor *self);
+
+/* True once a pool that is closing has neither workers nor leftovers to wait for. */
+bool leftovers_tend(supervisor *self, double elapsed);
 
 #endif

@@ -28,9 +28,13 @@ double beat_period(const supervisor *self)
 double watch_period(const supervisor *self)
 {
     const pool_settings *settings = &self->settings;
-    const double limits[] = {settings->start_timeout, settings->reset_timeout,
-                             settings->step_timeout,  settings->heartbeat_timeout,
-                             settings->stall_warning, self->closing ? self->busy_grace : 0};
+    const double limits[] = {settings->start_timeout,
+                             settings->reset_timeout,
+                             settings->step_timeout,
+                             settings->heartbeat_timeout,
+                             settings->stall_warning,
+                             settings->idle_timeout,
+                             self->closing ? self->busy_grace : 0};
     double period = longest_tick;
     for (size_t i = 0; i < sizeof limits / sizeof limits[0]; i++) {
         period = within(period, limits[i], 0.1);
@@ -112,7 +116,8 @@ void condemn(supervisor *self, seat *place, death_cause cause, double seconds)
         dismiss(self, place);
         return;
     }
-    if (self->closing || (cause != CAUSE_DEADLINE && cause != CAUSE_ABANDONED)) {
+    if (self->closing ||
+        (cause != CAUSE_DEADLINE && cause != CAUSE_ABANDONED && cause != CAUSE_IDLE)) {
         kill_now(place);
         return;
     }
@@ -121,11 +126,8 @@ void condemn(supervisor *self, seat *place, death_cause cause, double seconds)
     place->state = SEAT_CONDEMNED;
 }
 
-static double deadline_of(const supervisor *self, uint32_t phase)
+static double timeout_for(const supervisor *self, uint32_t phase)
 {
-    if (self->closing) {
-        return phase == VECENV_PHASE_CLOSE ? self->close_grace : self->busy_grace;
-    }
     switch (phase) {
     case VECENV_PHASE_START:
         return self->settings.start_timeout;
@@ -136,6 +138,36 @@ static double deadline_of(const supervisor *self, uint32_t phase)
     default:
         return 0;
     }
+}
+
+static double deadline_of(const supervisor *self, const shared_status *status, uint32_t phase)
+{
+    const pool_settings *settings = &self->settings;
+    bool is_saving = atomic_load(&status->saving);
+    double own = is_saving ? 0 : timeout_for(self, phase);
+    /* One timeout says nothing of how long a healthy step or reset may take under another. */
+    bool may_borrow = is_saving || phase == VECENV_PHASE_CALL || phase == VECENV_PHASE_START;
+    if (own == 0 && may_borrow && atomic_load(&status->replaying)) {
+        return later(settings->start_timeout,
+                     later(settings->reset_timeout, settings->step_timeout));
+    }
+    return own;
+}
+
+/* Work that the caller asked for may finish, unless it is overdue. Nobody needs the end of a start
+ * or of a replay. */
+static double closing_deadline(const supervisor *self, const seat *place, uint32_t phase,
+                               double deadline)
+{
+    if (phase == VECENV_PHASE_CLOSE) {
+        return self->close_grace;
+    }
+    if (self->is_overdue || phase == VECENV_PHASE_START || phase == VECENV_PHASE_IDLE ||
+        atomic_load(&status_of(self, place)->replaying)) {
+        return self->busy_grace;
+    }
+    double left = deadline > 0 ? deadline - place->stuck_before_closing : NEVER;
+    return sooner(later(left, self->busy_grace), self->close_grace);
 }
 
 /* A debugger or a slow disk silences a healthy worker, and a new one has yet to start beating. */
@@ -158,19 +190,20 @@ void watch_seat(supervisor *self, seat *place, double elapsed)
         return;
     }
     const shared_status *status = status_of(self, place);
-    bool is_saving = atomic_load(&status->saving) && !self->closing;
     /* Pairs with port_enter. */
     uint32_t phase = atomic_load_explicit(&status->phase, memory_order_acquire);
     uint32_t activity = atomic_load_explicit(&status->activity, memory_order_relaxed);
     uint32_t beat = atomic_load_explicit(&status->beat, memory_order_relaxed);
     place->stuck = activity == place->activity ? place->stuck + elapsed : 0;
+    place->stuck_before_closing = activity == place->activity ? place->stuck_before_closing : 0;
     place->silent = beat == place->beat ? place->silent + elapsed : 0;
     place->activity = activity;
     place->beat = beat;
     channel_of(self, place)->seat.stuck = place->stuck;
     footprint_publish(self, place);
 
-    double deadline = is_saving ? 0 : deadline_of(self, phase);
+    double deadline = deadline_of(self, status, phase);
+    deadline = self->closing ? closing_deadline(self, place, phase, deadline) : deadline;
     double longest_silence = self->closing ? closing_silence : self->settings.heartbeat_timeout;
     if (deadline > 0 && place->stuck >= deadline) {
         bool is_stopped = process_state(place->pid) == 'T';
@@ -182,6 +215,11 @@ void watch_seat(supervisor *self, seat *place, double elapsed)
             condemn(self, place, CAUSE_SILENT, longest_silence);
         }
     } else {
-        watch_stall(self, place, deadline == 0 && phase != VECENV_PHASE_IDLE && !self->closing);
+        bool is_unbounded = deadline == 0 && phase != VECENV_PHASE_IDLE && !self->closing;
+        watch_idleness(self, place, is_unbounded, elapsed);
+        /* Only one request for the stack can be open. */
+        if (place->state == SEAT_RUNNING && !place->idleness.awaits_stack) {
+            watch_stall(self, place, is_unbounded);
+        }
     }
 }

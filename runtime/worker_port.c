@@ -41,6 +41,7 @@ static void die_with_supervisor(void)
  * comes. */
 static void write_stack_from_copy(const worker_port *port)
 {
+    atomic_fetch_add(&port->channel->status.stack_copies, 1);
     long copy = syscall(SYS_clone, 0, 0, 0, 0, 0);
     if (copy == 0) {
         sigset_t wanted;
@@ -54,6 +55,7 @@ static void write_stack_from_copy(const worker_port *port)
     if (copy > 0) {
         waitpid((pid_t)copy, NULL, __WALL);
     }
+    atomic_fetch_add(&port->channel->status.stack_copies, 1);
     /* The supervisor waits for something, even if there is no stack. */
     (void)!write(port->stack_file, "\n", 1);
 }
@@ -212,7 +214,8 @@ bool port_receive(worker_port *port)
     port->spinner.shares_core =
         publish_core(&port->channel->worker_core) ==
         atomic_load_explicit(&port->hall->learner_core, memory_order_relaxed);
-    return persist(port, try_receive, STREAM_WAITING);
+    /* A command that was sent just before the pool began to close is work in hand too. */
+    return persist(port, try_receive, STREAM_WAITING) || try_receive(port) == STREAM_DONE;
 }
 
 static stream_state try_flush(worker_port *port)

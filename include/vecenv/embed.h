@@ -46,9 +46,12 @@ void vecenv_set_remote_seed(vecenv_pool *pool, uint32_t seed);
 /* For a pool with servers: `gone` is lost at once, and `added` may take envs. Either may be "". */
 void vecenv_replace_server(vecenv_pool *pool, const char *gone, const char *added);
 
-/* The caller was interrupted: a reset may discard the request that is under way, and if none is,
- * the last batch counts as never delivered. That of a recv will be returned by the next. */
+/* The caller was interrupted: a reset may discard the request that is under way. If that has just
+ * finished, it is pending again, and the next wait or recv gives the same result. */
 void vecenv_abandon(vecenv_pool *pool);
+
+/* The last wait's result can never be delivered, so the envs that it moved need a reset. */
+void vecenv_forfeit(vecenv_pool *pool);
 
 /* vecenv_recv with no observations in the result. vecenv_gather then copies a leaf's rows. */
 vecenv_status vecenv_recv_in_place(vecenv_pool *pool, double timeout);

@@ -42,7 +42,7 @@ typedef enum vecenv_status {
     VECENV_E_WORKER_CRASH = 32,    /* a fatal signal of its own, or an exit */
     VECENV_E_WORKER_KILLED = 33,   /* killed from outside */
     VECENV_E_WORKER_OOM = 34,      /* the kernel's OOM killer, or memory_limit */
-    VECENV_E_WORKER_TIMEOUT = 35,  /* alive, but past a deadline */
+    VECENV_E_WORKER_TIMEOUT = 35,  /* alive, but past a deadline or idle_timeout */
     VECENV_E_WORKER_FROZEN = 36,   /* no heartbeat */
     VECENV_E_SERVER_LOST = 37,     /* a worker's server is gone, or could not be reached */
 } vecenv_status;
@@ -106,12 +106,15 @@ typedef struct vecenv_config {
 
     /* Endpoints of vecenv-server, with commas between; NULL for local workers. `env` is then one
      * that they offer, or NULL for their first. The servers' flags stand in for max_restarts, the
-     * four timeouts, stall_warning, pin_workers and the two memory fields. */
+     * four timeouts, idle_timeout, stall_warning, pin_workers and the two memory fields. */
     const char *servers;
     const char *key_file;        /* this client's secret key; NULL for no CURVE */
     const char *server_key_file; /* the servers' public key */
     double server_timeout;       /* seconds of silence after which a server is lost */
     double reconnect_timeout;    /* seconds more in which some server must take its envs */
+
+    /* Seconds for which an operation with no deadline may use no processor time; 0: no limit. */
+    double idle_timeout;
 } vecenv_config;
 
 static inline vecenv_config vecenv_default_config(void)
@@ -132,6 +135,7 @@ static inline vecenv_config vecenv_default_config(void)
     config.memory_check = true;
     config.server_timeout = 10;
     config.reconnect_timeout = 60;
+    config.idle_timeout = 600;
     return config;
 }
 
@@ -251,8 +255,8 @@ typedef struct vecenv_request {
     /* Step: one array for each action leaf, with the envs along its first axis. */
     const vecenv_value *actions;
     size_t action_count;
-    /* Shutdown: seconds for a busy env to finish, and for each env to close. 0 gives them 3 and
-     * 60; a negative grace kills the workers at once. */
+    /* Shutdown: seconds for a busy env to finish, and for each env to close. 0 gives each 60,
+     * but a busy env 3 if the last wait ran out; a negative grace kills the workers at once. */
     double grace;
     /* Send, async reset: the envs, or NULL for all. Actions and arguments follow their order. */
     const uint32_t *env_ids;

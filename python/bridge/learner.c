@@ -36,7 +36,7 @@ static bool read_settings(PyObject *settings, vecenv_config *config)
     int pin_workers;
     unsigned long long replay_bytes;
     unsigned long long memory_limit;
-    if (!PyArg_ParseTuple(settings, "zIIIIIIddddpKdyKpdIpzzzdd", &config->env, &config->num_envs,
+    if (!PyArg_ParseTuple(settings, "zIIIIIIddddpKdyKpdIpzzzddd", &config->env, &config->num_envs,
                           &config->num_workers, &config->autoreset, &config->on_fault,
                           &config->max_restarts, &config->max_concurrency, &config->start_timeout,
                           &config->reset_timeout, &config->step_timeout, &config->heartbeat_timeout,
@@ -44,7 +44,7 @@ static bool read_settings(PyObject *settings, vecenv_config *config)
                           &memory_limit, &memory_check, &config->stall_warning, &config->batch_size,
                           &pin_workers, &config->servers, &config->key_file,
                           &config->server_key_file, &config->server_timeout,
-                          &config->reconnect_timeout)) {
+                          &config->reconnect_timeout, &config->idle_timeout)) {
         return false;
     }
     config->replay = replay;

@@ -9,7 +9,7 @@
 typedef struct learner {
     vecenv_pool *pool;
     PyObject *dumps;
-    /* A bytearray of one byte, which changes with each request sent and each batch received. */
+    /* A bytearray of one byte, which changes with each request sent and each result taken. */
     PyObject *submissions;
     uint64_t batch_count; /* how many have been built */
     bool is_native;

@@ -32,16 +32,24 @@ static vecenv_status submit(learner *self, vecenv_request *request, PyObject *en
 
 static PyObject *wait_for_result(learner *self, double timeout)
 {
-    bool is_shutdown = vecenv_pending(self->pool) == VECENV_OP_SHUTDOWN;
+    vecenv_op op = vecenv_pending(self->pool);
     PyThreadState *thread = PyEval_SaveThread();
     vecenv_status status = vecenv_wait(self->pool, timeout);
     PyEval_RestoreThread(thread);
     const vecenv_result *result = vecenv_get_result(self->pool);
-    if (status != VECENV_OK || is_shutdown) {
+    if (status != VECENV_OK || op == VECENV_OP_SHUTDOWN) {
         return PyLong_FromLong(status);
     }
-    return result->rewards ? build_batch(self, result)
-                           : decode_each(result->values, vecenv_num_envs(self->pool));
+    if (op != VECENV_OP_SEND) {
+        count_submission(self);
+    }
+    PyObject *built = result->rewards ? build_batch(self, result)
+                                      : decode_each(result->values, vecenv_num_envs(self->pool));
+    /* Unlike Ctrl-C, an error such as a pickle that will not load would come again. */
+    if (!built && PyErr_ExceptionMatches(PyExc_Exception)) {
+        vecenv_forfeit(self->pool);
+    }
+    return built;
 }
 
 /* Returns a batch as a tuple, or the envs' values as a list. */

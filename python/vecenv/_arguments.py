@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import errno
 import numbers
 import operator
 import os
@@ -69,13 +70,19 @@ def size(name: str, value: Any) -> int:
 
 
 def folder(name: str, value: Any) -> bytes:
-    """Makes it. None becomes no path."""
+    """Checks that it can be made, but makes nothing. None becomes no path."""
     if value is None:
         return b""
     if not isinstance(value, (str, os.PathLike)):
         raise TypeError(f"`{name}` must be a path or None, not {value!r}.")
     path = os.path.expanduser(value)
-    os.makedirs(path, exist_ok=True)
+    nearest = os.path.abspath(path)
+    while not os.path.lexists(nearest):
+        nearest = os.path.dirname(nearest)
+    if not (path and os.path.isdir(nearest)):
+        raise NotADirectoryError(errno.ENOTDIR, f"Not a directory, as `{name}` must be", path)
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise PermissionError(errno.EACCES, f"Not writable, as `{name}` must be", nearest)
     return os.fsencode(path)
 
 

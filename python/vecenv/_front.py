@@ -12,6 +12,7 @@ from vecenv._dialects import OWN, Dialect
 from vecenv._errors import FaultError
 from vecenv._launch import check_factories
 from vecenv._pickling import unpack_traits
+from vecenv._pool import Pool
 from vecenv._stats import Stats
 from vecenv._vector_env import AsyncVectorEnv
 
@@ -75,6 +76,10 @@ class Front:
         self._envs = AsyncVectorEnv(factories, **options, **fixed)
         # A batched Box is four times the size of a batch, and the front has its own spaces.
         del self._envs.observation_space
+
+    @property
+    def _pool(self) -> Pool:
+        return self._envs._pool
 
     def _spaces(self, name: str) -> list[Any]:
         """Each env's. Equal pickles give one object."""

@@ -48,6 +48,18 @@ def portable(metadata: dict[str, Any], dumps: Callable[[Any], Any]) -> dict[str,
     return kept
 
 
+def _forbids_replay(env: Any) -> bool:
+    """Whether it or a layer within it sets `vecenv_replay = False`. No `__getattr__` is run."""
+    seen = set()
+    while env is not None and id(env) not in seen:
+        seen.add(id(env))
+        own = getattr(env, "__dict__", {})
+        if not own.get("vecenv_replay", getattr(type(env), "vecenv_replay", True)):
+            return True
+        env = own.get("env")
+    return False
+
+
 class EnvHost:
     """`env` counts from 0 within the worker."""
 
@@ -136,7 +148,8 @@ class EnvHost:
             None if self._action.is_one_leaf else self._join_actions,
             self._trials,
             _random_streams.regions() if self._plan.replay else [],
-            [(own.forbids_replay, own.saves_every_reset) for own in self._recoveries],
+            [(own.forbids_replay, own.saves_every_reset) for own in self._recoveries]
+            or [(_forbids_replay(env), False) for env in self._envs],
         )
 
     def _name(self, env: int) -> str:

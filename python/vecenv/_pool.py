@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import multiprocessing
 import os
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, TypeVar, cast
 
 from gymnasium import error as gym_error
 
@@ -18,6 +18,8 @@ from vecenv._bridge import Op, Status
 from vecenv._faults import Fault, FaultLog, log_event
 from vecenv._pickling import dumps_for_worker, rebuild_error
 from vecenv._progress import StartProgress
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 # Signal handlers and other threads get their turn between slices of a wait.
 _SLICE = 0.05
@@ -68,6 +70,7 @@ class Settings(NamedTuple):
     server_key_file: str | None = None
     server_timeout: float = 0
     reconnect_timeout: float = 0
+    idle_timeout: float = 0
 
 
 class _Lifetime:
@@ -280,19 +283,28 @@ class Pool:
         )
 
     def abandon(self, unless_still: int | None = None) -> None:
-        """The caller will not see the result. Given the value that `submissions` had before its
-        call, this does nothing unless that call sent a request or received a batch."""
+        """The caller did not get the result, so it is left for another wait, or for a reset to
+        discard. Given the value that `submissions` had before its call, this does nothing unless
+        that call sent a request or took a result."""
         if self.submissions[0] != unless_still:
             self._is_waiting = False
             with self._lock:
                 _bridge.abandon(self.handle)
 
-    @contextlib.contextmanager
-    def whole_call(self) -> Iterator[None]:
-        """Around a submission and its wait, which Ctrl-C may come between."""
-        before = self.submissions[0]
+
+def interruptible(method: _Method) -> _Method:
+    """For a method that waits for `self._pool`: wherever Ctrl-C ends it, no result is lost.
+
+    A context manager would not do, since Ctrl-C can also land in its `__exit__`.
+    """
+
+    @functools.wraps(method)
+    def guarded(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        before = self._pool.submissions[0]
         try:
-            yield
+            return method(self, *args, **kwargs)
         except BaseException:
-            self.abandon(unless_still=before)
+            self._pool.abandon(unless_still=before)
             raise
+
+    return cast(_Method, guarded)

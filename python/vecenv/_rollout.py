@@ -123,6 +123,8 @@ class Rollout:
             for leaf in layout.leaves
         ]
         folder = _arguments.folder("directory", directory)
+        if folder:
+            os.makedirs(folder, exist_ok=True)
         *self._columns, self.skip = self._reserve(Path(os.fsdecode(folder)) if folder else None)
         self.skip.fill(True)
         self._columns_of = self._group(self._columns)

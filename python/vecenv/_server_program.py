@@ -9,7 +9,14 @@ from typing import Any, NoReturn
 from vecenv import _arguments, _bridge, _placement
 from vecenv._flags import flag_for
 
-_SECONDS = ("start_timeout", "reset_timeout", "step_timeout", "heartbeat_timeout", "stall_warning")
+_SECONDS = (
+    "start_timeout",
+    "reset_timeout",
+    "step_timeout",
+    "idle_timeout",
+    "heartbeat_timeout",
+    "stall_warning",
+)
 
 
 def command() -> list[str]:

@@ -22,7 +22,7 @@ from vecenv._device import Device
 from vecenv._dlpack import to_host
 from vecenv._errors import FaultError
 from vecenv._infos import add_env_ids, add_faults
-from vecenv._pool import Pool, Settings
+from vecenv._pool import Pool, Settings, interruptible
 from vecenv._stats import Stats, stats_from
 
 Infos = dict[str, Any]
@@ -49,6 +49,8 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         step_timeout: Seconds for one env's step, before its worker is killed.
         reset_timeout: The same for a reset.
         start_timeout: The same for building an env.
+        idle_timeout: Seconds for which an operation with no deadline may use no processor time,
+            before it counts as a deadlock and its worker is killed.
         heartbeat_timeout: Seconds that a worker may be frozen.
         stall_warning: Seconds before an operation with no deadline is logged, with its stack.
         memory_limit: What a worker and its children may hold: bytes, or a size such as "2GiB".
@@ -89,6 +91,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         step_timeout: float | None = None,
         reset_timeout: float | None = None,
         start_timeout: float | None = None,
+        idle_timeout: float | None = 600,
         heartbeat_timeout: float | None = 60,
         stall_warning: float | None = 30,
         memory_limit: int | str | None = None,
@@ -133,6 +136,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
             start_timeout=_arguments.seconds("start_timeout", start_timeout),
             reset_timeout=_arguments.seconds("reset_timeout", reset_timeout),
             step_timeout=_arguments.seconds("step_timeout", step_timeout),
+            idle_timeout=_arguments.seconds("idle_timeout", idle_timeout),
             heartbeat_timeout=_arguments.seconds("heartbeat_timeout", heartbeat_timeout),
             replay=_arguments.flag("replay", replay),
             replay_bytes=_arguments.size("replay_bytes", replay_bytes),
@@ -229,11 +233,11 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
     def _state(self) -> AsyncState:  # type: ignore[override,misc,unused-ignore]
         return AsyncState(self._pool.pending() or "default")
 
+    @interruptible
     def reset(self, *, seed: Any = None, options: Infos | None = None) -> tuple[Any, Infos]:
         """Resets the envs: all, or those in `options["reset_mask"]`."""
-        with self._pool.whole_call():
-            self.reset_async(seed=seed, options=options)
-            return self.reset_wait()
+        self.reset_async(seed=seed, options=options)
+        return self.reset_wait()
 
     def reset_async(self, seed: Any = None, options: Infos | None = None) -> None:
         """Starts a reset. It discards a call whose wait timed out or was interrupted."""
@@ -246,9 +250,8 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         mask = _arguments.reset_mask(options["reset_mask"], self.num_envs)
         rest = {key: value for key, value in options.items() if key != "reset_mask"}
         self._pool.submit(Op.RESET, seeds, options=rest, mask=mask)
-        # Gymnasium takes the mask out of the caller's dict, and its wrappers look there afterwards.
-        del options["reset_mask"]
 
+    @interruptible
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, Infos]:
         """Waits for the reset. After a timeout it is still pending."""
         observations, _, _, _, infos = self._deliver(self._wait_for("reset", timeout))
@@ -260,7 +263,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
             self._require_room()
             self.send(actions, env_ids)
             return self.recv()
-        # Pool.whole_call, written out because a context manager would cost a microsecond a step.
+        # `interruptible`, written out to spare each step a call.
         before = self._pool.submissions[0]
         try:
             if type(self).step_async is _step_async and type(self).step_wait is _step_wait:
@@ -289,6 +292,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         if columns is None or not self._pool.submit_step(columns):
             self._pool.submit(Op.STEP, self._actions.rows(actions, self.num_envs))
 
+    @interruptible
     def step_wait(self, timeout: float | None = None) -> Step:
         """Waits for the step. After a timeout it is still pending."""
         return self._deliver(self._wait_for("step", timeout))
@@ -369,24 +373,26 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
             add_faults(infos, faults, len(rewards))
         return observations, rewards, terminated, truncated, infos
 
+    @interruptible
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Calls a method of every env, or reads an attribute, once any that were sent are done."""
         self._pool.finish_sends()
-        with self._pool.whole_call():
-            self.call_async(name, *args, **kwargs)
-            return self.call_wait()
+        self.call_async(name, *args, **kwargs)
+        return self.call_wait()
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         """Starts a call. No env that was sent may still be at work."""
         self._pool.finish_sends(timeout=0)
         self._pool.submit(Op.CALL, [[list(args), kwargs]], name)
 
+    @interruptible
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """Waits for the call. After a timeout it is still pending."""
         values = self._wait_for("call", timeout)
         self._pool.update_faults()
         return tuple(values)
 
+    @interruptible
     def call_each(
         self,
         name: str,
@@ -396,9 +402,8 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         """Like `call`, but env i gets `*args_list[i]` and `**kwargs_list[i]`."""
         arguments = _arguments.call_arguments(args_list, kwargs_list, self.num_envs)
         self._pool.finish_sends()
-        with self._pool.whole_call():
-            self._pool.submit(Op.CALL, arguments, name)
-            return self.call_wait()
+        self._pool.submit(Op.CALL, arguments, name)
+        return self.call_wait()
 
     def render(self) -> tuple[Any, ...]:
         """Each env's frame."""
@@ -408,6 +413,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         """Each env's attribute."""
         return self.call(name)
 
+    @interruptible
     def set_attr(self, name: str, values: Any) -> None:
         """Sets an attribute, from a list or tuple with a value for each env, or one for all.
 
@@ -419,9 +425,8 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         else:
             each = [values]
         self._pool.finish_sends()
-        with self._pool.whole_call():
-            self._pool.submit(Op.SET_ATTR, each, name)
-            self.call_wait()
+        self._pool.submit(Op.SET_ATTR, each, name)
+        self.call_wait()
 
     def _wait_for(self, name: str, timeout: float | None) -> Any:
         self._assert_is_running()
@@ -440,7 +445,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
 
         Args:
             timeout: Seconds for a busy env to finish, and for each env to close. By default they
-                get 3 and 60.
+                get 60 each, but a busy env gets 3 if a wait for it timed out or was interrupted.
             terminate: Kill the workers without closing the envs.
         """
         grace = _arguments.closing_grace(timeout, terminate)

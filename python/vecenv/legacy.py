@@ -16,6 +16,7 @@ from vecenv import _arguments, _bridge, _front
 from vecenv._bridge import Op
 from vecenv._dialects import EvaluatedOldGymEnv, OldGymEnv
 from vecenv._install import installed
+from vecenv._pool import interruptible
 
 __all__ = ["AsyncVectorEnv"]
 
@@ -144,34 +145,36 @@ class AsyncVectorEnv(_front.Front, _Base):  # type: ignore[misc]
         each = _arguments.seeds(seeds, range(self.num_envs)) or [None] * self.num_envs
         self.call_each("seed", [(seed,) for seed in each])
 
+    @interruptible
     def reset(self) -> Any:
         """Resets every env, and returns the observations."""
-        with self._envs._pool.whole_call():
-            self.reset_async()
-            return self.reset_wait()
+        self.reset_async()
+        return self.reset_wait()
 
     def reset_async(self) -> None:
         """Starts a reset."""
         with _gyms_errors():
             self._envs.reset_async()
 
+    @interruptible
     def reset_wait(self, timeout: float | None = None) -> Any:
         """Waits for the reset. After a timeout it is still pending."""
         with _gyms_errors():
             self._envs.reset_wait(timeout)
         return self.observations
 
+    @interruptible
     def step(self, actions: Any) -> Step:
         """Returns the observations, the rewards, the dones, and a tuple of each env's info."""
-        with self._envs._pool.whole_call():
-            self.step_async(actions)
-            return self.step_wait()
+        self.step_async(actions)
+        return self.step_wait()
 
     def step_async(self, actions: Any) -> None:
         """Starts a step."""
         with _gyms_errors():
             self._envs.step_async(actions)
 
+    @interruptible
     def step_wait(self, timeout: float | None = None) -> Step:
         """Waits for the step. After a timeout it is still pending."""
         with _gyms_errors():
@@ -186,22 +189,24 @@ class AsyncVectorEnv(_front.Front, _Base):  # type: ignore[misc]
         own_infos = _front.with_faults(own_infos, infos)
         return self.observations, rewards, terminated | truncated, tuple(own_infos)
 
+    @interruptible
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Calls a method of every env, or reads an attribute."""
-        with self._envs._pool.whole_call():
-            self.call_async(name, *args, **kwargs)
-            return self.call_wait()
+        self.call_async(name, *args, **kwargs)
+        return self.call_wait()
 
     def call_async(self, name: str, *args: Any, **kwargs: Any) -> None:
         """Starts a call."""
         with _gyms_errors():
             self._envs.call_async(_marked(name), *args, **kwargs)
 
+    @interruptible
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """Waits for the call. After a timeout it is still pending."""
         with _gyms_errors():
             return self._envs.call_wait(timeout)
 
+    @interruptible
     def call_each(
         self,
         name: str,
@@ -211,8 +216,8 @@ class AsyncVectorEnv(_front.Front, _Base):  # type: ignore[misc]
     ) -> tuple[Any, ...]:
         """Like `call`, but env i gets `*args_list[i]` and `**kwargs_list[i]`."""
         arguments = _arguments.call_arguments(args_list, kwargs_list, self.num_envs)
-        with _gyms_errors(), self._envs._pool.whole_call():
-            self._envs._pool.submit(Op.CALL, arguments, _marked(name))
+        with _gyms_errors():
+            self._pool.submit(Op.CALL, arguments, _marked(name))
             return self.call_wait(timeout)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from vecenv import _front
 from vecenv._bridge import Op
 from vecenv._dialects import StableBaselinesEnv
 from vecenv._install import installed
+from vecenv._pool import interruptible
 
 try:
     from stable_baselines3.common.vec_env.base_vec_env import VecEnv
@@ -66,14 +67,15 @@ class SubprocVecEnv(_front.Front, VecEnv):  # type: ignore[misc,unused-ignore]
     @property
     def waiting(self) -> bool:
         """Whether a step is under way."""
-        return not self.closed and self._envs._pool.pending() == "step"
+        return not self.closed and self._pool.pending() == "step"
 
+    @interruptible
     def reset(self) -> Any:
         """Resets every env, with the seeds and options that were set since the last reset."""
         pairs = zip(self._seeds, self._options)
         seeds = [(seed, options) if options else seed for seed, options in pairs]
         if self.waiting:
-            self._envs._pool.abandon()
+            self._pool.abandon()
         observations, infos = self._envs.reset(seed=seeds)
         self.reset_infos: Any = tuple(_front.reset_infos(infos, self.num_envs))
         self._reset_seeds()
@@ -84,6 +86,7 @@ class SubprocVecEnv(_front.Front, VecEnv):  # type: ignore[misc,unused-ignore]
         """Starts a step."""
         self._envs.step_async(actions)
 
+    @interruptible
     def step_wait(self) -> Step:
         """Returns the observations, the rewards, the dones, and each env's info."""
         observations, rewards, terminated, truncated, infos = self._envs.step_wait()
@@ -140,6 +143,7 @@ class SubprocVecEnv(_front.Front, VecEnv):  # type: ignore[misc,unused-ignore]
         wanted = (wrapper_class.__module__, wrapper_class.__name__)
         return [wanted in names for names in self._ask(Op.CALL, "wrappers:", indices)]
 
+    @interruptible
     def _ask(self, op: Op, name: str, indices: Any, argument: Any = None) -> list[Any]:
         """An env that is named twice is asked twice."""
         everyone = range(self.num_envs)
@@ -148,10 +152,9 @@ class SubprocVecEnv(_front.Front, VecEnv):  # type: ignore[misc,unused-ignore]
         answers: list[Any] = [None] * len(waiting)
         while waiting:
             places = {env: place for place, env in reversed(waiting.items())}
-            with self._envs._pool.whole_call():
-                mask = bytes(env in places for env in everyone)
-                self._envs._pool.submit(op, [argument], name, mask=mask)
-                values = self._envs.call_wait()
+            mask = bytes(env in places for env in everyone)
+            self._pool.submit(op, [argument], name, mask=mask)
+            values = self._envs.call_wait()
             for env, place in places.items():
                 answers[place] = values[env]
                 del waiting[place]

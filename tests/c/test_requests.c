@@ -2,6 +2,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "runtime/pool.h"
 #include "tests/c/support.h"
 
 TestSuite(requests, .timeout = TIME_LIMIT);
@@ -174,6 +175,21 @@ Test(requests, a_bad_config_is_refused_with_its_cause)
     expect_refusal(config, VECENV_E_SUPERVISOR_LOST, "before the workers had started");
     config.env = NULL;
     expect_refusal(config, VECENV_E_INVALID, "no env");
+}
+
+Test(requests, a_config_from_the_first_release_gets_the_default_idle_timeout)
+{
+    vecenv_config config = synthetic(1, 1, "");
+    config.size = offsetof(vecenv_config, idle_timeout);
+    config.idle_timeout = -1;
+    vecenv_pool *pool;
+    EXPECT_OK(pool, vecenv_open(&config, &pool));
+    cr_assert_eq(pool->config.idle_timeout, 600);
+    vecenv_close(pool);
+    config.size -= sizeof(double);
+    expect_refusal(config, VECENV_E_INVALID, "not one that");
+    config.size = sizeof config;
+    expect_refusal(config, VECENV_E_INVALID, "timeout");
 }
 
 Test(requests, a_config_from_a_newer_header_works_unless_it_uses_what_is_new)

@@ -158,8 +158,7 @@ def test_a_bad_option_changes_nothing(options, message):
 def test_installing_starts_nothing_and_fixes_crash_dir():
     here = Path.cwd()
     vecenv.install(crash_dir="crashes", batch_size=5000, context="spawn")
-    assert not psutil.Process().children()
-    (here / "crashes").rmdir()
+    assert not psutil.Process().children() and not os.listdir()
     os.mkdir("elsewhere")
     os.chdir("elsewhere")
     gymnasium.vector.AsyncVectorEnv(COUNTERS, batch_size=None, context="fork").close()

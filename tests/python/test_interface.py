@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -9,7 +10,8 @@ import pytest
 from gymnasium import spaces
 
 import vecenv
-from support import ZEROS, Counter, Fixed
+from support import ZEROS, Counter, Fixed, in_a_fork
+from versions import HAS_MODES
 
 
 def test_it_is_gymnasiums_class_with_none_of_its_code(make):
@@ -38,6 +40,7 @@ def test_it_is_gymnasiums_class_with_none_of_its_code(make):
         ({"restart_on": "OSError"}, TypeError, "restart_on"),
         ({"max_restarts": -1}, ValueError, "max_restarts"),
         ({"step_timeout": 0}, ValueError, "step_timeout"),
+        ({"idle_timeout": 0}, ValueError, "idle_timeout"),
         ({"heartbeat_timeout": float("nan")}, ValueError, "heartbeat_timeout"),
         ({"worker_env": ["A=1"]}, TypeError, "worker_env"),
         ({"worker_env": {"A=": "1"}}, ValueError, "worker_env"),
@@ -76,15 +79,57 @@ def test_seeds_and_options(make):
     assert envs.get_attr("options") == ({"x": 2}, {"level": 1}) * 2
 
 
+def test_a_reset_mask_stays_in_the_callers_options(make):
+    envs = make(Counter)
+    envs.reset()
+    mask = np.array([True, False, False, False])
+    options = {"reset_mask": mask, "level": 1}
+    for _ in range(2):
+        envs.reset(options=options)
+    assert list(options) == ["reset_mask", "level"] and options["reset_mask"] is mask
+    assert envs.get_attr("resets") == (3, 1, 1, 1)
+
+
+@pytest.mark.skipif(not HAS_MODES, reason="its wrappers know no reset_mask")
+def test_gymnasiums_episode_statistics_follow_a_masked_reset(make):
+    factories = [lambda length=length: Counter(length) for length in (2, 3, 3, 3)]
+    envs = gymnasium.wrappers.vector.RecordEpisodeStatistics(
+        make(factories, autoreset_mode="Disabled")
+    )
+    envs.reset()
+    envs.step(ZEROS)
+    envs.reset(options={"reset_mask": envs.step(ZEROS)[2]})
+    assert envs.step(ZEROS)[4]["episode"]["l"].tolist() == [0, 3, 3, 3]
+
+
+@pytest.mark.parametrize(
+    "refused",
+    [{"stall_warning": -1}, {"restart_on": "OSError"}, {"context": "thread"}, {"gpus": "all"}],
+    ids=str,
+)
+@in_a_fork
+def test_refused_options_make_no_crash_dir(refused):
+    for use in (vecenv.install, lambda **options: vecenv.AsyncVectorEnv([Counter], **options)):
+        with pytest.raises((TypeError, ValueError)):
+            use(crash_dir="runs/crashes", **refused)
+    assert os.listdir() == []
+
+
+def test_crash_dir_is_made_only_for_a_pool_that_starts(make):
+    with pytest.raises(ValueError, match="needs replay"):
+        make(Counter, crash_dir="runs/crashes", replay=False)
+    assert os.listdir() == []
+    make(Counter, crash_dir="runs/crashes")
+    assert os.path.isdir("runs/crashes")
+    Path("file").touch()
+    with pytest.raises(NotADirectoryError, match="crash_dir"):
+        vecenv.install(crash_dir="file/crashes")
+
+
 @pytest.mark.parametrize(("num_workers", "sizes"), [(None, [1] * 5), (2, [3, 2]), (9, [1] * 5)])
 def test_packing(make, num_workers, sizes):
     pids = make(Counter, 5, num_workers=num_workers).worker_pids
     assert [pids.count(pid) for pid in dict.fromkeys(pids)] == sizes
-
-
-def test_make_vec_packs_one_worker_a_core(closing):
-    envs = closing(vecenv.make_vec("CartPole-v1", 64))
-    assert len(set(envs.worker_pids)) == envs.num_workers == min(64, len(os.sched_getaffinity(0)))
 
 
 def test_make_vec_keeps_its_options_apart_from_the_envs(closing):

@@ -1,0 +1,132 @@
+/* The processes that envs leave running after an orderly close, such as a video's encoder.
+ *
+ * They get time to end, then SIGTERM, then SIGKILL. All are the supervisor's children, since it
+ * adopted them, so no other process can have their pids until it has reaped them.
+ */
+#include <signal.h>
+
+#include "ipc/clock.h"
+#include "runtime/children.h"
+#include "runtime/supervisor.h"
+
+/* In seconds. Waiting goes on past the first while they compute, but not past the second. */
+static const double shortest_wait = 3;
+static const double longest_wait = 10;
+static const double wait_after_sigterm = 2;
+static const double sample_period = 1;
+static const double computing_share = 0.1;
+
+bool leftovers_remain(const supervisor *self)
+{
+    return pid_count(&self->leftovers.pids) > 0;
+}
+
+bool leftovers_get_time(const supervisor *self, const seat *place, bool has_exited)
+{
+    if (!self->closing) {
+        return has_exited && place->state == SEAT_LEAVING;
+    }
+    /* Once its envs are closed, Python waits for its children as it exits, and may be killed so. */
+    return has_exited || atomic_load(&status_of(self, place)->phase) == VECENV_PHASE_IDLE;
+}
+
+/* `group` is that of a worker that has just ended, or 0. An env's daemon that is in no worker's
+ * group could be anyone's, so it stays until the pool closes. True if any is new. */
+static bool gather(supervisor *self, pid_t group, bool takes_daemons)
+{
+    leftovers *own = &self->leftovers;
+    vecenv_buffer found = {0};
+    bool has_new = false;
+    list_children(&self->children);
+    for (size_t i = 0; i < pid_count(&self->children); i++) {
+        pid_t pid = pid_at(&self->children, i);
+        if (strays_may_end(self, pid) &&
+            (takes_daemons || getpgid(pid) == group || has_pid(&own->pids, pid) ||
+             !has_pid(&self->strays, pid))) {
+            has_new |= !has_pid(&own->pids, pid);
+            buffer_append(&found, &pid, sizeof pid);
+        }
+    }
+    vecenv_buffer_free(&own->pids);
+    own->pids = found;
+    return has_new;
+}
+
+void leftovers_adopt(supervisor *self, seat *place)
+{
+    place->awaits_leftovers = gather(self, place->pid, false);
+    if (place->awaits_leftovers) {
+        self->leftovers = (leftovers){.pids = self->leftovers.pids};
+    }
+}
+
+static void signal_all(supervisor *self, int signal_number)
+{
+    const vecenv_buffer *pids = &self->leftovers.pids;
+    for (size_t i = 0; i < pid_count(pids); i++) {
+        list_descendants(pid_at(pids, i), &self->descendants);
+        kill(pid_at(pids, i), signal_number);
+        for (size_t k = 0; k < pid_count(&self->descendants); k++) {
+            kill(pid_at(&self->descendants, k), signal_number);
+        }
+    }
+}
+
+static void sample(supervisor *self)
+{
+    leftovers *own = &self->leftovers;
+    resource_use total = {0};
+    for (size_t i = 0; i < pid_count(&own->pids); i++) {
+        add_family_use(&total, pid_at(&own->pids, i), &self->descendants);
+    }
+    /* A total that has fallen means that one has ended, and another may have been waiting for it.
+     */
+    double used = total.cpu_seconds - own->cpu_seconds;
+    own->are_computing = used < 0 || used > computing_share * sample_period;
+    own->cpu_seconds = total.cpu_seconds;
+    own->sampled_at = own->waited;
+}
+
+static void escalate(supervisor *self, double elapsed)
+{
+    leftovers *own = &self->leftovers;
+    own->waited += elapsed;
+    if (own->are_terminated) {
+        if (own->waited >= sooner(wait_after_sigterm, self->close_grace)) {
+            signal_all(self, SIGKILL);
+            buffer_clear(&own->pids);
+        }
+        return;
+    }
+    if (own->waited >= own->sampled_at + sample_period) {
+        sample(self);
+    }
+    if (own->waited >=
+        sooner(own->are_computing ? longest_wait : shortest_wait, self->close_grace)) {
+        signal_all(self, SIGTERM);
+        signal_all(self, SIGCONT);
+        own->are_terminated = true;
+        own->waited = 0;
+    }
+}
+
+bool leftovers_tend(supervisor *self, double elapsed)
+{
+    leftovers *own = &self->leftovers;
+    /* While the pool closes, an env that is still at work may need a process that another began. */
+    if (self->closing && any_seat_has_process(self)) {
+        *own = (leftovers){.pids = own->pids};
+        return false;
+    }
+    if (self->closing || leftovers_remain(self)) {
+        gather(self, 0, self->closing);
+        escalate(self, elapsed);
+    }
+    if (leftovers_remain(self)) {
+        return false;
+    }
+    for (uint32_t i = 0; i < self->settings.num_workers; i++) {
+        self->seats[i].awaits_leftovers = false;
+    }
+    return self->closing;
+}
