@@ -60,6 +60,7 @@ typedef struct shared_status {
     _Atomic uint32_t saving; /* a checkpoint, to which no deadline applies */
     _Atomic int32_t beat_thread;
     _Atomic uint64_t steps;
+    _Atomic uint32_t stack_copies; /* rises as a copy is made for the stack, and as it ends */
 } shared_status;
 
 enum { MOST_OFFSETS = 16 };
@@ -97,6 +98,9 @@ typedef struct shared_channel {
     /* A worker leaves these to its replacement. */
     alignas(CACHE_LINE) file_offsets offsets[2]; /* the last two positions */
     name_list kept;                              /* paths that the learner has yet to hear of */
+
+    /* Set by the worker if one of its envs does. It holds for the replacements' starts too. */
+    _Atomic uint32_t forbids_replay;
 } shared_channel;
 
 enum { CHANNEL_HEAD_SIZE = 8192 };

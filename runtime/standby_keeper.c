@@ -60,7 +60,7 @@ pid_t keeper_wake(seat *place)
     return pid;
 }
 
-seat *keeper_seat_of(const supervisor *self, pid_t pid)
+static seat *seat_of_standby(const supervisor *self, pid_t pid)
 {
     for (uint32_t i = 0; i < self->settings.num_workers; i++) {
         if (self->seats[i].standby.pid == pid) {
@@ -70,9 +70,14 @@ seat *keeper_seat_of(const supervisor *self, pid_t pid)
     return NULL;
 }
 
+bool keeper_holds(const supervisor *self, pid_t pid)
+{
+    return seat_of_standby(self, pid) || has_pid(&self->keeper.dying, pid);
+}
+
 bool keeper_take_death(supervisor *self, pid_t pid)
 {
-    seat *place = keeper_seat_of(self, pid);
+    seat *place = seat_of_standby(self, pid);
     if (place) {
         oom_excuse(self);
         keeper_drop(self, place);

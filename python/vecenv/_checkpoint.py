@@ -46,13 +46,6 @@ class Checkpoints:
 
         # Only the layers, since the check for a shared generator counts references.
         known = {node.id: known[node.id] for node in self._baseline.layers.values()}
-        choices = [
-            vars(layer).get("vecenv_replay", getattr(type(layer), "vecenv_replay", None))
-            for _, layer in known.values()
-        ]
-        choices = [choice for choice in choices if choice is not None]
-        self.replay = all(choices) if choices else None
-
         self._completeness = own = Completeness(self._baseline, known)
         self.unknown_layers = [node.kind.__name__ for node in own.unknown]
         self.is_declared = not own.unknown

@@ -56,6 +56,18 @@ def portable(metadata: dict[str, Any], dumps: Callable[[Any], Any]) -> dict[str,
     return kept
 
 
+def _replay_choice(env: Any) -> bool | None:
+    """What it and the layers within it say in `vecenv_replay`. No `__getattr__` is run."""
+    seen, choices = set(), []
+    while env is not None and id(env) not in seen:
+        seen.add(id(env))
+        own = getattr(env, "__dict__", {})
+        choices.append(own.get("vecenv_replay", getattr(type(env), "vecenv_replay", None)))
+        env = own.get("env")
+    choices = [choice for choice in choices if choice is not None]
+    return all(choices) if choices else None
+
+
 class EnvHost:
     """`env` counts from 0 within the worker."""
 
@@ -139,14 +151,17 @@ class EnvHost:
             None if self._observation.is_one_leaf else self._split_observation,
             None if self._action.is_one_leaf else self._join_actions,
             _random_streams.regions() if self._plan.replay else [],
-            [
-                (
-                    True if own.replay is None and own.is_builtin else own.replay,
-                    own.saves_every_reset,
-                )
-                for own in self._checkpoints
-            ],
+            [self._wishes(env) for env in range(len(self._envs))],
         )
+
+    def _wishes(self, env: int) -> tuple[bool | None, bool]:
+        """Whether it may be replayed, if that is known, and whether to save it at every reset."""
+        choice = _replay_choice(self._envs[env])
+        if not self._checkpoints:
+            return choice, False
+        own = self._checkpoints[env]
+        # The built-in envs do nothing outside their process.
+        return True if choice is None and own.is_builtin else choice, own.saves_every_reset
 
     def _name(self, env: int) -> str:
         return f"env {self._plan.first_env + self._seat.first_env + env}"
