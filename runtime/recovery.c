@@ -104,6 +104,9 @@ static void judge_death(vecenv_pool *pool, worker_link *link, const notice *deat
         uint32_t env = link->first_env + i;
         env_history *history = &pool->histories[env];
         bool is_bystander = has_culprit && i != (uint32_t)death->env;
+        if (is_bystander && event == ON_BYSTANDER) {
+            continue;
+        }
         history->trust = trust_after(history->trust, is_bystander ? ON_BYSTANDER : event);
         history->new_steps = 0;
         if (history->trust != CUT && !needs_rebuilding(history->trust)) {

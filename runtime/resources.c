@@ -94,11 +94,6 @@ bool list_shared_ranges(vecenv_buffer *out)
     return !out->failed;
 }
 
-bool inheritance_take(inheritance *self)
-{
-    return list_descriptors(getpid(), &self->descriptors) && list_shared_ranges(&self->ranges);
-}
-
 bool inherits_descriptor(const inheritance *self, const descriptor *own)
 {
     FOR_EACH (const descriptor, old, &self->descriptors) {

@@ -62,7 +62,6 @@ typedef struct inheritance {
     vecenv_buffer ranges;
 } inheritance;
 
-bool inheritance_take(inheritance *self);
 bool inherits_descriptor(const inheritance *self, const descriptor *own);
 bool inherits_range(const inheritance *self, const shared_range *range);
 

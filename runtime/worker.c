@@ -30,7 +30,12 @@ vecenv_worker *vecenv_worker_attach(const vecenv_seat *seat)
 {
     static vecenv_worker *worker;
     worker = new_worker(seat->env_count);
-    return port_attach(&worker->port, seat) && inheritance_take(&worker->inherited) ? worker : NULL;
+    /* In this order, the worker's part of the segment is not among the mappings, and its file for
+     * stacks is among the descriptors. */
+    bool is_attached = list_shared_ranges(&worker->inherited.ranges) &&
+                       port_attach(&worker->port, seat) &&
+                       list_descriptors(getpid(), &worker->inherited.descriptors);
+    return is_attached ? worker : NULL;
 }
 
 vecenv_worker *vecenv_worker_alone(const vecenv_seat *seat)

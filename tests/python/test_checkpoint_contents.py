@@ -24,6 +24,7 @@ from checkpointed import Card, Color, Handle, Holder, assigning, is_plain_for_th
 from support import assert_identical
 from vecenv import _data_form
 from vecenv._checkpoint import Checkpoints
+from vecenv._host import _replay_choice
 from vecenv._dialects import EvaluatedOldGymEnv
 
 
@@ -442,7 +443,7 @@ def test_an_adapter_for_another_api_is_no_layer_of_its_own():
 def test_any_layer_may_forbid_replay_or_ask_for_it(outer, inner, expected):
     env = gymnasium.Wrapper(type("Inner", (Holder,), {"vecenv_replay": inner})())
     env.vecenv_replay = outer
-    assert Checkpoints(env, pickles=True).replay is expected
+    assert _replay_choice(env) is expected
 
 
 class Lazy(Holder):
