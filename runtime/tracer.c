@@ -48,7 +48,7 @@ static task *task_of(tracer *self, pid_t thread)
         buffer_append(&self->tasks, &(task){.id = thread}, sizeof(task));
     }
     if (self->tasks.failed || self->files.failed || self->outside.failed) {
-        tracer_stop(self, "could not be guarded, for lack of memory");
+        tracer_give_up(self);
     }
     return find_task(self, thread);
 }
@@ -92,7 +92,7 @@ void task_pretend(task *own, int64_t result)
     own->result = result;
 }
 
-static _Noreturn void abandon(tracer *self)
+void tracer_give_up(tracer *self)
 {
     files_finish(self, true);
     _exit(0);
@@ -106,7 +106,7 @@ void tracer_stop(tracer *self, const char *deed, ...)
     va_end(arguments);
     atomic_store(&self->channel->status.exit_cause, CAUSE_UNSAFE_REPLAY);
     kill(self->worker, SIGKILL);
-    abandon(self);
+    tracer_give_up(self);
 }
 
 /* Returns a thread that has stopped, or 0 if none has and `waits` is false. */
@@ -119,7 +119,7 @@ static pid_t next_stop(tracer *self, bool waits, int *status)
         int flags = WEXITED | WSTOPPED | WNOWAIT | __WALL | (waits ? 0 : WNOHANG);
         if (waitid(P_ALL, 0, &info, flags) != 0 ||
             (info.si_pid == self->worker && info.si_code != CLD_TRAPPED)) {
-            abandon(self);
+            tracer_give_up(self);
         }
         if (info.si_pid == 0) {
             return 0;
@@ -128,7 +128,7 @@ static pid_t next_stop(tracer *self, bool waits, int *status)
             return info.si_pid;
         }
         if (info.si_pid == self->worker) {
-            abandon(self);
+            tracer_give_up(self);
         }
         forget_task(self, info.si_pid);
     }

@@ -41,7 +41,10 @@ typedef struct tracer {
 /* Waits for a byte on the socket, attaches, and answers with an errno. */
 _Noreturn void tracer_run(tracer *self, int socket);
 
-/* Kills the worker. `deed` ends the sentence "On replay, the env ...". */
+/* Tidies up and exits, which kills all that is traced. */
+_Noreturn void tracer_give_up(tracer *self);
+
+/* Likewise, with a reason. `deed` ends the sentence "It was stopped before it ...". */
 __attribute__((format(printf, 2, 3))) _Noreturn void tracer_stop(tracer *self, const char *deed,
                                                                  ...);
 bool tracer_follows(const tracer *self, pid_t thread);

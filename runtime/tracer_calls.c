@@ -83,6 +83,13 @@ static void talk(tracer *self, const task *own, int number)
     }
 }
 
+/* Whether it is fresh or stale makes no difference to a result. Also gives its path. */
+static bool is_cache(const task *own, int number, char path[PATH_MAX])
+{
+    descriptor_path(own->id, number, path, PATH_MAX);
+    return strstr(path, "/__pycache__/") || strstr(path, "/mesa_shader_cache");
+}
+
 /* Reading and writing */
 
 static int64_t total_size(const task *own)
@@ -145,8 +152,7 @@ static void read_bytes(tracer *self, const task *own, int number)
         stop_over(self, own, number, "read back what it had since written to");
     }
     char path[PATH_MAX];
-    descriptor_path(own->id, number, path, sizeof path);
-    if (!strstr(path, "/__pycache__/")) {
+    if (!is_cache(own, number, path)) {
         names_add(&self->page->changed, path);
     }
 }
@@ -169,7 +175,9 @@ static void map(tracer *self, const task *own)
     guard_page *page = self->page;
     int flags = number_at(own, 3);
     int number = number_at(own, 4);
-    if ((flags & MAP_ANONYMOUS) || target_of(self, own, number, &file) != TARGET_FILE) {
+    char path[PATH_MAX];
+    if ((flags & MAP_ANONYMOUS) || target_of(self, own, number, &file) != TARGET_FILE ||
+        is_cache(own, number, path)) {
         return;
     }
     if (!(flags & MAP_SHARED) || !(number_at(own, 2) & PROT_WRITE)) {

@@ -61,7 +61,7 @@ static char *copy_of(tracer *self, const char *text)
 {
     char *copy = strdup(text);
     if (!copy) {
-        tracer_stop(self, "could not be guarded, for lack of memory");
+        tracer_give_up(self);
     }
     return copy;
 }
@@ -84,7 +84,7 @@ static own_file *add(tracer *self, const char *path, bool is_private)
                           !self->is_replaying || is_private || is_in_scratch_space(self, path)};
     buffer_append(&self->files, &added, sizeof added);
     if (self->files.failed) {
-        tracer_stop(self, "could not be guarded, for lack of memory");
+        tracer_give_up(self);
     }
     return (own_file *)(self->files.data + self->files.size) - 1;
 }
@@ -167,13 +167,13 @@ static own_file *keep(tracer *self, task *own, const char *path, const struct st
 
 /* The calls */
 
-static void open_shadow(tracer *self, task *own, const char *shadow, int path_at, int flags_at,
+static void open_shadow(tracer *self, task *own, const own_file *entry, int path_at, int flags_at,
                         int flags)
 {
     system_call call = own->call;
-    call.arguments[path_at] = tracee_lend_string(own->id, &call, shadow);
+    call.arguments[path_at] = tracee_lend_string(own->id, &call, entry->shadow);
     if (!call.arguments[path_at]) {
-        tracer_stop(self, "could not be kept from writing to its files");
+        tracer_stop(self, "wrote over %s", entry->path);
     }
     if (flags_at >= 0) {
         call.arguments[flags_at] = (uint64_t)flags;
@@ -189,7 +189,7 @@ void files_open(tracer *self, task *own, const char *path, int path_at, int flag
     own_file *entry = find_path(self, path);
     struct stat file;
     if (entry && entry->shadow) {
-        open_shadow(self, own, entry->shadow, path_at, flags_at, flags);
+        open_shadow(self, own, entry, path_at, flags_at, flags);
     } else if (!(flags & (O_CREAT | O_TRUNC))) {
         return;
     } else if (stat(path, &file) != 0) {
@@ -210,7 +210,7 @@ void files_open(tracer *self, task *own, const char *path, int path_at, int flag
         give_shadow(self, entry);
         close(open(entry->shadow, O_WRONLY | O_CREAT, file.st_mode & ALLPERMS));
         expect(self, own, entry);
-        open_shadow(self, own, entry->shadow, path_at, flags_at, flags & ~O_EXCL);
+        open_shadow(self, own, entry, path_at, flags_at, flags & ~O_EXCL);
     }
 }
 

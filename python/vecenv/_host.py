@@ -45,9 +45,9 @@ def flush_streams() -> None:
             stream.flush()
 
 
-def portable(metadata: dict[str, Any], dumps: Callable[[Any], Any]) -> dict[str, Any]:
+def portable(metadata: dict[str, Any] | None, dumps: Callable[[Any], Any]) -> dict[str, Any]:
     kept = {}
-    for key, value in metadata.items():
+    for key, value in (metadata or {}).items():
         try:
             dumps(value)
             kept[key] = value
