@@ -46,6 +46,7 @@ test-python: venv ## run the Python tests; PYTEST holds arguments for pytest
 include tests/fuzz/fuzz.mk
 include tests/oom/oom.mk
 include tests/packaging/packaging.mk
+include tests/zoo/zoo.mk
 include tests/gpu/gpu.mk
 include bench/bench.mk
 
