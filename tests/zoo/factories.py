@@ -64,6 +64,8 @@ def robosuite():
     from robosuite.wrappers import GymWrapper
 
     options = {"has_offscreen_renderer": False, "use_camera_obs": False, "reward_shaping": True}
+    # Otherwise each reset builds the simulator again, which takes a hundred steps' time.
+    options["hard_reset"] = False
     # The wrapper's `reset` seeds only NumPy's global generator, which places nothing.
     env = GymWrapper(robosuite.make("Lift", robots="Panda", seed=1, **options))
     # It is None, and a vector env needs a dict.

@@ -17,7 +17,6 @@ class Row:
     # Whether every fault must be exact. These runs are short enough to be repeated from their first
     # command, so that holds for an env that cannot be forked, too.
     exact: bool = True
-    can_be_packed: bool = True
     films: bool = False
 
 

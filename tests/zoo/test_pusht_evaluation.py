@@ -1,6 +1,7 @@
 """The main job: an evaluation whose workers are killed while their videos are open."""
 
 import contextlib
+import functools
 import itertools
 import random
 from pathlib import Path
@@ -56,6 +57,11 @@ def evaluate(folder, seed, buffered, num_workers, kills):
             return rewards, [videos.get(path) for path in paths], envs.faults, at_open_video
 
 
+@functools.cache
+def twin_of(seed, buffered):
+    return evaluate("twin", seed, buffered, None, {})[:2]
+
+
 @pytest.mark.parametrize("num_workers", [None, 2], ids=["alone", "packed"])
 @pytest.mark.parametrize("buffered", [True, False], ids=["buffered", "flushed"])
 def test_kills_change_no_score_and_no_video(seed, buffered, num_workers):
@@ -65,7 +71,7 @@ def test_kills_change_no_score_and_no_video(seed, buffered, num_workers):
         early |= plan_kills(generator, 1, range(first, first + FILE_IS_OPEN), range(NUM_ENVS))
         late |= plan_kills(generator, 3, range(first + FILE_IS_OPEN, first + STEPS), FILMED)
 
-    twin_rewards, twin_videos, _, _ = evaluate("twin", seed, buffered, None, {})
+    twin_rewards, twin_videos = twin_of(seed, buffered)
     rewards, videos, faults, at_open_video = evaluate(
         "killed", seed, buffered, num_workers, early | late
     )

@@ -19,7 +19,7 @@ ALONE = [case(row) for row in ROWS]
 LAYOUTS = [
     case(row, is_packed, suffix="-packed" if is_packed else "")
     for row in ROWS
-    for is_packed in ([False, True] if row.can_be_packed else [False])
+    for is_packed in (False, True)
 ]
 
 

@@ -13,7 +13,9 @@ class Video:
         # x264 and the muxer hold back dozens of frames, unless both are told not to.
         self.container = av.open(str(path), "w", options={} if buffered else {"flush_packets": "1"})
         self.stream = self.container.add_stream("h264", rate=10)
-        self.stream.options = {"crf": "22", **({} if buffered else {"tune": "zerolatency"})}
+        tuning = {} if buffered else {"tune": "zerolatency"}
+        # Unless it is cpu-independent, x264 may encode the same frames differently in each run.
+        self.stream.options = {"crf": "22", "x264-params": "cpu-independent=1", **tuning}
         self.stream.pix_fmt = "yuv420p"
         self.stream.codec_context.thread_count = 1
 

@@ -1,4 +1,4 @@
-# Real envs from their packages, killed beside undisturbed twins.
+# Real envs from their packages, killed beside undisturbed twins. The pins need Python 3.11.
 
 .PHONY: test-zoo test-zoo-light test-zoo-heavy zoo-light-venv zoo-heavy-venv
 
