@@ -32,6 +32,7 @@ typedef struct past_env {
 typedef struct replay {
     vecenv_worker *worker;
     replay_plan plan;
+    struct timespec since;
     past_unit *units;
     past_env *envs;
     uint8_t *tasks;
@@ -376,15 +377,16 @@ static bool all_matched(const replay *self)
     return all;
 }
 
-static struct timespec time_of_first_command(const replay *self)
+static struct timespec time_of_first_command(const vecenv_worker *worker, const replay_plan *plan)
 {
-    if (self->plan.source == SOURCE_STANDBY) {
-        return self->worker->standby.taken_at;
+    if (plan->source == SOURCE_STANDBY) {
+        return worker->standby.taken_at;
     }
+    /* The clock of files' times, which lags, and so makes up for the past's time on its way. */
     struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
+    clock_gettime(CLOCK_REALTIME_COARSE, &now);
     return clock_timespec((double)now.tv_sec + 1e-9 * (double)now.tv_nsec -
-                          1e-6 * (double)self->plan.age);
+                          1e-6 * (double)plan->age);
 }
 
 /* Without the guard, only units that are known to be harmless may run. */
@@ -396,7 +398,7 @@ static void enter_guard(replay *self)
         return;
     }
     worker_begin_guard(worker);
-    if (own->page && guard_enter_replay(own, &worker->inherited, time_of_first_command(self))) {
+    if (own->page && guard_enter_replay(own, &worker->inherited, self->since)) {
         bool all_allowed = true;
         for (uint32_t i = 0; i < worker->unit_count; i++) {
             all_allowed &= worker->units[i].is_allowed || !self->units[i].is_wanted;
@@ -489,6 +491,7 @@ static replay new_replay(vecenv_worker *worker, vecenv_bytes *past)
     bool has_plan;
     require(plan_take(past, &self.plan, &has_plan), EXIT_CORRUPT);
     self.plan.end = has_plan || worker->port.seat.restarts == 0 ? self.plan.end : UINT64_MAX;
+    self.since = time_of_first_command(worker, &self.plan);
     self.knows_generators = self.plan.source == SOURCE_STANDBY;
     return self;
 }

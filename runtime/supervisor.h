@@ -183,7 +183,6 @@ typedef struct supervisor {
     admission admission;
     keeper keeper;
 
-
     bool is_overdue; /* the learner had given up on the work in hand when it closed the pool */
     leftovers leftovers;
 } supervisor;

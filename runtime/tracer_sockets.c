@@ -21,6 +21,17 @@ static const char *column(const char *line, int index)
     return line;
 }
 
+/* A forked worker holds the learner's listening sockets too. */
+static bool is_inherited(const tracer *self, file_id socket)
+{
+    FOR_EACH (const descriptor, old, &self->open_at_start) {
+        if (S_ISSOCK(old->type) && old->id.inode == socket.inode) {
+            return true;
+        }
+    }
+    return false;
+}
+
 /* Looks in a table of /proc/net for sockets whose address, in one column, ends in `wanted`. */
 static owner owner_in(const tracer *self, const char *table, int address_at, const char *wanted,
                       int inode_at)
@@ -35,7 +46,8 @@ static owner owner_in(const tracer *self, const char *table, int address_at, con
         file_id id = {.inode = strtoull(column(line, inode_at), NULL, 10)};
         if (id.inode && size >= strlen(wanted) &&
             strncmp(address + size - strlen(wanted), wanted, strlen(wanted)) == 0) {
-            found = tracer_sees_open(self, id) ? OWNER_TRACED : OWNER_OTHER;
+            found =
+                !is_inherited(self, id) && tracer_sees_open(self, id) ? OWNER_TRACED : OWNER_OTHER;
         }
     }
     if (rows) {
