@@ -25,6 +25,14 @@ class ContenderError(Exception):
     """A contender cannot go on. The others can."""
 
 
+def summed_pss(pids: list[int]) -> int:
+    total = 0
+    for pid in pids:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += psutil.Process(pid).memory_full_info().pss
+    return total
+
+
 class Entrant:
     def __init__(self, contender: Contender, settings: Settings, peers: Path | None) -> None:
         self.contender = contender
@@ -57,16 +65,13 @@ class Entrant:
         return float(self.ask("start", self.contender.driver, task, self.settings))
 
     def take_turn(self, warm_up: float, seconds: float) -> dict[str, Any]:
-        return dict(self.ask("take_turn", self._pids(), warm_up, seconds))
+        return dict(self.ask("take_turn", self._lasting_pids(), warm_up, seconds))
 
     def idle_cores(self, seconds: float) -> float:
-        return float(self.ask("idle_cores", self._pids(), seconds))
+        return float(self.ask("idle_cores", self._lasting_pids(), seconds))
 
     def pss_bytes(self) -> int:
-        try:
-            return sum(psutil.Process(pid).memory_full_info().pss for pid in self._pids())
-        except psutil.NoSuchProcess as error:
-            raise ContenderError(f"process {error.pid} has ended") from error
+        return summed_pss(self._pids())
 
     def ask(self, request: str, *arguments: Any, patience: float = PATIENCE_SECONDS) -> Any:
         deadline = time.monotonic() + patience
@@ -109,6 +114,14 @@ class Entrant:
         if self._process.poll() is None:
             self._tree[1:] = self._tree[0].children(recursive=True)
         return [process.pid for process in self._tree]
+
+    def _lasting_pids(self) -> list[int]:
+        """Less vecenv's standbys, which sleep, and may end in the middle of a turn."""
+        lasting = []
+        for pid in self._pids():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                lasting += [pid] * (psutil.Process(pid).name() != "vecenv-standby")
+        return lasting
 
     def _signal_peer(self, number: int) -> None:
         """Some peers spin while they wait, which would take CPU from another's turn."""

@@ -1,10 +1,11 @@
-"""What replay costs a healthy run, and how long a kill holds one up."""
+"""What being ready to recover costs a healthy run, and how long a kill holds one up."""
 
 from __future__ import annotations
 
 import argparse
 import itertools
 import logging
+import multiprocessing
 import os
 import random
 import signal
@@ -12,9 +13,14 @@ import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+import gymnasium
+import psutil
+
 import vecenv
+from entrant import summed_pss
 
 # The env, how many, and num_workers.
 Workload = tuple[str, int, Any]
@@ -27,8 +33,10 @@ JOURNALLED: tuple[Workload, ...] = (
     ("native/CartPole-v1", 4096, "auto"),
 )
 KILLED = (JOURNALLED[0], ("CartPole-v1", 8, "auto"), JOURNALLED[1], JOURNALLED[-1])
-TURN_SECONDS = 0.05
-TURNS = 15
+WEIGHED = (("CartPole-v1", 64), ("HalfCheetah-v5", 32))
+TURN_SECONDS = 0.2
+TURNS = 10
+WEIGHINGS = 8
 KILLS = 20
 
 
@@ -52,18 +60,17 @@ class Stepper:
             steps += 1
         return steps / elapsed
 
-    def take_turn(self) -> float:
-        # The first half refills the caches, and spends the checkpoints that a pause has earned.
-        self.speed(TURN_SECONDS)
-        return self.speed(TURN_SECONDS)
-
 
 def journal_cost(workload: Workload, replay_first: bool) -> float:
-    """Two pools take short turns, since the machine's drift is far larger than the cost."""
+    """Two pools take short turns, since the machine's drift is far larger than the cost.
+
+    Standbys and checkpoints are paced by the wall clock, so a pool also pays for those that fell due
+    in the other's turn.
+    """
     pools = {replay: Stepper(workload, replay) for replay in (replay_first, not replay_first)}
     for pool in pools.values():
         pool.speed(0.5)
-    turns = [{key: pool.take_turn() for key, pool in pools.items()} for _ in range(TURNS)]
+    turns = [{key: pool.speed(TURN_SECONDS) for key, pool in pools.items()} for _ in range(TURNS)]
     for pool in pools.values():
         pool.envs.close()
     return 100 * (sum(turn[False] for turn in turns) / sum(turn[True] for turn in turns) - 1)
@@ -84,10 +91,35 @@ def recovery_times(workload: Workload) -> list[float]:
         while "fault" not in (infos := pool.step()[4]):
             pass
         times.append(1000 * (time.perf_counter() - began))
-        if infos["fault"][env].recovery != "replayed":
-            raise SystemExit(f"not replayed: {infos['fault'][env]}")
+        if not infos["fault"][env].exact:
+            raise SystemExit(f"not exact: {infos['fault'][env]}")
     pool.envs.close()
     return times
+
+
+def most_pss(env_id: str, num_envs: int, replay: bool | None) -> int:
+    """Of this process's whole tree while it steps. With `replay` None, the class is Gymnasium's."""
+    factories = [lambda: gymnasium.make(env_id)] * num_envs
+    envs: Any = (
+        gymnasium.vector.AsyncVectorEnv(factories, context="fork")
+        if replay is None
+        else vecenv.AsyncVectorEnv(factories, context="fork", replay=replay)
+    )
+    envs.reset(seed=0)
+    weights = []
+    for _ in range(WEIGHINGS):
+        until = time.monotonic() + 1
+        while time.monotonic() < until:
+            envs.step(envs.action_space.sample())
+        tree = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        weights.append(summed_pss([process.pid for process in tree]))
+    envs.close()
+    return max(weights)
+
+
+def weigh_alone(env_id: str, num_envs: int, replay: bool | None) -> int:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(most_pss, env_id, num_envs, replay).result()
 
 
 def title(workload: Workload) -> str:
@@ -95,21 +127,39 @@ def title(workload: Workload) -> str:
     return f"  {env_id} x {num_envs}, {'packed' if num_workers else 'a process each'}".ljust(44)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
-    rounds = parser.parse_args().rounds
-    logging.getLogger("vecenv").setLevel(logging.ERROR)
+def print_costs(rounds: int) -> None:
     print(f"\n{'Cost of replay=True':44}{'median':>8}{'least':>8}{'most':>8}")
     for workload in JOURNALLED:
         costs = [journal_cost(workload, index % 2 == 0) for index in range(rounds)]
         figures = (statistics.median(costs), min(costs), max(costs))
         print(title(workload) + "".join(f"{cost:7.1f}%" for cost in figures), flush=True)
+
+
+def print_times(_: int) -> None:
     print(f"\n{'From SIGKILL to a good batch, in ms':44}{'median':>8}{'least':>8}{'most':>8}")
     for workload in KILLED:
         times = recovery_times(workload)
         figures = (statistics.median(times), min(times), max(times))
         print(title(workload) + "".join(f"{ms:8.0f}" for ms in figures), flush=True)
+
+
+def print_memory(_: int) -> None:
+    print(f"\n{'PSS of the whole tree':44}{'Gymnasium':>10}{'default':>9}{'replay=False':>14}")
+    for env_id, num_envs in WEIGHED:
+        theirs, *ours = (weigh_alone(env_id, num_envs, replay) for replay in (None, True, False))
+        figures = f"{theirs / 2**20:6.0f} MiB{ours[0] / theirs:9.2f}{ours[1] / theirs:14.2f}"
+        print(title((env_id, num_envs, None)) + figures, flush=True)
+
+
+def main() -> None:
+    tables = {"cost": print_costs, "time": print_times, "memory": print_memory}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--only", choices=tables)
+    arguments = parser.parse_args()
+    logging.getLogger("vecenv").setLevel(logging.ERROR)
+    for name in [arguments.only] if arguments.only else tables:
+        tables[name](arguments.rounds)
 
 
 if __name__ == "__main__":

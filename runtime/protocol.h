@@ -93,6 +93,7 @@ typedef enum loss {
     LOSS_OUTCOME,
     LOSS_RAISED,
     LOSS_FOREIGN, /* by its server, which could not unseal the checkpoints */
+    LOSS_UNGUARDED,
     /* Known to the learner */
     LOSS_UNWANTED, /* replay is off, or faults are raised */
     LOSS_FORBIDDEN,
@@ -104,8 +105,6 @@ typedef enum loss {
     LOSS_UNSENDABLE,
     LOSS_UNSAFE, /* the guard stopped its replay */
     LOSS_BAD_RESTORE,
-    /* Found by the replacement too */
-    LOSS_UNGUARDED,
 } loss;
 
 /* Text that explains it may follow. */

@@ -435,7 +435,7 @@ static void take_findings(vecenv_pool *pool, worker_link *link, vecenv_bytes not
         } else if (note.part == NOTE_VERDICT) {
             memcpy(&found, bytes_take(&note.value, sizeof found), sizeof found);
             outcome->steps_compared += found.steps;
-            if (found.loss > LOSS_FOREIGN && found.loss != LOSS_UNGUARDED) {
+            if (found.loss > LOSS_UNGUARDED) {
                 found.loss = LOSS_OBSERVATION;
             }
             if (found.loss != LOSS_NONE) {

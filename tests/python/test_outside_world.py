@@ -220,7 +220,7 @@ class Recorder(Levels):
     def reset(self, **kwargs):
         self.close()
         self.episodes += 1
-        self.sound = wave.open(f"{self.episodes}.wav", "wb")
+        self.sound = wave.open(f"{self.episodes}.wav", "wb")  # noqa: SIM115
         self.sound.setparams((1, 1, 8000, 0, "NONE", ""))
         return super().reset(**kwargs)
 

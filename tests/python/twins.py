@@ -1,4 +1,4 @@
-"""A pool that is killed beside one that is left alone, and ways to choose a replacement's source."""
+"""A pool that is killed beside one that is left alone, and how to choose a replacement's source."""
 
 import os
 import threading
