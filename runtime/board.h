@@ -44,6 +44,7 @@ typedef struct seat_board {
     int32_t pid; /* 0 while it has none */
     uint32_t starts;
     uint32_t is_given_up;
+    uint32_t is_retrying; /* the last start was a failed attempt, and the next takes its place */
     double stuck;
     uint64_t inherited;
     double settled_at; /* as in a footprint */

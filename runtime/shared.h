@@ -167,9 +167,11 @@ static inline void board_take_notice(mapping control, uint32_t num_workers, cons
     seat_board *seat = &channel_at(control, news->worker, num_workers)->seat;
     fault_board *faults = &((shared_hall *)control.base)->faults;
     if (news->kind == NOTICE_SPAWNED) {
-        *seat = (seat_board){.pid = news->pid, .starts = seat->starts + 1};
+        *seat = (seat_board){.pid = news->pid, .starts = seat->starts + !seat->is_retrying};
     } else if (news->kind == NOTICE_DIED) {
-        *seat = (seat_board){.starts = seat->starts, .is_given_up = news->gave_up};
+        *seat = (seat_board){.starts = seat->starts,
+                             .is_given_up = news->gave_up,
+                             .is_retrying = is_failed_attempt(news->cause)};
     }
     if (news->kind == NOTICE_DIED && news->cause != CAUSE_RECYCLED &&
         !is_failed_attempt(news->cause)) {
