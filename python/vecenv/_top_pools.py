@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,13 +49,25 @@ def _command(pid: int) -> list[str] | None:
     return None
 
 
-def _holders() -> dict[int, _Process]:
+def _own_processes(names: Container[str]) -> dict[int, _Process]:
     found = {}
     for entry in os.scandir("/proc"):
         with contextlib.suppress(OSError):
             is_own = entry.name.isdigit() and entry.stat().st_uid == os.geteuid()
-            if is_own and (process := _process(int(entry.name))) and process.name in _HOLDERS:
+            if is_own and (process := _process(int(entry.name))) and process.name in names:
                 found[int(entry.name)] = process
+    return found
+
+
+def standbys_beside(worker: int) -> list[int]:
+    """Those of the worker's pool, which has one supervisor for the parent of them all."""
+    sibling = _process(worker)
+    standbys = _own_processes(["vecenv-standby"]).items()
+    return [pid for pid, own in standbys if sibling and own.parent == sibling.parent]
+
+
+def _holders() -> dict[int, _Process]:
+    found = _own_processes(_HOLDERS)
     # For a moment, a new worker has its supervisor's name and descriptors.
     return {pid: own for pid, own in found.items() if own.parent not in found}
 

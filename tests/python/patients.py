@@ -7,12 +7,13 @@ import random
 import threading
 import time
 from pathlib import Path
+from typing import ClassVar
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from support import leak_a_mib, segfault
+from support import leak_a_mib, segfault, start_thread
 
 
 class Clean(gymnasium.Env):
@@ -85,6 +86,41 @@ class HidingForAnEpisode(Clean):
         return level
 
 
+class Threaded(Clean):
+    def __init__(self):
+        super().__init__()
+        start_thread()
+
+
+class ThreadedAndComplete(Threaded):
+    vecenv_complete = True
+
+
+class ThreadedAndHiding(HidingForAnEpisode, Threaded):
+    pass
+
+
+class ClaimingTooMuch(Threaded):
+    """Its next level is in the class, which no checkpoint holds."""
+
+    vecenv_complete = True
+    levels: ClassVar = {}
+
+    def at_reset(self):
+        level = getattr(self, "next_level", 0)
+        self.next_level = self.levels[id(self)] = self.levels.get(id(self), 0) + 1
+        return level
+
+
+class ThreadedLate(Clean):
+    """Its first standby is taken before there is a thread."""
+
+    def at_step(self, action):
+        if self.lifetime_steps == 1:
+            start_thread()
+        return 0
+
+
 class OptingOut(Clean):
     vecenv_replay = False
 
@@ -116,7 +152,9 @@ class Exclusive(Clean):
         fcntl.flock(os.open("lock", os.O_CREAT), fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
-class Erratic(Clean):
+class Erratic(Threaded):
+    """A standby might have no step to replay."""
+
     def at_step(self, action):
         return random.SystemRandom().random()
 

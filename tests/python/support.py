@@ -1,5 +1,6 @@
 """Envs that do what a test tells them to, and strict comparisons."""
 
+import contextlib
 import ctypes
 import inspect
 import multiprocessing
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from pathlib import Path
 
@@ -18,6 +20,8 @@ from gymnasium import spaces
 
 ROOT = Path(__file__).resolve().parents[2]
 ZEROS = np.zeros(4, np.int64)
+SOURCES = ("standby", "repeat", "checkpoint")
+SMALL_JOURNAL = 1 << 20
 
 
 def wait_until(condition, seconds=60):
@@ -42,6 +46,64 @@ def kill_worker(envs, env, number=9):
     fault = wait_until(lambda: envs.faults[before:])[0]
     wait_until(lambda: envs.faults and " Restarting." not in str(fault))
     return fault
+
+
+def named(name, processes):
+    """Those of the processes that have the name and are still alive."""
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [process] * (process.name() == name and not is_gone(process.pid))
+    return found
+
+
+def standbys_of(supervisor):
+    return named("vecenv-standby", supervisor.children())
+
+
+def start_thread():
+    """A worker with another thread has no standby."""
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+
+
+def threaded(factory):
+    return lambda: start_thread() or factory()
+
+
+def outgrow_journal(envs):
+    """A small journal then no longer reaches the factories, and the next reset is saved."""
+    envs.call("metadata", bytes(SMALL_JOURNAL))
+
+
+def make_from(source, make, factory, num_envs=4, **options):
+    """A pool whose replacements come from that source, once it has been reset."""
+    factories = factory if isinstance(factory, list) else [factory] * num_envs
+    if source != "standby":
+        factories = list(map(threaded, factories))
+    if source != "checkpoint":
+        return make(factories, **options)
+    envs = make(factories, replay_bytes=SMALL_JOURNAL, **options)
+    outgrow_journal(envs)
+    return envs
+
+
+class Dial:
+    """A number that all processes share, even with a replay, whose writes have no effect. It is
+    kept in a file's time, which the guard lets through."""
+
+    def __init__(self, name):
+        self.path = os.path.abspath(name)
+        Path(self.path).touch()
+        self.set(0)
+
+    def get(self):
+        return int(os.stat(self.path).st_mtime)
+
+    def set(self, number):
+        os.utime(self.path, (number, number))
+
+    def add(self, amount=1):
+        self.set(self.get() + amount)
 
 
 def leak_a_mib(kept=[]):  # noqa: B006

@@ -1,8 +1,13 @@
 """`vecenv doctor ENV`, on envs whose complaints are known."""
 
+import ctypes
+import errno
 import json
 import os
+import platform
+import re
 import signal
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -11,11 +16,12 @@ import pytest
 
 import vecenv
 from support import is_gone, wait_until
-from vecenv._doctor import _command, _examination, _leaks, _runs
+from vecenv._doctor import _command, _examination, _leaks
 from vecenv._doctor._sizing import Footprint, Search, Trial
 
 MIB = 1 << 20
 COMPARISONS = ("determinism", "packing", "replay")
+DEATHS = ("replay", "standby", "long_run", "recycling")
 
 
 @pytest.fixture
@@ -23,9 +29,6 @@ def examine(capfd, closing, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
 
     def examine(env, *flags, code=0):
-        # Only hidden state needs the wait for a checkpoint.
-        if not env.startswith("Hiding"):
-            monkeypatch.setattr(_runs, "_LONGEST_PAUSE", 0)
         name = env if "-v" in env else f"patients:{env}"
         assert _command.main([name, "--json", "--seconds", "0.5", *flags]) == code
         return json.loads(capfd.readouterr().out)
@@ -60,7 +63,10 @@ def test_a_clean_env_passes(examine, env):
     found = report["env"]
     assert 0 < found["step"]["p50_seconds"] <= found["step"]["p99_seconds"]
     assert found["reset"]["mean_seconds"] > 0 and found["memory"]["other_worker_bytes"] > 0
-    assert found["replay"]["recovery"] == "replayed"
+    assert found["replay"]["recovery"] == "replayed" and found["long_run"]["is_exact"]
+    # The pair's class has not declared its checkpoints complete.
+    assert found["recycling"]["is_exact"] == (env != "MASKED_PAIR")
+    assert found["standby"]["obstacle"] is None and report["machine"]["ptrace"]["is_allowed"]
     assert report["recommendation"]["num_envs"] >= report["recommendation"]["num_workers"] >= 1
 
 
@@ -121,16 +127,60 @@ def test_warming_up_and_one_leap_are_no_leak(held, status):
         ("HidingForAnEpisode", "replayed", "against an undisturbed run"),
     ],
 )
-def test_state_that_replay_cannot_see(examine, env, recovery, words):
+def test_hidden_state_is_lost_only_by_recycling(examine, env, recovery, words):
     report = examine(env)
-    assert statuses(report, *COMPARISONS) == ["ok", "ok", "problem"]
-    replay = report["env"]["replay"]
-    assert replay["recovery"] == recovery and words in replay["summary"]
-    assert "vecenv_save" in replay["advice"]
+    assert statuses(report, *DEATHS) == ["ok", "ok", "ok", "warning"]
+    assert report["env"]["long_run"]["source"] == "standby"
+    recycling = report["env"]["recycling"]
+    assert recycling["recovery"] == recovery and words in recycling["summary"]
+    assert recycling["lost_state"] == [f"{env}.levels"] and "vecenv_save" in recycling["advice"]
+
+
+@pytest.mark.parametrize(
+    "env, status, advice",
+    [
+        ("Threaded", "warning", "vecenv_complete = True"),
+        ("ThreadedLate", "warning", "vecenv_complete = True"),
+        ("ThreadedAndHiding", "problem", "vecenv_complete = True"),
+        ("ClaimingTooMuch", "problem", "that is not true"),
+        ("ThreadedAndComplete", "ok", ""),
+    ],
+)
+def test_a_long_run_without_a_standby(examine, env, status, advice):
+    found = examine(env)["env"]
+    assert re.fullmatch(r"it runs \d other threads?", found["standby"]["obstacle"])
+    late = found["long_run"]
+    assert (late["status"], late["source"]) == (status, "checkpoint")
+    assert advice in (late["advice"] or "")
+    assert late["is_exact"] == found["recycling"]["is_exact"] == (status == "ok")
+    assert found["replay"]["is_exact"] or env == "ClaimingTooMuch"
+
+
+def refuse_ptrace():
+    """As a container's seccomp profile may."""
+    number = {"x86_64": 101, "aarch64": 117}[platform.machine()]
+    load_number, skip_unless, give, fail, allow = 0x20, 0x15, 0x06, 0x50000, 0x7FFF0000
+    rules = [(load_number, 0, 0, 0), (skip_unless, 0, 1, number)]
+    rules += [(give, 0, 0, fail | errno.EPERM), (give, 0, 0, allow)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+    prctl, no_new_privileges, set_seccomp, as_filter = ctypes.CDLL(None).prctl, 38, 22, 2
+    assert prctl(no_new_privileges, 1, 0, 0, 0) == 0
+    assert prctl(set_seccomp, as_filter, struct.pack("HP", len(rules), ctypes.addressof(code))) == 0
+
+
+def test_a_machine_that_refuses_ptrace():
+    with start("patients:Threaded", "--json", "--seconds=0.5", preexec_fn=refuse_ptrace) as process:
+        report = json.loads(process.communicate()[0])
+    ptrace, replay = report["machine"]["ptrace"], report["env"]["replay"]
+    assert (ptrace["status"], ptrace["is_allowed"]) == ("warning", False)
+    assert "ptrace: Operation not permitted" in ptrace["summary"] and "ptrace" in replay["summary"]
+    assert replay["recovery"] == "truncated" and "vecenv_replay = True" in replay["advice"]
 
 
 def test_an_env_that_opts_out_of_replay(examine):
-    assert statuses(examine("OptingOut"), *COMPARISONS) == ["ok", "ok", "warning"]
+    report = examine("OptingOut")
+    assert statuses(report, *COMPARISONS) == ["ok", "ok", "warning"]
+    assert statuses(report, *DEATHS) == ["warning", "warning", "warning", "unknown"]
 
 
 @pytest.mark.parametrize(

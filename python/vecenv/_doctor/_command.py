@@ -13,7 +13,7 @@ import sys
 from typing import Any
 
 from vecenv import _bridge
-from vecenv._doctor import _cuda, _machine, _muting, _view
+from vecenv._doctor import _cuda, _deaths, _machine, _muting, _view
 from vecenv._doctor._costs import NotBuiltError
 from vecenv._doctor._examination import Examination
 from vecenv._doctor._findings import Findings
@@ -49,8 +49,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="vecenv doctor",
         description="Reports this machine's limits. Given an env, it also times it, looks for "
-        "leaks, tests replay and packing, and recommends num_envs and num_workers. It steps the "
-        "env with random actions, and kills one of its workers.",
+        "leaks, tests packing, says whether a death will be exact, and recommends num_envs and "
+        "num_workers. It steps the env with random actions, and kills its workers.",
     )
     parser.add_argument(
         "env",
@@ -98,7 +98,10 @@ def _examine(arguments: argparse.Namespace) -> Examination:
 
 
 def _report(arguments: argparse.Namespace) -> int:
-    machine = {**_machine.check(_machine.survey()), "cuda": _cuda.check(arguments.timeout)}
+    machine = _machine.check(_machine.survey())
+    with _muting.muted():
+        machine["ptrace"] = _deaths.guard(arguments.timeout)
+    machine["cuda"] = _cuda.check(arguments.timeout)
     if not arguments.json:
         _view.show("This machine", machine)
     examination = error = None

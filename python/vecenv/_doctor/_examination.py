@@ -7,7 +7,7 @@ import time
 from typing import Callable
 
 from vecenv._amounts import counted
-from vecenv._doctor import _costs, _leaks, _machine, _sameness, _sizing
+from vecenv._doctor import _costs, _deaths, _leaks, _machine, _sameness, _sizing
 from vecenv._doctor._failures import NoActionsError, advice_for, cause_of
 from vecenv._doctor._findings import Finding, Findings
 from vecenv._doctor._runs import PARTS, Run, Script
@@ -25,11 +25,11 @@ _OVERTIME = 45
 # The fewest with which workers share their imports, as those of a real pool do.
 _SCRIPT_ENVS = 3
 # The comparisons take about as long as one env takes to be built and run this often.
-_SCRIPT_RUNS = 12
+_SCRIPT_RUNS = 18
 _LEAST_PART_STEPS = 2
 _MOST_PART_STEPS = 250
 _RIVALRY = "One ran alone, so look for a port, a file or a lock that they compete for. "
-_COMPARISONS = ("determinism", "packing", "replay")
+_COMPARISONS = ("determinism", "packing", *_deaths.NAMES)
 
 
 class Examination:
@@ -119,11 +119,12 @@ class Examination:
             packing, self._packed = _sameness.packing(script, apart, is_repeatable)
             is_repeatable &= packing.status != "unknown"
         self.findings["packing"] = packing
-        self._announce("Killing a worker")
+        self._announce("Killing workers")
         # Packed envs are the harder case, but only if packing itself changes nothing.
         num_workers = 1 if packing.facts["is_same"] else script.num_envs
         undisturbed = apart if is_repeatable else None
-        self.findings["replay"] = _sameness.replay(script, num_workers, undisturbed)
+        self.findings.update(_deaths.check(script, num_workers, undisturbed))
+        self._skip_comparisons("it failed")
 
     def _footprint(self, script: Script | None) -> Footprint:
         """What was not measured is taken to cost as much as the first worker."""

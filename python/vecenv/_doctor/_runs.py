@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import enum
 import hashlib
 import os
 import pickle
@@ -14,13 +15,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vecenv import _top_pools
 from vecenv._doctor._subject import Player, Subject
 from vecenv._errors import FaultError
+from vecenv._vector_env import AsyncVectorEnv
 
 # Each begins with a reset, so that even long episodes hand their state on. Only the first has a
 # seed. A kill comes in the middle of the last but one.
 PARTS = 4
-_LONGEST_PAUSE = 1.5
+# The replay_bytes of a pool that is to look old
+_SMALL_JOURNAL = 4 << 20
+
+
+class Death(enum.Enum):
+    EARLY = enum.auto()
+    LATE = enum.auto()  # the journal no longer reaches back to the factories
+    LATE_WITH_STANDBY = enum.auto()  # which is killed too
+    BEYOND_JOURNAL = enum.auto()  # it does not even reach the last reset
 
 
 class Output(NamedTuple):
@@ -37,8 +48,7 @@ class Run:
     start: float  # seconds
     outputs: list[Output] = dataclasses.field(default_factory=list)
     held: list[int | None] = dataclasses.field(default_factory=list)  # by each worker, at the end
-    faults: list[FaultError] = dataclasses.field(default_factory=list)
-    killed_pid: int | None = None
+    fault: FaultError | None = None  # of the worker that was killed
 
 
 def _pieces(value: Any) -> Iterator[bytes]:
@@ -73,6 +83,23 @@ def _numpy_seeded(seed: int) -> Iterator[None]:
         np.random.set_state(before)
 
 
+def _age(envs: AsyncVectorEnv) -> None:
+    """Overfills a small journal, by steps, so that standbys are renewed as in a long run."""
+    padding = bytes(_SMALL_JOURNAL // envs.num_workers // 6)
+    for _ in range(8):
+        # Reading an attribute changes nothing. A native env has none of this name.
+        with contextlib.suppress(AttributeError):
+            envs.call("metadata", padding)
+
+
+def kill_last_worker(envs: AsyncVectorEnv, with_standby: bool = False) -> int | None:
+    if pid := envs.worker_pids[-1]:
+        for victim in [*(_top_pools.standbys_beside(pid) if with_standby else ()), pid]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(victim, signal.SIGKILL)
+    return pid
+
+
 @dataclasses.dataclass
 class Script:
     subject: Subject
@@ -83,14 +110,18 @@ class Script:
     def steps(self) -> int:
         return PARTS * self.part_steps
 
-    def _steps(self, player: Player, done: int, kills: bool) -> tuple[list[Output], int | None]:
+    def _steps(
+        self, player: Player, done: int, death: Death | None
+    ) -> tuple[list[Output], int | None]:
         """Also gives the pid that it killed."""
         outputs, killed_pid = [], None
         age = 0  # of the last env's episode; a kill between two would leave nothing to replay
         for step in range(self.part_steps):
             is_due = (step >= self.part_steps // 2 and age > 0) or step == self.part_steps - 1
-            if kills and is_due and not killed_pid and (killed_pid := player.envs.worker_pids[-1]):
-                os.kill(killed_pid, signal.SIGKILL)
+            if death and is_due and not killed_pid:
+                if death is Death.BEYOND_JOURNAL:
+                    _age(player.envs)
+                killed_pid = kill_last_worker(player.envs, death is Death.LATE_WITH_STANDBY)
             observations, rewards, terminated, truncated, _ = player.step()
             age = -1 if terminated[-1] or truncated[-1] else age + 1
             flags = terminated.tobytes() + truncated.tobytes()
@@ -98,29 +129,28 @@ class Script:
             outputs.append(Output(place, _digest(observations), rewards.tobytes(), flags))
         return outputs, killed_pid
 
-    def run(self, num_workers: int, numpy_seed: int = 0, kills: bool = False) -> Run:
-        pool = self.subject.pool(self.num_envs, num_workers, "restart" if kills else "raise")
+    def run(self, num_workers: int, numpy_seed: int = 0, death: Death | None = None) -> Run:
+        is_late = death not in (None, Death.EARLY)
+        settings = {"replay_bytes": _SMALL_JOURNAL} if is_late else {}
+        on_fault = "restart" if death else "raise"
+        pool = self.subject.pool(self.num_envs, num_workers, on_fault, **settings)
         opened = time.monotonic()
         with _numpy_seeded(numpy_seed), pool as envs:
             run = Run(start=time.monotonic() - opened)
             player = Player(envs, self.steps)
-            slowest_reset = 0.0
+            killed_pid = None
             for part in range(PARTS):
-                is_fatal = kills and part == PARTS - 2
-                if is_fatal:
-                    # Checkpoints get 1% of the time. Without one at this reset, the replay might
-                    # start from the very beginning, where no state can be hidden.
-                    time.sleep(min(100 * num_workers * slowest_reset, _LONGEST_PAUSE))
-                began = time.monotonic()
+                is_fatal = part == PARTS - 2
+                if is_fatal and is_late:
+                    _age(envs)
                 observations = player.reset(None if part else 0)
-                slowest_reset = max(slowest_reset, time.monotonic() - began)
                 done = part * self.part_steps
                 place = f"the reset after step {done}" if part else "the first reset"
-                outputs, killed_pid = self._steps(player, done, is_fatal)
+                outputs, pid = self._steps(player, done, death if is_fatal else None)
                 run.outputs += [Output(place, _digest(observations)), *outputs]
-                run.killed_pid = run.killed_pid or killed_pid
+                killed_pid = killed_pid or pid
             run.held = [worker.private_bytes for worker in envs.stats().workers]
-            run.faults = envs.faults
+            run.fault = next((own for own in envs.faults if own.pid == killed_pid), None)
         return run
 
 

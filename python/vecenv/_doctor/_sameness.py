@@ -1,4 +1,4 @@
-"""Whether an env gives the same results again: in a new pool, packed, and after a kill."""
+"""Whether an env gives the same results again: in a new pool, and packed."""
 
 from __future__ import annotations
 
@@ -8,10 +8,6 @@ from vecenv._doctor._findings import Finding
 from vecenv._doctor._runs import Run, Script, difference
 
 _USE_OWN_GENERATOR = "Draw every random number from self.np_random."
-_USE_HOOKS = (
-    "Some state outlasts an episode where no checkpoint sees it: in a C library, a closure, a "
-    "module or a class. Give the env vecenv_save and vecenv_restore."
-)
 
 
 def determinism(script: Script, reference: Run) -> Finding:
@@ -61,36 +57,3 @@ def packing(script: Script, reference: Run, is_repeatable: bool) -> tuple[Findin
         advice = f"Its instances share something, such as a global or a generator. {keep_apart}."
         return Finding("problem", summary, advice, is_same=False), packed
     return Finding("ok", f"{together} gave the same as a process each.", is_same=True), packed
-
-
-def replay(script: Script, num_workers: int, undisturbed: Run | None) -> Finding:
-    """`undisturbed` is None for an env that does not repeat itself."""
-    try:
-        run = script.run(num_workers, kills=True)
-    except Exception as error:
-        summary = f"The run in which a worker was killed failed. {cause_of(error)}"
-        advice = "A replacement must be able to build the env, though the old one was not closed."
-        return Finding("problem", summary, advice, is_exact=False, **script.subject.evidence(error))
-    fault = next((fault for fault in run.faults if fault.pid == run.killed_pid), None)
-    if fault is None:
-        return Finding("unknown", "The worker was replaced before it was killed.", is_exact=None)
-    facts = {"recovery": fault.recovery, "steps_compared": fault.steps_compared}
-    if fault.recovery != "replayed":
-        cause = fault.args[0]
-        if "does not allow replay" in cause:
-            summary = "It opts out of replay, so a worker's death truncates its episode."
-            return Finding("warning", summary, is_exact=False, **facts)
-        advice = _USE_HOOKS if undisturbed else "Make it deterministic first."
-        outcome = cause.partition("Restarted; ")[2].partition(" Look for")[0] or cause
-        summary = f"A killed worker could not be replayed: {outcome}"
-        return Finding("problem", summary, advice, is_exact=False, **facts)
-    matched = f"A killed worker's replacement matched {counted(fault.steps_compared, 'step')}"
-    if undisturbed is None:
-        summary = f"{matched}. What followed cannot be compared, since no two runs are the same."
-        return Finding("unknown", summary, is_exact=None, **facts)
-    differs = difference(undisturbed, run)
-    if differs:
-        summary = f"{matched}, yet against an undisturbed run, {differs}. No error shows this."
-        return Finding("problem", summary, _USE_HOOKS, is_exact=False, **facts)
-    summary = f"Exact. {matched}, and the run was the same as an undisturbed one."
-    return Finding("ok", summary, is_exact=True, **facts)

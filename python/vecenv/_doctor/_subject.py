@@ -44,7 +44,7 @@ class Subject:
 
     @contextlib.contextmanager
     def pool(
-        self, num_envs: int, num_workers: int, on_fault: str = "raise"
+        self, num_envs: int, num_workers: int, on_fault: str = "raise", **settings: Any
     ) -> Iterator[AsyncVectorEnv]:
         self._muting.forget()
         envs = self._open(
@@ -57,6 +57,7 @@ class Subject:
             heartbeat_timeout=self.timeout,
             # So that no leak, however sudden, takes the machine down.
             memory_limit=int(_machine.survey().memory_left * 0.9 / num_workers) or None,
+            **settings,
         )
         grace = 0
         try:

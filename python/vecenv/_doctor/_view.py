@@ -17,7 +17,13 @@ from vecenv._doctor._findings import Finding, Findings
 
 _WIDEST = 100
 _STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red", "unknown": "dim"}
-_TITLES = {"dev_shm": "/dev/shm", "oom_group": "Group OOM", "cuda": "CUDA"}
+_TITLES = {
+    "dev_shm": "/dev/shm",
+    "oom_group": "Group OOM",
+    "cuda": "CUDA",
+    "ptrace": "ptrace",
+    "long_run": "Long run",
+}
 _COMMANDS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
