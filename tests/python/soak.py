@@ -5,8 +5,10 @@ python tests/python/soak.py --faults 10000 --seed 0
 
 import argparse
 import collections
+import contextlib
 import ctypes
 import faulthandler
+import itertools
 import logging
 import mmap
 import os
@@ -15,6 +17,7 @@ import resource
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 
@@ -23,11 +26,13 @@ import numpy as np
 import psutil
 
 import vecenv
-from support import be_killed, forever, is_gone, segfault, wait_until
+from support import Dial, be_killed, forever, is_gone, named, segfault, standbys_of, wait_until
 
 NUM_ENVS = 4
 MODES = ("NextStep", "SameStep", "Disabled")
-PLACES = ("step", "reset", "call", "start", "replay")
+PLACES = ("step", "reset", "call", "start")
+# Kills from outside: of a worker, with or without its standby, and then of what replaces it.
+KILLS = ("outside", "standby first", "together", "start", "replay", "guard")
 HOARD = []
 
 
@@ -70,12 +75,19 @@ class Orders:
     def __init__(self):
         self.cells = np.frombuffer(mmap.mmap(-1, 2 * NUM_ENVS * len(PLACES)), np.uint8)
         self.cells = self.cells.reshape(NUM_ENVS, len(PLACES), 2)
+        # A replay cannot write to that memory. This holds one up, and is then set to its pid.
+        self.held_replay = Dial("replay")
 
     def give(self, env, place, deed, times=1):
         self.cells[env, PLACES.index(place)] = list(DEEDS).index(deed), times
 
     def obey(self, env, place):
-        cell = self.cells[env, PLACES.index("replay" if vecenv.is_replaying() else place)]
+        if vecenv.is_replaying():
+            if self.held_replay.get() == 1:
+                self.held_replay.set(os.getpid())
+                wait_until(lambda: self.held_replay.get() == 0)
+            return
+        cell = self.cells[env, PLACES.index(place)]
         if cell[1]:
             cell[1] -= 1
             list(DEEDS)[cell[0]]()
@@ -87,15 +99,20 @@ class Walk(gymnasium.Env):
     observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (3,), np.float64)
     action_space = gymnasium.spaces.Discrete(3)
 
-    def __init__(self, obey):
+    def __init__(self, obey, hides):
         self.obey, self.total, self.bonus = obey, 0.0, 0
+        self.vecenv_complete = not hides
+        # No checkpoint sees into a counter, and its loss shows only in the episode after the next.
+        self.levels, self.level = itertools.count() if hides else None, 0
         obey("start")
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         if seed is not None:
-            self.total = 0.0
+            self.total, self.level, self.levels = 0.0, 0, self.levels and itertools.count()
             np.random.seed(seed)
+        if self.levels:
+            self.total, self.level = self.total + self.level, next(self.levels)
         self.left = int(self.np_random.integers(2, 12))
         return self.observe("reset"), {}
 
@@ -115,10 +132,12 @@ class Walk(gymnasium.Env):
 class Trial:
     """A pool and its calm twin."""
 
-    def __init__(self, draws, is_native, mode, num_workers):
+    def __init__(self, draws, is_native, mode, num_workers, hides):
         self.draws, self.is_native, self.mode = draws, is_native, mode
+        self.hides = hides
         self.orders = Orders()
         self.tally = collections.Counter()
+        self.kills = collections.Counter()
         self.newest = None
         options = {"autoreset_mode": mode, "num_workers": num_workers, "context": "fork"}
         self.calm = self.make(lambda env, place: None, **options)
@@ -140,7 +159,8 @@ class Trial:
         if self.is_native:
             return vecenv.make_vec("native/CartPole-v1", NUM_ENVS, **options)
         factories = [
-            lambda env=env: Walk(lambda place: obey(env, place)) for env in range(NUM_ENVS)
+            lambda env=env: Walk(lambda place: obey(env, place), self.hides)
+            for env in range(NUM_ENVS)
         ]
         return vecenv.AsyncVectorEnv(factories, **options)
 
@@ -151,10 +171,19 @@ class Trial:
         seed = self.draws.randrange(2**31)
         ours, theirs = self.both(lambda envs: envs.reset(seed=seed))
         assert (ours[0] == theirs[0]).all()
-        self.last = ours[0]
+        self.last, self.before_reset = ours[0], set(self.new_faults())
+
+    def may_differ(self):
+        """Only after a fault that is not exact, and only until the next seeded reset."""
+        return any(not own.exact for own in self.new_faults() if own not in self.before_reset)
+
+    def agree(self, ours, theirs):
+        is_same = all(map(np.array_equal, ours, theirs))
+        assert is_same or self.may_differ(), self.new_faults()
+        return is_same
 
     def step(self):
-        """Returns the envs that finished, or None if a fault truncated one."""
+        """Returns the envs that finished, or None if a fault has parted it from its twin."""
         actions = self.calm.action_space.sample()
         ours, theirs = self.both(lambda envs: envs.step(actions))
         faults = {fault for fault in ours[4].get("fault", ()) if fault}
@@ -162,78 +191,153 @@ class Trial:
         for env in lost:
             seen = ours[4]["final_obs"][env] if self.mode == "SameStep" else ours[0][env]
             assert (seen == self.last[env]).all() and ours[3][env] and not ours[1][env]
-        if lost:
+        assert not lost or self.may_differ()
+        if lost or not self.agree(ours[:4], theirs[:4]):
             return None
-        assert all((ours[part] == theirs[part]).all() for part in range(4)), faults
         self.last, done = ours[0], ours[2] | ours[3]
         if done.any() and self.mode == "Disabled":
             ours, theirs = self.both(lambda envs: envs.reset(options={"reset_mask": done}))
-            assert (ours[0] == theirs[0]).all()
+            if not self.agree(ours[0], theirs[0]):
+                return None
             self.last = ours[0]
         return done
 
-    def play(self):
+    def set_bonus(self, bonus):
+        """No reset undoes it, so it must get through."""
+        try:
+            self.envs.set_attr("bonus", bonus)
+        except vecenv.WorkerError:
+            self.reset()
+            self.set_bonus(bonus)
+
+    def call_and_step(self):
         if not self.is_native and (self.draws.random() < 0.1 or self.orders.cells[:, 2, 1].any()):
             bonus = self.draws.randrange(5)
-            self.both(lambda envs: envs.set_attr("bonus", bonus))
-            ours, theirs = self.both(lambda envs: envs.call("poke"))
-            assert ours == theirs
+            self.calm.set_attr("bonus", bonus)
+            self.set_bonus(bonus)
+            if not self.agree(*self.both(lambda envs: envs.call("poke"))):
+                return None
         return self.step()
+
+    def play(self):
+        """Returns the envs that finished."""
+        try:
+            done = self.call_and_step()
+        except vecenv.WorkerError as fault:
+            # A call cannot be answered by an env that has lost its episode.
+            assert fault.recovery == "truncated"
+            done = None
+        if done is None:
+            self.reset()
+        return np.zeros(NUM_ENVS, bool) if done is None else done
 
     def new_faults(self):
         faults = self.envs.faults
         start = faults.index(self.newest) + 1 if self.newest else 0
         return faults[start:]
 
-    def kill_from_outside(self, env):
-        pid = self.envs.worker_pids[env]
-        number = self.draws.choice([signal.SIGKILL] * 4 + [signal.SIGTERM, signal.SIGSEGV])
-        # The delay only spreads the kills over whatever the worker is doing.
-        killer = threading.Timer(self.draws.random() / 500, os.kill, (pid, number))
+    def kill_in_turn(self, victims):
+        for process, number, delay in victims:
+            # The delay only spreads the kills over whatever the processes are doing.
+            time.sleep(delay)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def kill_from_outside(self, env, kind):
+        draws = self.draws
+        worker = psutil.Process(self.envs.worker_pids[env])
+        number = draws.choice([signal.SIGKILL] * 4 + [signal.SIGTERM, signal.SIGSEGV])
+        victims = [(worker, number, draws.random() / 500)]
+        if kind in ("standby first", "together", "start"):
+            title = f"vecenv-standby {env * self.envs.num_workers // NUM_ENVS} "
+            for standby in standbys_of(self.supervisor):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    if " ".join(standby.cmdline()).startswith(title):
+                        # One that comes after its worker is killed as it wakes.
+                        place = len(victims) if kind == "together" else 0
+                        victims.insert(place, (standby, signal.SIGKILL, draws.random() / 1000))
+                        self.kills["standby"] += 1
+        killer = threading.Thread(target=self.kill_in_turn, args=(victims,))
         killer.start()
         while killer.is_alive():
-            assert self.play() is not None
+            self.play()
         wait_until(self.new_faults)
+
+    def kill_in_replay(self, env, kind):
+        """A standby that was taken just now has nothing to replay, and so escapes."""
+        held = self.orders.held_replay
+        held.set(1)
+        os.kill(self.envs.worker_pids[env], signal.SIGKILL)
+        killer = threading.Thread(target=self.kill_held_replay, args=(kind,))
+        killer.start()
+        wait_until(self.new_faults)
+        self.play()
+        held.set(0)
+        killer.join()
+
+    def kill_held_replay(self, kind):
+        held = self.orders.held_replay
+        wait_until(lambda: held.get() != 1)
+        if pid := held.get():
+            victim = psutil.Process(pid)
+            if kind == "guard":
+                (victim,) = named("vecenv-guard", victim.children())
+            victim.kill()
+            self.kills[kind] += 1
+            # A replacement must not outlive its guard.
+            wait_until(lambda: is_gone(pid))
+            held.set(0)
 
     def strike(self):
         draws = self.draws
         env = draws.randrange(NUM_ENVS)
         (deed,) = draws.choices(list(DEEDS), DEEDS.values())
-        kind = "outside" if self.is_native else draws.choice(["outside"] * 3 + [*PLACES, "repeat"])
-        if kind in ("start", "replay"):
+        kinds = KILLS[:3] if self.is_native else [*KILLS, "outside", *PLACES[:3], "repeat"]
+        kind = draws.choice(kinds)
+        if kind == "start":
             self.orders.give(env, kind, be_killed)
-        if kind in ("outside", "start", "replay"):
-            self.kill_from_outside(env)
+        if kind in ("replay", "guard"):
+            self.kill_in_replay(env, kind)
+        elif kind in KILLS:
+            self.kill_from_outside(env, kind)
         elif kind == "repeat":
             self.orders.give(env, "step", deed, times=2)
         else:
             self.orders.give(env, kind, be_killed if kind == "call" and deed is forever else deed)
         while self.orders.cells[:, :3, 1].any():
-            if self.play() is None:
-                assert kind == "repeat"
-                self.reset()
+            self.play()
         # A finished episode ends the back-off.
         while not self.play()[env]:
             pass
         self.orders.cells[:] = 0
+        if self.may_differ():
+            self.reset()
         faults = self.new_faults()
-        expected = "truncated" if kind == "repeat" else "replayed"
-        assert {fault.recovery for fault in faults} == {expected}, (kind, faults)
-        self.tally.update(f"{type(f).__name__} in {f.phase}, {f.recovery}" for f in faults)
+        for fault in faults:
+            if kind == "repeat":
+                assert (fault.recovery, fault.exact) == ("truncated", False), fault
+            elif self.hides and fault.source == "checkpoint":
+                assert not fault.exact, (kind, fault)
+            else:
+                assert (fault.recovery, fault.exact) == ("replayed", True), (kind, fault)
+        self.tally.update(
+            f"{type(f).__name__} in {f.phase}, {f.recovery} from {f.source}" for f in faults
+        )
         self.newest = faults[-1]
 
     def usage(self):
         """Descriptors and private bytes, of the learner and the supervisor together."""
-        assert len(wait_until(self.settled_family)) == self.envs.num_workers
+        wait_until(self.has_only_workers_and_standbys)
         processes = psutil.Process(), self.supervisor
         memory = [process.memory_info() for process in processes]
         # The least of many, since the supervisor keeps opening files in /proc for a moment.
         descriptors = min(sum(p.num_fds() for p in processes) for _ in range(200))
         return descriptors, sum(own.rss - own.shared for own in memory)
 
-    def settled_family(self):
+    def has_only_workers_and_standbys(self):
         family = self.supervisor.children(recursive=True)
-        return len(family) == self.envs.num_workers and family
+        standbys = len(named("vecenv-standby", family))
+        return standbys <= len(family) - standbys == self.envs.num_workers
 
 
 def run_trial(draws, faults, **settings):
@@ -250,7 +354,7 @@ def run_trial(draws, faults, **settings):
     assert descriptors_after == descriptors
     # The latest 1,000 faults are kept, each with its message and stack.
     assert memory_after - memory < (4 << 20)
-    return trial.tally
+    return trial.tally, trial.kills
 
 
 def main():
@@ -263,16 +367,25 @@ def main():
     # PR_SET_CHILD_SUBREAPER, so that an orphan comes here and is seen.
     ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)
     draws, began, tally = random.Random(arguments.seed), time.monotonic(), collections.Counter()
+    kills = collections.Counter()
     pools = [(False, mode, workers) for mode in MODES for workers in (4, 2)]
     pools += [(True, mode, 2) for mode in MODES]
-    for is_native, mode, num_workers in pools:
+    for index, (is_native, mode, num_workers) in enumerate(pools):
         share = -(-arguments.faults // len(pools))
-        tally += run_trial(draws, share, is_native=is_native, mode=mode, num_workers=num_workers)
+        settings = {"is_native": is_native, "mode": mode, "num_workers": num_workers}
+        faults, others = run_trial(draws, share, hides=index in (0, 3, 4), **settings)
+        tally, kills = tally + faults, kills + others
         assert all(is_gone(child.pid) for child in psutil.Process().children(recursive=True))
     for kind, count in sorted(tally.items()):
         print(f"{count:6} {kind}")
+    print(
+        f"Killed {kills['standby']} standbys, {kills['replay']} replacements in their replay, "
+        f"and {kills['guard']} guards."
+    )
     print(f"Survived {sum(tally.values())} faults in {time.monotonic() - began:.0f} s.")
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        main()
