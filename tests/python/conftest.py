@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 
 import vecenv
 from servers import NATIVE, Server
-from support import is_gone
+from support import SOURCES, is_gone
 
 settings.register_profile(
     "seeded",
@@ -111,6 +111,11 @@ def context(request):
 
 @pytest.fixture(params=["NextStep", "SameStep", "Disabled"])
 def mode(request):
+    return request.param
+
+
+@pytest.fixture(params=SOURCES)
+def source(request):
     return request.param
 
 

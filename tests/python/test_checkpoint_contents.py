@@ -24,8 +24,8 @@ from checkpointed import Card, Color, Handle, Holder, assigning, is_plain_for_th
 from support import assert_identical
 from vecenv import _data_form
 from vecenv._checkpoint import Checkpoints
-from vecenv._host import _replay_choice
 from vecenv._dialects import EvaluatedOldGymEnv
+from vecenv._host import _replay_choice
 
 
 def restored(make_env, change, only_wrappers=False, may_warm_up=True):

@@ -111,7 +111,7 @@ def test_a_damaged_record_gets_a_clear_error(native_record):
         (whole[:28] + b"\xff" * 8 + whole[36:], "cut short"),
         (whole + b"\n", "do not match its checksum"),
         (flipped, "do not match its checksum"),
-        (whole[:20] + b"\x02" + whole[21:], "has format version 2"),
+        (whole[:20] + b"\x03" + whole[21:], "has format version 3"),
     ]:
         Path("bad").write_bytes(content)
         run = replay("bad")

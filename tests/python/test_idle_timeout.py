@@ -22,6 +22,7 @@ from support import (
     counters,
     forever,
     kill_worker,
+    make_from,
     once,
     start_script,
     wait_until,
@@ -124,7 +125,7 @@ def test_a_restore_gets_the_longest_deadline(make):
             save=Path("saved").touch, restore=once("stuck", forever), step2=once("x", be_killed)
         )
 
-    envs = make([factory], step_timeout=1, reset_timeout=2)
+    envs = make_from("checkpoint", make, [factory], step_timeout=1, reset_timeout=2)
     wait_until(lambda: envs.reset() and Path("saved").exists())
     envs.step([0])
     envs.step([0])

@@ -12,7 +12,17 @@ import psutil
 import pytest
 
 import vecenv
-from support import ZEROS, Counter, counters, forever, kill_worker, leak_a_mib, once, wait_until
+from support import (
+    ZEROS,
+    Counter,
+    counters,
+    forever,
+    kill_worker,
+    leak_a_mib,
+    once,
+    threaded,
+    wait_until,
+)
 from test_replay import Curriculum, assert_same_step, step_both
 from vecenv._arguments import size
 
@@ -21,6 +31,9 @@ HOARD = []
 
 
 class Leak(gymnasium.Wrapper):
+    vecenv_complete = True
+    vecenv_exclude = ("kept",)
+
     def __init__(self, env, size=MIB):
         super().__init__(env)
         self.size, self.kept = size, []
@@ -30,6 +43,10 @@ class Leak(gymnasium.Wrapper):
         return super().step(action)
 
 
+class CompleteCurriculum(Curriculum):
+    vecenv_complete = True
+
+
 def recycles(caplog):
     return [record for record in caplog.records if "was recycled" in record.message]
 
@@ -37,7 +54,9 @@ def recycles(caplog):
 @pytest.mark.parametrize("num_workers", [None, 1])
 def test_an_env_that_keeps_1_mb_a_step_is_recycled(make, caplog, mode, num_workers):
     options = {"num_envs": 3, "autoreset_mode": mode, "num_workers": num_workers}
-    leaky = make(lambda: Leak(Curriculum()), memory_limit="150MiB", max_restarts=0, **options)
+    leaky = make(
+        lambda: Leak(CompleteCurriculum()), memory_limit="150MiB", max_restarts=0, **options
+    )
     calm = make(Curriculum, **options)
     assert_same_step(leaky.reset(seed=0), calm.reset(seed=0))
     for _ in range(400):
@@ -45,15 +64,29 @@ def test_an_env_that_keeps_1_mb_a_step_is_recycled(make, caplog, mode, num_worke
     assert leaky.faults == [] and len(recycles(caplog)) >= 4
 
 
+def test_recycling_an_env_that_is_not_known_to_be_complete_is_a_fault(make, caplog):
+    leaky = make(lambda: Leak(Curriculum()), 1, memory_limit="150MiB", max_restarts=0)
+    calm = make(Curriculum, 1)
+    assert_same_step(leaky.reset(seed=0), calm.reset(seed=0))
+    while len(leaky.faults) < 2:
+        step_both(leaky, calm)
+    assert {(type(own), own.recovery, own.exact, own.source) for own in leaky.faults} == {
+        (vecenv.WorkerOOMError, "replayed", False, "checkpoint")
+    }
+    assert "vecenv_complete" in str(leaky.faults[0]) and "no episode was lost" not in caplog.text
+
+
 def test_a_leak_brings_checkpoints_that_time_would_not(make):
     class SlowToSave(Counter):
+        vecenv_complete = True
+
         def vecenv_save(self):
             time.sleep(0.2)
 
         def vecenv_restore(self, state):
             pass
 
-    envs = make(lambda: SlowToSave(5, step=leak_a_mib), 1, memory_check=False)
+    envs = make(threaded(lambda: SlowToSave(5, step=leak_a_mib)), 1, memory_check=False)
     envs.reset()
     for _ in range(4 * 6 + 2):
         envs.step([0])
@@ -64,6 +97,7 @@ def test_a_leak_brings_checkpoints_that_time_would_not(make):
 def test_recycling_closes_the_env_and_needs_no_replay(make, caplog, context):
     class Robot(Counter):
         vecenv_replay = False
+        vecenv_complete = True
 
     def note_close():
         open(f"closed {os.getpid()}", "w").close()

@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 import socket
+import sys
 from pathlib import Path
 
 import gymnasium
@@ -12,18 +13,23 @@ import psutil
 import pytest
 
 import vecenv
+from checkpointed import Card
 from namespaces import run_isolated
 from servers import NATIVE, as_served, run_server
 from support import (
     ZEROS,
     Counter,
+    Dial,
     Fixed,
     assert_identical,
     assert_same_run,
     block_until,
     counters,
     kill_worker,
+    make_from,
     once,
+    outgrow_journal,
+    start_thread,
     wait_until,
 )
 
@@ -243,6 +249,11 @@ def test_a_request_past_the_servers_limit_is_refused_before_it_is_sent(serve, co
 
 
 class Hoarder(Counter):
+    vecenv_complete = True
+
+    def __init__(self):
+        super().__init__(start=start_thread)
+
     def reset(self, **options):
         self.hoard = np.random.default_rng(self.resets).bytes(200_000)
         return super().reset(**options)
@@ -291,3 +302,41 @@ def test_a_server_that_came_back_with_another_env_gets_another_chance(serve, con
     wrong.stop()
     server.start()
     assert not envs.step(ZEROS)[3].any()
+
+
+class Watchful(Counter):
+    """Holds what only a pickle can carry, and counts what is unpickled while it is restored."""
+
+    def __init__(self, unpickled):
+        super().__init__()
+        self.card = None
+        sys.addaudithook(
+            lambda event, _: event == "pickle.find_class"
+            and vecenv.is_replaying()
+            and unpickled.add()
+        )
+
+    def reset(self, **kwargs):
+        self.card = Card(self.resets)
+        return super().reset(**kwargs)
+
+
+@pytest.mark.parametrize("is_served", [True, False])
+def test_only_a_local_worker_unpickles_when_it_restores_a_checkpoint(
+    make, serve, connect, is_served
+):
+    def make_served(factories, **options):
+        return connect(serve(as_served(factories), *OPEN), 1, **options)
+
+    unpickled = Dial("unpickled")
+    envs = make_from(
+        "checkpoint", make_served if is_served else make, lambda: Watchful(unpickled), 1
+    )
+    envs.reset()
+    outgrow_journal(envs)
+    envs.reset()
+    envs.step([0])
+    fault = kill_worker(envs, 0)
+    assert (fault.source, fault.recovery) == ("checkpoint", "replayed")
+    assert envs.get_attr("resets") == (2,) and (unpickled.get() == 0) == is_served
+    assert ("Watchful.card" in fault.lost_state) == is_served

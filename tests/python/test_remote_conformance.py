@@ -73,11 +73,19 @@ CASES = [
     ),
     *(
         case(
-            replay.test_kills_in_every_phase_change_nothing, name=name, mode=mode, num_workers=None
+            replay.test_kills_in_every_phase_change_nothing,
+            name=name,
+            mode=mode,
+            num_workers=None,
+            source=source,
         )
-        for name, mode in [("normalized HalfCheetah", "SameStep"), ("Curriculum", "NextStep")]
+        for name, mode, source in [
+            ("normalized HalfCheetah", "SameStep", "checkpoint"),
+            ("Curriculum", "NextStep", "standby"),
+            ("Curriculum", "SameStep", "repeat"),
+        ]
     ),
-    case(replay.test_an_env_that_nobody_seeded, context=None, num_workers=None),
+    case(replay.test_an_env_that_nobody_seeded, context=None, num_workers=None, source="repeat"),
     case(truncation.test_one_pixel_of_one_frame_is_a_difference),
     case(truncation.test_a_finished_episode_outlives_a_death_in_its_reset_and_a_failed_replay),
     case(truncation.test_a_call_that_kills_twice_raises),

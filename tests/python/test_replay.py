@@ -1,7 +1,6 @@
 """A run whose workers are killed gives the same data as one that was left alone."""
 
 import contextlib
-import mmap
 import random
 import subprocess
 
@@ -11,7 +10,7 @@ import pytest
 from gymnasium import spaces, wrappers
 
 import vecenv
-from support import ROOT, Counter, assert_identical, be_killed, kill_worker
+from support import ROOT, Counter, Dial, assert_identical, be_killed, kill_worker, make_from
 from versions import needs
 
 with contextlib.suppress(ModuleNotFoundError):
@@ -25,26 +24,21 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 class Trigger:
-    """Flags in memory that all workers share, each of which kills once."""
+    """Once armed for a phase, it kills the first worker to get there."""
 
     def __init__(self):
-        with open("trigger", "a+b") as file:
-            file.truncate(len(PHASES))
-            self.flags = mmap.mmap(file.fileno(), 0)
-
-    def __reduce__(self):
-        return Trigger, ()
+        self.dials = {phase: Dial(f"trigger-{phase}") for phase in PHASES}
 
     def arm(self, phase):
-        self.flags[PHASES.index(phase)] = 1
+        self.dials[phase].set(1)
 
     def is_armed(self):
-        return any(self.flags[:])
+        return any(dial.get() for dial in self.dials.values())
 
     def fire(self, phase):
-        index = PHASES.index("replay" if vecenv.is_replaying() else phase)
-        if self.flags[index]:
-            self.flags[index] = 0
+        dial = self.dials["replay" if vecenv.is_replaying() else phase]
+        if dial.get():
+            dial.set(0)
             be_killed()
 
 
@@ -196,28 +190,26 @@ def step_both(disturbed, calm):
         assert_same_step(*(envs.reset(options={"reset_mask": done}) for envs in (disturbed, calm)))
 
 
-def run_with_kills(make, factory, **options):
+def run_with_kills(make, factory, source, **options):
     trigger = Trigger()
-    disturbed, calm = (
-        make(
-            [
-                lambda: Victim(factory(), str),
-                lambda fire=fire: Victim(factory(), fire),
-                lambda: Victim(factory(), str),
-            ],
-            max_restarts=10,
-            **options,
-        )
-        for fire in (trigger.fire, str)
-    )
+
+    def victims(fire):
+        return [lambda own=own: Victim(factory(), own) for own in (str, fire, str)]
+
+    disturbed = make_from(source, make, victims(trigger.fire), max_restarts=10, **options)
+    calm = make(victims(str), **options)
     calm.action_space.seed(0)
     assert_same_step(disturbed.reset(seed=1), calm.reset(seed=1))
-    for phases in (["step"], ["reset"], ["call"], ["start", "replay"]):
+    # A standby runs no factory.
+    in_recovery = ["replay"] if source == "standby" else ["start", "replay"]
+    for phases in (["step"], ["reset"], ["call"], in_recovery):
         for _ in range(11):
             step_both(disturbed, calm)
         for phase in phases:
             trigger.arm(phase)
-        if "start" in phases:
+        # A standby that was taken just now has nothing to replay.
+        while phases is in_recovery and trigger.is_armed():
+            step_both(disturbed, calm)
             kill_worker(disturbed, 1)
         assert disturbed.call("draw") == calm.call("draw")
         while trigger.is_armed():
@@ -225,22 +217,24 @@ def run_with_kills(make, factory, **options):
     for _ in range(40):
         step_both(disturbed, calm)
     faults = disturbed.faults
-    assert sorted(fault.phase for fault in faults) == sorted(PHASES)
-    assert {(type(fault), fault.recovery) for fault in faults} == {
-        (vecenv.WorkerKilledError, "replayed")
+    phases = [fault.phase for fault in faults if fault.phase != "idle"]
+    assert phases == ["step", "reset", "call", *in_recovery]
+    # Victim does not declare its checkpoints complete.
+    assert {(type(fault), fault.recovery, fault.source, fault.exact) for fault in faults} == {
+        (vecenv.WorkerKilledError, "replayed", source, source != "checkpoint")
     }
     assert max(fault.steps_compared for fault in faults) > 0
 
 
 @pytest.mark.parametrize("num_workers", [None, 1])
 @each_of(FACTORIES)
-def test_kills_in_every_phase_change_nothing(make, mode, name, num_workers):
-    run_with_kills(make, FACTORIES[name], autoreset_mode=mode, num_workers=num_workers)
+def test_kills_in_every_phase_change_nothing(make, mode, name, num_workers, source):
+    run_with_kills(make, FACTORIES[name], source, autoreset_mode=mode, num_workers=num_workers)
 
 
 @each_of(OTHER_FACTORIES)
-def test_more_envs(make, name):
-    run_with_kills(make, OTHER_FACTORIES[name], num_workers=1)
+def test_more_envs(make, name, source):
+    run_with_kills(make, OTHER_FACTORIES[name], source, num_workers=1)
 
 
 @pytest.mark.parametrize("num_workers", [1, NUM_ENVS])
@@ -256,7 +250,7 @@ def test_native_envs(closing, mode, name, num_workers):
         kill_worker(disturbed, 1)
         for _ in range(210):
             step_both(disturbed, calm)
-    assert [fault.recovery for fault in disturbed.faults] == ["replayed"] * 5
+    assert [(fault.recovery, fault.exact) for fault in disturbed.faults] == [("replayed", True)] * 5
 
 
 def test_a_plug_in_that_cannot_be_saved_is_replayed_from_a_seeded_reset(closing, mode):
@@ -288,8 +282,8 @@ class Unseeded(Counter):
 
 
 @pytest.mark.parametrize("num_workers", [None, 1])
-def test_an_env_that_nobody_seeded(make, context, num_workers):
-    envs = make(Unseeded, 3, context=context, num_workers=num_workers)
+def test_an_env_that_nobody_seeded(make, context, num_workers, source):
+    envs = make_from(source, make, Unseeded, 3, context=context, num_workers=num_workers)
     envs.reset()
     rewards = []
     for _ in range(3):
@@ -299,7 +293,7 @@ def test_an_env_that_nobody_seeded(make, context, num_workers):
     assert len(set(rewards[rewards != 0])) == np.count_nonzero(rewards)
 
 
-def test_variable_size_observations_and_discarded_steps(make):
+def test_variable_size_observations_and_discarded_steps(make, source):
     class Words(Counter):
         observation_space = spaces.Text(99)
 
@@ -311,7 +305,7 @@ def test_variable_size_observations_and_discarded_steps(make):
             self.total = getattr(self, "total", 0) + 1
             return f"{self.text}{self.total}", 0, False, False, {}
 
-    disturbed, calm = make(Words), make(Words)
+    disturbed, calm = make_from(source, make, Words), make(Words)
     for envs in (disturbed, calm):
         envs.reset(seed=0)
         envs.step_async([0] * 4)
@@ -329,7 +323,7 @@ def test_actions_of_any_size_come_back_in_a_large_worker(make, largest):
             self.state[1] += action
             return self.state, 0, False, False, {}
 
-    envs = make(Sum, 20, num_workers=1)
+    envs = make_from("repeat", make, Sum, 20, num_workers=1)
     envs.reset()
     actions = np.array([*range(19), largest])
     envs.step(actions)

@@ -82,9 +82,14 @@ def test_monitor_logs(make, monitor, mode, replay):
         if (len(lengths), length, faults) in ((1, 1, 0), (2, 0, 1)):
             faults += bool(kill_worker(envs, 0))
     envs.close()
-    header, *lines = Path("log.monitor.csv").read_text().splitlines()
-    rows = list(csv.DictReader(lines))
-    assert faults == 2 and "t_start" in json.loads(header[1:])
+    # Without replay, the factory runs again, and what it would have emptied is kept beside it.
+    kept = sorted(Path().glob("log*kept-*"))
+    assert len(kept) == (0 if replay else 3) and all(own.name in str(envs.faults) for own in kept)
+    rows = []
+    for path in [*kept, Path("log.monitor.csv")]:
+        header, *lines = path.read_text().splitlines()
+        rows += csv.DictReader(lines)
+        assert faults == 2 and "t_start" in json.loads(header[1:])
     assert [int(row["l"]) for row in rows] == lengths
     if replay:
         times = [float(row["t"]) for row in rows]

@@ -27,7 +27,9 @@ from support import (
     counters,
     kill_worker,
     run_script,
+    standbys_of,
     start_script,
+    threaded,
     wait_until,
 )
 from vecenv import _stats, _verdict
@@ -271,6 +273,26 @@ def test_a_leak_into_a_heap_that_cannot_be_trimmed_shows_at_the_next_weighing():
 
         ThreadPoolExecutor().submit(learn).result()
     """)
+
+
+def test_standbys_and_failed_attempts_are_not_counted(make):
+    def greet():
+        with socket.socket(type=socket.SOCK_DGRAM) as caller:
+            caller.sendto(b"hello", address)
+
+    with socket.socket(type=socket.SOCK_DGRAM) as listener:
+        listener.bind(("127.0.0.1", 0))
+        address = listener.getsockname()
+        envs = make([Counter, threaded(lambda: Counter(step=greet))])
+        envs.reset()
+        envs.step([0, 0])
+        supervisor = psutil.Process(envs.worker_pids[0]).parent()
+        wait_until(lambda: standbys_of(supervisor))[0].kill()
+        # The guard ends the first replacement before it can greet again.
+        assert "was stopped in its replay" in str(kill_worker(envs, 1))
+    stats = envs.stats()
+    assert [own.pid for own in stats.workers] == list(envs.worker_pids)
+    assert [own.restarts for own in stats.workers] == [0, 1] and stats.faults == 1
 
 
 def test_memory_its_trend_and_restarts(make):

@@ -3,7 +3,6 @@
 import logging
 import os
 import time
-from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -11,17 +10,33 @@ import pytest
 from gymnasium import spaces
 
 import vecenv
-from support import ZEROS, Counter, be_killed, counters, kill_worker, once, segfault, wait_until
+from support import (
+    SMALL_JOURNAL,
+    ZEROS,
+    Counter,
+    Dial,
+    be_killed,
+    counters,
+    kill_worker,
+    make_from,
+    once,
+    outgrow_journal,
+    segfault,
+    start_thread,
+    threaded,
+    wait_until,
+)
 
 ONLY_ENV_2 = [False, False, True, False]
 
 
 class Noisy(Counter):
-    """One output depends on the process."""
+    """One output depends on the process. It has no standby, which might be past that step."""
 
     def __init__(self, part):
         super().__init__(length=5)
         self.part = part
+        start_thread()
 
     def step(self, action):
         observation, reward, terminated, truncated, info = super().step(action)
@@ -53,7 +68,7 @@ def assert_only_env_2_was_truncated(envs, last, why):
     fault = infos["fault"][2]
     assert truncated.tolist() == ONLY_ENV_2 and rewards.tolist() == [1, 1, 0, 1]
     assert (observations[2] == last[2]).all()
-    assert (fault.recovery, fault.truncated_env_ids) == ("truncated", (2,))
+    assert (fault.recovery, fault.truncated_env_ids) == ("truncated", (2,)) and not fault.exact
     assert why in str(fault)
     assert run(envs, 1)[0][2, 1] == 0
 
@@ -89,21 +104,18 @@ def test_one_pixel_of_one_frame_is_a_difference(make):
             frame[311, 222, 1] = super().step(action)[0][1] == 2 and vecenv.is_replaying()
             return frame, 0, False, False, {}
 
-    envs = make(Frames, 1)
+    envs = make(threaded(Frames), 1)
     envs.reset()
     run(envs, 4)
     assert kill_worker(envs, 0).recovery == "truncated"
 
 
 def test_replay_stops_at_the_first_difference(make):
-    def note():
-        if vecenv.is_replaying():
-            with open("replayed", "a") as file:
-                file.write("x")
+    replayed = Dial("replayed")
 
     def factory():
         env = Noisy("reward")
-        env.hooks = {"step": note}
+        env.hooks = {"step": lambda: vecenv.is_replaying() and replayed.add()}
         return env
 
     envs = make(factory, 1)
@@ -111,7 +123,7 @@ def test_replay_stops_at_the_first_difference(make):
     run(envs, 4)
     kill_worker(envs, 0)
     run(envs, 3)
-    assert Path("replayed").read_text() == "xx"
+    assert replayed.get() == 2
 
 
 @pytest.mark.parametrize("options", [{}, {"on_fault": "raise"}])
@@ -132,8 +144,8 @@ def test_wrappers_keep_their_state(make, options):
 
 @pytest.mark.parametrize("deed", [segfault, be_killed])
 @pytest.mark.parametrize("num_workers", [None, 1])
-def test_the_interrupted_step_is_tried_once_more(make, caplog, deed, num_workers):
-    envs = make(counters(step3=deed), num_workers=num_workers)
+def test_the_interrupted_step_is_tried_once_more(make, caplog, deed, num_workers, source):
+    envs = make_from(source, make, counters(step3=deed), num_workers=num_workers)
     envs.reset(seed=0)
     assert_only_env_2_was_truncated(envs, run(envs, 2)[0], "its worker died again")
     assert [fault.recovery for fault in envs.faults] == ["truncated"] * 2
@@ -142,7 +154,8 @@ def test_the_interrupted_step_is_tried_once_more(make, caplog, deed, num_workers
 
 @pytest.mark.parametrize(("deed", "deaths"), [(segfault, 2), (be_killed, 4)])
 def test_a_replay_that_dies_is_given_up(make, deed, deaths):
-    envs = make(counters(step=lambda: vecenv.is_replaying() and deed()), num_workers=2)
+    factories = counters(step=lambda: vecenv.is_replaying() and deed())
+    envs = make_from("repeat", make, factories, num_workers=2)
     envs.reset(seed=0)
     last = run(envs, 2)[0]
     kill_worker(envs, 2)
@@ -165,7 +178,7 @@ def test_a_checkpoint_that_kills_is_given_up(make, base, outcome):
     def factory():
         return Poisoned() if base is Counter else Poisoned(Counter())
 
-    envs = make([Counter, Counter, factory, Counter])
+    envs = make_from("checkpoint", make, [Counter, Counter, factory, Counter])
     last, _ = envs.reset(seed=0)
     kill_worker(envs, 2)
     assert_only_env_2_was_truncated(envs, last, "died again in the replay")
@@ -195,15 +208,16 @@ def test_an_env_that_a_partial_restore_breaks_is_built_again(make):
             self.count += self.log[self.count][0] == self.count
             return super().step(action)
 
-    envs = make(lambda: Tally(Logger()), 1, replay_bytes=200)
+    envs = make(threaded(lambda: Tally(Logger())), 1, replay_bytes=200)
     envs.reset()
     run(envs, 4)
     assert "IndexError" in str(kill_worker(envs, 0))
-    assert run(envs, 4)[2][0] and envs.get_attr("episodes")[0] >= 2
+    assert run(envs, 6)[2][0] and envs.get_attr("episodes")[0] >= 2
+    assert len(envs.faults) == 2 and "was built again" in str(envs.faults[1])
 
 
-def test_an_error_in_a_replayed_envs_next_reset_costs_it_no_state(make):
-    envs = make(Counter, 1)
+def test_an_error_in_a_replayed_envs_next_reset_costs_it_no_state(make, source):
+    envs = make_from(source, make, Counter, 1)
     envs.reset()
     assert kill_worker(envs, 0).recovery == "replayed"
     with pytest.raises(gymnasium.error.Error, match="Seed"):
@@ -212,12 +226,12 @@ def test_an_error_in_a_replayed_envs_next_reset_costs_it_no_state(make):
     assert envs.get_attr("resets") == (2,)
 
 
-def test_one_bad_action_costs_a_replayed_env_no_state(make):
+def test_one_bad_action_costs_a_replayed_env_no_state(make, source):
     class Strict(Counter):
         def step(self, action):
             return super().step([0, 1][action])
 
-    envs = make(Strict, 1)
+    envs = make_from(source, make, Strict, 1)
     envs.reset()
     assert kill_worker(envs, 0).recovery == "replayed"
     with pytest.raises(IndexError):
@@ -227,19 +241,21 @@ def test_one_bad_action_costs_a_replayed_env_no_state(make):
 
 
 def test_closing_does_not_wait_for_a_replay(make):
+    replayed, closed = Dial("replayed"), Dial("closed")
+
     def step():
         if vecenv.is_replaying():
-            with open("replayed", "a") as file:
-                file.write("x")
+            replayed.add()
             time.sleep(0.2)
 
-    envs = make(lambda: Counter(1000, step=step, close=Path("closed").touch), 1)
+    envs = make(threaded(lambda: Counter(1000, step=step, close=closed.add)), 1)
     envs.reset()
     run(envs, 200)
     os.kill(envs.worker_pids[0], 9)
-    wait_until(lambda: envs.faults and Path("replayed").exists())
+    wait_until(lambda: envs.faults and replayed.get())
     envs.close()
-    assert Path("closed").exists() and len(Path("replayed").read_text()) < 200
+    # An env that is behind its predecessor would write stale files if it were closed.
+    assert replayed.get() < 200 and closed.get() == 0
 
 
 def test_a_call_that_kills_twice_raises(make):
@@ -278,7 +294,7 @@ def test_a_finished_episode_outlives_a_death_in_its_reset_and_a_failed_replay(ma
     [({"replay_bytes": "4KiB"}, "replay_bytes (4.0 KiB)"), ({"replay_seconds": 0.1}, "(0.1 s)")],
 )
 def test_an_episode_past_the_journals_limits(make, limit, why):
-    envs = make(lambda: Counter(10**6, step=lambda: time.sleep(0.001)), 1, **limit)
+    envs = make(threaded(lambda: Counter(10**6, step=lambda: time.sleep(0.001))), 1, **limit)
     envs.reset()
     run(envs, 200)
     fault = kill_worker(envs, 0)
@@ -288,7 +304,7 @@ def test_an_episode_past_the_journals_limits(make, limit, why):
 
 
 def test_many_short_episodes_stay_within_a_small_journal(make):
-    envs = make(lambda: Counter(5), 8, num_workers=1, replay_bytes="8KiB")
+    envs = make(threaded(lambda: Counter(5)), 8, num_workers=1, replay_bytes="8KiB")
     envs.reset()
     run(envs, 3000)
     assert kill_worker(envs, 0).recovery == "replayed"
@@ -301,13 +317,11 @@ def test_an_env_that_opts_out_is_never_run_again(make):
         def _run_hook(self, name):
             assert not vecenv.is_replaying() or os._exit(7)
 
-    envs = make(
-        [Counter, Counter, lambda: Tally(Robot()), Counter], num_workers=1, replay_bytes=40_000
-    )
+    factories = [Counter, Counter, lambda: Tally(Robot()), Counter]
+    envs = make(factories, num_workers=1, replay_bytes=SMALL_JOURNAL)
     envs.reset()
     envs.call("poke")
-    # This fills enough of the journal that the next reset is sure of a checkpoint.
-    envs.call("run", len, bytes(3000))
+    outgrow_journal(envs)
     envs.reset()
     last = run(envs, 3)[0]
     kill_worker(envs, 2)

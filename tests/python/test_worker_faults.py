@@ -33,6 +33,7 @@ from support import (
     once,
     segfault,
     start_script,
+    threaded,
     wait_until,
 )
 
@@ -291,7 +292,7 @@ def test_a_worker_that_is_given_up_is_not_said_to_have_recovered(make, caplog):
     def build():
         return segfault() if os.path.exists("broken") else Counter()
 
-    envs = make(build, max_restarts=2, replay=True)
+    envs = make(threaded(build), max_restarts=2, replay=True)
     envs.reset(seed=0)
     open("broken", "w").close()
     os.kill(envs.worker_pids[2], signal.SIGKILL)
