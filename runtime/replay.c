@@ -17,8 +17,10 @@ typedef struct past_unit {
     vecenv_bytes checkpoint;
 
     bool has_begun;
-    bool is_running; /* a standby's unit goes on after a difference, to keep its state current */
-    uint64_t next;   /* the first command that it has not repeated */
+    bool is_doubtful; /* it was given a checkpoint that is not known to be complete */
+    bool lacks_state; /* and something is known to be missing */
+    bool is_running;  /* a standby's unit goes on after a difference, to keep its state current */
+    uint64_t next;    /* the first command that it has not repeated */
     replay_verdict verdict;
 } past_unit;
 
@@ -190,10 +192,11 @@ static bool begin_unit(replay *self, uint32_t index)
                                : self->envs[env].is_distrusted ? VECENV_RESTORE_WRAPPERS
                                                                : VECENV_RESTORE_ALL;
         if (!is_none(state)) {
+            size_t notes_before = worker->notes.size;
             worker->driver->restore(worker->driver->self, env, state, how);
-            bool is_on_trial =
+            unit->is_doubtful =
                 self->plan.source == SOURCE_PARTIAL && how != VECENV_RESTORE_WRAPPERS;
-            worker->units[index].resets_on_trial = is_on_trial ? TRIAL_RESETS : 0;
+            unit->lacks_state |= worker->notes.size > notes_before;
         }
     }
     if (worker->has_error && unit->is_wanted) {
@@ -453,6 +456,11 @@ static void finish_units(replay *self)
         }
         if (unit->is_wanted) {
             note_verdict(self, i, "");
+        }
+        /* The replay's resets do not count. If it matched and nothing is known to be missing, an
+         * error is more likely the caller's, such as a bad action. */
+        if (unit->is_doubtful && (unit->lacks_state || !unit->is_wanted)) {
+            worker->units[i].resets_on_trial = TRIAL_RESETS;
         }
     }
     if (worker->env_count > 1) {
