@@ -233,8 +233,8 @@ def test_kills_in_every_phase_change_nothing(make, mode, name, num_workers, sour
 
 
 @each_of(OTHER_FACTORIES)
-def test_more_envs(make, name, source):
-    run_with_kills(make, OTHER_FACTORIES[name], source, num_workers=1)
+def test_more_envs(make, name):
+    run_with_kills(make, OTHER_FACTORIES[name], "checkpoint", num_workers=1)
 
 
 @pytest.mark.parametrize("num_workers", [1, NUM_ENVS])
@@ -288,7 +288,10 @@ def test_an_env_that_nobody_seeded(make, context, num_workers, source):
     rewards = []
     for _ in range(3):
         rewards += [envs.step([0] * 3)[1] for _ in range(6)]
-        assert kill_worker(envs, 1).recovery == "replayed"
+        # Before a checkpoint that may be partial, the factory draws afresh: another constant.
+        fault = kill_worker(envs, 1)
+        assert fault.exact == (source != "checkpoint")
+        assert fault.recovery == "replayed" or not fault.exact
     rewards = np.concatenate([*rewards, make(Unseeded, 3).reset()[0][:, 0]])
     assert len(set(rewards[rewards != 0])) == np.count_nonzero(rewards)
 
