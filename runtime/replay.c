@@ -36,7 +36,8 @@ typedef struct replay {
     past_env *envs;
     uint8_t *tasks;
     bool knows_generators;
-    bool is_alone; /* it reproduces a crash record */
+    struct timespec since; /* when the first command first began */
+    bool is_alone;         /* it reproduces a crash record */
     /* The shared slots hold the last good batch, and part of the next. */
     slot scratch;
     bool failed; /* a set_attr was refused; its error is in the reply */
@@ -396,7 +397,7 @@ static void enter_guard(replay *self)
         return;
     }
     worker_begin_guard(worker);
-    if (own->page && guard_enter_replay(own, &worker->inherited, time_of_first_command(self))) {
+    if (own->page && guard_enter_replay(own, &worker->inherited, self->since)) {
         bool all_allowed = true;
         for (uint32_t i = 0; i < worker->unit_count; i++) {
             all_allowed &= worker->units[i].is_allowed || !self->units[i].is_wanted;
@@ -490,6 +491,8 @@ static replay new_replay(vecenv_worker *worker, vecenv_bytes *past)
     require(plan_take(past, &self.plan, &has_plan), EXIT_CORRUPT);
     self.plan.end = has_plan || worker->port.seat.restarts == 0 ? self.plan.end : UINT64_MAX;
     self.knows_generators = self.plan.source == SOURCE_STANDBY;
+    /* The plan's age counts back from now, and the factories may take long. */
+    self.since = time_of_first_command(&self);
     return self;
 }
 
