@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "net/vetting.h"
+#include "tests/fuzz/notes.h"
 
 enum { MOST = 8, ENVS = 2 };
 
@@ -49,9 +50,30 @@ static void read_as_server(fields *item, message *given)
     vecenv_buffer_free(&out);
 }
 
+/* Lets through more than a gateway does: any env, and any kind. */
+static void read_notes(fields *event)
+{
+    vecenv_buffer records = {0};
+    vecenv_bytes in;
+    vecenv_value token;
+    vecenv_value env;
+    vecenv_value kind;
+    for (size_t left = field_list(event, "notes", &in);
+         left > 0 && read_typed(&in, VECENV_LIST, &token) &&
+         read_typed(&in, VECENV_INTEGER, &env) && read_typed(&in, VECENV_INTEGER, &kind) &&
+         read_typed(&in, VECENV_BINARY, &token);
+         left--) {
+        record_append(&records, (uint32_t)env.integer, (uint32_t)kind.integer,
+                      (vecenv_bytes){token.data, token.size});
+    }
+    read_as_learner(records, ENVS, field_flag(event, "native"));
+    vecenv_buffer_free(&records);
+}
+
 static void read_as_client(fields *event)
 {
     space observation = {0};
+    read_notes(event);
     notice_read(event, &(notice){0}, &(vecenv_bytes){0});
     if (space_parse(&observation, field_value(event, "description"), "observation_space") ==
         VECENV_OK) {

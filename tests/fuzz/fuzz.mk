@@ -1,14 +1,16 @@
 .PHONY: test-fuzz
 
 FUZZ ?= -seed=1 -runs=300000
-FUZZED_SOURCES := tests/fuzz/decoder.c $(addprefix net/,keys.c vetting.c wire.c) \
-	$(addprefix runtime/,past.c space.c text.c) $(addprefix ipc/,buffer.c container.c segment.c value.c)
+FUZZED_SOURCES := tests/fuzz/decoder.c tests/fuzz/notes.c $(addprefix net/,keys.c vetting.c wire.c) \
+	$(addprefix runtime/,journal.c past.c space.c text.c) \
+	$(addprefix ipc/,buffer.c container.c segment.c value.c)
 
-build/fuzz/decoder: $(FUZZED_SOURCES) $(wildcard net/*.h runtime/*.h ipc/*.h) | zeromq
+# The rest of the pool is left out of the link. A call into it would crash, and so be seen.
+build/fuzz/decoder: $(FUZZED_SOURCES) runtime/link.c $(wildcard net/*.h runtime/*.h ipc/*.h) | zeromq
 	@scripts/system-packages clang libclang-rt-dev
 	@mkdir -p $(@D)
 	clang $(LANGUAGE) -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
-		$(FUZZED_SOURCES) $(NET_LIBRARIES) -o $@
+		-no-pie -Wl,--unresolved-symbols=ignore-in-object-files $(FUZZED_SOURCES) $(NET_LIBRARIES) -o $@
 
 test-fuzz: venv build/fuzz/decoder ## fuzz the wire's decoder; FUZZ holds libFuzzer's flags
 	@rm -rf build/fuzz/corpus && mkdir build/fuzz/corpus
