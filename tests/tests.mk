@@ -53,22 +53,26 @@ include bench/bench.mk
 # The C tests
 
 SABOTAGE := $(foreach name,malloc calloc realloc free strdup strndup mmap fork memfd_create \
-	socketpair posix_fallocate pthread_create posix_spawnp,-Wl,--wrap=$(name))
+	socketpair posix_fallocate pthread_create posix_spawnp list_shared_ranges,-Wl,--wrap=$(name))
 TEST_OBJECTS := $(call objects,$(wildcard tests/c/*.c envs/*.c) net/keys.c net/vetting.c net/wire.c)
 TEST_PLUGINS := $(patsubst tests/c/plugins/%.c,$(BUILD)/%.so,$(wildcard tests/c/plugins/*.c))
-WATCHED_SOURCES := $(wildcard runtime/worker.c runtime/worker_port.c runtime/native.c runtime/replay.c \
-	runtime/checkpoints.c ipc/ring.c ipc/stream.c envs/synthetic.c)
+# No wildcard: a file that has moved must fail the build, and not drop out of the kill sweep.
+WATCHED_SOURCES := $(addprefix runtime/,worker.c worker_port.c native.c replay.c checkpoints.c \
+	standby.c standby_fork.c standby_resources.c guard.c) ipc/ring.c ipc/stream.c envs/synthetic.c
 
 $(BUILD)/watched/%.o: %.c Makefile
 	@mkdir -p $(@D)
 	$(COMPILE) -O1 -finstrument-functions -c $< -o $@
 
 $(BUILD)/sabotaged-worker: $(call objects,$(addprefix watched/,$(WATCHED_SOURCES)) \
-		$(filter-out $(WATCHED_SOURCES),$(PROGRAM_SOURCES) $(LIBRARY_SOURCES)) tests/c/saboteur.c)
+		$(filter-out $(WATCHED_SOURCES),$(PROGRAM_SOURCES) $(LIBRARY_SOURCES)) tests/c/saboteur.c) \
+		| $(WATCHED_SOURCES)
 	$(LINK) $(PROGRAM_EXPORTS) $(SABOTAGE) $^ $(LIBC) -lm -o $@
 
 $(TEST_PLUGINS): $(BUILD)/%.so: $(BUILD)/tests/c/plugins/%.o
-	$(LINK) -shared $< -o $@
+	$(LINK) -shared $^ -o $@
+
+$(BUILD)/worldly.so: $(BUILD)/envs/options.o
 
 $(BUILD)/c-tests: $(TEST_OBJECTS) $(LIBRARY_OBJECTS) | $(BUILD)/vecenv-worker \
 		$(BUILD)/sabotaged-worker $(TEST_PLUGINS) $(BUILD)/vecenv-server $(BUILD)/vecenv-gateway

@@ -11,6 +11,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "runtime/resources.h"
+
 /* The linker and the compiler choose these names. */
 /* NOLINTBEGIN(bugprone-reserved-identifier) */
 
@@ -68,6 +70,12 @@ static bool runs_out(void)
     return true;
 }
 
+static bool is_denied_standby(void)
+{
+    errno = EAGAIN;
+    return plan && plan->denies_standbys && !learner && getpid() != supervisor;
+}
+
 static void *counted(void *memory)
 {
     live_allocations += memory != NULL;
@@ -90,7 +98,7 @@ WRAP(void *, strdup, (const char *a), runs_out() ? NULL : counted(__real_strdup(
 WRAP(void *, strndup, (const char *a, size_t b), runs_out() ? NULL : counted(__real_strndup(a, b)))
 WRAP(void *, mmap, (void *a, size_t b, int c, int d, int e, off_t f),
      runs_out() ? MAP_FAILED : __real_mmap(a, b, c, d, e, f))
-WRAP(pid_t, fork, (void), runs_out() ? -1 : __real_fork())
+WRAP(pid_t, fork, (void), is_denied_standby() || runs_out() ? -1 : __real_fork())
 WRAP(int, memfd_create, (const char *a, unsigned b),
      (plan && plan->kind == SABOTAGE_NO_MEMFD) || runs_out() ? -1 : __real_memfd_create(a, b))
 WRAP(int, socketpair, (int a, int b, int c, int *d), runs_out() ? -1 : __real_socketpair(a, b, c, d))
@@ -110,22 +118,40 @@ void __wrap_free(void *memory)
     __real_free(memory);
 }
 
+/* Hides the plan from the guard, which would give each replay a private countdown. */
+bool __real_list_shared_ranges(vecenv_buffer *out);
+bool __wrap_list_shared_ranges(vecenv_buffer *out)
+{
+    bool is_listed = __real_list_shared_ranges(out);
+    FOR_EACH (shared_range, range, out) {
+        if (range->start == (uint8_t *)plan) {
+            out->size -= sizeof *range;
+            memmove(range, out->data + out->size, sizeof *range);
+            break;
+        }
+    }
+    return is_listed;
+}
+
 /* A point is an entry to or an exit from a function, called from one place. Each counts only its
  * first few visits, or polling would make the sweep endless. */
 static void pass_point(const void *function, const void *caller, uintptr_t is_exit)
 {
     enum { POINTS = 1 << 16, VISITS = 3 };
     static uint8_t visits[POINTS];
+    static pid_t first_worker;
     if (!plan || plan->kind != SABOTAGE_KILL_WORKER || getpid() == supervisor ||
         gettid() != getpid()) {
         return;
     }
+    first_worker = first_worker ? first_worker : getpid();
     uintptr_t origin = (uintptr_t)visits;
     uintptr_t point = (((uintptr_t)function - origin) * 31 + (uintptr_t)caller - origin) * 2;
     uint8_t *count = &visits[(point + is_exit) % POINTS];
     if (*count < VISITS) {
         ++*count;
         if (strikes(SABOTAGE_KILL_WORKER)) {
+            plan->has_killed_standby = getpid() != first_worker;
             raise(SIGKILL);
         }
     }

@@ -22,6 +22,8 @@ typedef enum sabotage_kind {
 typedef struct sabotage {
     _Atomic int kind;
     _Atomic int countdown; /* it strikes on reaching 0 */
+    _Atomic bool denies_standbys;
+    _Atomic bool has_killed_standby; /* asleep or woken */
 } sabotage;
 
 /* In the test, which becomes the learner. */

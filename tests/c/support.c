@@ -2,13 +2,16 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <ftw.h>
 #include <limits.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 
 #include "runtime/children.h"
+#include "runtime/pool.h"
 
 const char *built(const char *name)
 {
@@ -30,9 +33,9 @@ static vecenv_bytes encode_options(const char *options)
         count += *at == '=';
     }
     write_header(&out, VECENV_MAP, count);
-    char text[512];
-    snprintf(text, sizeof text, "%s", options);
-    for (char *rest = text; count-- > 0;) {
+    char words[512];
+    snprintf(words, sizeof words, "%s", options);
+    for (char *rest = words; count-- > 0;) {
         write_string(&out, strsep(&rest, "="));
         const char *word = strsep(&rest, " ");
         char *end;
@@ -67,6 +70,61 @@ vecenv_pool *open_pool(vecenv_config config)
     return pool;
 }
 
+vecenv_config worldly(const char *format, ...)
+{
+    char options[512];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(options, sizeof options, format, arguments);
+    va_end(arguments);
+    vecenv_config config = synthetic(2, 1, options);
+    static char plugin[PATH_MAX];
+    snprintf(plugin, sizeof plugin, "%s", built("worldly.so"));
+    config.env = plugin;
+    return config;
+}
+
+/* Not under TMPDIR, which may be too long for a socket's address. */
+static char scratch[] = "/tmp/vecenv-test-XXXXXX";
+static bool has_scratch;
+
+const char *scratch_file(const char *name)
+{
+    static char path[PATH_MAX];
+    has_scratch = has_scratch || mkdtemp(scratch);
+    cr_assert(has_scratch);
+    snprintf(path, sizeof path, "%s/%s", scratch, name);
+    return path;
+}
+
+static int remove_entry(const char *path, const struct stat *file, int kind, struct FTW *place)
+{
+    (void)file;
+    (void)kind;
+    (void)place;
+    return remove(path);
+}
+
+void remove_scratch(void)
+{
+    if (has_scratch) {
+        nftw(scratch, remove_entry, 1, FTW_DEPTH | FTW_PHYS);
+    }
+}
+
+int count_rows(const char *path)
+{
+    FILE *log = fopen(path, "r");
+    cr_assert(log, "%s is missing", path);
+    int count = 0;
+    for (char row[512], wanted[512]; count >= 0 && fgets(row, sizeof row, log);) {
+        snprintf(wanted, sizeof wanted, "%300d\n", count + 1);
+        count = strcmp(row, wanted) == 0 ? count + 1 : -1;
+    }
+    fclose(log);
+    return count;
+}
+
 pid_t pid_of(vecenv_pool *pool, uint32_t env)
 {
     int32_t pids[MOST_ENVS];
@@ -95,6 +153,49 @@ const vecenv_fault *last_fault(vecenv_pool *pool)
     const vecenv_fault *fault = vecenv_get_fault(pool, vecenv_fault_count(pool));
     cr_assert(fault, "there was no fault");
     return fault;
+}
+
+const vecenv_fault *kill_and_settle(vecenv_pool *pool)
+{
+    kill_worker(pool, 0, SIGKILL);
+    WAIT_UNTIL(last_fault(pool)->recovery != VECENV_RECOVERY_PENDING);
+    return last_fault(pool);
+}
+
+/* One of the supervisor's children other than the worker, whose name begins so; or 0. */
+static pid_t other_process(vecenv_pool *pool, const char *start)
+{
+    pid_t worker = pid_of(pool, 0);
+    pid_t found = 0;
+    vecenv_buffer all = {0};
+    list_descendants(pool->supervisor, &all);
+    for (size_t i = 0; i < pid_count(&all); i++) {
+        char name[32];
+        if (pid_at(&all, i) != worker &&
+            read_text(name, sizeof name, "/proc/%d/comm", (int)pid_at(&all, i)) &&
+            strncmp(name, start, strlen(start)) == 0) {
+            found = pid_at(&all, i);
+        }
+    }
+    vecenv_buffer_free(&all);
+    return found;
+}
+
+pid_t standby_of(vecenv_pool *pool)
+{
+    return other_process(pool, "vecenv-standby");
+}
+
+void kill_standbys(vecenv_pool *pool)
+{
+    pid_t worker = pid_of(pool, 0);
+    kill(worker, SIGSTOP);
+    WAIT_UNTIL(process_state(worker) == 'T');
+    /* A new one still has its worker's name. */
+    for (pid_t pid; (pid = other_process(pool, "")) > 0;) {
+        kill(pid, SIGKILL);
+        WAIT_UNTIL(process_state(pid) == 0);
+    }
 }
 
 vecenv_status submit_and_wait(vecenv_pool *pool, vecenv_request request)
@@ -164,6 +265,13 @@ model model_of(vecenv_pool *pool, vecenv_autoreset autoreset, int64_t episode_le
 {
     return (model){
         .pool = pool, .autoreset = autoreset, .episode_length = episode_length, .reward = 1};
+}
+
+model start_model(vecenv_config config, int64_t episode_length)
+{
+    model run = model_of(open_pool(config), config.autoreset, episode_length);
+    EXPECT_OK(run.pool, model_reset(&run, 1));
+    return run;
 }
 
 static void require(bool condition, uint32_t env, const char *what)

@@ -33,12 +33,31 @@ const char *built(const char *name);
 vecenv_config synthetic(uint32_t num_envs, uint32_t num_workers, const char *options);
 vecenv_pool *open_pool(vecenv_config config);
 
+/* Two envs of plugins/worldly.c in one worker. The options are formatted. */
+__attribute__((format(printf, 1, 2))) vecenv_config worldly(const char *format, ...);
+
+/* A path in a folder of the test's own. The result lasts until the next call. */
+const char *scratch_file(const char *name);
+void remove_scratch(void);
+
+/* Of worldly's log. -1 unless they are numbered 1, 2, 3 and so on. */
+int count_rows(const char *path);
+
 pid_t pid_of(vecenv_pool *pool, uint32_t env);
 bool is_gone(pid_t pid);
 
 /* Returns once the pool has recorded the death. */
 void kill_worker(vecenv_pool *pool, uint32_t env, int signal_number);
 const vecenv_fault *last_fault(vecenv_pool *pool);
+
+/* These three are for a pool of one worker. */
+
+/* Returns the fault once it has its verdict. */
+const vecenv_fault *kill_and_settle(vecenv_pool *pool);
+/* 0 if there is none. */
+pid_t standby_of(vecenv_pool *pool);
+/* Leaves the worker stopped, so that it takes no new one. */
+void kill_standbys(vecenv_pool *pool);
 
 vecenv_status submit_and_wait(vecenv_pool *pool, vecenv_request request);
 vecenv_status submit_step(vecenv_pool *pool);
@@ -67,6 +86,8 @@ typedef struct model {
 } model;
 
 model model_of(vecenv_pool *pool, vecenv_autoreset autoreset, int64_t episode_length);
+/* Opens a pool, and resets it. */
+model start_model(vecenv_config config, int64_t episode_length);
 vecenv_status model_reset(model *self, int64_t seed);
 vecenv_status model_step(model *self);
 vecenv_status model_async_reset(model *self, int64_t seed);

@@ -6,13 +6,6 @@
 
 TestSuite(replay, .timeout = TIME_LIMIT);
 
-static model started(vecenv_config config, int64_t episode_length)
-{
-    model run = model_of(open_pool(config), config.autoreset, episode_length);
-    EXPECT_OK(run.pool, model_reset(&run, 1));
-    return run;
-}
-
 static void expect_truncated(model *run, int episodes, const char *why)
 {
     const vecenv_fault *fault = last_fault(run->pool);
@@ -37,7 +30,7 @@ Test(replay, a_failure_that_does_not_repeat_loses_nothing)
             vecenv_config config = synthetic(4, 2, options);
             config.autoreset = (vecenv_autoreset)mode;
             config.step_timeout = kind == 2 ? 1 : 0;
-            model run = started(config, 5);
+            model run = start_model(config, 5);
             run_steps(&run, 8);
             EXPECT_OK(run.pool, model_reset(&run, VECENV_NO_SEED));
             cr_assert(run.truncations == 0 && vecenv_fault_count(run.pool) == 1);
@@ -65,7 +58,7 @@ Test(replay, an_unseeded_run_and_its_attributes_come_back)
 
 Test(replay, a_fault_is_settled_while_the_caller_only_polls)
 {
-    model run = started(synthetic(1, 1, ""), 100);
+    model run = start_model(synthetic(1, 1, ""), 100);
     kill_worker(run.pool, 0, SIGKILL);
     WAIT_UNTIL(last_fault(run.pool)->recovery == VECENV_RECOVERY_REPLAYED);
     EXPECT_TEXT(last_fault(run.pool)->message, "episode replayed");
@@ -77,7 +70,7 @@ Test(replay, a_crash_that_repeats_costs_only_the_env_that_crashed)
     for (int mode = 0; mode < 3; mode++) {
         vecenv_config config = synthetic(3, 1, "failure=abort fail_env=1 fail_times=2");
         config.autoreset = (vecenv_autoreset)mode;
-        model run = started(config, 100);
+        model run = start_model(config, 100);
         run_steps(&run, 1);
         cr_assert_eq(vecenv_fault_count(run.pool), 2);
         cr_assert_eq(vecenv_get_fault(run.pool, 1)->recovery, VECENV_RECOVERY_TRUNCATED);
@@ -88,7 +81,7 @@ Test(replay, a_crash_that_repeats_costs_only_the_env_that_crashed)
 
 Test(replay, envs_that_all_crash_are_given_up_within_the_restart_budget)
 {
-    model run = started(synthetic(8, 1, "failure=abort fail_env=-1 fail_times=3"), 100);
+    model run = start_model(synthetic(8, 1, "failure=abort fail_env=-1 fail_times=3"), 100);
     run_steps(&run, 1);
     cr_assert_eq(vecenv_fault_count(run.pool), 3);
     expect_truncated(&run, 8, "died again");
@@ -111,7 +104,7 @@ Test(replay, any_difference_is_a_truncation)
                                    {"replay_is=other_reward", "gave another reward"},
                                    {"replay_is=forbidden", "does not allow replay"}};
     for (int way = 0; way < 3; way++) {
-        model run = started(synthetic(2, 1, ways[way][0]), 100);
+        model run = start_model(synthetic(2, 1, ways[way][0]), 100);
         kill_until_truncated(&run);
         expect_truncated(&run, 2, ways[way][1]);
     }
@@ -121,7 +114,7 @@ Test(replay, snapshots_keep_the_journal_within_a_small_limit)
 {
     vecenv_config config = synthetic(2, 1, "episode_length=100000");
     config.replay_bytes = 1000;
-    model run = started(config, 100000);
+    model run = start_model(config, 100000);
     run_steps(&run, 5000);
     kill_worker(run.pool, 0, SIGKILL);
     run_steps(&run, 1);
@@ -131,7 +124,7 @@ Test(replay, snapshots_keep_the_journal_within_a_small_limit)
 
 Test(replay, a_replacement_that_started_afresh_can_be_replayed_in_turn)
 {
-    model run = started(synthetic(2, 1, "failure=abort fail_times=2"), 100);
+    model run = start_model(synthetic(2, 1, "failure=abort fail_times=2"), 100);
     run_steps(&run, 4);
     kill_worker(run.pool, 0, SIGKILL);
     run_steps(&run, 4);

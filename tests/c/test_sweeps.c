@@ -5,21 +5,68 @@
 #include "tests/c/saboteur.h"
 #include "tests/c/support.h"
 
-TestSuite(sweeps, .timeout = 600);
+TestSuite(sweeps, .timeout = 600, .fini = remove_scratch);
 
-/* Every kill takes minutes in all, so only `make soak` tries each. A process starts much slower
- * under ASan. */
-static int kill_stride(void)
+enum { STEPS = 6 };
+
+typedef struct trial {
+    sabotage_kind kind;
+    vecenv_autoreset autoreset;
+    uint32_t batch_size;
+    bool has_restart; /* the env exits in its second step, so that there is a replacement to hit */
+    bool lacks_replay;
+    bool lacks_standbys;
+    bool writes_log;
+} trial;
+
+typedef struct tally {
+    int points;
+    int survived;    /* runs that went on to their end through an extra fault */
+    int in_replays;  /* faults */
+    int in_standbys; /* kills */
+} tally;
+
+typedef struct outcome {
+    uint64_t faults;
+    int in_replays;
+    bool is_exact;
+} outcome;
+
+/* Every kill takes minutes in all, so only `make soak` tries each. One after a restart also waits
+ * out a back-off, and a process starts much slower under ASan. */
+static int stride_of(const trial *self)
 {
+    if (self->kind != SABOTAGE_KILL_WORKER) {
+        return 1;
+    }
 #ifdef __SANITIZE_ADDRESS__
-    return 13;
+    return self->has_restart ? 23 : 17;
 #else
-    return getenv("EVERY_CASE") ? 1 : 3;
+    return getenv("EVERY_CASE") ? 1 : self->has_restart ? 7 : 5;
 #endif
 }
 
+/* Only a second death in the same command may cost anything, or a journal with no memory. */
+static void judge_faults(vecenv_pool *pool, const model *run, outcome *out)
+{
+    bool is_excused = false;
+    out->is_exact = true;
+    for (uint64_t id = 1; id <= out->faults; id++) {
+        const vecenv_fault *fault = vecenv_get_fault(pool, id);
+        is_excused |= strstr(fault->message, "replay_bytes") ||
+                      (out->faults > 1 && strstr(fault->message, "died again"));
+        out->in_replays += fault->phase == VECENV_PHASE_REPLAY;
+        if (fault->recovery != VECENV_RECOVERY_PENDING) {
+            cr_assert(fault->exact || is_excused, "%s", fault->message);
+            cr_assert(!fault->exact || (fault->truncated_count == 0 && !*fault->lost_state));
+            out->is_exact &= fault->exact;
+        }
+    }
+    cr_assert(!out->is_exact || run->truncations == 0);
+}
+
 /* A death may fail the first start, or without replay a call. Anything else must go through. */
-static vecenv_status live(vecenv_config config, vecenv_pool **pool, uint64_t *faults)
+static vecenv_status live(vecenv_config config, vecenv_pool **pool, outcome *out)
 {
     vecenv_status status = vecenv_open(&config, pool);
     if (status != VECENV_OK) {
@@ -34,7 +81,7 @@ static vecenv_status live(vecenv_config config, vecenv_pool **pool, uint64_t *fa
             status = model_recv_and_send(&run);
         }
     }
-    for (int step = 0; step < 6 && config.batch_size == 0 && status == VECENV_OK; step++) {
+    for (int step = 0; step < STEPS && config.batch_size == 0 && status == VECENV_OK; step++) {
         status = model_step(&run);
         if (step == 0 && status == VECENV_OK) {
             status = get_attribute(*pool, "reward");
@@ -42,46 +89,44 @@ static vecenv_status live(vecenv_config config, vecenv_pool **pool, uint64_t *fa
             status = status >= VECENV_E_WORKER_CRASH ? VECENV_OK : status;
         }
     }
-    *faults = vecenv_fault_count(*pool);
-    /* Only a second death in the same command may cost an episode, or a journal with no memory. */
-    bool is_excused = false;
-    for (uint64_t id = 1; config.replay && status == VECENV_OK && id <= *faults; id++) {
-        const vecenv_fault *fault = vecenv_get_fault(*pool, id);
-        is_excused |= strstr(fault->message, "replay_bytes") != NULL;
-        cr_assert(fault->recovery != VECENV_RECOVERY_TRUNCATED || is_excused ||
-                      (*faults > 1 && strstr(fault->message, "died again")),
-                  "%s", fault->message);
+    out->faults = vecenv_fault_count(*pool);
+    if (config.replay && status == VECENV_OK) {
+        judge_faults(*pool, &run, out);
     }
-    cr_assert(!config.replay || *faults > 1 || is_excused || run.truncations == 0);
     cr_assert_lt(status, VECENV_E_WORKER_CRASH, "%s", vecenv_error_message(*pool));
     return status;
 }
 
-typedef struct tally {
-    int points;
-    int survived; /* runs that went on to their end through an extra fault */
-} tally;
+static vecenv_config config_of(const trial *self)
+{
+    const char *options =
+        self->has_restart ? "episode_length=2 failure=exit fail_at=2" : "episode_length=2";
+    vecenv_config config = self->writes_log
+                               ? worldly("%s log=%s flush=1", options, scratch_file("log"))
+                               : synthetic(2, 1, options);
+    config.autoreset = self->autoreset;
+    config.replay = !self->lacks_replay;
+    config.worker_program = built("sabotaged-worker");
+    config.batch_size = self->batch_size;
+    return config;
+}
 
-static tally sweep(sabotage_kind kind, vecenv_autoreset mode, bool with_restart, bool replay,
-                   uint32_t batch_size)
+static tally sweep(trial self)
 {
     sabotage *plan = sabotage_share();
-    vecenv_config config = synthetic(
-        2, 1, with_restart ? "episode_length=2 failure=exit fail_at=2" : "episode_length=2");
-    config.autoreset = mode;
-    config.replay = replay;
-    config.worker_program = built("sabotaged-worker");
-    config.batch_size = batch_size;
-    int stride = kind == SABOTAGE_KILL_WORKER ? kill_stride() : 1;
+    plan->denies_standbys = self.lacks_standbys;
+    vecenv_config config = config_of(&self);
+    int stride = stride_of(&self);
     for (tally count = {0};; count.points += stride) {
         int descriptors = begin_leak_check();
         long allocations = sabotage_live_allocations();
         plan->countdown = count.points + 1;
-        plan->kind = kind;
+        plan->has_killed_standby = false;
+        plan->kind = self.kind;
         vecenv_pool *pool;
-        uint64_t faults = 0;
-        vecenv_status status = live(config, &pool, &faults);
-        bool is_expected = kind != SABOTAGE_KILL_WORKER || status == VECENV_E_WORKER_KILLED;
+        outcome end = {0};
+        vecenv_status status = live(config, &pool, &end);
+        bool is_expected = self.kind != SABOTAGE_KILL_WORKER || status == VECENV_E_WORKER_KILLED;
         cr_assert(status == VECENV_OK ||
                       (plan->countdown <= 0 && is_expected && *vecenv_error_message(pool)),
                   "point %d: status %d: %s", count.points, status, vecenv_error_message(pool));
@@ -89,61 +134,93 @@ static tally sweep(sabotage_kind kind, vecenv_autoreset mode, bool with_restart,
         plan->kind = SABOTAGE_NONE;
         cr_assert_eq(sabotage_live_allocations(), allocations, "point %d leaked", count.points);
         end_leak_check(descriptors);
+        if (self.writes_log && end.is_exact) {
+            int rows = count_rows(scratch_file("log"));
+            cr_assert_eq(rows, STEPS, "point %d: %d rows", count.points, rows);
+        }
         if (plan->countdown > 0) {
             return count;
         }
-        count.survived += stride * (status == VECENV_OK && faults > with_restart);
+        count.survived += stride * (status == VECENV_OK && end.faults > self.has_restart);
+        count.in_replays += stride * end.in_replays;
+        count.in_standbys += stride * plan->has_killed_standby;
     }
 }
 
-static void expect_kills_survived(vecenv_autoreset mode, bool with_restart, bool replay)
+/* The counts show that the sweep got as far as it is meant to. */
+static void expect_kills_survived(trial self)
 {
-    tally count = sweep(SABOTAGE_KILL_WORKER, mode, with_restart, replay, 0);
+    self.kind = SABOTAGE_KILL_WORKER;
+    tally count = sweep(self);
     cr_assert_gt(count.survived, 300, "%d of %d", count.survived, count.points);
+    if (self.has_restart && !self.lacks_replay) {
+        cr_assert_gt(count.in_replays, 50, "%d of %d", count.in_replays, count.points);
+        cr_assert(self.lacks_standbys ? count.in_standbys == 0 : count.in_standbys > 300,
+                  "%d of %d", count.in_standbys, count.points);
+    }
 }
 
-/* Two tests, so that their back-offs overlap. */
-Test(sweeps, a_worker_and_its_replacement_may_die_anywhere_with_replay)
+/* A test each, so that their back-offs overlap. */
+Test(sweeps, a_worker_and_its_standbys_may_die_anywhere)
 {
-    expect_kills_survived(VECENV_AUTORESET_NEXT_STEP, true, true);
+    expect_kills_survived((trial){.has_restart = true});
+}
+
+Test(sweeps, a_worker_and_its_standbys_may_die_anywhere_and_a_log_has_each_row_once)
+{
+    expect_kills_survived(
+        (trial){.autoreset = VECENV_AUTORESET_SAME_STEP, .has_restart = true, .writes_log = true});
+}
+
+Test(sweeps, a_worker_and_its_replacement_may_die_anywhere_without_standbys)
+{
+    expect_kills_survived((trial){.has_restart = true, .lacks_standbys = true});
 }
 
 Test(sweeps, a_worker_and_its_replacement_may_die_anywhere_without_replay)
 {
-    expect_kills_survived(VECENV_AUTORESET_NEXT_STEP, true, false);
+    expect_kills_survived((trial){.has_restart = true, .lacks_replay = true});
 }
 
 Test(sweeps, a_worker_may_die_anywhere_under_same_step)
 {
-    expect_kills_survived(VECENV_AUTORESET_SAME_STEP, false, true);
-    expect_kills_survived(VECENV_AUTORESET_SAME_STEP, false, false);
+    expect_kills_survived((trial){.autoreset = VECENV_AUTORESET_SAME_STEP});
+    expect_kills_survived((trial){.autoreset = VECENV_AUTORESET_SAME_STEP, .lacks_replay = true});
 }
 
 Test(sweeps, a_worker_may_die_anywhere_with_no_autoreset)
 {
-    expect_kills_survived(VECENV_AUTORESET_DISABLED, false, true);
-    expect_kills_survived(VECENV_AUTORESET_DISABLED, false, false);
+    expect_kills_survived((trial){.autoreset = VECENV_AUTORESET_DISABLED});
+    expect_kills_survived((trial){.autoreset = VECENV_AUTORESET_DISABLED, .lacks_replay = true});
 }
 
 Test(sweeps, a_worker_may_die_anywhere_in_first_ready_stepping)
 {
-    tally count = sweep(SABOTAGE_KILL_WORKER, VECENV_AUTORESET_SAME_STEP, false, true, 1);
-    cr_assert_gt(count.survived, 300, "%d of %d", count.survived, count.points);
+    expect_kills_survived((trial){.autoreset = VECENV_AUTORESET_SAME_STEP, .batch_size = 1});
 }
 
 Test(sweeps, any_allocation_map_or_spawn_may_fail_in_the_learner)
 {
     for (uint32_t batch_size = 0; batch_size < 2; batch_size++) {
-        tally count =
-            sweep(SABOTAGE_LEARNER_RESOURCES, VECENV_AUTORESET_SAME_STEP, true, true, batch_size);
+        tally count = sweep((trial){.kind = SABOTAGE_LEARNER_RESOURCES,
+                                    .autoreset = VECENV_AUTORESET_SAME_STEP,
+                                    .batch_size = batch_size,
+                                    .has_restart = true});
         cr_assert_gt(count.points, 30);
     }
 }
 
 Test(sweeps, any_allocation_map_or_fork_may_fail_in_the_supervisor_or_a_worker)
 {
-    tally count = sweep(SABOTAGE_PROGRAM_RESOURCES, VECENV_AUTORESET_SAME_STEP, true, true, 0);
-    cr_assert_gt(count.survived, 20, "%d of %d", count.survived, count.points);
+    for (int lacks_standbys = 0; lacks_standbys < 2; lacks_standbys++) {
+        tally count = sweep((trial){.kind = SABOTAGE_PROGRAM_RESOURCES,
+                                    .autoreset = VECENV_AUTORESET_SAME_STEP,
+                                    .has_restart = true,
+                                    .lacks_standbys = lacks_standbys});
+        /* A standby has most of its memory already. */
+        cr_assert_gt(count.survived, lacks_standbys ? 20 : 10, "%d of %d", count.survived,
+                     count.points);
+    }
 }
 
 Test(sweeps, without_memfd_the_segment_comes_from_shm_open)
@@ -153,8 +230,7 @@ Test(sweeps, without_memfd_the_segment_comes_from_shm_open)
     vecenv_config config = synthetic(2, 1, "episode_length=2 failure=abort");
     config.worker_program = built("sabotaged-worker");
     vecenv_pool *pool;
-    uint64_t faults = 0;
-    EXPECT_OK(pool, live(config, &pool, &faults));
+    EXPECT_OK(pool, live(config, &pool, &(outcome){0}));
     EXPECT_TEXT(last_fault(pool)->stack, "vecenv_worker_run");
     vecenv_close(pool);
     end_leak_check(descriptors);
