@@ -25,12 +25,18 @@ static bool keeps_standbys(const vecenv_worker *worker)
     return worker->takes_notes && worker->port.seat.has_standbys;
 }
 
+static bool is_grown(const standby *self, uint64_t anonymous)
+{
+    return anonymous > self->first_anonymous + NOTABLE_GROWTH;
+}
+
 static void note(vecenv_worker *worker, uint64_t position, const text *obstacle)
 {
     standby *self = &worker->standby;
     uint64_t anonymous = memory_anonymous(getpid());
     self->first_anonymous = self->first_anonymous ? self->first_anonymous : anonymous;
-    standby_report report = {position, anonymous > self->first_anonymous + NOTABLE_GROWTH};
+    self->has_grown = is_grown(self, anonymous);
+    standby_report report = {position, self->has_grown};
     size_t mark = record_begin(&worker->notes, 0, NOTE_STANDBY);
     buffer_append(&worker->notes, &report, sizeof report);
     buffer_append(&worker->notes, obstacle->data, obstacle->size);
@@ -213,10 +219,12 @@ bool standby_after_reply(vecenv_worker *worker)
     if (!keeps_standbys(worker) || self->unsent_reply.size > 0) {
         return false;
     }
+    /* Unless the learner hears of a leak before it kills, the replacement will repeat it. */
+    bool has_news = !self->has_grown && is_grown(self, worker->memory.anonymous);
     bool is_due =
         self->is_due || self->due == 0 ||
         (worker->began >= self->due && self->work >= least_work && is_round_position(worker)) ||
-        (worker->has_written && can_afford_event(self, EVENT_BURST));
+        ((worker->has_written || has_news) && can_afford_event(self, EVENT_BURST));
     worker->has_written = false;
     if (!is_due || take(worker) != FORK_WOKEN) {
         return false;

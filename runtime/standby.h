@@ -21,6 +21,7 @@ typedef struct standby {
     uint64_t position;
     struct timespec taken_at; /* on the clock of files' times */
     uint64_t first_anonymous;
+    bool has_grown;   /* as the learner last heard */
     uint64_t written; /* bytes, when last looked */
     uint64_t written_at_fork;
 
