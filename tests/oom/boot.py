@@ -123,7 +123,7 @@ def main(folder: Path, c_learner: Path, only: str) -> int:
         if scenarios.CLOSING_MARKER not in lines:
             problems.append(f"The {guest} guest did not finish. Its kernel's messages: {log}")
     if not passed and not problems:
-        problems.append(f"No scenario has {only!r} in its name.")
+        problems.append(f"No scenario has a name that matches {only!r}.")
     print(*problems, f"{passed} passed in {time.monotonic() - began:.0f} s", sep="\n")
     return 1 if problems else 0
 

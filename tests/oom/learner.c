@@ -52,7 +52,8 @@ static void tell_faults(learner *self)
                                : fault->recovery == VECENV_RECOVERY_TRUNCATED ? "truncated"
                                : fault->recovery == VECENV_RECOVERY_PENDING   ? "pending"
                                                                               : "none";
-        printf("fault %s %s %d ", kind_of(fault->status), recovery, fault->pid);
+        printf("fault %s %s %d %d %s ", kind_of(fault->status), recovery, fault->pid, fault->exact,
+               *fault->source ? fault->source : "none");
         end_line_with(fault->message);
     }
 }

@@ -11,7 +11,7 @@ learner.c and python_learner.py each take these commands, one a line:
     close
 
 The answer is "ok TEXT" or "error KIND MESSAGE". Before it may come any number of
-"fault KIND RECOVERY PID MESSAGE" and "event KIND MESSAGE".
+"fault KIND RECOVERY PID EXACT SOURCE MESSAGE" and "event KIND MESSAGE".
 """
 
 from __future__ import annotations
@@ -28,6 +28,8 @@ class Fault(NamedTuple):
     kind: str
     recovery: str
     pid: int
+    exact: bool
+    source: str
     message: str
 
 
@@ -63,8 +65,9 @@ class Learner:
         self._commands = commands
         self._answers = os.fdopen(answers)
 
-    def _ask(self, command: str) -> str:
+    def _ask(self, command: str, meanwhile: Callable[[], object] = lambda: None) -> str:
         os.write(self._commands, f"{command}\n".encode())
+        meanwhile()
         for line in self._answers:
             word, _, rest = line.rstrip().partition(" ")
             if word == "ok":
@@ -73,8 +76,8 @@ class Learner:
             if word == "error":
                 raise LearnerError(rest)
             if word == "fault":
-                kind, recovery, pid, message = rest.split(" ", 3)
-                self.faults.append(Fault(kind, recovery, int(pid), message))
+                kind, recovery, pid, exact, source, message = rest.split(" ", 5)
+                self.faults.append(Fault(kind, recovery, int(pid), exact == "1", source, message))
             elif word == "event":
                 self.events.append(rest.partition(" ")[0])
         raise EOFError(f"The learner died during {command!r}, after {len(self.results)} steps.")
@@ -87,6 +90,9 @@ class Learner:
         for _ in range(count):
             self.results.append(self._ask("step"))
 
+    def step_while(self, action: Callable[[], object]) -> None:
+        self.results.append(self._ask("step", action))
+
     def step_until_fault(self, at_most: int) -> None:
         while not self.faults:
             assert len(self.results) < at_most, "no fault was reported"
@@ -94,6 +100,12 @@ class Learner:
 
     def pids(self) -> list[int]:
         return [int(word) for word in self._ask("pids").split()]
+
+    def supervisor(self) -> int:
+        return machine.parent_of(self.pids()[0])
+
+    def standbys(self) -> list[int]:
+        return machine.children_named(self.supervisor(), machine.STANDBY)
 
     def grow(self, size: int) -> None:
         self._ask(f"grow {size}")

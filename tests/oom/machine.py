@@ -5,8 +5,11 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import itertools
+import mmap
 import os
+import re
 import signal
+import time
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +22,7 @@ CLONE_NEWNS, CLONE_NEWCGROUP, MS_BIND, MNT_DETACH = 0x20000, 0x2000000, 0x1000, 
 PR_SET_DUMPABLE = 4
 MCL_CURRENT, MCL_ONFAULT = 1, 4
 NOBODY = 65534
+STANDBY = "vecenv-standby"
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _numbers = itertools.count()
@@ -55,12 +59,70 @@ def oom_kills() -> int:
     return _field("/proc/vmstat", "oom_kill")
 
 
+def wait_until(condition: Callable[[], object]) -> None:
+    """The scenario's alarm ends a wait in vain."""
+    while not condition():
+        time.sleep(0.01)
+
+
+class Victims:
+    """The names of the processes that the kernel kills for lack of memory from now on."""
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        self._before = oom_kills()
+        self._log = os.open("/dev/kmsg", os.O_RDONLY)
+        os.lseek(self._log, 0, os.SEEK_END)
+
+    def count(self) -> int:
+        return oom_kills() - self._before
+
+    def names(self) -> list[str]:
+        while len(self._names) < self.count():
+            record = os.read(self._log, 8192).decode()
+            self._names += re.findall(r"Killed process \d+ \((.*?)\)", record)
+        return self._names
+
+    def close(self) -> None:
+        os.close(self._log)
+
+
+def _status(pid: int) -> tuple[str, str, int]:
+    """Its name, its state and its parent."""
+    head, _, rest = Path(f"/proc/{pid}/stat").read_text().rpartition(")")
+    state, parent, *_ = rest.split()
+    return head.partition("(")[2], state, int(parent)
+
+
+def parent_of(pid: int) -> int:
+    return _status(pid)[2]
+
+
+def children_named(parent: int, wanted: str) -> list[int]:
+    found = []
+    for pid in map(int, Path(f"/proc/{parent}/task/{parent}/children").read_text().split()):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            name, state, _ = _status(pid)
+            if name == wanted and state != "Z":
+                found.append(pid)
+    return found
+
+
+def stop(pid: int) -> None:
+    os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: _status(pid)[1] == "T")
+
+
 def available_memory() -> int:
     return _field("/proc/meminfo", "MemAvailable:") * 1024
 
 
 def set_oom_score_adj(value: int) -> None:
     Path("/proc/self/oom_score_adj").write_text(str(value))
+
+
+def oom_score_adj(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/oom_score_adj").read_text())
 
 
 def pin_own_pages() -> None:
@@ -104,6 +166,9 @@ class Cgroup:
 
     def usage(self) -> int:
         return int(self._file(v2="memory.current", v1="memory.usage_in_bytes").read_text())
+
+    def peak(self) -> int:
+        return int(self._file(v2="memory.peak", v1="memory.max_usage_in_bytes").read_text())
 
     def join(self) -> None:
         (self.path / "cgroup.procs").write_text("0")
@@ -175,6 +240,20 @@ def oom_kill_a_stranger(cgroup: Cgroup | None) -> None:
     _, status = os.waitpid(start(hoard, cgroup), 0)
     assert os.waitstatus_to_exitcode(status) == -signal.SIGKILL
     assert oom_kills() == before + 1
+
+
+def squeeze_until_a_kill(cgroup: Cgroup) -> None:
+    """Takes memory a little at a time, and gives it all back once the kernel has killed another."""
+
+    def hoard() -> None:
+        set_oom_score_adj(-1000)
+        before = oom_kills()
+        with mmap.mmap(-1, available_memory(), mmap.MAP_PRIVATE) as kept:
+            piece = bytes(MIB // 8)
+            while oom_kills() == before:
+                kept.write(piece)
+
+    assert os.waitpid(start(hoard, cgroup), 0)[1] == 0
 
 
 def reap_all() -> None:

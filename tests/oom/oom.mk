@@ -1,4 +1,4 @@
-# Real OOM kills, in a QEMU guest. ONLY=text picks the scenarios whose names hold that text.
+# Real OOM kills, in a QEMU guest. ONLY=text picks scenarios by a pattern in their names.
 
 .PHONY: test-oom
 

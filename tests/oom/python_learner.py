@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import mmap
 import os
 
 import gymnasium
@@ -20,7 +21,13 @@ EVENTS = {"memory will run out": "low", "recycled": "recycled"}
 
 
 class Synthetic(gymnasium.Env):
-    """As much of native/Synthetic-v0 as the scenarios use. A leak recurs in every replacement."""
+    """As much of native/Synthetic-v0 as the scenarios use. A leak recurs in every replacement.
+
+    `world_bytes` stands for a simulator's memory. Each step changes all of it, so a standby comes
+    to hold a whole copy.
+    """
+
+    vecenv_exclude = ("leaked", "world")
 
     def __init__(
         self,
@@ -32,6 +39,8 @@ class Synthetic(gymnasium.Env):
         fail_env=0,
         fail_times=-1,
         leak_bytes=1 << 20,
+        world_bytes=0,
+        complete=True,
     ):
         assert fail_times == -1
         self.observation_space = gymnasium.spaces.Box(0, np.inf, (1,), np.float32)
@@ -41,6 +50,9 @@ class Synthetic(gymnasium.Env):
         self.visits_left = fail_at
         self.leak_bytes = leak_bytes
         self.leaked = []
+        self.world = mmap.mmap(-1, world_bytes, mmap.MAP_PRIVATE) if world_bytes else b""
+        self.vecenv_complete = bool(complete)
+        self.stir()
         self.visit("start")
 
     def visit(self, place):
@@ -48,6 +60,10 @@ class Synthetic(gymnasium.Env):
             self.visits_left -= 1
             if self.visits_left <= 0:
                 self.leaked.append(b"x" * self.leak_bytes)
+
+    def stir(self):
+        for offset in range(0, len(self.world), mmap.PAGESIZE):
+            self.world[offset] ^= 1
 
     def observe(self):
         return np.array([self.tag + self.steps], np.float32)
@@ -60,6 +76,7 @@ class Synthetic(gymnasium.Env):
     def step(self, action):
         self.steps += 1
         self.visit("step")
+        self.stir()
         return self.observe(), 1.0 + action, self.steps >= self.episode_length, False, {}
 
 
@@ -75,7 +92,8 @@ class EventReporter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
         kinds = [kind for words, kind in EVENTS.items() if words in message]
-        if kinds and record.levelno == logging.WARNING:
+        is_fault = message.startswith("Worker")
+        if kinds and record.levelno == logging.WARNING and not is_fault:
             say("event", kinds[0], message)
         else:
             say("log", message)
@@ -92,10 +110,14 @@ class Commands:
         pairs = (word.split("=") for word in words)
         options = {name: value if value.isalpha() else int(value) for name, value in pairs}
         context = options.pop("context", "fork")
+        library = options.pop("library", "vecenv")
         factories = [functools.partial(Synthetic, i, **options) for i in range(int(num_envs))]
-        self.envs = vecenv.AsyncVectorEnv(
-            factories, context=context, memory_check=memory_check == "1"
-        )
+        if library == "gymnasium":
+            self.envs = gymnasium.vector.AsyncVectorEnv(factories, context=context)
+        else:
+            self.envs = vecenv.AsyncVectorEnv(
+                factories, context=context, memory_check=memory_check == "1"
+            )
         self.envs.reset(seed=0)
         return []
 
@@ -120,8 +142,9 @@ class Commands:
         return []
 
     def tell_faults(self) -> None:
-        for fault in self.envs.faults[self.faults_told :] if self.envs else []:
-            say("fault", kind_of(fault), fault.recovery, fault.pid, fault)
+        for fault in getattr(self.envs, "faults", [])[self.faults_told :]:
+            verdict = fault.recovery, fault.pid, int(fault.exact), fault.source or "none"
+            say("fault", kind_of(fault), *verdict, fault)
             self.faults_told += 1
 
 

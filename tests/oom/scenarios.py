@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
@@ -56,7 +58,7 @@ def scenario(*cgroup_versions: str, apis: tuple[str, ...] = ("c", "python"), **a
 
 
 def cases(guest: str, only: str) -> list[Case]:
-    return [case for case in _cases if case.cgroups in GUESTS[guest] and only in case.name]
+    return [case for case in _cases if case.cgroups in GUESTS[guest] and re.search(only, case.name)]
 
 
 class Lab:
@@ -68,7 +70,7 @@ class Lab:
         self.filler = filler
         self._serve = serve
         self._learners: list[Learner] = []
-        self._kills_before = machine.oom_kills()
+        self._victims = machine.Victims()
 
     def cgroup(self, limit: int | None = None, **settings: Any) -> Cgroup | None:
         return None if self.cgroups == "none" else Cgroup(self.cgroups, limit, **settings)
@@ -79,7 +81,11 @@ class Lab:
 
     def kills(self) -> int:
         """By the kernel's own count."""
-        return machine.oom_kills() - self._kills_before
+        return self._victims.count()
+
+    def worker_kills(self) -> int:
+        """A standby may go with its worker, or before it."""
+        return sum(name != machine.STANDBY for name in self._victims.names())
 
     def transcript(self) -> str:
         lines = [line for learner in self._learners for line in learner.transcript]
@@ -89,6 +95,7 @@ class Lab:
         for learner in self._learners:
             learner.end()
         machine.reap_all()
+        self._victims.close()
 
 
 def leak(size: int, **options: Any) -> dict[str, Any]:
@@ -136,7 +143,9 @@ def leak_until_killed(
     expect_oom_faults(learner)
     # While the victim has yet to free its memory, the kernel may take its sibling too.
     assert [fault.pid for fault in learner.faults].count(leaker) == 1
-    assert [fault.recovery for fault in learner.faults] == ["replayed"] * lab.kills()
+    assert [fault.recovery for fault in learner.faults] == ["replayed"] * lab.worker_kills()
+    exact = next(fault.exact for fault in learner.faults if fault.pid == leaker)
+    assert exact == options.get("complete", True)
     assert not learner.events
     expect_undisturbed_results(lab, learner, SHORT_EPISODE)
 
@@ -159,18 +168,24 @@ def limit_kills_a_worker_of_a_clean_supervisor(lab: Lab) -> None:
     leak_until_killed(lab, lab.learner(lab.cgroup(2 * LIMIT)), 4 * MIB, context="forkserver")
 
 
+@scenario("v2", apis=("python",))
+def limit_kills_an_env_that_is_not_known_to_be_complete(lab: Lab) -> None:
+    """To repeat every command would be exact, but would leak it all again."""
+    leak_until_killed(lab, lab.learner(lab.cgroup(2 * LIMIT)), 4 * MIB, complete=0)
+
+
 @scenario("v2")
 def step_that_never_fits_is_truncated(lab: Lab) -> None:
     learner = lab.learner(lab.cgroup(LIMIT))
     learner.open(memory_check=False, **leak(2 * LIMIT, fail_at=5))
     learner.step(5)
     expect_oom_faults(learner)
-    assert lab.kills() == 2, "the step is tried twice"
+    assert lab.worker_kills() == 2, "the step is tried twice"
     assert learner.faults[-1].recovery == "truncated"
     learner.step(3)
     truncated = [[env.endswith(",1") for env in result.split()] for result in learner.results]
     assert truncated == [[step == 4, False] for step in range(8)]
-    assert lab.kills() == 2
+    assert lab.worker_kills() == 2
 
 
 @scenario("v1", apis=("c",))
@@ -194,6 +209,7 @@ def expect_plain_kill(lab: Lab, learner: Learner) -> None:
     learner.step_until_fault(at_most=len(learner.results) + 100)
     learner.step(2)
     assert [fault[:3] for fault in learner.faults] == [("killed", "replayed", victim)]
+    assert learner.faults[0].exact
     assert "killed by the kernel" not in learner.faults[0].message
 
 
@@ -256,6 +272,20 @@ def expect_recycling(lab: Lab, learner: Learner, total: int) -> None:
 @scenario("v2")
 def steady_leak_is_recycled(lab: Lab) -> None:
     expect_recycling(lab, lab.learner(lab.cgroup(LIMIT, dies_whole=True)), 3 * LIMIT)
+
+
+@scenario("v2", apis=("python",))
+def recycling_that_is_not_exact_is_a_fault(lab: Lab) -> None:
+    learner = lab.learner(lab.cgroup(LIMIT, dies_whole=True))
+    learner.open(**leak(PIECE, episode_length=SHORT_EPISODE), complete=0)
+    leaker, _ = learner.pids()
+    while not learner.faults:
+        paced(learner.step)
+    learner.step(2)
+    assert [fault[:4] for fault in learner.faults] == [("oom", "replayed", leaker, False)]
+    assert "recycled" not in learner.events
+    assert lab.kills() == 0
+    expect_undisturbed_results(lab, learner, SHORT_EPISODE)
 
 
 @scenario("v1", apis=("c",))
@@ -349,6 +379,110 @@ def envs_that_fit_are_accepted(lab: Lab) -> None:
     assert not learner.events
     assert not learner.faults
     assert lab.kills() == 0
+
+
+# Standbys use only spare memory
+
+
+def step_until_standbys(learner: Learner, count: int) -> None:
+    """Also waits for the supervisor to rank them, and their workers."""
+    workers = learner.pids()
+    ranks = sorted([900] * count + [1000] * len(workers))
+
+    def has_settled() -> bool:
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            return sorted(map(machine.oom_score_adj, workers + learner.standbys())) == ranks
+        return False
+
+    while not has_settled():
+        paced(learner.step)
+
+
+@scenario("v2", apis=("python",))
+def job_that_fits_with_gymnasium_fits(lab: Lab) -> None:
+    def run(cgroup: Cgroup, **options: Any) -> Learner:
+        learner = lab.learner(cgroup)
+        learner.open(4, world_bytes=LIMIT // 3, episode_length=SHORT_EPISODE, **options)
+        learner.step(4 * SHORT_EPISODE)
+        learner.close()
+        return learner
+
+    unlimited = lab.cgroup()
+    theirs = run(unlimited, library="gymnasium")
+    # The supervisor and the runtime take about 11 MiB of this. One env's world would not fit in it.
+    ours = run(lab.cgroup(unlimited.peak() + 16 * MIB, dies_whole=True))
+    assert ours.results == theirs.results
+    assert not ours.faults
+    assert lab.kills() == 0
+
+
+@scenario("v2", "v1", apis=("python",))
+def standbys_wait_for_room_and_go_first(lab: Lab) -> None:
+    cgroup = lab.cgroup(2 * LIMIT, dies_whole=True)
+    learner = lab.learner(cgroup)
+
+    @contextlib.contextmanager
+    def leaving_only(room: int) -> Iterator[None]:
+        with open("/tmp/ballast", "wb") as ballast:
+            os.unlink(ballast.name)
+            with cgroup.visited():
+                os.posix_fallocate(ballast.fileno(), 0, 2 * LIMIT - cgroup.usage() - room)
+            yield
+
+    with leaving_only(LIMIT // 2):
+        learner.open(episode_length=SHORT_EPISODE, world_bytes=2 * MIB)
+        workers = learner.pids()
+        learner.step(3)
+        assert not learner.standbys()
+    step_until_standbys(learner, 2)
+    with leaving_only(8 * MIB):
+        step_until_standbys(learner, 0)
+    assert learner.pids() == workers
+    assert not learner.faults
+    assert lab.kills() == 0
+
+
+@scenario("v2", "v1", apis=("python",))
+def kernel_kills_a_standby_first_and_that_is_no_fault(lab: Lab) -> None:
+    cgroup = lab.cgroup(2 * LIMIT)
+    learner = lab.learner(cgroup)
+    learner.open(episode_length=SHORT_EPISODE, world_bytes=2 * MIB)
+    workers, supervisor = learner.pids(), learner.supervisor()
+    step_until_standbys(learner, 2)
+    # As if memory went faster than the supervisor looks.
+    machine.stop(supervisor)
+    machine.squeeze_until_a_kill(cgroup)
+    os.kill(supervisor, signal.SIGCONT)
+    learner.step(3)
+    assert lab.kills() > 0
+    assert lab.worker_kills() == 0
+    assert learner.pids() == workers
+    assert not learner.faults
+    expect_plain_kill(lab, learner)
+
+
+@scenario("v2")
+def oom_kill_does_not_resume_from_the_standby(lab: Lab) -> None:
+    learner = lab.learner(lab.cgroup(LIMIT))
+    learner.open(1, memory_check=False, **leak(2 * LIMIT, fail_at=2))
+    learner.step()
+    supervisor = learner.supervisor()
+    # Or it would drop the standby as memory ran short, and never face the choice.
+    machine.stop(supervisor)
+    standbys = []
+
+    def wake_supervisor_after_the_kill() -> None:
+        machine.wait_until(lab.worker_kills)
+        standbys.extend(machine.children_named(supervisor, machine.STANDBY))
+        os.kill(supervisor, signal.SIGCONT)
+
+    learner.step_while(wake_supervisor_after_the_kill)
+    assert standbys
+    expect_oom_faults(learner)
+    for fault in learner.faults:
+        assert fault.source != "standby"
+        assert fault.pid not in standbys
+    assert not any(Path(f"/proc/{pid}").exists() for pid in standbys)
 
 
 @scenario("v2", "v1", apis=("python",))
