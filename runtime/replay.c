@@ -37,8 +37,7 @@ typedef struct replay {
     past_env *envs;
     uint8_t *tasks;
     bool knows_generators;
-    struct timespec since; /* when the first command first began */
-    bool is_alone;         /* it reproduces a crash record */
+    bool is_alone; /* it reproduces a crash record */
     /* The shared slots hold the last good batch, and part of the next. */
     slot scratch;
     bool failed; /* a set_attr was refused; its error is in the reply */
@@ -494,8 +493,6 @@ static replay new_replay(vecenv_worker *worker, vecenv_bytes *past)
     self.plan.end = has_plan || worker->port.seat.restarts == 0 ? self.plan.end : UINT64_MAX;
     self.since = time_of_first_command(worker, &self.plan);
     self.knows_generators = self.plan.source == SOURCE_STANDBY;
-    /* The plan's age counts back from now, and the factories may take long. */
-    self.since = time_of_first_command(&self);
     return self;
 }
 
