@@ -6,8 +6,9 @@
 #include "runtime/memory.h"
 #include "runtime/worker.h"
 
-/* Of a core's time: for renewals that keep replays short, and for those that keep calls and writes
- * out of replays. */
+/* Of a core's time: for renewals that keep replays short, and for each kind of event that is kept
+ * out of replays. Writes are one kind and each method is another, so that a frequent one leaves
+ * time for a rare one. */
 static const double renewal_share = 0.025;
 static const double event_share = 0.01;
 /* After a fork, the worker copies each page that it writes, and the old standby is torn down. */
@@ -106,14 +107,14 @@ static fork_outcome take(vecenv_worker *worker)
     return outcome;
 }
 
-static bool can_afford_event(standby *self, unsigned burst)
+static bool can_afford_event(const standby *self, double *due, unsigned burst)
 {
     double now = clock_now();
     double price = self->interval / event_share;
-    if (now + burst * price < self->event_due) {
+    if (now + burst * price < *due) {
         return false;
     }
-    self->event_due = later(self->event_due, now) + price;
+    *due = later(*due, now) + price;
     return true;
 }
 
@@ -122,7 +123,9 @@ void standby_before_command(vecenv_worker *worker, const journal_entry *entry)
     standby *self = &worker->standby;
     vecenv_bytes operands = entry->operands;
     self->is_call = keeps_standbys(worker) && entry->kind == COMMAND_CALL;
-    self->is_render = self->is_call && strcmp(read_name(&operands), RENDER_METHOD) == 0;
+    const char *name = self->is_call ? read_name(&operands) : "";
+    self->is_render = strcmp(name, RENDER_METHOD) == 0;
+    self->call_budget = self->is_call ? digest_bytes(0, name, strlen(name)) % CALL_BUDGETS : 0;
     self->written = self->is_call ? own_bytes_written() : self->written;
     /* The learner hears of a new standby one reply late. */
     self->is_due |=
@@ -166,7 +169,8 @@ bool standby_before_reply(vecenv_worker *worker, vecenv_bytes body)
     }
     worker->ran_method = false;
     fork_outcome outcome = FORK_FAILED;
-    if (can_afford_event(self, worker->has_written ? WRITING_CALL_BURST : EVENT_BURST)) {
+    if (can_afford_event(self, &self->calls_due[self->call_budget],
+                         worker->has_written ? WRITING_CALL_BURST : EVENT_BURST)) {
         outcome = take(worker);
     }
     if (outcome == FORK_WOKEN) {
@@ -224,7 +228,8 @@ bool standby_after_reply(vecenv_worker *worker)
     bool is_due =
         self->is_due || self->due == 0 ||
         (worker->began >= self->due && self->work >= least_work && is_round_position(worker)) ||
-        ((worker->has_written || has_news) && can_afford_event(self, EVENT_BURST));
+        ((worker->has_written || has_news) &&
+         can_afford_event(self, &self->writes_due, EVENT_BURST));
     worker->has_written = false;
     if (!is_due || take(worker) != FORK_WOKEN) {
         return false;

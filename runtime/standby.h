@@ -13,6 +13,8 @@
 #include "runtime/resources.h"
 #include "runtime/text.h"
 
+enum { CALL_BUDGETS = 64 };
+
 typedef struct standby {
     bool is_current;     /* the last attempt at one succeeded */
     bool is_catching_up; /* this process's envs are behind those of its predecessor */
@@ -29,12 +31,14 @@ typedef struct standby {
     double last_duration;
     double interval;
     double due;
-    double event_due;
-    double work; /* since the last */
+    double writes_due;
+    double calls_due[CALL_BUDGETS]; /* by the digest of the method's name */
+    double work;                    /* since the last */
 
     /* The command in hand */
     bool is_call;
     bool is_render;
+    uint32_t call_budget;
 
     /* In one that was taken after a call, but whose worker died before it could answer. */
     vecenv_buffer unsent_reply;

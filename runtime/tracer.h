@@ -74,6 +74,7 @@ void files_make(tracer *self, task *own, const char *path, bool is_private);
 void files_remove(tracer *self, task *own, const char *path);
 void files_rename(tracer *self, task *own, const char *from, const char *to);
 void files_truncate(tracer *self, task *own, const char *path, off_t size);
+void files_permit(tracer *self, task *own, const char *path); /* changes its mode or its owner */
 void files_note_created(tracer *self, task *own, bool is_made);
 
 /* Leaves only what the replay has to hand on; or with `is_abandoned`, nothing of it. */

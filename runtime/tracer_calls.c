@@ -268,7 +268,16 @@ static bool path_at(const task *own, int folder_at, int name_at, char path[PATH_
     return snprintf(path, PATH_MAX, "%s/%s", folder, last + 1) < PATH_MAX;
 }
 
-typedef enum path_action { OPEN, CREATE, MAKE_FOLDER, MAKE, REMOVE, RENAME, TRUNCATE } path_action;
+typedef enum path_action {
+    OPEN,
+    CREATE,
+    MAKE_FOLDER,
+    MAKE,
+    REMOVE,
+    RENAME,
+    TRUNCATE,
+    PERMIT
+} path_action;
 
 static const struct path_call {
     long number;
@@ -285,6 +294,8 @@ static const struct path_call {
     {SYS_renameat, RENAME, 0, 1},
     {SYS_renameat2, RENAME, 0, 1},
     {SYS_truncate, TRUNCATE, NO_ARGUMENT, 0},
+    {SYS_fchmodat, PERMIT, 0, 1},
+    {SYS_fchownat, PERMIT, 0, 1},
 #ifdef SYS_open
     {SYS_open, OPEN, NO_ARGUMENT, 0},
     {SYS_creat, CREATE, NO_ARGUMENT, 0},
@@ -295,6 +306,9 @@ static const struct path_call {
     {SYS_unlink, REMOVE, NO_ARGUMENT, 0},
     {SYS_rmdir, REMOVE, NO_ARGUMENT, 0},
     {SYS_rename, RENAME, NO_ARGUMENT, 0},
+    {SYS_chmod, PERMIT, NO_ARGUMENT, 0},
+    {SYS_chown, PERMIT, NO_ARGUMENT, 0},
+    {SYS_lchown, PERMIT, NO_ARGUMENT, 0},
 #endif
 };
 
@@ -327,6 +341,9 @@ static void act_on_path(tracer *self, task *own, const struct path_call *call)
     case TRUNCATE:
         files_truncate(self, own, path, (off_t)own->call.arguments[next]);
         break;
+    case PERMIT:
+        files_permit(self, own, path);
+        break;
     }
 }
 
@@ -347,6 +364,8 @@ static void enter_in_replay(tracer *self, task *own)
         write_bytes(self, own, total_size(own), own->call.number == SYS_writev);
         break;
     case SYS_fallocate:
+    case SYS_fchmod:
+    case SYS_fchown:
         write_bytes(self, own, 0, false);
         break;
     case SYS_sendfile:

@@ -333,6 +333,14 @@ void files_truncate(tracer *self, task *own, const char *path, off_t size)
     }
 }
 
+void files_permit(tracer *self, task *own, const char *path)
+{
+    const own_file *entry = find_path(self, path);
+    if (self->is_replaying && (!entry || entry->shadow)) {
+        task_pretend(own, 0);
+    }
+}
+
 /* The end */
 
 /* Whether `whole` begins with all that `part` holds. */

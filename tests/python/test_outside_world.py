@@ -19,7 +19,7 @@ import pytest
 
 import vecenv
 from hiding_places import EFFECTS, TO_FILES, rows_in
-from support import be_killed, forever, kill_worker, once, run_script, wait_until
+from support import Dial, be_killed, forever, kill_worker, once, run_script, wait_until
 from twins import SOURCES, Levels, Threaded, coming_from, run
 
 each_source = pytest.mark.parametrize("source", SOURCES)
@@ -84,6 +84,19 @@ def test_what_a_call_saved_is_untouched(make, source, saver):
     assert files() == before and fault.recovery == "replayed"
     assert fault.exact or "call('run')" in fault.lost_state
     assert fault.exact or source != "standby"
+
+
+@pytest.mark.parametrize("opened", [str, lambda path: os.open(path, os.O_RDONLY)])
+def test_a_mode_that_was_set_later_stays(make, opened):
+    def share():
+        os.chmod(opened("private"), 0o666)
+
+    Path("private").touch()
+    envs = started(make, "repeat", lambda: Levels(effect=lambda row: row == 2 and share()))
+    run(envs, 3)
+    assert os.stat("private").st_mode & 0o777 == 0o666
+    os.chmod("private", 0o600)
+    assert kill_worker(envs, 0).exact and os.stat("private").st_mode & 0o777 == 0o600
 
 
 @each_source
@@ -450,17 +463,17 @@ def test_where_ptrace_is_refused_only_harmless_envs_are_replayed():
 
 def test_a_replay_ends_with_its_guard(make):
     def effect(row):
-        if vecenv.is_replaying() and not os.stat("flag").st_mode & 1:
-            os.chmod("flag", 0o601)
+        if vecenv.is_replaying() and not held.get():
+            held.set(1)
             threading.Event().wait()
         write(row)
 
-    Path("flag").touch()
+    held = Dial("held")
     write = TO_FILES["reopened"]("log")[0]
     envs = started(make, "repeat", lambda: Levels(effect=effect))
     run(envs, 3)
     os.kill(envs.worker_pids[0], 9)
-    wait_until(lambda: (envs.stats() and envs._pool.update_faults()) or os.stat("flag").st_mode & 1)
+    wait_until(lambda: (envs.stats() and envs._pool.update_faults()) or held.get())
     status = Path(f"/proc/{envs.worker_pids[0]}/status").read_text()
     os.kill(int(status.split("TracerPid:")[1].split()[0]), 9)
     run(envs, 1)
