@@ -7,6 +7,7 @@
 typedef struct builtin_env {
     const char *name;
     const vecenv_plugin *plugin;
+    bool is_known; /* the tests prove it deterministic, and its snapshots complete */
 } builtin_env;
 
 /* Ends with an entry that has no name. */

@@ -27,6 +27,11 @@ void vecenv_worker_allow_replay(vecenv_worker *worker, uint32_t env)
     worker->units[unit_of(worker, env)].is_allowed = true;
 }
 
+void vecenv_worker_mark_known(vecenv_worker *worker, uint32_t env)
+{
+    worker->units[unit_of(worker, env)].is_known = true;
+}
+
 static double share_of_time(const vecenv_worker *worker)
 {
     return worker->standby.is_current ? checkpoint_share_with_standby : checkpoint_share;
@@ -62,6 +67,7 @@ static bool write_checkpoint(vecenv_worker *worker, uint32_t index, enum note_ki
         }
         if (!may_be_blank) {
             out->size = mark;
+            unit->is_known = false;
             return false;
         }
         write_none(out);
@@ -70,6 +76,7 @@ static bool write_checkpoint(vecenv_worker *worker, uint32_t index, enum note_ki
     if (is_complete) {
         record_append(out, index, NOTE_COMPLETE, (vecenv_bytes){0});
     }
+    unit->is_known &= is_complete;
     unit->needs_checkpoint = false;
     unit->anonymous = worker->memory.anonymous;
     return true;
@@ -136,6 +143,7 @@ static void save_if_due(vecenv_worker *worker, uint32_t env, bool is_wanted)
     if (is_wanted || worker->began >= unit->due) {
         double began = clock_now();
         save(worker, env, NOTE_SAVED_AT_RESET, false);
+        worker->unsaved_work = 0;
         double rest = (clock_now() - began) * worker->pool_envs / share_of_time(worker);
         unit->due = later(sooner(unit->due, began), began - longest_credit) + rest;
     }

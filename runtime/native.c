@@ -17,6 +17,10 @@ static const vecenv_plugin *find_builtin(native *self)
     for (const builtin_env *env = builtin_envs; env->name; env++) {
         if (strcmp(env->name, self->name) == 0) {
             vecenv_buffer_free(&names);
+            vecenv_worker_allow_replay(self->worker, 0);
+            if (env->is_known) {
+                vecenv_worker_mark_known(self->worker, 0);
+            }
             return env->plugin;
         }
         buffer_append(&names, " ", 1);
@@ -72,9 +76,6 @@ static void open_block(void *argument, uint32_t entropy)
     bool is_builtin = strncmp(self->name, BUILTIN_PREFIX, strlen(BUILTIN_PREFIX)) == 0 &&
                       !strstr(self->name, ".so");
     self->plugin = is_builtin ? find_builtin(self) : load_plugin(self);
-    if (is_builtin) {
-        vecenv_worker_allow_replay(self->worker, 0);
-    }
     self->infos = allocate(self, count, sizeof *self->infos);
     self->started = allocate(self, count, sizeof *self->started);
     self->seeds = allocate(self, count, sizeof *self->seeds);

@@ -151,10 +151,20 @@ void notes_digest_rows(vecenv_worker *worker, const command *order)
     }
 }
 
+/* A known native env steps as quickly as its outputs can be digested, so it is only spot-checked.
+ * A difference in its state would show in each later observation. */
+static bool is_step_compared(const vecenv_worker *worker)
+{
+    enum { SPOT_CHECK_PERIOD = 16 };
+    return !worker->driver->is_block || !worker->units[0].is_known || worker->has_error ||
+           worker->position % SPOT_CHECK_PERIOD == 0;
+}
+
 void notes_end(vecenv_worker *worker, const command *order)
 {
     bool has_digests =
-        worker->takes_notes && (order->kind == COMMAND_RESET || order->kind == COMMAND_STEP);
+        worker->takes_notes &&
+        (order->kind == COMMAND_RESET || (order->kind == COMMAND_STEP && is_step_compared(worker)));
     if (has_digests) {
         notes_digest_records(worker);
         notes_digest_rows(worker, order);

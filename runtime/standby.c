@@ -11,9 +11,13 @@
  * time for a rare one. */
 static const double renewal_share = 0.025;
 static const double event_share = 0.01;
+/* Seconds of work within which a restart from a checkpoint counts as quick. */
+static const double longest_quick_restart = 0.25;
 /* After a fork, the worker copies each page that it writes, and the old standby is torn down. */
 static const double cost_of_fork = 4;
+/* Seconds of the envs' work between renewals, and between looks at whether to take one. */
 static const double least_work = 0.002;
+static const double retry_work = 0.05;
 /* Asking the kernel whether a quicker command wrote would slow it down. */
 static const double least_worth_asking = 0.0005;
 
@@ -29,6 +33,18 @@ static bool keeps_standbys(const vecenv_worker *worker)
 static bool is_grown(const standby *self, uint64_t anonymous)
 {
     return anonymous > self->first_anonymous + NOTABLE_GROWTH;
+}
+
+/* A standby costs time and memory, and gains nothing over a checkpoint that is proved complete and
+ * is quick to restore. Packed envs are saved at different times, which makes their replay long. */
+static bool is_superfluous(vecenv_worker *worker)
+{
+    standby *self = &worker->standby;
+    if (self->build_seconds == 0) {
+        self->build_seconds = process_cpu_seconds(getpid());
+    }
+    return worker->unit_count == 1 && worker->units[0].is_known && !self->is_needed &&
+           self->build_seconds + worker->unsaved_work < longest_quick_restart;
 }
 
 static void note(vecenv_worker *worker, uint64_t position, const text *obstacle)
@@ -49,10 +65,8 @@ static void pace(vecenv_worker *worker, double began)
     standby *self = &worker->standby;
     double now = clock_now();
     double duration = usual_duration(&self->last_duration, now - began);
-    double cores = later(worker->port.hall->cores, 1);
-    double workers_a_core = later(worker->port.seat.num_workers / cores, 1);
-    self->interval = (duration > 0 ? duration : now - began) * cost_of_fork * workers_a_core;
-    self->due = now + self->interval / renewal_share;
+    self->cost = (duration > 0 ? duration : now - began) * cost_of_fork;
+    self->due = later(self->cost / renewal_share, self->is_current ? least_work : retry_work);
     self->position = worker->position;
     self->work = 0;
     self->is_due = false;
@@ -76,7 +90,10 @@ static fork_outcome take(vecenv_worker *worker)
     text obstacle = {0};
     fork_outcome outcome = FORK_FAILED;
     uint64_t written = self->written = own_bytes_written();
-    if (atomic_load(&worker->port.channel->lacks_standby_room)) {
+    self->is_needed = !is_superfluous(worker);
+    if (!self->is_needed) {
+        say(&obstacle, "its checkpoints were expected to be enough");
+    } else if (atomic_load(&worker->port.channel->lacks_standby_room)) {
         say(&obstacle, "memory was too short for one");
     } else if (standby_is_safe(worker, &obstacle)) {
         /* Before the fork, since the standby may have to send these notes itself. */
@@ -107,10 +124,12 @@ static fork_outcome take(vecenv_worker *worker)
     return outcome;
 }
 
-static bool can_afford_event(const standby *self, double *due, unsigned burst)
+static bool can_afford_event(const vecenv_worker *worker, double *due, unsigned burst)
 {
     double now = clock_now();
-    double price = self->interval / event_share;
+    double cores = later(worker->port.hall->cores, 1);
+    double workers_a_core = later(worker->port.seat.num_workers / cores, 1);
+    double price = worker->standby.cost * workers_a_core / event_share;
     if (now + burst * price < *due) {
         return false;
     }
@@ -127,6 +146,12 @@ void standby_before_command(vecenv_worker *worker, const journal_entry *entry)
     self->is_render = strcmp(name, RENDER_METHOD) == 0;
     self->call_budget = self->is_call ? digest_bytes(0, name, strlen(name)) % CALL_BUDGETS : 0;
     self->written = self->is_call ? own_bytes_written() : self->written;
+    /* The proof does not cover what the caller sets, and a Python env is saved only at a reset,
+     * which may come too late for a journal that is filling up. */
+    if (!self->is_needed && (entry->kind == COMMAND_SET_ATTR ||
+                             (entry->head.wants_checkpoints && !worker->driver->is_block))) {
+        self->is_needed = self->is_due = true;
+    }
     /* The learner hears of a new standby one reply late. */
     self->is_due |=
         entry->head.wants_standby && self->is_current && self->position < worker->position;
@@ -168,8 +193,9 @@ bool standby_before_reply(vecenv_worker *worker, vecenv_bytes body)
         return false;
     }
     worker->ran_method = false;
+    self->is_needed = true;
     fork_outcome outcome = FORK_FAILED;
-    if (can_afford_event(self, &self->calls_due[self->call_budget],
+    if (can_afford_event(worker, &self->calls_due[self->call_budget],
                          worker->has_written ? WRITING_CALL_BURST : EVENT_BURST)) {
         outcome = take(worker);
     }
@@ -225,11 +251,11 @@ bool standby_after_reply(vecenv_worker *worker)
     }
     /* Unless the learner hears of a leak before it kills, the replacement will repeat it. */
     bool has_news = !self->has_grown && is_grown(self, worker->memory.anonymous);
-    bool is_due =
-        self->is_due || self->due == 0 ||
-        (worker->began >= self->due && self->work >= least_work && is_round_position(worker)) ||
-        ((worker->has_written || has_news) &&
-         can_afford_event(self, &self->writes_due, EVENT_BURST));
+    bool has_lost_proof = !self->is_needed && !worker->units[0].is_known;
+    bool is_due = has_lost_proof || self->is_due || self->due == 0 ||
+                  (self->work >= self->due && is_round_position(worker)) ||
+                  ((worker->has_written || has_news) &&
+                   can_afford_event(worker, &self->writes_due, EVENT_BURST));
     worker->has_written = false;
     if (!is_due || take(worker) != FORK_WOKEN) {
         return false;

@@ -18,6 +18,7 @@ enum { CALL_BUDGETS = 64 };
 typedef struct standby {
     bool is_current;     /* the last attempt at one succeeded */
     bool is_catching_up; /* this process's envs are behind those of its predecessor */
+    bool is_needed;      /* checkpoints have ceased to be enough */
     bool is_due;         /* as soon as the reply is out */
     bool has_children;
     uint64_t position;
@@ -29,8 +30,9 @@ typedef struct standby {
 
     /* Pacing, in seconds */
     double last_duration;
-    double interval;
-    double due;
+    double cost; /* of taking one */
+    double due;  /* the work after which the next is taken */
+    double build_seconds;
     double writes_due;
     double calls_due[CALL_BUDGETS]; /* by the digest of the method's name */
     double work;                    /* since the last */

@@ -33,6 +33,7 @@ enum { SEED_SIZE = 9, NO_PART = -1 };
 typedef struct worker_unit {
     bool has_raised; /* in this command */
     bool is_forbidden;
+    bool is_known; /* see vecenv_worker_mark_known */
     bool is_allowed;
     uint32_t resets_on_trial; /* until a partial checkpoint has shown that it does no harm */
     bool saves_every_reset;
@@ -92,7 +93,7 @@ struct vecenv_worker {
     double began;   /* this command */
     bool has_reset; /* in it */
     bool resets_are_quick;
-    double unsaved_work;
+    double unsaved_work; /* seconds, since the last checkpoint of any unit */
     generators generators;
     bool follows_draws;
     vecenv_buffer draws;

@@ -251,8 +251,10 @@ void vecenv_worker_note_method(vecenv_worker *worker, uint32_t env);
 /* In restore: the checkpoint lacks the state of this name. */
 void vecenv_worker_note_missing(vecenv_worker *worker, uint32_t env, const char *name);
 
-/* These four are for open and configure. An env that allows replay is replayed even if it talks to
- * other processes, or cannot be guarded. */
+/* These five are for open and configure. An env that allows replay is replayed even if it talks to
+ * other processes, or cannot be guarded. A known env is one of which the tests prove that it is
+ * deterministic and that its checkpoints are complete. */
+void vecenv_worker_mark_known(vecenv_worker *worker, uint32_t env);
 void vecenv_worker_allow_replay(vecenv_worker *worker, uint32_t env);
 void vecenv_worker_forbid_replay(vecenv_worker *worker, uint32_t env);
 void vecenv_worker_save_every_reset(vecenv_worker *worker, uint32_t env);

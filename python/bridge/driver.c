@@ -337,6 +337,9 @@ static bool adopt_plan(python_driver *self)
         if (PyTuple_GetItem(PyList_GetItem(wishes, env), 1) == Py_True) {
             vecenv_worker_save_every_reset(self->worker, env);
         }
+        if (PyTuple_GetItem(PyList_GetItem(wishes, env), 2) == Py_True) {
+            vecenv_worker_mark_known(self->worker, env);
+        }
     }
     return true;
 }

@@ -154,14 +154,16 @@ class EnvHost:
             [self._wishes(env) for env in range(len(self._envs))],
         )
 
-    def _wishes(self, env: int) -> tuple[bool | None, bool]:
-        """Whether it may be replayed, if that is known, and whether to save it at every reset."""
+    def _wishes(self, env: int) -> tuple[bool | None, bool, bool]:
+        """Whether it may be replayed (None if it does not say), whether to save it at every reset,
+        and whether it is one of the known envs."""
         choice = _replay_choice(self._envs[env])
         if not self._checkpoints:
-            return choice, False
+            return choice, False, False
         own = self._checkpoints[env]
         # The built-in envs do nothing outside their process.
-        return True if choice is None and own.is_builtin else choice, own.saves_every_reset
+        may_replay = True if choice is None and own.is_builtin else choice
+        return may_replay, own.saves_every_reset, own.is_builtin
 
     def _name(self, env: int) -> str:
         return f"env {self._plan.first_env + self._seat.first_env + env}"

@@ -3,6 +3,7 @@ import ctypes
 import os
 import re
 import resource
+import signal
 
 import psutil
 import pytest
@@ -21,6 +22,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+# A shell ignores it in a background job, and so would each script that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # After one failed allocation glibc moves a thread to another arena, whose top it cannot trim. What
 # a forked worker seems to allocate would then depend on the tests that ran before.
