@@ -34,8 +34,8 @@ JOURNALLED: tuple[Workload, ...] = (
 )
 KILLED = (JOURNALLED[0], ("CartPole-v1", 8, "auto"), JOURNALLED[1], JOURNALLED[-1])
 WEIGHED = (("CartPole-v1", 64), ("HalfCheetah-v5", 32))
-TURN_SECONDS = 0.2
-TURNS = 10
+TURN_SECONDS = 0.05
+TURNS = 40
 WEIGHINGS = 8
 KILLS = 20
 
@@ -62,11 +62,7 @@ class Stepper:
 
 
 def journal_cost(workload: Workload, replay_first: bool) -> float:
-    """Two pools take short turns, since the machine's drift is far larger than the cost.
-
-    Standbys and checkpoints are paced by the wall clock, so a pool also pays for those that fell due
-    in the other's turn.
-    """
+    """Two pools take short turns, since the machine's drift is far larger than the cost."""
     pools = {replay: Stepper(workload, replay) for replay in (replay_first, not replay_first)}
     for pool in pools.values():
         pool.speed(0.5)

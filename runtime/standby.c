@@ -9,12 +9,12 @@
 /* Of a core's time: for renewals that keep replays short, and for each kind of event that is kept
  * out of replays. Writes are one kind and each method is another, so that a frequent one leaves
  * time for a rare one. */
-static const double renewal_share = 0.025;
+static const double renewal_share = 0.035;
 static const double event_share = 0.01;
 /* Seconds of work within which a restart from a checkpoint counts as quick. */
 static const double longest_quick_restart = 0.25;
 /* After a fork, the worker copies each page that it writes, and the old standby is torn down. */
-static const double cost_of_fork = 4;
+static const double cost_of_fork = 3;
 /* Seconds of the envs' work between renewals, and between looks at whether to take one. */
 static const double least_work = 0.002;
 static const double retry_work = 0.05;
