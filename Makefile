@@ -20,12 +20,16 @@ COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) -fPIC -fno-semantic-interposition -pthre
 LINK = $(CC) -pthread $(SANITIZE) $(CFLAGS) $(LDFLAGS)
 # Parts of libc, which were separate libraries before glibc 2.34.
 LIBC := -Wl,--as-needed -ldl -lrt
-PROGRAM_EXPORTS := -Wl,--dynamic-list=runtime/worker.exports
+PROGRAM_EXPORTS := -Wl,--dynamic-list=runtime/native/worker.exports
 PYTHON_INCLUDE = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')
 
-PROGRAM_SOURCES := $(wildcard runtime/native*.c envs/*.c) runtime/worker_main.c
-LIBRARY_SOURCES := $(filter-out $(PROGRAM_SOURCES),$(wildcard ipc/*.c runtime/*.c))
-BRIDGE_SOURCES := $(wildcard python/bridge/*.c)
+# The C sources under these folders. One that is missing or empty is an error.
+sources = $(foreach folder,$(1),$(or $(sort $(shell find $(folder) -name '*.c')), \
+	$(error $(folder) has no C sources)))
+PROGRAM_SOURCES := $(call sources,runtime/native envs)
+LIBRARY_SOURCES := $(call sources,ipc $(addprefix runtime/,os protocol supervisor worker cuda \
+	monitor learner))
+BRIDGE_SOURCES := $(call sources,python/bridge)
 objects = $(patsubst %.c,$(BUILD)/%.o,$(1))
 LIBRARY_OBJECTS := $(call objects,$(LIBRARY_SOURCES))
 PROGRAM_OBJECTS := $(call objects,$(PROGRAM_SOURCES))
@@ -89,4 +93,4 @@ help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(filter-out %.d,$(MAKEFILE_LIST)) | expand -t 18
 
 -include tests/tests.mk
--include $(wildcard $(BUILD)/*/*.d $(BUILD)/*/*/*.d $(BUILD)/*/*/*/*.d)
+-include $(shell find $(BUILD) -name '*.d' 2>/dev/null)

@@ -12,7 +12,7 @@
 #define LARGEST_SHOULDER_SPIN (4 * M_PI)
 #define LARGEST_ELBOW_SPIN (9 * M_PI)
 #define GOAL_HEIGHT 1.0
-#define MOST_TURNS 1e5
+#define MAX_TURNS 1e5
 
 /* Both angles are 0 when it hangs straight down. */
 enum { SHOULDER, ELBOW, SHOULDER_SPIN, ELBOW_SPIN, STATE_SIZE };
@@ -60,7 +60,7 @@ static void integrate(double *state, double torque)
 /* Turns come off one by one, to round as in Gymnasium, unless a wild start would make that hang. */
 static double wrapped(double angle)
 {
-    if (fabs(angle) > MOST_TURNS * 2 * M_PI) {
+    if (fabs(angle) > MAX_TURNS * 2 * M_PI) {
         return remainder(angle, 2 * M_PI);
     }
     while (fabs(angle) > M_PI) {

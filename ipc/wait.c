@@ -14,15 +14,15 @@ static const double longest_spin = 200e-6;
 static const double brief_spin = 10e-6;
 enum { PAUSES_PER_SPIN = 8 };
 
-void bell_wait(bell *self, uint32_t ticket, uint32_t groups, double until)
+void eventcount_wait(eventcount *self, uint32_t ticket, uint32_t groups, double until)
 {
     struct timespec deadline = clock_timespec(until);
     syscall(SYS_futex, self, FUTEX_WAIT_BITSET, ticket, until > 0 ? &deadline : NULL, NULL, groups);
 }
 
-void bell_ring(bell *self, uint32_t groups)
+void eventcount_notify(eventcount *self, uint32_t groups)
 {
-    /* Pairs with bell_ticket. */
+    /* Pairs with eventcount_prepare. */
     atomic_fetch_add_explicit(self, 1, memory_order_release);
     syscall(SYS_futex, self, FUTEX_WAKE_BITSET, INT_MAX, NULL, NULL, groups);
 }

@@ -7,27 +7,28 @@
 #include <stdint.h>
 
 /* A shared word that sleepers wait on. To sleep without missing a ring: take a ticket, tell the
- * peer that you are about to sleep, bell_fence, look for work once more, then bell_wait. */
-typedef _Atomic uint32_t bell;
+ * peer that you are about to sleep, eventcount_fence, look for work once more, then
+ * eventcount_wait. */
+typedef _Atomic uint32_t eventcount;
 
-#define BELL_EVERYONE UINT32_MAX
+#define WAKE_ALL UINT32_MAX
 
-static inline uint32_t bell_ticket(bell *self)
+static inline uint32_t eventcount_prepare(eventcount *self)
 {
     return atomic_load_explicit(self, memory_order_acquire);
 }
 
 /* Pairs with the peer's: either the sleeper sees the work, or the ringer sees the sleeper. */
-static inline void bell_fence(void)
+static inline void eventcount_fence(void)
 {
     atomic_thread_fence(memory_order_seq_cst);
 }
 
 /* Sleeps until a ring for one of `groups`, a signal, or the clock_now() time `until` (0: never). */
-void bell_wait(bell *self, uint32_t ticket, uint32_t groups, double until);
+void eventcount_wait(eventcount *self, uint32_t ticket, uint32_t groups, double until);
 
 /* One system call wakes every sleeper of the given groups. */
-void bell_ring(bell *self, uint32_t groups);
+void eventcount_notify(eventcount *self, uint32_t groups);
 
 typedef struct spin_style {
     uint8_t yields;   /* more processes than cores: give the core away instead of holding it */

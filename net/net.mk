@@ -5,14 +5,10 @@ HAS_NET := $(shell printf '\043include <zmq.h>\n\043include <sodium.h>\n' | \
 	$(CC) $(CPPFLAGS) -E -x c - >/dev/null 2>&1 && echo yes)
 NET_PROGRAMS := $(if $(HAS_NET),vecenv-server vecenv-gateway)
 
-GATEWAY_SOURCES := $(addprefix net/,gateway_main.c hosts.c proxies.c shares.c)
-NET_SHARED_SOURCES := $(addprefix net/,keys.c rows.c transport.c wire.c)
-SERVER_SOURCES := $(filter-out $(GATEWAY_SOURCES) $(NET_SHARED_SOURCES),$(wildcard net/*.c))
-
-$(BUILD)/vecenv-server: $(call objects,$(SERVER_SOURCES) $(NET_SHARED_SOURCES)) $(LIBRARY_OBJECTS)
+$(BUILD)/vecenv-server: $(call objects,$(call sources,net/server net/wire)) $(LIBRARY_OBJECTS)
 	$(LINK) $^ $(LIBC) $(NET_LIBRARIES) -lm -o $@
 
-$(BUILD)/vecenv-gateway: $(call objects,$(GATEWAY_SOURCES) $(NET_SHARED_SOURCES)) $(LIBRARY_OBJECTS)
+$(BUILD)/vecenv-gateway: $(call objects,$(call sources,net/gateway net/wire)) $(LIBRARY_OBJECTS)
 	$(LINK) $^ $(LIBC) $(NET_LIBRARIES) -o $@
 
 c: $(addprefix $(BUILD)/,$(NET_PROGRAMS))

@@ -54,11 +54,12 @@ include bench/bench.mk
 
 SABOTAGE := $(foreach name,malloc calloc realloc free strdup strndup mmap fork memfd_create \
 	socketpair posix_fallocate pthread_create posix_spawnp list_shared_ranges,-Wl,--wrap=$(name))
-TEST_OBJECTS := $(call objects,$(wildcard tests/c/*.c envs/*.c) net/keys.c net/vetting.c net/wire.c)
+TEST_OBJECTS := $(call objects,$(wildcard tests/c/*.c envs/*.c) net/wire/keys.c net/server/validation.c net/wire/wire.c)
 TEST_PLUGINS := $(patsubst tests/c/plugins/%.c,$(BUILD)/%.so,$(wildcard tests/c/plugins/*.c))
 # No wildcard: a file that has moved must fail the build, and not drop out of the kill sweep.
-WATCHED_SOURCES := $(addprefix runtime/,worker.c worker_port.c native.c replay.c checkpoints.c \
-	standby.c standby_fork.c standby_resources.c guard.c) ipc/ring.c ipc/stream.c envs/synthetic.c
+WATCHED_SOURCES := $(addprefix runtime/worker/,worker.c port.c replay.c checkpoints.c standby.c \
+	standby_fork.c standby_resources.c guard/guard.c) runtime/native/native.c ipc/ring.c \
+	ipc/stream.c envs/synthetic.c
 
 $(BUILD)/watched/%.o: %.c Makefile
 	@mkdir -p $(@D)
@@ -106,9 +107,7 @@ test-sanitizers: criterion ## run the C tests under ASan and UBSan, and the ring
 	LSAN_OPTIONS=suppressions=$(CURDIR)/tests/c/leaks.supp:print_suppressions=0 \
 	setarch -R build/address/c-tests; status=$$?; ! grep -sh '' $(REPORT).* && exit $$status
 
-C_FILES := $(wildcard $(addsuffix /*.[ch],include/vecenv ipc runtime net envs python/bridge \
-	examples bench tests/c tests/c/doubles tests/c/plugins tests/c/programs tests/fuzz tests/gpu \
-	tests/oom))
+C_FILES = $(shell find include ipc runtime net envs python/bridge examples bench tests -name '*.[ch]')
 
 # How far the analyzer follows each function. Its own default, 225000, takes ten times as long.
 ANALYZER_NODES ?= 12000

@@ -15,7 +15,7 @@ import zmq
 
 import vecenv
 from stepping import Runner, Stepper, vector_stepper
-from vecenv._server_program import command
+from vecenv._learner.server_program import command
 from workloads import Task
 
 

@@ -8,17 +8,17 @@
  * hosts.c talks to each server, shares.c keeps a run of workers on some server, and proxies.c plays
  * each worker. All of it runs under one lock; a second thread waits for the learner's futex.
  */
-#ifndef NET_GATEWAY_H
-#define NET_GATEWAY_H
+#ifndef NET_GATEWAY_GATEWAY_H
+#define NET_GATEWAY_GATEWAY_H
 
 #include <pthread.h>
 
 #include "ipc/mailbox.h"
-#include "net/keys.h"
-#include "net/transport.h"
-#include "runtime/space.h"
+#include "net/wire/keys.h"
+#include "net/wire/transport.h"
+#include "runtime/protocol/space.h"
 
-enum { MOST_HOSTS = 1024, LONGEST_ENDPOINT = 320 };
+enum { MAX_HOSTS = 1024, LONGEST_ENDPOINT = 320 };
 
 /* A server. */
 typedef struct host {
@@ -114,9 +114,9 @@ typedef struct gateway {
     uint32_t seed;
     mapping control;
     mapping data;
-    shared_hall *hall;
+    segment_header *header;
     space observation;
-    slot slots[MOST_SLOTS];
+    slot slots[MAX_SLOTS];
     size_t slot_count;
     bool has_started;
     bool has_failed;
@@ -127,7 +127,7 @@ typedef struct gateway {
     bool has_keys;
     key_bytes secret;
     key_bytes server_key;
-    host *hosts[MOST_HOSTS];
+    host *hosts[MAX_HOSTS];
     size_t host_count;
     bool is_native;
     uint64_t longest_message;

@@ -5,7 +5,7 @@
 #include <zmq.h>
 
 #include "ipc/clock.h"
-#include "net/gateway.h"
+#include "net/gateway/gateway.h"
 
 #define TCP "tcp://"
 
@@ -54,11 +54,11 @@ void hosts_add(gateway *self, const char *endpoint, size_t size)
     while (place < self->host_count && *self->hosts[place]->endpoint) {
         place++;
     }
-    if (place == MOST_HOSTS || size >= LONGEST_ENDPOINT ||
+    if (place == MAX_HOSTS || size >= LONGEST_ENDPOINT ||
         strncmp(endpoint, TCP, strlen(TCP)) != 0) {
         gateway_fail(self, VECENV_E_INVALID,
                      "a pool takes up to %d endpoints such as tcp://127.0.0.1:5555, but not %.*s",
-                     MOST_HOSTS, (int)size, endpoint);
+                     MAX_HOSTS, (int)size, endpoint);
         return;
     }
     host *server = self->hosts[place] ? self->hosts[place] : malloc(sizeof *server);

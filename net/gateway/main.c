@@ -10,7 +10,7 @@
 #include <zmq.h>
 
 #include "ipc/clock.h"
-#include "net/gateway.h"
+#include "net/gateway/gateway.h"
 
 static const double tick = 0.02;
 /* The clock runs on while the gateway is stopped, which is no silence of its servers. */
@@ -24,8 +24,8 @@ void gateway_tell(gateway *self, const notice *news, vecenv_bytes tail)
         return;
     }
     mailbox_post(&self->mailbox, news, sizeof *news, tail);
-    if (self->hall) {
-        alert_learner(self->hall);
+    if (self->header) {
+        alert_learner(self->header);
     }
 }
 
@@ -54,7 +54,7 @@ static void *await_learner(void *argument)
 {
     gateway *self = argument;
     for (;;) {
-        uint32_t ticket = bell_ticket(&self->hall->workers);
+        uint32_t ticket = eventcount_prepare(&self->header->workers);
         pthread_mutex_lock(&self->lock);
         proxies_tend(self);
         bool must_poke = has_input(self);
@@ -62,7 +62,7 @@ static void *await_learner(void *argument)
         if (must_poke) {
             eventfd_write(self->poke, 1);
         }
-        bell_wait(&self->hall->workers, ticket, BELL_EVERYONE, 0);
+        eventcount_wait(&self->header->workers, ticket, WAKE_ALL, 0);
     }
     return NULL;
 }
@@ -99,8 +99,8 @@ static void replace_server(gateway *self, vecenv_bytes names)
 
 static void read_learner(gateway *self)
 {
-    if (mailbox_exchange(&self->mailbox) && self->hall) {
-        alert_learner(self->hall);
+    if (mailbox_exchange(&self->mailbox) && self->header) {
+        alert_learner(self->header);
     }
     notice news;
     vecenv_bytes tail;
@@ -138,8 +138,8 @@ static bool is_over(gateway *self)
         is_any_open |= self->shares[i].state != SHARE_OVER;
     }
     /* Shows the learner that the wait is for the envs, not for a stuck gateway. */
-    if (self->is_closing && self->hall) {
-        atomic_fetch_add(&self->hall->notices, 1);
+    if (self->is_closing && self->header) {
+        atomic_fetch_add(&self->header->notices, 1);
     }
     return self->is_closing && !is_any_open;
 }
@@ -148,7 +148,7 @@ static bool is_over(gateway *self)
 static bool wait_and_read(gateway *self, double seconds)
 {
     enum { LEARNER, POKE, HOSTS };
-    static struct pollfd watched[HOSTS + 2 * MOST_HOSTS];
+    static struct pollfd watched[HOSTS + 2 * MAX_HOSTS];
     size_t count = self->host_count;
     short sending = mailbox_has_backlog(&self->mailbox) ? POLLOUT : 0;
     watched[LEARNER] = (struct pollfd){self->mailbox.socket, (short)(POLLIN | sending), 0};
@@ -252,14 +252,14 @@ int main(int argc, char **argv)
     sigfillset(&signals);
     sigprocmask(SIG_SETMASK, &signals, NULL);
     static gateway self = {.lock = PTHREAD_MUTEX_INITIALIZER};
-    self.mailbox.socket = VECENV_PROGRAM_TETHER.socket;
-    self.segment = VECENV_PROGRAM_TETHER.segment;
+    self.mailbox.socket = VECENV_PROGRAM_FDS.socket;
+    self.segment = VECENV_PROGRAM_FDS.segment;
     self.poke = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
     self.context = transport_start();
     /* It is held to the end, which keeps the other thread off the sockets as they close. */
     pthread_mutex_lock(&self.lock);
     if (sodium_init() < 0 || !self.context ||
-        zmq_ctx_set(self.context, ZMQ_MAX_SOCKETS, 4 * MOST_HOSTS) != 0 || self.poke < 0 ||
+        zmq_ctx_set(self.context, ZMQ_MAX_SOCKETS, 4 * MAX_HOSTS) != 0 || self.poke < 0 ||
         !set_up(&self)) {
         return EXIT_NO_RESOURCES;
     }

@@ -2,10 +2,10 @@
  * and notices. The learner is trusted, and the server is not. */
 #include <stdlib.h>
 
-#include "net/gateway.h"
-#include "net/rows.h"
-#include "runtime/children.h"
-#include "runtime/past.h"
+#include "net/gateway/gateway.h"
+#include "net/wire/rows.h"
+#include "runtime/os/proc.h"
+#include "runtime/protocol/replay_log.h"
 
 enum { ROOM_FOR_AN_ITEM = 1024, ROOM_FOR_A_FORM = 128 };
 
@@ -22,8 +22,8 @@ bool proxies_make(gateway *self)
     if (!self->proxies) {
         return false;
     }
-    self->hall = (shared_hall *)self->control.base;
-    self->hall->faults.writer = own_pid();
+    self->header = (segment_header *)self->control.base;
+    self->header->faults.writer = own_pid();
     share *own = self->shares;
     for (uint32_t i = 0; i < workers; i++) {
         own += i == own->first_worker + own->worker_count;
@@ -166,7 +166,7 @@ static bool note_movement(gateway *self, const proxy *worker, stream_state state
         return false;
     }
     if (state == STREAM_MOVED || (state == STREAM_DONE && is_sending)) {
-        wake_learner(self->hall, worker->channel, state == STREAM_MOVED);
+        wake_learner(self->header, worker->channel, state == STREAM_MOVED);
     }
     return state != STREAM_WAITING;
 }
@@ -243,8 +243,8 @@ static bool take_records(proxy *worker, fields *event, const char *name, uint32_
             continue;
         }
         /* A sealed checkpoint stays the one value that the journal takes it for. */
-        if (kind.integer >= VECENV_PART_COUNT && kind.integer != NOTE_SAVED_AT_RESET &&
-            kind.integer != NOTE_SAVED_AT_END) {
+        if (kind.integer >= VECENV_PART_COUNT && kind.integer != RECORD_SAVED_AT_RESET &&
+            kind.integer != RECORD_SAVED_AT_END) {
             if (!read_typed(&value, VECENV_BINARY, &token)) {
                 return false;
             }
@@ -295,7 +295,7 @@ static bool take_ready(gateway *self, proxy *worker, fields *event)
     worker->is_ready = worker->has_greeting = true;
     show_phase(worker, VECENV_PHASE_IDLE);
     bool is_good = take_records(worker, event, "parts", VECENV_PART_ERROR, VECENV_PART_ERROR + 1) &&
-                   take_records(worker, event, "notes", NOTE_ORIGIN, NOTE_ORIGIN + 1);
+                   take_records(worker, event, "notes", RECORD_ORIGIN, RECORD_ORIGIN + 1);
     while (is_good && !self->has_failed && tend(self, worker)) {
     }
     return is_good;
@@ -314,7 +314,7 @@ static bool take_result(gateway *self, proxy *worker, fields *event, message *gi
                 buffer_bytes(&worker->tasks)};
     if ((moves_envs && !rows_unpack(&own, given)) ||
         !take_records(worker, event, "parts", 0, VECENV_PART_COUNT) ||
-        !take_records(worker, event, "notes", NOTE_OUTCOME, NOTE_END)) {
+        !take_records(worker, event, "notes", RECORD_OUTCOME, RECORD_END)) {
         return false;
     }
     worker->is_busy = false;
@@ -322,7 +322,7 @@ static bool take_result(gateway *self, proxy *worker, fields *event, message *gi
     reply(self, worker, (enum message_kind)(REPLY_STEPPED + state));
     /* Else it would wait for the other workers' replies before it had this one replaced. */
     if (REPLY_STEPPED + state == REPLY_RETIRING) {
-        bell_ring(&self->hall->learner_bell, BELL_EVERYONE);
+        eventcount_notify(&self->header->learner_wakeup, WAKE_ALL);
     }
     return true;
 }
@@ -331,7 +331,7 @@ static void tell_of(gateway *self, const proxy *worker, notice *news, vecenv_byt
 {
     news->worker = worker->index;
     news->generation = worker->generation;
-    board_take_notice(self->control, self->settings.num_workers, news);
+    counters_take_notice(self->control, self->settings.num_workers, news);
     gateway_tell(self, news, tail);
 }
 

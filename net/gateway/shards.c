@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "ipc/clock.h"
-#include "net/gateway.h"
+#include "net/gateway/gateway.h"
 
 static const double longest_ping_period = 1;
 static const double hurried_ping_period = 0.1;
@@ -67,7 +67,7 @@ void shares_divide(gateway *self)
     }
     uint32_t envs = self->settings.num_envs;
     uint32_t workers = self->settings.num_workers;
-    uint32_t given[MOST_HOSTS] = {0};
+    uint32_t given[MAX_HOSTS] = {0};
     for (uint32_t worker = 0; worker < workers; worker++) {
         given[neediest(self, given, (envs - 1) / workers + 1)]++;
     }

@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <zmq.h>
 
-#include "net/server.h"
+#include "net/server/server.h"
 
 #define TCP "tcp://"
 #define LOCALHOST "localhost"

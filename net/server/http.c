@@ -8,9 +8,9 @@
 #include <unistd.h>
 
 #include "ipc/clock.h"
-#include "net/server.h"
+#include "net/server/server.h"
 
-enum { MOST_VISITORS = 16, LONGEST_REQUEST = 8192 };
+enum { MAX_VISITORS = 16, LONGEST_REQUEST = 8192 };
 static const double longest_visit = 10;
 
 typedef struct visitor {
@@ -75,26 +75,26 @@ static bool attend(server *owner, visitor *self)
 static void *answer_all(void *argument)
 {
     server *owner = argument;
-    static visitor visitors[MOST_VISITORS];
-    for (size_t i = 0; i < MOST_VISITORS; i++) {
+    static visitor visitors[MAX_VISITORS];
+    for (size_t i = 0; i < MAX_VISITORS; i++) {
         visitors[i].socket = -1;
     }
     for (;;) {
-        struct pollfd watched[MOST_VISITORS + 1] = {[MOST_VISITORS] = {owner->listener, POLLIN, 0}};
-        for (size_t i = 0; i < MOST_VISITORS; i++) {
+        struct pollfd watched[MAX_VISITORS + 1] = {[MAX_VISITORS] = {owner->listener, POLLIN, 0}};
+        for (size_t i = 0; i < MAX_VISITORS; i++) {
             watched[i] =
                 (struct pollfd){visitors[i].socket, visitors[i].reply.size ? POLLOUT : POLLIN, 0};
         }
-        poll(watched, MOST_VISITORS + 1, 1000);
+        poll(watched, MAX_VISITORS + 1, 1000);
         visitor *oldest = visitors;
-        for (visitor *own = visitors; own < visitors + MOST_VISITORS; own++) {
+        for (visitor *own = visitors; own < visitors + MAX_VISITORS; own++) {
             if (clock_now() > own->deadline ||
                 (watched[own - visitors].revents && !attend(owner, own))) {
                 dismiss(own);
             }
             oldest = own->deadline < oldest->deadline ? own : oldest;
         }
-        if (watched[MOST_VISITORS].revents) {
+        if (watched[MAX_VISITORS].revents) {
             dismiss(oldest);
             oldest->socket = accept4(owner->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
             oldest->deadline = clock_now() + longest_visit;

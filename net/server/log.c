@@ -3,9 +3,9 @@
 #include <unistd.h>
 
 #include "ipc/clock.h"
-#include "net/server.h"
+#include "net/server/server.h"
 
-enum { MOST_A_SECOND = 20, ESCAPE_SIZE = 4, STAMP_SIZE = 32 };
+enum { MAX_A_SECOND = 20, ESCAPE_SIZE = 4, STAMP_SIZE = 32 };
 
 void log_line(const char *format, ...)
 {
@@ -35,8 +35,8 @@ bool log_has_room(void)
         began = clock_now();
         count = 0;
     }
-    if (++count == MOST_A_SECOND + 1) {
+    if (++count == MAX_A_SECOND + 1) {
         log_line("refusals are many, so the rest of this second's are not logged");
     }
-    return count <= MOST_A_SECOND;
+    return count <= MAX_A_SECOND;
 }

@@ -10,7 +10,7 @@
 #include <zmq.h>
 
 #include "ipc/clock.h"
-#include "net/server.h"
+#include "net/server/server.h"
 
 static const double busy_tick = 0.02;
 static const double idle_tick = 1;

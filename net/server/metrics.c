@@ -3,14 +3,14 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "net/server.h"
+#include "net/server/server.h"
 
 /* So that a worker has 16 buckets, each 4 times as wide as the last. */
 enum { BUCKETS_MERGED = 2 * BUCKETS_AN_OCTAVE, LABELS_SIZE = 320 };
 
 typedef struct metric {
     const char *name;
-    const char *key; /* in runtime/watcher.c */
+    const char *key; /* in runtime/monitor/stats_reader.c */
     const char *help;
 } metric;
 
@@ -133,13 +133,13 @@ void metrics_write(const server *self, vecenv_buffer *out)
     vecenv_buffer counters = {0};
     size_t count = 0;
     for (const session *at = self->sessions; at; at = at->next) {
-        vecenv_watcher *watcher =
-            at->state == SESSION_RUNNING ? vecenv_own_watcher(at->pool) : NULL;
-        if (watcher) {
-            vecenv_read_counters(watcher, true, &counters);
+        vecenv_stats_reader *stats_reader =
+            at->state == SESSION_RUNNING ? vecenv_pool_stats(at->pool) : NULL;
+        if (stats_reader) {
+            vecenv_read_counters(stats_reader, true, &counters);
             count++;
         }
-        out->failed |= at->state == SESSION_RUNNING && !watcher;
+        out->failed |= at->state == SESSION_RUNNING && !stats_reader;
     }
     out->failed |= counters.failed;
     vecenv_bytes pools = out->failed ? (vecenv_bytes){0} : buffer_bytes(&counters);

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <strings.h>
 
-#include "net/server.h"
+#include "net/server/server.h"
 
 enum { LEAST_MESSAGE = 64 << 10 };
 

@@ -1,5 +1,5 @@
 /* Hands the items of a client's message to its workers. */
-#include "net/server.h"
+#include "net/server/server.h"
 
 /* The first few are the kinds of commands. */
 enum { OP_KILL = COMMAND_SET_ATTR + 1, OP_HEALTHY, OP_COUNT };
@@ -15,20 +15,20 @@ static rules rules_for(const session *self, const worker_link *link)
 
 static bool restore(session *self, worker_link *link, message *work, text *problem)
 {
-    vecenv_bytes past;
-    if (!message_take_frame(work, &past)) {
+    vecenv_bytes replay_log;
+    if (!message_take_frame(work, &replay_log)) {
         say(problem, "a restore takes a frame");
         return false;
     }
     rules own = rules_for(self, link);
     vecenv_buffer opened = {0};
-    vetting verdict = vet_past(&own, past, &opened, problem);
-    if (verdict == VETTED || verdict == VETTED_FOREIGN) {
-        self->workers[link->index].is_foreign = verdict == VETTED_FOREIGN;
+    validity verdict = validate_replay_log(&own, replay_log, &opened, problem);
+    if (verdict == VALID || verdict == VALID_BUT_FOREIGN) {
+        self->workers[link->index].is_foreign = verdict == VALID_BUT_FOREIGN;
         link_configure(self->pool, link, buffer_bytes(&opened));
     }
     vecenv_buffer_free(&opened);
-    return verdict == VETTED || verdict == VETTED_FOREIGN;
+    return verdict == VALID || verdict == VALID_BUT_FOREIGN;
 }
 
 static bool run(session *self, worker_link *link, enum message_kind kind, fields *item,
@@ -40,14 +40,14 @@ static bool run(session *self, worker_link *link, enum message_kind kind, fields
                                     [COMMAND_SET_ATTR] = VECENV_OP_SET_ATTR};
     rules own = rules_for(self, link);
     buffer_clear(&link->command);
-    vetting verdict = vet_command(&own, kind, item, work, &link->command, problem);
-    if (verdict == VETTED_FORBIDDEN) {
+    validity verdict = validate_command(&own, kind, item, work, &link->command, problem);
+    if (verdict == INVALID_FORBIDDEN) {
         if (link->index == 0 && log_has_room()) {
             log_line("pool %llu: %s", (unsigned long long)self->number, problem->data);
         }
         relay_answer_with_error(self, link, "AttributeError", problem->data);
         problem->size = 0;
-    } else if (verdict == VETTED) {
+    } else if (verdict == VALID) {
         /* The rows are copied out before the next command, so one slot is enough. */
         link->slot = 0;
         link->op = ops[kind];
@@ -55,7 +55,7 @@ static bool run(session *self, worker_link *link, enum message_kind kind, fields
         tally_enter(self->pool);
         link_send_command(self->pool, link);
     }
-    return verdict != VETTED_MALFORMED;
+    return verdict != INVALID_MALFORMED;
 }
 
 static void skip_frames(size_t op, fields *item, message *work)

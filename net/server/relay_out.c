@@ -1,6 +1,6 @@
 /* Tells a client what its workers and their supervisor say. */
-#include "net/rows.h"
-#include "net/server.h"
+#include "net/server/server.h"
+#include "net/wire/rows.h"
 
 static container begin_event(session *self, const char *event, uint32_t worker, uint32_t generation)
 {
@@ -41,21 +41,22 @@ static void add_parts(container parts, vecenv_bytes records)
     }
 }
 
-static void add_notes(session *self, const worker_link *link, container item, vecenv_bytes notes)
+static void add_step_records(session *self, const worker_link *link, container item,
+                             vecenv_bytes step_records)
 {
     container list = list_begin(map_add(item, "notes"));
     bool *is_foreign = &self->workers[link->index].is_foreign;
     for (uint32_t unit = 0; *is_foreign && unit < link->journal.unit_count; unit++) {
         replay_verdict verdict = {.loss = LOSS_FOREIGN};
-        write_binary(add_record(list, unit, NOTE_VERDICT),
+        write_binary(add_record(list, unit, RECORD_VERDICT),
                      (vecenv_bytes){(const uint8_t *)&verdict, sizeof verdict});
     }
     *is_foreign = false;
-    for (record note; record_take(&notes, &note);) {
+    for (record note; record_take(&step_records, &note);) {
         vecenv_buffer *out = add_record(list, note.env, note.part);
-        if (note.part == NOTE_SAVED_AT_RESET || note.part == NOTE_SAVED_AT_END) {
+        if (note.part == RECORD_SAVED_AT_RESET || note.part == RECORD_SAVED_AT_END) {
             seal_write(&self->seal, SEAL_CHECKPOINT, note.value, out);
-        } else if (note.part == NOTE_DRAWS) {
+        } else if (note.part == RECORD_DRAWS) {
             seal_write(&self->seal, SEAL_DRAWS, note.value, out);
         } else {
             write_binary(out, note.value);
@@ -93,7 +94,7 @@ static void send_result(session *self, worker_link *link, const link_reply *answ
     container parts = list_begin(map_add(item, "parts"));
     add_parts(parts, buffer_bytes(&link->records));
     add_parts(parts, answer->records);
-    add_notes(self, link, item, answer->notes);
+    add_step_records(self, link, item, answer->step_records);
     if (link->sent == COMMAND_RESET || link->sent == COMMAND_STEP) {
         rows own = {&self->pool->observation,
                     &self->pool->slots[link->slot],
@@ -147,9 +148,9 @@ static void send_ready(session *self, worker_link *link, int64_t misfit)
         write_encoded(map_add(item, "description"), buffer_bytes(&pool->description));
     }
     uint32_t env = 0;
-    vecenv_bytes own_origin = find_part(buffer_bytes(&link->records), NOTE_ORIGIN, &env);
+    vecenv_bytes own_origin = find_part(buffer_bytes(&link->records), RECORD_ORIGIN, &env);
     if (own_origin.size > 0) {
-        write_binary(add_record(list_begin(map_add(item, "notes")), 0, NOTE_ORIGIN), own_origin);
+        write_binary(add_record(list_begin(map_add(item, "notes")), 0, RECORD_ORIGIN), own_origin);
     }
     container parts = list_begin(map_add(item, "parts"));
     vecenv_bytes error = find_part(buffer_bytes(&link->records), VECENV_PART_ERROR, &env);
@@ -188,8 +189,8 @@ static bool lay_out(session *self, vecenv_bytes records)
     vecenv_pool *pool = self->pool;
     vecenv_status status =
         pool_lay_out(pool, find_part(records, VECENV_PART_VALUE, &(uint32_t){0}));
-    if (status == VECENV_OK && (rows_frame_count(&pool->observation) >= MOST_FRAMES ||
-                                pool->action.leaf_count >= MOST_FRAMES)) {
+    if (status == VECENV_OK && (rows_frame_count(&pool->observation) >= MAX_FRAMES ||
+                                pool->action.leaf_count >= MAX_FRAMES)) {
         status =
             pool_fail(pool, VECENV_E_INVALID, "a space has more leaves than a message has frames");
     }
@@ -205,7 +206,7 @@ static void take_greeting(session *self, worker_link *link, const link_reply *an
     vecenv_pool *pool = self->pool;
     link_set_state(pool, link, LINK_GREETED);
     buffer_append(&link->records, answer->records.data, answer->records.size);
-    buffer_append(&link->records, answer->notes.data, answer->notes.size);
+    buffer_append(&link->records, answer->step_records.data, answer->step_records.size);
     if (answer->error.size > 0 || pool->data.base) {
         announce(self, link, answer->error.size > 0);
     } else if (link->index == 0 && lay_out(self, answer->records)) {
@@ -350,7 +351,7 @@ static const char *code_of(vecenv_status status)
 void relay_tend(session *self, bool reads_notices)
 {
     /* A long message must not keep other clients waiting. */
-    enum { MOST_ROUNDS = 64 };
+    enum { MAX_ROUNDS = 64 };
     vecenv_pool *pool = self->pool;
     if (self->state != SESSION_RUNNING) {
         return;
@@ -360,9 +361,9 @@ void relay_tend(session *self, bool reads_notices)
     int rounds = 0;
     do {
         arm(self);
-    } while (pump_all(self) && ++rounds < MOST_ROUNDS);
-    if (rounds == MOST_ROUNDS) {
-        bell_ring(&pool->hall->learner_bell, BELL_EVERYONE);
+    } while (pump_all(self) && ++rounds < MAX_ROUNDS);
+    if (rounds == MAX_ROUNDS) {
+        eventcount_notify(&pool->header->learner_wakeup, WAKE_ALL);
     }
     /* Workers that replace a lost server's are replaced from the first. */
     if (pool->op == VECENV_OP_START && (self->unannounced == 0 || pool->first_generation > 0)) {

@@ -1,7 +1,7 @@
 /* Reads the server's socket, and gives each message to its client's session. */
 #include <stdio.h>
 
-#include "net/server.h"
+#include "net/server/server.h"
 
 /* So that a flood cannot keep the main loop from its other work. */
 enum { MESSAGES_A_TURN = 32, LONGEST_QUOTE = 200 };

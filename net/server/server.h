@@ -5,14 +5,14 @@
  * its workers, and relay_out.c reports what they do. All of it runs under one lock. The only other
  * threads are one for each pool, since a futex cannot be polled, and one for --metrics.
  */
-#ifndef NET_SERVER_H
-#define NET_SERVER_H
+#ifndef NET_SERVER_SERVER_H
+#define NET_SERVER_SERVER_H
 
 #include <pthread.h>
 
-#include "net/transport.h"
-#include "net/vetting.h"
-#include "runtime/pool.h"
+#include "net/server/validation.h"
+#include "net/wire/transport.h"
+#include "runtime/learner/pool.h"
 
 #define DEFAULT_METRICS "127.0.0.1:9464"
 #define DEFAULT_BIND "tcp://127.0.0.1:5555"

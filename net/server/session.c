@@ -4,16 +4,16 @@
 #include <sys/eventfd.h>
 
 #include "ipc/clock.h"
-#include "net/server.h"
+#include "net/server/server.h"
 
-#define SERVED_MAIN "from vecenv._served import main; main()"
+#define SERVED_MAIN "from vecenv._supervisor.served import main; main()"
 
 static const double nudge_period = 0.5;
 /* A client's longer grace holds only while it waits, and the server is not stopping. */
 static const double longest_unwatched_grace = 60;
 
 /* Events that a client has yet to acknowledge, for each worker and for the pool. */
-enum { MOST_KEPT_A_WORKER = 64, MOST_KEPT = 1024 };
+enum { MAX_KEPT_A_WORKER = 64, MAX_KEPT = 1024 };
 
 bool env_is_native(const char *env)
 {
@@ -31,7 +31,7 @@ uint32_t workers_offered(const server_options *options, const char *env, uint32_
     return chosen < num_envs ? chosen : num_envs;
 }
 
-/* For python/vecenv/_served.py. */
+/* For python/vecenv/_supervisor/served.py. */
 static void write_python_options(const server_options *options, const opening *wanted,
                                  uint32_t num_workers, vecenv_buffer *out)
 {
@@ -92,9 +92,9 @@ static void *await_workers(void *argument)
 {
     session *self = argument;
     server *owner = self->server;
-    bell *learner_bell = &self->pool->hall->learner_bell;
+    eventcount *learner_wakeup = &self->pool->header->learner_wakeup;
     for (bool is_running = true; is_running;) {
-        uint32_t ticket = bell_ticket(learner_bell);
+        uint32_t ticket = eventcount_prepare(learner_wakeup);
         pthread_mutex_lock(&owner->lock);
         relay_tend(self, false);
         is_running = self->state == SESSION_RUNNING;
@@ -104,7 +104,7 @@ static void *await_workers(void *argument)
             eventfd_write(owner->poke, 1);
         }
         if (is_running) {
-            bell_wait(learner_bell, ticket, BELL_EVERYONE, 0);
+            eventcount_wait(learner_wakeup, ticket, WAKE_ALL, 0);
         }
     }
     return NULL;
@@ -130,8 +130,8 @@ session *session_open(server *owner, const opening *wanted, text *problem)
         session_free(self);
         return NULL;
     }
-    self->pool->hall->role = ROLE_SERVED;
-    snprintf(self->pool->hall->env, sizeof self->pool->hall->env, "%s", wanted->env);
+    self->pool->header->role = ROLE_SERVED;
+    snprintf(self->pool->header->env, sizeof self->pool->header->env, "%s", wanted->env);
     self->server = owner;
     self->number = ++owner->opened;
     self->seal = seal_for(&owner->secret, wanted->env);
@@ -156,7 +156,7 @@ void session_end(session *self, double grace, const char *reason)
         log_line("pool %llu is closing: %s", (unsigned long long)self->number, reason);
         self->state = SESSION_ENDING;
         self->grace = grace;
-        bell_ring(&self->pool->hall->learner_bell, BELL_EVERYONE);
+        eventcount_notify(&self->pool->header->learner_wakeup, WAKE_ALL);
         eventfd_write(self->server->poke, 1);
     } else if (grace < 0 ? self->grace >= 0 : grace == 0 && self->grace > longest_unwatched_grace) {
         self->grace = grace;
@@ -184,8 +184,7 @@ static void watch(session *self)
         }
     }
     relay_tend(self, is_due || mailbox_has_backlog(&pool->mailbox));
-    if (link->sent - link->acknowledged >
-        MOST_KEPT + MOST_KEPT_A_WORKER * pool->config.num_workers) {
+    if (link->sent - link->acknowledged > MAX_KEPT + MAX_KEPT_A_WORKER * pool->config.num_workers) {
         session_refuse(self, "malformed", "too many messages have not been acknowledged");
     }
 }

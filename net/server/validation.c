@@ -1,4 +1,4 @@
-#include "net/vetting.h"
+#include "net/server/validation.h"
 
 enum { LONGEST_NAME = 200 };
 
@@ -14,22 +14,22 @@ bool permits_allow(const permits *self, enum message_kind kind, const char *name
     return false;
 }
 
-static vetting malformed(text *problem, const char *reason)
+static validity malformed(text *problem, const char *reason)
 {
     say(problem, "%s", reason);
-    return VETTED_MALFORMED;
+    return INVALID_MALFORMED;
 }
 
-static vetting check_name(const rules *self, enum message_kind kind, const char *name,
-                          text *problem)
+static validity check_name(const rules *self, enum message_kind kind, const char *name,
+                           text *problem)
 {
     if (permits_allow(self->permits, kind, name)) {
-        return VETTED;
+        return VALID;
     }
     say(problem, "the server does not allow `%.*s` to be %s; its operator can give --allow-%s",
         LONGEST_NAME, name, kind == COMMAND_CALL ? "called or read" : "set",
         kind == COMMAND_CALL ? "call" : "set");
-    return VETTED_FORBIDDEN;
+    return INVALID_FORBIDDEN;
 }
 
 static bool take_plain(vecenv_bytes *in, vecenv_bytes *value)
@@ -64,7 +64,7 @@ static bool are_sound_tasks(const rules *self, const journal_entry *entry)
 }
 
 /* For a command as it is sent, and for one of the past. */
-static vetting check_entry(const rules *self, const journal_entry *entry, text *problem)
+static validity check_entry(const rules *self, const journal_entry *entry, text *problem)
 {
     const command_head *head = &entry->head;
     bool is_step = entry->kind == COMMAND_STEP;
@@ -94,7 +94,7 @@ static vetting check_entry(const rules *self, const journal_entry *entry, text *
     if (!is_whole || in.size > 0) {
         return malformed(problem, "\"arguments\" must have a plain value for each env");
     }
-    return entry->kind > COMMAND_STEP ? check_name(self, entry->kind, name, problem) : VETTED;
+    return entry->kind > COMMAND_STEP ? check_name(self, entry->kind, name, problem) : VALID;
 }
 
 static bool write_column(vecenv_bytes *forms, message *frames, vecenv_buffer *out)
@@ -136,8 +136,8 @@ static bool write_given_name(vecenv_bytes name, vecenv_buffer *out)
     return !memchr(name.data, '\0', name.size);
 }
 
-vetting vet_command(const rules *self, enum message_kind kind, fields *item, message *frames,
-                    vecenv_buffer *out, text *problem)
+validity validate_command(const rules *self, enum message_kind kind, fields *item, message *frames,
+                          vecenv_buffer *out, text *problem)
 {
     vecenv_bytes forms;
     vecenv_bytes arguments;
@@ -166,7 +166,7 @@ vetting vet_command(const rules *self, enum message_kind kind, fields *item, mes
     buffer_append(out, arguments.data, head.has_arguments ? arguments.size : 0);
     if (item->bad) {
         say(problem, "\"%s\" has the wrong type or size", item->bad);
-        return VETTED_MALFORMED;
+        return INVALID_MALFORMED;
     }
     journal_entry entry;
     if (out->failed || !entry_of_command(kind, buffer_bytes(out), self->env_count, &entry)) {
@@ -177,16 +177,16 @@ vetting vet_command(const rules *self, enum message_kind kind, fields *item, mes
 
 /* Pasts */
 
-typedef struct past_copy {
+typedef struct log_copy {
     const rules *rules;
     vecenv_bytes in;
     vecenv_buffer *out;
     text *problem;
     bool drops_replay;
-    vetting verdict;
+    validity verdict;
     vecenv_buffer opened;
     vecenv_buffer operands;
-} past_copy;
+} log_copy;
 
 static uint32_t unit_count(const rules *self)
 {
@@ -194,7 +194,7 @@ static uint32_t unit_count(const rules *self)
 }
 
 /* Copies one token. */
-static bool copy_typed(past_copy *self, vecenv_type type, bool may_be_none, vecenv_value *value)
+static bool copy_typed(log_copy *self, vecenv_type type, bool may_be_none, vecenv_value *value)
 {
     if (!vecenv_read(&self->in, value) ||
         (value->type != type && !(may_be_none && value->type == VECENV_NONE))) {
@@ -204,22 +204,22 @@ static bool copy_typed(past_copy *self, vecenv_type type, bool may_be_none, vece
     return true;
 }
 
-static bool copy_list(past_copy *self, size_t size)
+static bool copy_list(log_copy *self, size_t size)
 {
     vecenv_value list;
     return copy_typed(self, VECENV_LIST, false, &list) && list.size == size;
 }
 
-static bool unseal(past_copy *self, seal_purpose purpose, vecenv_bytes sealed)
+static bool unseal(log_copy *self, seal_purpose purpose, vecenv_bytes sealed)
 {
     buffer_clear(&self->opened);
     if (!seal_open(self->rules->seal, purpose, sealed, &self->opened)) {
-        self->verdict = VETTED_FOREIGN;
+        self->verdict = VALID_BUT_FOREIGN;
     }
-    return self->verdict == VETTED;
+    return self->verdict == VALID;
 }
 
-static bool copy_unit(past_copy *self)
+static bool copy_unit(log_copy *self)
 {
     vecenv_value value;
     vecenv_value checkpoint;
@@ -244,7 +244,7 @@ static bool copy_unit(past_copy *self)
     return read_typed(&opened, VECENV_LIST, &value) && value.size == 1 + 2 * envs;
 }
 
-static bool copy_env(past_copy *self)
+static bool copy_env(log_copy *self)
 {
     vecenv_value value;
     bool is_good = copy_list(self, ENV_FIELDS);
@@ -256,19 +256,20 @@ static bool copy_env(past_copy *self)
               copy_typed(self, VECENV_BOOLEAN, false, &value) &&
               copy_typed(self, VECENV_LIST, false, &value);
     for (size_t left = is_good ? value.size : 0; is_good && left > 0; left--) {
-        standing_order order;
-        is_good = order_take(&self->in, &order) && is_plain_value(order.value, DEEPEST_PLAIN) &&
-                  (order.kind == COMMAND_CALL || order.kind == COMMAND_SET_ATTR) &&
-                  (self->verdict =
-                       check_name(self->rules, order.kind, order.name, self->problem)) == VETTED;
+        sticky_call order;
+        is_good =
+            sticky_call_take(&self->in, &order) && is_plain_value(order.value, DEEPEST_PLAIN) &&
+            (order.kind == COMMAND_CALL || order.kind == COMMAND_SET_ATTR) &&
+            (self->verdict = check_name(self->rules, order.kind, order.name, self->problem)) ==
+                VALID;
         if (is_good) {
-            order_write(self->out, &order);
+            sticky_call_write(self->out, &order);
         }
     }
     return is_good;
 }
 
-static bool copy_entry(past_copy *self)
+static bool copy_entry(log_copy *self)
 {
     journal_entry entry;
     if (!entry_take(&self->in, &entry, &self->operands) ||
@@ -277,7 +278,7 @@ static bool copy_entry(past_copy *self)
         return false;
     }
     self->verdict = check_entry(self->rules, &entry, self->problem);
-    if (self->verdict != VETTED) {
+    if (self->verdict != VALID) {
         return false;
     }
     if (entry.draws.size > 0) {
@@ -290,7 +291,7 @@ static bool copy_entry(past_copy *self)
     return true;
 }
 
-static bool copy_past(past_copy *self)
+static bool copy_log(log_copy *self)
 {
     replay_plan plan;
     bool has_plan;
@@ -320,25 +321,29 @@ static bool copy_past(past_copy *self)
     return is_good && (self->drops_replay || self->in.size == 0) && !self->out->failed;
 }
 
-static vetting try_copy(const rules *self, vecenv_bytes past, bool drops_replay, vecenv_buffer *out,
-                        text *problem)
+static validity try_copy(const rules *self, vecenv_bytes replay_log, bool drops_replay,
+                         vecenv_buffer *out, text *problem)
 {
-    past_copy copy = {
-        .rules = self, .in = past, .out = out, .problem = problem, .drops_replay = drops_replay};
+    log_copy copy = {.rules = self,
+                     .in = replay_log,
+                     .out = out,
+                     .problem = problem,
+                     .drops_replay = drops_replay};
     buffer_clear(out);
-    bool is_whole = copy_past(&copy);
+    bool is_whole = copy_log(&copy);
     vecenv_buffer_free(&copy.opened);
     vecenv_buffer_free(&copy.operands);
-    return is_whole || copy.verdict != VETTED ? copy.verdict
-                                              : malformed(problem, "a past is malformed");
+    return is_whole || copy.verdict != VALID ? copy.verdict
+                                             : malformed(problem, "a past is malformed");
 }
 
-vetting vet_past(const rules *self, vecenv_bytes past, vecenv_buffer *out, text *problem)
+validity validate_replay_log(const rules *self, vecenv_bytes replay_log, vecenv_buffer *out,
+                             text *problem)
 {
-    vetting verdict = try_copy(self, past, false, out, problem);
-    if (verdict != VETTED_FOREIGN) {
+    validity verdict = try_copy(self, replay_log, false, out, problem);
+    if (verdict != VALID_BUT_FOREIGN) {
         return verdict;
     }
-    verdict = try_copy(self, past, true, out, problem);
-    return verdict == VETTED ? VETTED_FOREIGN : verdict;
+    verdict = try_copy(self, replay_log, true, out, problem);
+    return verdict == VALID ? VALID_BUT_FOREIGN : verdict;
 }

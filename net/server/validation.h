@@ -1,12 +1,12 @@
 /* Turns what a client sent into what a worker may be given. A worker trusts its commands, so every
  * part of them is checked here. */
-#ifndef NET_VETTING_H
-#define NET_VETTING_H
+#ifndef NET_SERVER_VALIDATION_H
+#define NET_SERVER_VALIDATION_H
 
-#include "net/keys.h"
-#include "net/wire.h"
-#include "runtime/past.h"
-#include "runtime/space.h"
+#include "net/wire/keys.h"
+#include "net/wire/wire.h"
+#include "runtime/protocol/replay_log.h"
+#include "runtime/protocol/space.h"
 
 /* The names that the operator allowed, as a run of `const char *`. */
 typedef struct permits {
@@ -25,18 +25,19 @@ typedef struct rules {
     const seal *seal;
 } rules;
 
-typedef enum vetting {
-    VETTED,
-    VETTED_MALFORMED,
-    VETTED_FORBIDDEN, /* its name is not allowed; a command is written all the same */
-    VETTED_FOREIGN,   /* another seal closed it; a past that replays nothing is written */
-} vetting;
+typedef enum validity {
+    VALID,
+    INVALID_MALFORMED,
+    INVALID_FORBIDDEN, /* its name is not allowed; a command is written all the same */
+    VALID_BUT_FOREIGN, /* another seal closed it; a past that replays nothing is written */
+} validity;
 
 /* Writes the command of a reset, step, call or set_attr, and takes its frames. */
-vetting vet_command(const rules *self, enum message_kind kind, fields *item, message *frames,
-                    vecenv_buffer *out, text *problem);
+validity validate_command(const rules *self, enum message_kind kind, fields *item, message *frames,
+                          vecenv_buffer *out, text *problem);
 
 /* Writes the past with its seals opened. */
-vetting vet_past(const rules *self, vecenv_bytes past, vecenv_buffer *out, text *problem);
+validity validate_replay_log(const rules *self, vecenv_bytes replay_log, vecenv_buffer *out,
+                             text *problem);
 
 #endif

@@ -1,4 +1,4 @@
-#include "net/keys.h"
+#include "net/wire/keys.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -17,7 +17,7 @@ static const char *const kind_names[] = {"public", "secret"};
 static const char blanks[] = " \t\r\n";
 static const char byte_order_mark[] = "\xef\xbb\xbf";
 
-enum { LONGEST_LINE = 1024, MOST_LINES = 1 << 20 };
+enum { LONGEST_LINE = 1024, MAX_LINES = 1 << 20 };
 
 /* Returns NULL, or what is wrong with the line. */
 static const char *read_line(char *line, key_kind kind, vecenv_buffer *keys)
@@ -51,7 +51,7 @@ bool keys_read_all(const char *path, key_kind kind, vecenv_buffer *keys, text *p
     size_t before = keys->size;
     unsigned number = 0;
     for (char line[LONGEST_LINE]; file && !flaw && fgets(line, sizeof line, file);) {
-        flaw = ++number > MOST_LINES ? "is too many" : read_line(line, kind, keys);
+        flaw = ++number > MAX_LINES ? "is too many" : read_line(line, kind, keys);
     }
     if (!file || ferror(file)) {
         say(problem, "cannot read the key file %s: %s", path, strerror(errno));

@@ -1,8 +1,8 @@
 /* CURVE key files, and the seal on what a client keeps for a server. */
-#ifndef NET_KEYS_H
-#define NET_KEYS_H
+#ifndef NET_WIRE_KEYS_H
+#define NET_WIRE_KEYS_H
 
-#include "runtime/text.h"
+#include "runtime/os/text.h"
 
 enum { KEY_SIZE = 32, KEY_TEXT_SIZE = 41 };
 

@@ -1,4 +1,4 @@
-#include "net/rows.h"
+#include "net/wire/rows.h"
 
 /* Returns the length of the run of envs that have the same task as `env`. */
 static size_t run_from(vecenv_bytes tasks, size_t env)

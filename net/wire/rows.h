@@ -1,10 +1,10 @@
 /* A worker's rows of a slot, to and from a message's frames: one for each observation leaf, and
  * then the rewards and the two flags. Envs whose task was to skip have no rows there. */
-#ifndef NET_ROWS_H
-#define NET_ROWS_H
+#ifndef NET_WIRE_ROWS_H
+#define NET_WIRE_ROWS_H
 
-#include "net/transport.h"
-#include "runtime/space.h"
+#include "net/wire/transport.h"
+#include "runtime/protocol/space.h"
 
 typedef struct rows {
     const space *observation;

@@ -1,4 +1,4 @@
-#include "net/transport.h"
+#include "net/wire/transport.h"
 
 #include <malloc.h>
 #include <stdlib.h>
@@ -15,8 +15,8 @@ struct letter {
 };
 
 /* Each program reads from one thread, one message at a time. */
-static zmq_msg_t received[MOST_FRAMES + 1];
-static vecenv_bytes received_frames[MOST_FRAMES + 1];
+static zmq_msg_t received[MAX_FRAMES + 1];
+static vecenv_bytes received_frames[MAX_FRAMES + 1];
 static size_t received_count;
 
 void *transport_start(void)
@@ -86,7 +86,7 @@ size_t outlet_receive(outlet *self, peer *from, const vecenv_bytes **frames)
         from->route_size = size < LONGEST_ROUTE ? (size_t)size : LONGEST_ROUTE;
     }
     for (bool has_more = true; has_more;) {
-        if (received_count > MOST_FRAMES) {
+        if (received_count > MAX_FRAMES) {
             zmq_msg_close(&received[--received_count]);
         }
         zmq_msg_t *frame = &received[received_count];
@@ -216,7 +216,7 @@ void channel_flush(channel *self)
 void channel_make_room(channel *self, size_t frames, size_t bytes, uint64_t longest)
 {
     const parcel *made = &self->parcel;
-    if (1 + frame_count(made) + frames > MOST_FRAMES ||
+    if (1 + frame_count(made) + frames > MAX_FRAMES ||
         made->header.size + made->data.size + bytes + ROOM_FOR_ENVELOPE > longest) {
         channel_flush(self);
     }

@@ -1,9 +1,9 @@
 /* Messages over ZeroMQ, which may drop any; and channels, which number them and keep each until the
  * peer has acknowledged it. Nothing here blocks. */
-#ifndef NET_TRANSPORT_H
-#define NET_TRANSPORT_H
+#ifndef NET_WIRE_TRANSPORT_H
+#define NET_WIRE_TRANSPORT_H
 
-#include "net/wire.h"
+#include "net/wire/wire.h"
 
 /* A socket. Its descriptor signals only changes, and a send may use up such a signal, so
  * `has_input` remembers what the descriptor will no longer tell. */
@@ -29,7 +29,7 @@ bool outlet_open(outlet *self, void *context, int type);
 void outlet_close(outlet *self);
 void outlet_set(const outlet *self, int option, int value);
 
-/* The frames of one message, valid until the next call. Frames past MOST_FRAMES + 1 are dropped.
+/* The frames of one message, valid until the next call. Frames past MAX_FRAMES + 1 are dropped.
  * `from` is given for a ROUTER, and NULL otherwise. Returns how many there are, or 0. */
 size_t outlet_receive(outlet *self, peer *from, const vecenv_bytes **frames);
 

@@ -1,7 +1,8 @@
-#include "net/wire.h"
+#include "net/wire/wire.h"
 
 /* These numbers cross as they are. A new part or note needs a number of its own on the wire. */
-_Static_assert(VECENV_PART_ERROR == 5 && NOTE_OUTCOME == 6 && NOTE_RESETS == 13, "see protocol.md");
+_Static_assert(VECENV_PART_ERROR == 5 && RECORD_OUTCOME == 6 && RECORD_RESETS == 13,
+               "see protocol.md");
 _Static_assert(TASK_REOPEN == 3 && LOSS_FOREIGN == 4, "see protocol.md");
 
 bool fields_take(vecenv_bytes *in, fields *self)
@@ -9,7 +10,7 @@ bool fields_take(vecenv_bytes *in, fields *self)
     vecenv_value token;
     self->count = 0;
     self->bad = NULL;
-    if (!read_typed(in, VECENV_MAP, &token) || token.size > MOST_FIELDS) {
+    if (!read_typed(in, VECENV_MAP, &token) || token.size > MAX_FIELDS) {
         return false;
     }
     for (size_t count = token.size; self->count < count; self->count++) {
@@ -119,11 +120,11 @@ const char *message_read(message *self, const vecenv_bytes *frames, size_t count
 {
     self->token = (vecenv_bytes){0};
     uint64_t size = 0;
-    for (size_t i = 0; i < count && i < MOST_FRAMES; i++) {
+    for (size_t i = 0; i < count && i < MAX_FRAMES; i++) {
         size += frames[i].size;
     }
-    if (count > MOST_FRAMES || size > longest) {
-        say(problem, "a message may have %d frames and %llu bytes at most", MOST_FRAMES,
+    if (count > MAX_FRAMES || size > longest) {
+        say(problem, "a message may have %d frames and %llu bytes at most", MAX_FRAMES,
             (unsigned long long)longest);
         return "too_large";
     }
@@ -132,7 +133,7 @@ const char *message_read(message *self, const vecenv_bytes *frames, size_t count
         say(problem,
             "a header must be one MessagePack map of at most %d string keys, nested at "
             "most %d deep, with no pickle in it",
-            MOST_FIELDS, DEEPEST_PLAIN);
+            MAX_FIELDS, DEEPEST_PLAIN);
         return "malformed";
     }
     if (field_u32(&self->header, "version", 0) != WIRE_VERSION) {

@@ -1,13 +1,13 @@
 /* The maps that a server and its clients exchange; see docs/protocol.md. Nothing here knows of
  * sockets, and nothing that it reads is trusted. */
-#ifndef NET_WIRE_H
-#define NET_WIRE_H
+#ifndef NET_WIRE_WIRE_H
+#define NET_WIRE_WIRE_H
 
 #include "ipc/container.h"
-#include "runtime/shared.h"
-#include "runtime/text.h"
+#include "runtime/protocol/describe.h"
+#include "runtime/protocol/segment_layout.h"
 
-enum { WIRE_VERSION = 1, MOST_FRAMES = 4096, MOST_FIELDS = 32, TOKEN_SIZE = 16 };
+enum { WIRE_VERSION = 1, MAX_FRAMES = 4096, MAX_FIELDS = 32, TOKEN_SIZE = 16 };
 
 /* Reading */
 
@@ -15,8 +15,8 @@ enum { WIRE_VERSION = 1, MOST_FRAMES = 4096, MOST_FIELDS = 32, TOKEN_SIZE = 16 }
  * of range it sets `bad` too, so one check at the end is enough. */
 typedef struct fields {
     size_t count;
-    vecenv_bytes keys[MOST_FIELDS];
-    vecenv_bytes values[MOST_FIELDS];
+    vecenv_bytes keys[MAX_FIELDS];
+    vecenv_bytes values[MAX_FIELDS];
     const char *bad;
 } fields;
 

@@ -150,6 +150,6 @@ PyObject *build_batch(learner *self, const vecenv_result *result)
         }
         PyTuple_SetItem(batch, part, item);
     }
-    vecenv_note_delivery(self->pool);
+    vecenv_mark_delivered(self->pool);
     return batch;
 }

@@ -6,8 +6,8 @@
 
 #define Py_LIMITED_API 0x03090000
 #define PY_SSIZE_T_CLEAN
+#include "python/bridge/embed.h"
 #include <Python.h>
-#include <vecenv/embed.h>
 
 #define EXPORT __attribute__((visibility("default")))
 

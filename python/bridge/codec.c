@@ -3,7 +3,7 @@
 
 /* A structure that holds itself, or shares its parts, can unfold without end; pickle keeps it
  * small. So plain encoding gives up past this many containers. */
-enum { MOST_CONTAINERS = 1 << 20 };
+enum { MAX_CONTAINERS = 1 << 20 };
 
 typedef struct encoder {
     vecenv_buffer *out;
@@ -88,7 +88,7 @@ static bool write_plain(encoder *self, PyObject *object, int depth)
         return write_span(self->out, VECENV_BINARY, PyBytes_AsString(object), PyBytes_Size(object));
     } else if (PyList_CheckExact(object) || PyTuple_CheckExact(object) ||
                PyDict_CheckExact(object)) {
-        return depth < DEEPEST_VALUE / 2 && ++self->containers < MOST_CONTAINERS &&
+        return depth < DEEPEST_VALUE / 2 && ++self->containers < MAX_CONTAINERS &&
                (PyDict_CheckExact(object) ? write_dict : write_sequence)(self, object, depth);
     } else if (object != Py_None) {
         return write_numbers(object, self->out);
@@ -115,8 +115,7 @@ static bool write_dumped(PyObject *dumped, vecenv_buffer *out)
     bool is_plain = write_plain(&(encoder){.out = out}, PyTuple_GetItem(dumped, 0), 0);
     if (!is_plain) {
         PyErr_Format(PyExc_ValueError,
-                     "a value with %d containers or more cannot cross the network",
-                     MOST_CONTAINERS);
+                     "a value with %d containers or more cannot cross the network", MAX_CONTAINERS);
     }
     return is_plain;
 }

@@ -1,12 +1,12 @@
 /* A pool's counters, as a dict. */
 #include "learner.h"
 
-#define WATCHER_NAME "vecenv.watcher"
+#define STATS_READER_NAME "vecenv.watcher"
 
-static PyObject *read_counters(vecenv_watcher *watcher, bool with_costs)
+static PyObject *read_counters(vecenv_stats_reader *stats_reader, bool with_costs)
 {
     vecenv_buffer out = {0};
-    if (!watcher || !vecenv_read_counters(watcher, with_costs, &out)) {
+    if (!stats_reader || !vecenv_read_counters(stats_reader, with_costs, &out)) {
         return new_reference(Py_None);
     }
     PyObject *counters = out.failed ? PyErr_NoMemory() : decode((vecenv_bytes){out.data, out.size});
@@ -17,12 +17,12 @@ static PyObject *read_counters(vecenv_watcher *watcher, bool with_costs)
 /* None if the pool is closed, or is waiting for its servers. */
 EXPORT PyObject *bridge_own_counters(PyObject *capsule, PyObject *with_costs)
 {
-    return read_counters(vecenv_own_watcher(learner_of(capsule)->pool), with_costs == Py_True);
+    return read_counters(vecenv_pool_stats(learner_of(capsule)->pool), with_costs == Py_True);
 }
 
 static void unwatch(PyObject *capsule)
 {
-    vecenv_unwatch(PyCapsule_GetPointer(capsule, WATCHER_NAME));
+    vecenv_stats_close(PyCapsule_GetPointer(capsule, STATS_READER_NAME));
 }
 
 /* None if that process holds no pool that this one may read; the release, as bytes, of a pool that
@@ -30,9 +30,10 @@ static void unwatch(PyObject *capsule)
 EXPORT PyObject *bridge_watch(PyObject *supervisor)
 {
     char release[VECENV_RELEASE_SIZE];
-    vecenv_watcher *watcher = vecenv_watch((pid_t)PyLong_AsLong(supervisor), release);
-    if (watcher) {
-        return PyCapsule_New(watcher, WATCHER_NAME, unwatch);
+    vecenv_stats_reader *stats_reader =
+        vecenv_stats_open((pid_t)PyLong_AsLong(supervisor), release);
+    if (stats_reader) {
+        return PyCapsule_New(stats_reader, STATS_READER_NAME, unwatch);
     }
     bool is_other = *release && strcmp(release, VECENV_VERSION) != 0;
     return is_other ? PyBytes_FromString(release) : new_reference(Py_None);
@@ -41,5 +42,5 @@ EXPORT PyObject *bridge_watch(PyObject *supervisor)
 /* None once the pool has ended. */
 EXPORT PyObject *bridge_watched_counters(PyObject *capsule)
 {
-    return read_counters(PyCapsule_GetPointer(capsule, WATCHER_NAME), true);
+    return read_counters(PyCapsule_GetPointer(capsule, STATS_READER_NAME), true);
 }

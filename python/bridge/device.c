@@ -1,11 +1,10 @@
 /* Batches on a GPU, DLPack capsules, and pinned memory. Every call into CUDA lets go of the GIL,
  * since it may wait for work that needs it. */
-#include <vecenv/embed_device.h>
 
 #include "learner.h"
 
 #define BATCH "vecenv.batch"
-#define FEED "vecenv.feed"
+#define DEVICE_POOL "vecenv.feed"
 #define PINNED "vecenv.pinned"
 #define LEGACY "dltensor"
 #define VERSIONED "dltensor_versioned"
@@ -24,7 +23,7 @@ static PyObject *raise_failure(vecenv_status status)
     }
     const char *text = vecenv_device_error();
     PyObject *message = PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace");
-    PyObject *errors = message ? PyImport_ImportModule("vecenv._errors") : NULL;
+    PyObject *errors = message ? PyImport_ImportModule("vecenv._common.errors") : NULL;
     const char *name = status == VECENV_E_MEMORY_BUDGET ? "MemoryBudgetError" : "DeviceError";
     PyObject *kind = errors ? PyObject_GetAttrString(errors, name) : NULL;
     if (kind) {
@@ -155,18 +154,18 @@ PyObject *deliver_to_device(vecenv_pool *pool)
 /* Takes a feed or a pool. A pool that is closed has its own error to give. */
 EXPORT PyObject *bridge_has_room(PyObject *capsule)
 {
-    const vecenv_feed *feed = PyCapsule_IsValid(capsule, FEED)
-                                  ? PyCapsule_GetPointer(capsule, FEED)
-                                  : vecenv_pool_feed(learner_of(capsule)->pool);
-    return PyBool_FromLong(!feed || vecenv_feed_has_room(feed));
+    const vecenv_device_pool *device_pool = PyCapsule_IsValid(capsule, DEVICE_POOL)
+                                                ? PyCapsule_GetPointer(capsule, DEVICE_POOL)
+                                                : vecenv_device_pool_of(learner_of(capsule)->pool);
+    return PyBool_FromLong(!device_pool || vecenv_device_pool_has_room(device_pool));
 }
 
 /* Feeds */
 
-static void end_feed(PyObject *capsule)
+static void end_device_pool(PyObject *capsule)
 {
-    vecenv_feed *feed = PyCapsule_GetPointer(capsule, FEED);
-    WITHOUT_GIL(vecenv_feed_close(feed));
+    vecenv_device_pool *device_pool = PyCapsule_GetPointer(capsule, DEVICE_POOL);
+    WITHOUT_GIL(vecenv_device_pool_close(device_pool));
 }
 
 /* From a column of that many rows. */
@@ -209,13 +208,15 @@ EXPORT PyObject *bridge_feed_open(PyObject *fields)
             return PyErr_Format(PyExc_ValueError, "a column has too many axes or elements");
         }
     }
-    vecenv_feed *feed;
+    vecenv_device_pool *device_pool;
     vecenv_status status;
-    WITHOUT_GIL(status = vecenv_feed_open(index, leaves, count, rows, buffers, &feed));
+    WITHOUT_GIL(status =
+                    vecenv_device_pool_open(index, leaves, count, rows, buffers, &device_pool));
     free(leaves);
-    PyObject *capsule = feed ? PyCapsule_New(feed, FEED, end_feed) : raise_failure(status);
+    PyObject *capsule = device_pool ? PyCapsule_New(device_pool, DEVICE_POOL, end_device_pool)
+                                    : raise_failure(status);
     if (!capsule) {
-        WITHOUT_GIL(vecenv_feed_close(feed));
+        WITHOUT_GIL(vecenv_device_pool_close(device_pool));
     }
     return capsule;
 }
@@ -223,20 +224,20 @@ EXPORT PyObject *bridge_feed_open(PyObject *fields)
 /* `addresses` is the bytes of an array of pointers, one for each column. */
 EXPORT PyObject *bridge_feed_send(PyObject *capsule, PyObject *addresses, PyObject *rows)
 {
-    vecenv_feed *feed = PyCapsule_GetPointer(capsule, FEED);
+    vecenv_device_pool *device_pool = PyCapsule_GetPointer(capsule, DEVICE_POOL);
     const void *const *columns = (const void *const *)PyBytes_AsString(addresses);
     size_t count = PyLong_AsSize_t(rows);
     vecenv_batch *batch;
     vecenv_status status;
-    WITHOUT_GIL(status = vecenv_feed_send(feed, columns, count, &batch));
+    WITHOUT_GIL(status = vecenv_device_pool_send(device_pool, columns, count, &batch));
     return hold(status, batch);
 }
 
 EXPORT PyObject *bridge_feed_drain(PyObject *capsule)
 {
-    vecenv_feed *feed = PyCapsule_GetPointer(capsule, FEED);
+    vecenv_device_pool *device_pool = PyCapsule_GetPointer(capsule, DEVICE_POOL);
     vecenv_status status;
-    WITHOUT_GIL(status = vecenv_feed_drain(feed));
+    WITHOUT_GIL(status = vecenv_device_pool_drain(device_pool));
     return none_unless_failed(status);
 }
 

@@ -1,5 +1,5 @@
 /* Drives Python envs from the worker loop. The usual step runs no Python but the env's own; for
- * everything unusual it asks the host, a vecenv._host.EnvHost. */
+ * everything unusual it asks the host, a vecenv._worker.host.EnvHost. */
 #include "bridge.h"
 
 typedef struct python_driver {

@@ -1,14 +1,14 @@
 /* Makes and launches the learner's pool, and answers questions about it. */
 #include "learner.h"
 
-enum { MOST_EVENT_BYTES = 1 << 20 };
+enum { MAX_EVENT_BYTES = 1 << 20 };
 
 /* It may run without the GIL. */
 static void keep_event(void *context, const vecenv_event *event)
 {
     vecenv_buffer *events = &((learner *)context)->events;
     const char *texts[] = {event->message, event->stack};
-    if (events->size < MOST_EVENT_BYTES) {
+    if (events->size < MAX_EVENT_BYTES) {
         vecenv_write(events, &(vecenv_value){.type = VECENV_TUPLE, .size = 2});
         for (size_t i = 0; i < 2; i++) {
             vecenv_write(
@@ -91,7 +91,7 @@ EXPORT PyObject *bridge_create(PyObject *settings, PyObject *options, PyObject *
 
 EXPORT PyObject *bridge_want_loans(PyObject *capsule)
 {
-    vecenv_want_loans(learner_of(capsule)->pool);
+    vecenv_want_views(learner_of(capsule)->pool);
     return new_reference(Py_None);
 }
 
@@ -143,10 +143,9 @@ EXPORT PyObject *bridge_launch_program(PyObject *capsule, PyObject *arguments, P
 /* In the child, returns the tether. */
 EXPORT PyObject *bridge_launch_fork(PyObject *capsule)
 {
-    vecenv_tether tether;
-    vecenv_status status = vecenv_launch_fork(learner_of(capsule)->pool, fork_python, &tether);
-    return tether.socket >= 0 ? Py_BuildValue("ii", tether.socket, tether.segment)
-                              : PyLong_FromLong(status);
+    vecenv_supervisor_fds fds;
+    vecenv_status status = vecenv_launch_fork(learner_of(capsule)->pool, fork_python, &fds);
+    return fds.socket >= 0 ? Py_BuildValue("ii", fds.socket, fds.segment) : PyLong_FromLong(status);
 }
 
 /* Takes a native env's name or None, and the number of envs. */

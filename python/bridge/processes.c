@@ -44,7 +44,7 @@ static bool may_start_rest(void *hooks)
 
 #define SEAT_FORMAT "iiIIIIIdII"
 
-static PyObject *seat_fields(const vecenv_seat *seat)
+static PyObject *seat_fields(const vecenv_worker_spec *seat)
 {
     return Py_BuildValue(SEAT_FORMAT, seat->segment, seat->stacks, seat->worker, seat->num_workers,
                          seat->first_env, seat->env_count, seat->restarts, seat->beat_period,
@@ -54,13 +54,13 @@ static PyObject *seat_fields(const vecenv_seat *seat)
 /* Returns None when the pool is over, or a seat as a tuple in each new worker. */
 EXPORT PyObject *bridge_supervise(PyObject *descriptors, PyObject *python_hooks)
 {
-    vecenv_tether tether = VECENV_PROGRAM_TETHER;
-    if (!PyArg_ParseTuple(descriptors, "|ii", &tether.socket, &tether.segment)) {
+    vecenv_supervisor_fds fds = VECENV_PROGRAM_FDS;
+    if (!PyArg_ParseTuple(descriptors, "|ii", &fds.socket, &fds.segment)) {
         return NULL;
     }
     vecenv_supervisor_hooks hooks = {python_hooks, fork_python, prepare, may_start_rest};
-    vecenv_seat seat;
-    if (!vecenv_supervise(tether, &hooks, &seat)) {
+    vecenv_worker_spec seat;
+    if (!vecenv_supervise(fds, &hooks, &seat)) {
         return new_reference(Py_None);
     }
     return seat_fields(&seat);
@@ -78,7 +78,7 @@ static void write_stack_at_exit(void)
 /* Starts the heartbeat, and returns the descriptor and the signal for stacks. */
 EXPORT PyObject *bridge_attach(PyObject *fields)
 {
-    vecenv_seat seat;
+    vecenv_worker_spec seat;
     if (!PyArg_ParseTuple(fields, SEAT_FORMAT, &seat.segment, &seat.stacks, &seat.worker,
                           &seat.num_workers, &seat.first_env, &seat.env_count, &seat.restarts,
                           &seat.beat_period, &seat.has_standbys, &seat.builds_late)) {

@@ -1,8 +1,6 @@
 /* The machine's facts, for `vecenv doctor`. */
 #include "bridge.h"
 
-#include <vecenv/embed_device.h>
-
 /* Returns the fields of vecenv_machine. */
 EXPORT PyObject *bridge_survey(PyObject *root)
 {

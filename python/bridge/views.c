@@ -7,19 +7,19 @@ enum { GET_BUFFER_SLOT = 1 };
 
 typedef struct borrower {
     PyObject head;
-    vecenv_loan *loan;
+    vecenv_view *loan;
 } borrower;
 
 static int get_buffer(PyObject *self, buffer_view *view, int flags)
 {
-    vecenv_bytes memory = vecenv_loan_memory(((borrower *)self)->loan);
+    vecenv_bytes memory = vecenv_view_memory(((borrower *)self)->loan);
     return PyBuffer_FillInfo(view, self, (void *)memory.data, (Py_ssize_t)memory.size, 0, flags);
 }
 
 static void end(PyObject *self)
 {
     PyObject *type = (PyObject *)Py_TYPE(self);
-    vecenv_loan_return(((borrower *)self)->loan);
+    vecenv_view_release(((borrower *)self)->loan);
     PyObject_Free(self);
     release(type);
 }
@@ -43,12 +43,12 @@ static PyTypeObject *borrower_type(void)
 PyObject *borrow_batch(vecenv_pool *pool)
 {
     PyTypeObject *type = borrower_type();
-    vecenv_loan *loan = type ? vecenv_borrow(pool) : NULL;
+    vecenv_view *loan = type ? vecenv_take_view(pool) : NULL;
     PyObject *self = loan ? PyType_GenericAlloc(type, 0) : NULL;
     if (self) {
         ((borrower *)self)->loan = loan;
     } else if (loan) {
-        vecenv_loan_return(loan);
+        vecenv_view_release(loan);
     }
     return self;
 }
@@ -56,7 +56,7 @@ PyObject *borrow_batch(vecenv_pool *pool)
 PyObject *borrowed_column(PyObject *self, const vecenv_pool *pool, size_t leaf)
 {
     size_t offset;
-    if (!vecenv_loan_offset(pool, leaf, &offset)) {
+    if (!vecenv_view_offset(pool, leaf, &offset)) {
         return NULL;
     }
     const vecenv_leaf *own = vecenv_observation_leaf(pool, leaf);

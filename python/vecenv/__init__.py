@@ -2,9 +2,9 @@
 
 import typing as _typing
 
-from vecenv import _bridge
-from vecenv._bridge import get_include
-from vecenv._errors import (
+from vecenv._common import bridge as _bridge
+from vecenv._common.bridge import get_include
+from vecenv._common.errors import (
     DeviceError,
     MemoryBudgetError,
     RestartLimitError,
@@ -17,12 +17,12 @@ from vecenv._errors import (
     WorkerOOMError,
     WorkerTimeoutError,
 )
-from vecenv._host import is_replaying
-from vecenv._install import install
-from vecenv._make import make_vec
-from vecenv._remote import RemoteVectorEnv
-from vecenv._rollout import Rollout
-from vecenv._vector_env import AsyncVectorEnv
+from vecenv._learner.install import install
+from vecenv._learner.make import make_vec
+from vecenv._learner.remote import RemoteVectorEnv
+from vecenv._learner.rollout import Rollout
+from vecenv._learner.vector_env import AsyncVectorEnv
+from vecenv._worker.host import is_replaying
 
 __version__: str = _bridge.VERSION
 

@@ -5,23 +5,25 @@ from __future__ import annotations
 import argparse
 import sys
 
-from vecenv import _bridge, _crash_records, _run
+from vecenv._cli import run
+from vecenv._common import bridge
+from vecenv._learner import crash_records
 
 
 def main() -> int:
     # It has a parser of its own, which leaves the script's arguments alone.
     if sys.argv[1:2] == ["run"]:
-        _run.main(sys.argv[2:])
+        run.main(sys.argv[2:])
     if sys.stdout is None:
         sys.exit("vecenv: standard output is closed")
     if sys.argv[1:2] == ["doctor"]:
-        from vecenv._doctor import _command
+        from vecenv._cli.doctor import command as _command
 
         return _command.main(sys.argv[2:])
     parser = argparse.ArgumentParser(prog="vecenv")
-    parser.add_argument("--version", action="version", version=f"vecenv {_bridge.VERSION}")
+    parser.add_argument("--version", action="version", version=f"vecenv {bridge.VERSION}")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("run", help=_run.SUMMARY)
+    commands.add_parser("run", help=run.SUMMARY)
     commands.add_parser("doctor", help="check this machine, and an env on it")
     replay = commands.add_parser(
         "replay",
@@ -40,12 +42,12 @@ def main() -> int:
     top.add_argument("--interval", type=float, default=1, help="seconds between readings (1)")
     arguments = parser.parse_args()
     if arguments.command == "top":
-        from vecenv import _top
+        from vecenv._cli.top import command as _top
 
         if not 0.05 <= arguments.interval <= 3600:
             top.error("--interval takes from 0.05 to 3600 seconds")
         return _top.main(arguments.pid, arguments.interval, arguments.once, arguments.json)
-    return _crash_records.reproduce(arguments.file, arguments.pdb)
+    return crash_records.reproduce(arguments.file, arguments.pdb)
 
 
 if __name__ == "__main__":

@@ -12,11 +12,13 @@ from typing import Any, Callable
 import gymnasium
 import numpy as np
 
-from vecenv import _arguments, _bridge, _front
-from vecenv._bridge import Op
-from vecenv._dialects import EvaluatedOldGymEnv, OldGymEnv
-from vecenv._install import installed
-from vecenv._pool import interruptible
+from vecenv._common import arguments as _arguments
+from vecenv._common import bridge
+from vecenv._common.bridge import Op
+from vecenv._learner import compatibility
+from vecenv._learner.install import installed
+from vecenv._learner.pool import interruptible
+from vecenv._worker.api_adapters import EvaluatedOldGymEnv, OldGymEnv
 
 __all__ = ["AsyncVectorEnv"]
 
@@ -51,7 +53,7 @@ def _with_ordered_dicts(batch: Any, layout: Any) -> Any:
     return batch if parts is None else tuple(map(_with_ordered_dicts, batch, parts))
 
 
-class AsyncVectorEnv(_front.Front, _Base):  # type: ignore[misc]
+class AsyncVectorEnv(compatibility.Front, _Base):  # type: ignore[misc]
     """Steps envs with gym 0.21's API in worker processes, and replaces any worker that dies.
 
     It takes the arguments of diffusion_policy's class. `dummy_env_fn` is never called, since no
@@ -106,7 +108,7 @@ class AsyncVectorEnv(_front.Front, _Base):  # type: ignore[misc]
             self._envs.close()
             raise
         # Batching an image space frees several batches' worth, which glibc would keep.
-        _bridge.trim_heap()
+        bridge.trim_heap()
 
     def _adopt_spaces(self, observation_space: Any, action_space: Any) -> None:
         self.num_envs = self._envs.num_envs
@@ -179,14 +181,14 @@ class AsyncVectorEnv(_front.Front, _Base):  # type: ignore[misc]
         """Waits for the step. After a timeout it is still pending."""
         with _gyms_errors():
             _, _, terminated, truncated, infos = self._envs.step_wait(timeout)
-        each = _front.transitions(infos, self.num_envs)
+        each = compatibility.transitions(infos, self.num_envs)
         rewards = np.array([0 if own.reward is None else own.reward for own in each], np.float64)
         # Only a fault truncates.
         own_infos = [
             {"TimeLimit.truncated": True} if is_cut else own.info
             for own, is_cut in zip(each, truncated)
         ]
-        own_infos = _front.with_faults(own_infos, infos)
+        own_infos = compatibility.with_faults(own_infos, infos)
         return self.observations, rewards, terminated | truncated, tuple(own_infos)
 
     @interruptible

@@ -13,11 +13,12 @@ from typing import Any, Callable
 
 import gymnasium
 
-from vecenv import _arguments, _launch, _registrations, _server_program
-from vecenv._remote import RemoteVectorEnv
+from vecenv._common import arguments, registrations
+from vecenv._learner import launch, server_program
+from vecenv._learner.remote import RemoteVectorEnv
 
 try:
-    from vecenv import _fleet
+    from vecenv._learner import fleet as _fleet
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError('vecenv.ray needs Ray: pip install ".[ray]"') from error
 
@@ -49,20 +50,20 @@ class RayVectorEnv(RemoteVectorEnv):
         reconnect_timeout: float = 300,
         **options: Any,
     ) -> None:
-        num_envs = _arguments.count("len(env_fns)", len(env_fns), 1)
-        _launch.check_factories(env_fns)
+        num_envs = arguments.count("len(env_fns)", len(env_fns), 1)
+        launch.check_factories(env_fns)
         for_client = {name: options.pop(name) for name in _CLIENTS_OPTIONS.intersection(options)}
         # One pool a server, so that a lost server's envs wait for its replacement.
         flags = ["--allow-call=*", "--allow-set=*", "--max-clients=1", f"--max-envs={num_envs}"]
-        flags += _server_program.flags_for(options)
-        patience = _arguments.seconds("placement_timeout", placement_timeout) or 1e9
+        flags += server_program.flags_for(options)
+        patience = arguments.seconds("placement_timeout", placement_timeout) or 1e9
         count = max(len(_fleet.usable_nodes()), 1) if num_servers is None else num_servers
-        count = min(_arguments.count("num_servers", count, 1), num_envs)
-        shipment = pickle.dumps((_registrations.pickled(), _launch.pickled_factories(env_fns)))
+        count = min(arguments.count("num_servers", count, 1), num_envs)
+        shipment = pickle.dumps((registrations.pickled(), launch.pickled_factories(env_fns)))
         with tempfile.TemporaryDirectory() as scratch:
             keys = Path(scratch)
             for name in ("server", "client"):
-                command = [*_server_program.command(), "--keygen", str(keys / name)]
+                command = [*server_program.command(), "--keygen", str(keys / name)]
                 subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
             secret, public = (keys / "server.key").read_bytes(), (keys / "client.pub").read_bytes()
             cargo = _fleet.Cargo(shipment, secret, public, flags)

@@ -9,11 +9,11 @@ from typing import Any, Callable
 import gymnasium
 import numpy as np
 
-from vecenv import _front
-from vecenv._bridge import Op
-from vecenv._dialects import StableBaselinesEnv
-from vecenv._install import installed
-from vecenv._pool import interruptible
+from vecenv._common.bridge import Op
+from vecenv._learner import compatibility
+from vecenv._learner.install import installed
+from vecenv._learner.pool import interruptible
+from vecenv._worker.api_adapters import StableBaselinesEnv
 
 try:
     from stable_baselines3.common.vec_env.base_vec_env import VecEnv
@@ -27,7 +27,7 @@ __all__ = ["SubprocVecEnv"]
 Step = tuple[Any, np.ndarray[Any, Any], np.ndarray[Any, Any], Any]
 
 
-class SubprocVecEnv(_front.Front, VecEnv):  # type: ignore[misc,unused-ignore]
+class SubprocVecEnv(compatibility.Front, VecEnv):  # type: ignore[misc,unused-ignore]
     """Steps envs in worker processes, and replaces any worker that dies.
 
     Args:
@@ -77,7 +77,7 @@ class SubprocVecEnv(_front.Front, VecEnv):  # type: ignore[misc,unused-ignore]
         if self.waiting:
             self._pool.abandon()
         observations, infos = self._envs.reset(seed=seeds)
-        self.reset_infos: Any = tuple(_front.reset_infos(infos, self.num_envs))
+        self.reset_infos: Any = tuple(compatibility.reset_infos(infos, self.num_envs))
         self._reset_seeds()
         self._reset_options()
         return observations
@@ -90,7 +90,7 @@ class SubprocVecEnv(_front.Front, VecEnv):  # type: ignore[misc,unused-ignore]
     def step_wait(self) -> Step:
         """Returns the observations, the rewards, the dones, and each env's info."""
         observations, rewards, terminated, truncated, infos = self._envs.step_wait()
-        each = _front.transitions(infos, self.num_envs)
+        each = compatibility.transitions(infos, self.num_envs)
         for own, is_cut in zip(each, (truncated & ~terminated).tolist()):
             own.info["TimeLimit.truncated"] = is_cut
         dones = terminated | truncated
@@ -102,7 +102,7 @@ class SubprocVecEnv(_front.Front, VecEnv):  # type: ignore[misc,unused-ignore]
             self.reset_infos = tuple(latest)
         if any(own.reward is not None for own in each):
             rewards = _as_the_envs_gave_them(rewards, each)
-        own_infos = _front.with_faults([own.info for own in each], infos)
+        own_infos = compatibility.with_faults([own.info for own in each], infos)
         return observations, rewards, dones, tuple(own_infos)
 
     def close(self) -> None:
@@ -161,7 +161,9 @@ class SubprocVecEnv(_front.Front, VecEnv):  # type: ignore[misc,unused-ignore]
         return answers
 
 
-def _as_the_envs_gave_them(rewards: np.ndarray[Any, Any], each: list[_front.Transition]) -> Any:
+def _as_the_envs_gave_them(
+    rewards: np.ndarray[Any, Any], each: list[compatibility.Transition]
+) -> Any:
     """Their dtype shows in what a learner computes."""
     pairs = zip(rewards.tolist(), each)
     return np.stack([plain if own.reward is None else own.reward for plain, own in pairs])

@@ -1,17 +1,17 @@
 /* A fixed set of device buffers. One is filled again only when nobody holds it, and only after the
  * work that its holders had queued. */
-#include "runtime/feed.h"
+#include "runtime/cuda/buffer_pool.h"
 
 #include <stdlib.h>
 
 #include "ipc/segment.h"
-#include "runtime/text.h"
+#include "runtime/os/text.h"
 
 /* What DLPack asks of a tensor's data, and what cudaMalloc gives. */
 enum { COLUMN_ALIGNMENT = 256 };
 enum { USED_BY_LEGACY_STREAM = 1, USED_BY_OTHER_STREAM = 2 };
 
-struct vecenv_feed {
+struct vecenv_device_pool {
     int32_t device;
     size_t rows;
     uint32_t count;
@@ -66,8 +66,8 @@ static void sweep_orphans(void)
 }
 
 /* Also gives the bytes that it needs on the device. */
-static vecenv_batch *new_batch(const vecenv_feed *self, const vecenv_leaf *leaves, size_t count,
-                               size_t *size)
+static vecenv_batch *new_batch(const vecenv_device_pool *self, const vecenv_leaf *leaves,
+                               size_t count, size_t *size)
 {
     vecenv_batch *batch = calloc(1, sizeof *batch + count * sizeof(batch_column));
     if (!batch) {
@@ -100,7 +100,8 @@ static void explain_shortage(const gpu_visit *visit, uint32_t count, size_t size
     gpu_fail(VECENV_E_DEVICE, "%s are free. Use smaller batches or fewer buffers.", out.data);
 }
 
-static void reserve(vecenv_feed *self, gpu_visit *visit, const vecenv_leaf *leaves, size_t count)
+static void reserve(vecenv_device_pool *self, gpu_visit *visit, const vecenv_leaf *leaves,
+                    size_t count)
 {
     size_t left = 0;
     size_t total = 0;
@@ -129,49 +130,50 @@ static void reserve(vecenv_feed *self, gpu_visit *visit, const vecenv_leaf *leav
     }
 }
 
-vecenv_status vecenv_feed_open(int32_t index, const vecenv_leaf *leaves, size_t leaf_count,
-                               size_t rows, uint32_t buffers, vecenv_feed **feed)
+vecenv_status vecenv_device_pool_open(int32_t index, const vecenv_leaf *leaves, size_t leaf_count,
+                                      size_t rows, uint32_t buffers,
+                                      vecenv_device_pool **device_pool)
 {
-    vecenv_feed *self = calloc(1, sizeof *self);
-    *feed = NULL;
+    vecenv_device_pool *self = calloc(1, sizeof *self);
+    *device_pool = NULL;
     if (!self) {
         return gpu_fail(VECENV_E_NO_MEMORY, "the learner ran out of memory");
     }
-    *self = (vecenv_feed){.device = index, .rows = rows, .count = buffers};
+    *self = (vecenv_device_pool){.device = index, .rows = rows, .count = buffers};
     gpu_visit visit;
     if (gpu_enter(&visit, index)) {
         sweep_orphans();
         reserve(self, &visit, leaves, leaf_count);
     }
     if (visit.status == VECENV_OK) {
-        *feed = self;
+        *device_pool = self;
     } else {
-        vecenv_feed_close(self);
+        vecenv_device_pool_close(self);
     }
     return gpu_leave(&visit);
 }
 
-void vecenv_feed_close(vecenv_feed *feed)
+void vecenv_device_pool_close(vecenv_device_pool *device_pool)
 {
-    if (!feed) {
+    if (!device_pool) {
         return;
     }
     gpu_visit visit = {0};
-    if (feed->stream && cuda_if_ours() && gpu_enter(&visit, feed->device)) {
-        GPU_TRY(&visit, cudaStreamSynchronize, feed->stream);
-        GPU_TRY(&visit, cudaStreamDestroy, feed->stream);
-        if (feed->fence) {
-            GPU_TRY(&visit, cudaEventDestroy, feed->fence);
+    if (device_pool->stream && cuda_if_ours() && gpu_enter(&visit, device_pool->device)) {
+        GPU_TRY(&visit, cudaStreamSynchronize, device_pool->stream);
+        GPU_TRY(&visit, cudaStreamDestroy, device_pool->stream);
+        if (device_pool->fence) {
+            GPU_TRY(&visit, cudaEventDestroy, device_pool->fence);
         }
     }
     sweep_orphans();
-    free_or_orphan(feed->batches);
+    free_or_orphan(device_pool->batches);
     gpu_leave(&visit);
-    free(feed);
+    free(device_pool);
 }
 
 /* For choice, one that needs no wait. */
-static vecenv_batch *find_unheld(const vecenv_feed *self)
+static vecenv_batch *find_unheld(const vecenv_device_pool *self)
 {
     vecenv_batch *best = NULL;
     for (vecenv_batch *batch = self->batches; batch; batch = batch->next) {
@@ -182,14 +184,14 @@ static vecenv_batch *find_unheld(const vecenv_feed *self)
     return best;
 }
 
-bool vecenv_feed_has_room(const vecenv_feed *feed)
+bool vecenv_device_pool_has_room(const vecenv_device_pool *device_pool)
 {
-    return find_unheld(feed) != NULL;
+    return find_unheld(device_pool) != NULL;
 }
 
 /* Puts our stream behind the work on a released batch. That of the legacy stream takes an event.
  * Any other stream may have been destroyed by now, so the only safe wait is for the whole GPU. */
-static bool outwait_users(vecenv_feed *self, gpu_visit *visit, vecenv_batch *batch)
+static bool outwait_users(vecenv_device_pool *self, gpu_visit *visit, vecenv_batch *batch)
 {
     unsigned users = atomic_load(&batch->users);
     if (users == 0) {
@@ -212,7 +214,7 @@ static bool outwait_users(vecenv_feed *self, gpu_visit *visit, vecenv_batch *bat
     return is_done;
 }
 
-static bool copy_columns(vecenv_feed *self, gpu_visit *visit, vecenv_batch *batch,
+static bool copy_columns(vecenv_device_pool *self, gpu_visit *visit, vecenv_batch *batch,
                          const void *const *columns)
 {
     for (size_t i = 0; i < batch->column_count; i++) {
@@ -225,39 +227,40 @@ static bool copy_columns(vecenv_feed *self, gpu_visit *visit, vecenv_batch *batc
     return GPU_CALL(visit, cudaEventRecord, batch->copied, self->stream);
 }
 
-vecenv_status vecenv_feed_send(vecenv_feed *feed, const void *const *columns, size_t rows,
-                               vecenv_batch **batch)
+vecenv_status vecenv_device_pool_send(vecenv_device_pool *device_pool, const void *const *columns,
+                                      size_t rows, vecenv_batch **batch)
 {
     *batch = NULL;
-    vecenv_batch *next = find_unheld(feed);
-    if (rows > feed->rows) {
-        return gpu_fail(VECENV_E_INVALID, "a buffer holds %zu rows, not %zu", feed->rows, rows);
+    vecenv_batch *next = find_unheld(device_pool);
+    if (rows > device_pool->rows) {
+        return gpu_fail(VECENV_E_INVALID, "a buffer holds %zu rows, not %zu", device_pool->rows,
+                        rows);
     }
     if (!next) {
         return gpu_fail(VECENV_E_DEVICE,
-                        "all %u buffers on cuda:%d are held; release a batch first", feed->count,
-                        feed->device);
+                        "all %u buffers on cuda:%d are held; release a batch first",
+                        device_pool->count, device_pool->device);
     }
     gpu_visit visit;
     next->rows = rows;
-    if (gpu_enter(&visit, feed->device) && outwait_users(feed, &visit, next)) {
+    if (gpu_enter(&visit, device_pool->device) && outwait_users(device_pool, &visit, next)) {
         sweep_orphans();
-        if (copy_columns(feed, &visit, next, columns)) {
+        if (copy_columns(device_pool, &visit, next, columns)) {
             atomic_store(&next->holders, 1);
             *batch = next;
         } else {
             /* The caller will not know that earlier columns are still being read. */
-            GPU_TRY(&visit, cudaStreamSynchronize, feed->stream);
+            GPU_TRY(&visit, cudaStreamSynchronize, device_pool->stream);
         }
     }
     return gpu_leave(&visit);
 }
 
-vecenv_status vecenv_feed_drain(vecenv_feed *feed)
+vecenv_status vecenv_device_pool_drain(vecenv_device_pool *device_pool)
 {
     gpu_visit visit;
-    if (gpu_enter(&visit, feed->device)) {
-        GPU_CALL(&visit, cudaStreamSynchronize, feed->stream);
+    if (gpu_enter(&visit, device_pool->device)) {
+        GPU_CALL(&visit, cudaStreamSynchronize, device_pool->stream);
     }
     return gpu_leave(&visit);
 }

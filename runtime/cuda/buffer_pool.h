@@ -1,10 +1,10 @@
 /* The device buffers of a feed. */
-#ifndef RUNTIME_FEED_H
-#define RUNTIME_FEED_H
+#ifndef RUNTIME_CUDA_BUFFER_POOL_H
+#define RUNTIME_CUDA_BUFFER_POOL_H
 
 #include <stdatomic.h>
 
-#include "runtime/gpu.h"
+#include "runtime/cuda/gpu.h"
 
 typedef struct batch_column {
     vecenv_leaf leaf; /* with no name */

@@ -1,7 +1,7 @@
 /* A batch's columns as DLPack tensors. */
 #include <stdlib.h>
 
-#include "runtime/feed.h"
+#include "runtime/cuda/buffer_pool.h"
 
 enum { CODE_INT = 0, CODE_UINT = 1, CODE_FLOAT = 2, CODE_BOOL = 6 };
 

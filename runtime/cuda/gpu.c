@@ -1,11 +1,11 @@
-#include "runtime/gpu.h"
+#include "runtime/cuda/gpu.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "runtime/memory.h"
-#include "runtime/text.h"
+#include "runtime/os/memory.h"
+#include "runtime/os/text.h"
 
 static _Thread_local char message[TEXT_SIZE];
 

@@ -1,10 +1,10 @@
 /* Calls into CUDA, on one GPU, from any thread. */
-#ifndef RUNTIME_GPU_H
-#define RUNTIME_GPU_H
+#ifndef RUNTIME_CUDA_GPU_H
+#define RUNTIME_CUDA_GPU_H
 
-#include <vecenv/embed_device.h>
+#include "runtime/cuda/embed.h"
 
-#include "runtime/cuda_abi.h"
+#include "runtime/cuda/abi.h"
 
 /* From gpu_enter to gpu_leave, the GPU is the thread's current one. */
 typedef struct gpu_visit {

@@ -7,8 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "runtime/children.h"
-#include "runtime/gpu.h"
+#include "runtime/cuda/gpu.h"
+#include "runtime/os/proc.h"
 
 #define DRIVER "libcuda.so.1"
 #define SYSTEM_RUNTIMES "libcudart.so.13:libcudart.so.12:libcudart.so.11.0"

@@ -1,12 +1,12 @@
-#include "runtime/nvml.h"
+#include "runtime/cuda/nvml.h"
 
 #include <dlfcn.h>
 #include <limits.h>
 #include <pthread.h>
 
-#include "runtime/children.h"
+#include "runtime/os/proc.h"
 
-enum { NVML_SUCCESS = 0, MOST_PROCESSES = 4096 };
+enum { NVML_SUCCESS = 0, MAX_PROCESSES = 4096 };
 
 typedef int list_function(void *device, unsigned *count, nvml_process *processes);
 
@@ -44,7 +44,7 @@ static void add_device(vecenv_buffer *processes, void *device)
     size_t first = processes->size / sizeof(nvml_process);
     for (size_t list = 0; list < 2; list++) {
         size_t before = processes->size / sizeof(nvml_process);
-        unsigned count = MOST_PROCESSES;
+        unsigned count = MAX_PROCESSES;
         nvml_process *added = (nvml_process *)buffer_extend(processes, count * sizeof *added);
         if (!added || nvml.lists[list](device, &count, added) != NVML_SUCCESS) {
             count = 0;

@@ -1,6 +1,6 @@
 /* The GPU memory of processes, from NVML, which makes no CUDA context. */
-#ifndef RUNTIME_NVML_H
-#define RUNTIME_NVML_H
+#ifndef RUNTIME_CUDA_NVML_H
+#define RUNTIME_CUDA_NVML_H
 
 #include <sys/types.h>
 

@@ -1,13 +1,13 @@
 #include <stdlib.h>
 
-#include "runtime/feed.h"
-#include "runtime/pool.h"
+#include "runtime/cuda/buffer_pool.h"
+#include "runtime/learner/pool.h"
 
-enum { DEFAULT_BUFFERS = 4, MOST_BUFFERS = 1 << 16, STAGING = MOST_SLOTS };
+enum { DEFAULT_BUFFERS = 4, MAX_BUFFERS = 1 << 16, STAGING = MAX_SLOTS };
 
 struct delivery {
     int32_t device;
-    vecenv_feed *feed;
+    vecenv_device_pool *device_pool;
     bool are_slots_pinned;
     void *staging_memory;
     slot staging;
@@ -68,7 +68,7 @@ static vecenv_status use_device(vecenv_pool *pool, const vecenv_device_config *g
         return gpu_fail(VECENV_E_INVALID, "the device config is not one that libvecenv %s knows",
                         VECENV_VERSION);
     }
-    if (config.buffers > MOST_BUFFERS) {
+    if (config.buffers > MAX_BUFFERS) {
         return gpu_fail(VECENV_E_INVALID, "there can be 65,536 device buffers at most");
     }
     if (pool->delivery) {
@@ -85,9 +85,9 @@ static vecenv_status use_device(vecenv_pool *pool, const vecenv_device_config *g
     }
     pool->delivery = self;
     self->device = config.index;
-    status = vecenv_feed_open(self->device, observation->leaves, observation->leaf_count,
-                              pool->config.num_envs,
-                              config.buffers ? config.buffers : DEFAULT_BUFFERS, &self->feed);
+    status = vecenv_device_pool_open(
+        self->device, observation->leaves, observation->leaf_count, pool->config.num_envs,
+        config.buffers ? config.buffers : DEFAULT_BUFFERS, &self->device_pool);
     status = status == VECENV_OK ? reserve_staging(pool, self) : status;
     status = status == VECENV_OK ? pin_slots(pool, self) : status;
     if (status != VECENV_OK) {
@@ -110,7 +110,7 @@ void delivery_close(vecenv_pool *pool)
     }
     pool->delivery = NULL;
     /* First, because it waits for the copies. */
-    vecenv_feed_close(self->feed);
+    vecenv_device_pool_close(self->device_pool);
     gpu_visit visit = {0};
     if (self->are_slots_pinned && cuda_if_ours() && gpu_enter(&visit, self->device)) {
         GPU_TRY(&visit, cudaHostUnregister, pool->data.base);
@@ -179,7 +179,8 @@ static vecenv_status deliver(vecenv_pool *pool, vecenv_batch **batch)
         reads_staging |= staged;
         reads_slot |= !staged;
     }
-    vecenv_status status = vecenv_feed_send(self->feed, self->sources, pool->result.count, batch);
+    vecenv_status status =
+        vecenv_device_pool_send(self->device_pool, self->sources, pool->result.count, batch);
     if (*batch && reads_staging) {
         self->readers[STAGING] = *batch;
     }
@@ -196,7 +197,7 @@ vecenv_status vecenv_deliver(vecenv_pool *pool, vecenv_batch **batch)
     return report(pool, status == VECENV_OK ? deliver(pool, batch) : status);
 }
 
-vecenv_feed *vecenv_pool_feed(const vecenv_pool *pool)
+vecenv_device_pool *vecenv_device_pool_of(const vecenv_pool *pool)
 {
-    return pool->delivery ? pool->delivery->feed : NULL;
+    return pool->delivery ? pool->delivery->device_pool : NULL;
 }

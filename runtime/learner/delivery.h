@@ -1,6 +1,6 @@
 /* Copies a pool's results to a GPU: straight from the slot, or else by way of a staging area. */
-#ifndef RUNTIME_DELIVERY_H
-#define RUNTIME_DELIVERY_H
+#ifndef RUNTIME_LEARNER_DELIVERY_H
+#define RUNTIME_LEARNER_DELIVERY_H
 
 #include <vecenv/vecenv.h>
 

@@ -2,7 +2,7 @@
 #include <sched.h>
 
 #include "ipc/clock.h"
-#include "runtime/pool.h"
+#include "runtime/learner/pool.h"
 
 /* Every sleep is this short, so that a dead supervisor or a lost wake-up cannot hang the caller. */
 static const double longest_sleep = 0.1;
@@ -202,7 +202,7 @@ static void take_notice(vecenv_pool *pool, const notice *news, vecenv_bytes tail
 
 void dispatch_notices(vecenv_pool *pool, bool always)
 {
-    if (!pool->hall || pool->op == VECENV_OP_SHUTDOWN) {
+    if (!pool->header || pool->op == VECENV_OP_SHUTDOWN) {
         return;
     }
     if (!pool_has_notices(pool) && !always) {
@@ -267,9 +267,9 @@ static void arm(vecenv_pool *pool)
 
 static void sleep_for(vecenv_pool *pool, double seconds)
 {
-    uint32_t ticket = bell_ticket(&pool->hall->learner_bell);
+    uint32_t ticket = eventcount_prepare(&pool->header->learner_wakeup);
     arm(pool);
-    if (advance(pool) || atomic_load(&pool->hall->notices) != pool->notices_seen) {
+    if (advance(pool) || atomic_load(&pool->header->notices) != pool->notices_seen) {
         return;
     }
     double began = clock_now();
@@ -277,7 +277,7 @@ static void sleep_for(vecenv_pool *pool, double seconds)
     if (is_posting) {
         mailbox_wait(&pool->mailbox, -1, seconds);
     } else {
-        bell_wait(&pool->hall->learner_bell, ticket, BELL_EVERYONE, began + seconds);
+        eventcount_wait(&pool->header->learner_wakeup, ticket, WAKE_ALL, began + seconds);
     }
     bool ran_out = clock_now() - began >= seconds;
     dispatch_notices(pool, is_posting || ran_out);
@@ -413,7 +413,7 @@ vecenv_status vecenv_wait(vecenv_pool *pool, double timeout)
     }
     tally_enter(pool);
     double until = deadline_after(timeout);
-    bool finished = pool->broken || pool->hall || remote_await_size(pool, timeout);
+    bool finished = pool->broken || pool->header || remote_await_size(pool, timeout);
     finished = finished && (pool->broken || collect(pool, until));
     if (finished && !pool->broken && pool->op == VECENV_OP_START && !pool->data.base) {
         begin_configuring(pool);
@@ -451,7 +451,7 @@ void vecenv_worker_pids(vecenv_pool *pool, int32_t *pid_of_env)
 {
     /* Longer than any back-off; it runs out only if the supervisor is stopped. */
     double until = clock_now() + 5;
-    bool is_usable = pool->hall && pool_is_ours(pool) && pool->op != VECENV_OP_SHUTDOWN;
+    bool is_usable = pool->header && pool_is_ours(pool) && pool->op != VECENV_OP_SHUTDOWN;
     while (is_usable) {
         dispatch_notices(pool, true);
         if (!awaits_replacement(pool) || clock_now() > until) {

@@ -2,9 +2,9 @@
 #include <stdlib.h>
 
 #include "ipc/clock.h"
-#include "runtime/pool.h"
+#include "runtime/learner/pool.h"
 
-enum { MOST_NAMED = 12 };
+enum { MAX_NAMED = 12 };
 
 static void emit(const vecenv_pool *pool, vecenv_event_kind kind, const text *message,
                  vecenv_bytes stack)
@@ -22,12 +22,12 @@ static void say_unready(text *out, const vecenv_pool *pool)
     uint32_t count = 0;
     say(out, " Workers that are not ready:");
     for (uint32_t i = 0; i < pool->config.num_workers; i++) {
-        if (pool->links[i].owes && count++ < MOST_NAMED) {
+        if (pool->links[i].owes && count++ < MAX_NAMED) {
             say(out, "%s %u%s", count > 1 ? "," : "", i,
                 pool->links[i].state == LINK_DOWN ? " (not yet begun)" : "");
         }
     }
-    say(out, count > MOST_NAMED ? ", and %u more." : ".", count - MOST_NAMED);
+    say(out, count > MAX_NAMED ? ", and %u more." : ".", count - MAX_NAMED);
 }
 
 static void report_stall(vecenv_pool *pool, const worker_link *link, const notice *news,

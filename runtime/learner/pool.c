@@ -1,5 +1,5 @@
 /* Making, describing and freeing a pool. */
-#include "runtime/pool.h"
+#include "runtime/learner/pool.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -10,10 +10,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "envs/grains.h"
+#include "envs/min_envs_per_worker.h"
 #include "ipc/clock.h"
-#include "runtime/cores.h"
-#include "runtime/memory.h"
+#include "runtime/monitor/stats_reader.h"
+#include "runtime/os/cores.h"
+#include "runtime/os/memory.h"
 
 vecenv_status pool_fail(vecenv_pool *pool, vecenv_status status, const char *format, ...)
 {
@@ -163,19 +164,19 @@ static bool fill_tables(vecenv_pool *pool)
 {
     uint32_t workers = pool->config.num_workers;
     uint32_t envs = pool->config.num_envs;
-    pool->hall = (shared_hall *)pool->control.base;
+    pool->header = (segment_header *)pool->control.base;
     cores available = cores_find("");
-    snprintf(pool->hall->release, sizeof pool->hall->release, VECENV_VERSION);
-    snprintf(pool->hall->env, sizeof pool->hall->env, "%s",
+    snprintf(pool->header->release, sizeof pool->header->release, VECENV_VERSION);
+    snprintf(pool->header->env, sizeof pool->header->env, "%s",
              pool->config.env ? pool->config.env : "");
-    pool->hall->role = pool->is_remote ? ROLE_CLIENT : ROLE_LOCAL;
-    pool->hall->cores = cores_usable(available);
-    pool->hall->batch_size = pool->config.batch_size ? pool->config.batch_size : envs;
-    pool->hall->num_envs = envs;
-    pool->hall->num_workers = workers;
-    pool->hall->learner = pool->owner;
-    pool->hall->spin = cores_spin_style(available, pool->is_remote ? 3 : workers + 1);
-    pool->spinner = spinner_for(pool->hall->spin);
+    pool->header->role = pool->is_remote ? ROLE_CLIENT : ROLE_LOCAL;
+    pool->header->cores = cores_usable(available);
+    pool->header->batch_size = pool->config.batch_size ? pool->config.batch_size : envs;
+    pool->header->num_envs = envs;
+    pool->header->num_workers = workers;
+    pool->header->learner = pool->owner;
+    pool->header->spin = cores_spin_style(available, pool->is_remote ? 3 : workers + 1);
+    pool->spinner = spinner_for(pool->header->spin);
     for (uint32_t i = 0; i < workers; i++) {
         uint32_t first_env = first_env_of(i, workers, envs);
         pool->links[i] = (worker_link){.index = i,
@@ -276,9 +277,10 @@ static vecenv_status post_settings(vecenv_pool *pool)
 uint32_t vecenv_auto_workers(const char *env, uint32_t num_envs)
 {
     uint32_t worthwhile = num_envs;
-    for (size_t i = 0; env && i < sizeof builtin_grains / sizeof builtin_grains[0]; i++) {
-        if (strcmp(env, builtin_grains[i].name) == 0) {
-            worthwhile = num_envs > builtin_grains[i].envs ? num_envs / builtin_grains[i].envs : 1;
+    for (size_t i = 0; env && i < sizeof min_envs_per_worker / sizeof min_envs_per_worker[0]; i++) {
+        if (strcmp(env, min_envs_per_worker[i].name) == 0) {
+            worthwhile =
+                num_envs > min_envs_per_worker[i].envs ? num_envs / min_envs_per_worker[i].envs : 1;
         }
     }
     uint32_t usable = cores_usable(cores_find(""));
@@ -352,17 +354,17 @@ static vecenv_status share_slots(vecenv_pool *pool, size_t size)
 {
     enum { AMPLE = 4 };
     size_t offset = pool->control.size;
-    pool->slot_count = MOST_SLOTS;
-    if (size < SIZE_MAX / AMPLE / MOST_SLOTS && loans_are_worthwhile(pool) &&
-        has_room_for(AMPLE * (MOST_SLOTS * size))) {
-        if (share(pool, offset, MOST_SLOTS * size, &pool->data) == VECENV_OK) {
+    pool->slot_count = MAX_SLOTS;
+    if (size < SIZE_MAX / AMPLE / MAX_SLOTS && loans_are_worthwhile(pool) &&
+        has_room_for(AMPLE * (MAX_SLOTS * size))) {
+        if (share(pool, offset, MAX_SLOTS * size, &pool->data) == VECENV_OK) {
             loans_open(pool);
             return VECENV_OK;
         }
-        segment_release(pool->segment, offset, MOST_SLOTS * size);
+        segment_release(pool->segment, offset, MAX_SLOTS * size);
     }
-    pool->slot_count = FEWEST_SLOTS;
-    return share(pool, offset, FEWEST_SLOTS * size, &pool->data);
+    pool->slot_count = MIN_SLOTS;
+    return share(pool, offset, MIN_SLOTS * size, &pool->data);
 }
 
 vecenv_status pool_lay_out(vecenv_pool *pool, vecenv_bytes description)
@@ -382,7 +384,7 @@ vecenv_status pool_lay_out(vecenv_pool *pool, vecenv_bytes description)
                          SPACE_MAX_DEPTH, VECENV_MAX_DIMS - 1);
     }
     size_t size = slot_size(&pool->observation, pool->config.num_envs);
-    status = share_slots(pool, size == SIZE_MAX ? SIZE_MAX / 2 / FEWEST_SLOTS : size);
+    status = share_slots(pool, size == SIZE_MAX ? SIZE_MAX / 2 / MIN_SLOTS : size);
     /* The supervisor has the descriptor. Kept here, it would leak into the learner's children. */
     descriptor_close(&pool->segment);
     if (status == VECENV_OK && !slots_locate(pool->slots, pool->slot_count, pool->data.base,
@@ -401,7 +403,7 @@ void pool_release_shared(vecenv_pool *pool)
         segment_unmap(&pool->control);
         segment_unmap(&pool->data);
     }
-    pool->hall = NULL;
+    pool->header = NULL;
     descriptor_close(&pool->segment);
     descriptor_close(&pool->supervisor_socket);
     mailbox_close(&pool->mailbox);
@@ -415,14 +417,14 @@ static void free_tables(vecenv_pool *pool)
         vecenv_buffer_free(&link->queue);
         vecenv_buffer_free(&link->command);
         vecenv_buffer_free(&link->records);
-        vecenv_buffer_free(&link->complaint);
+        vecenv_buffer_free(&link->start_error);
         vecenv_buffer_free(&link->server);
         vecenv_buffer_free(&link->stale_command);
         vecenv_buffer_free(&link->recovery.verdict.truncated);
         journal_free(&link->journal);
     }
     for (uint32_t env = 0; pool->histories && env < pool->config.num_envs; env++) {
-        vecenv_buffer_free(&pool->histories[env].orders);
+        vecenv_buffer_free(&pool->histories[env].sticky_calls);
         vecenv_buffer_free(&pool->histories[env].objects);
         vecenv_buffer_free(&pool->histories[env].records);
     }
@@ -430,7 +432,7 @@ static void free_tables(vecenv_pool *pool)
         free(pool->parts[part]);
     }
     faults_free(pool);
-    vecenv_unwatch(pool->watcher);
+    vecenv_stats_close(pool->stats_reader);
     free(pool->links);
     free(pool->states);
     free(pool->selected);
@@ -453,7 +455,7 @@ void vecenv_close(vecenv_pool *pool)
     }
     pool_release_shared(pool);
     free_tables(pool);
-    slots_free(pool->slots, MOST_SLOTS);
+    slots_free(pool->slots, MAX_SLOTS);
     space_free(&pool->observation);
     space_free(&pool->action);
     vecenv_buffer_free(&pool->description);
@@ -506,4 +508,16 @@ vecenv_op vecenv_pending(const vecenv_pool *pool)
 const vecenv_result *vecenv_get_result(const vecenv_pool *pool)
 {
     return &pool->result;
+}
+
+vecenv_stats_reader *vecenv_pool_stats(vecenv_pool *pool)
+{
+    if (!pool->header || !pool_is_ours(pool)) {
+        return NULL;
+    }
+    if (!pool->stats_reader) {
+        pool->stats_reader = stats_reader_new(pool->control, pool->supervisor,
+                                              pool->config.num_envs, pool->config.num_workers);
+    }
+    return pool->stats_reader;
 }

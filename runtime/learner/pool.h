@@ -5,22 +5,23 @@
  * and recovery.c takes over when a worker dies. In first-ready stepping, flow.c gives each link
  * requests of its own, which take the same path.
  */
-#ifndef RUNTIME_POOL_H
-#define RUNTIME_POOL_H
+#ifndef RUNTIME_LEARNER_POOL_H
+#define RUNTIME_LEARNER_POOL_H
 
 #include "ipc/mailbox.h"
 #include "ipc/stream.h"
-#include "runtime/children.h"
-#include "runtime/delivery.h"
-#include "runtime/flow.h"
-#include "runtime/loans.h"
-#include "runtime/recovery.h"
-#include "runtime/shared.h"
-#include "runtime/space.h"
-#include "runtime/tally.h"
-#include "runtime/text.h"
+#include "runtime/learner/batch/ready_queue.h"
+#include "runtime/learner/delivery.h"
+#include "runtime/learner/embed.h"
+#include "runtime/learner/recovery/recovery.h"
+#include "runtime/learner/transport/step_timing.h"
+#include "runtime/learner/transport/views.h"
+#include "runtime/os/proc.h"
+#include "runtime/protocol/describe.h"
+#include "runtime/protocol/segment_layout.h"
+#include "runtime/protocol/space.h"
 
-enum { MESSAGE_SIZE = TEXT_SIZE + 256, NO_SLOT = MOST_SLOTS };
+enum { MESSAGE_SIZE = TEXT_SIZE + 256, NO_SLOT = MAX_SLOTS };
 
 typedef enum link_state {
     LINK_DOWN,        /* no process yet */
@@ -65,13 +66,13 @@ typedef struct worker_link {
     journal journal;
     recovery recovery;
 
-    uint64_t fault;          /* its latest */
-    bool fault_raised;       /* a call has failed with it */
-    bool disturbed;          /* an env has yet to report a fault or a lost episode */
-    bool proved;             /* it has made progress since it replaced another */
-    uint32_t new_steps;      /* counted until then */
-    vecenv_buffer complaint; /* the error that a replacement failed to start with */
-    vecenv_buffer server;    /* its endpoint, if it is remote */
+    uint64_t fault;            /* its latest */
+    bool fault_raised;         /* a call has failed with it */
+    bool disturbed;            /* an env has yet to report a fault or a lost episode */
+    bool proved;               /* it has made progress since it replaced another */
+    uint32_t new_steps;        /* counted until then */
+    vecenv_buffer start_error; /* the error that a replacement failed to start with */
+    vecenv_buffer server;      /* its endpoint, if it is remote */
 } worker_link;
 
 typedef enum env_state {
@@ -92,7 +93,7 @@ typedef struct env_history {
     uint8_t trust;
     uint32_t new_steps; /* while it is not trusted */
     uint64_t seed_basis;
-    vecenv_buffer orders;
+    vecenv_buffer sticky_calls;
     vecenv_buffer objects; /* of its last good observation */
     vecenv_buffer records; /* of its latest send */
 } env_history;
@@ -124,13 +125,13 @@ struct vecenv_pool {
     int segment;
     mapping control;
     mapping data;
-    shared_hall *hall;
+    segment_header *header;
     uint32_t notices_seen;
 
     vecenv_buffer description;
     space observation;
     space action;
-    slot slots[MOST_SLOTS];
+    slot slots[MAX_SLOTS];
     uint32_t slot_count;
     uint8_t *good_slots; /* where each env's last good observation is */
     lender lender;
@@ -156,8 +157,8 @@ struct vecenv_pool {
     bool has_streamed;  /* part of a long message has moved */
     spinner spinner;
     flow flow;
-    tally tally;
-    vecenv_watcher *watcher;
+    tally timing;
+    vecenv_stats_reader *stats_reader;
 
     vecenv_result result;
     vecenv_bytes *parts[VECENV_PART_COUNT];
@@ -193,7 +194,7 @@ static inline bool pool_is_ours(const vecenv_pool *pool)
 static inline bool pool_has_notices(vecenv_pool *pool)
 {
     uint32_t before = pool->notices_seen;
-    pool->notices_seen = atomic_load_explicit(&pool->hall->notices, memory_order_acquire);
+    pool->notices_seen = atomic_load_explicit(&pool->header->notices, memory_order_acquire);
     return pool->notices_seen != before;
 }
 
@@ -344,7 +345,7 @@ typedef enum link_event { LINK_QUIET, LINK_MOVED, LINK_ANSWERED } link_event;
 typedef struct link_reply {
     enum message_kind kind;
     vecenv_bytes records;
-    vecenv_bytes notes;
+    vecenv_bytes step_records;
     vecenv_bytes error; /* the first */
     effort spent;
 } link_reply;
@@ -352,7 +353,7 @@ typedef struct link_reply {
 void link_admit(vecenv_pool *pool, worker_link *link, uint32_t generation, pid_t pid);
 
 /* With no `past`, the journal's is sent. */
-void link_configure(vecenv_pool *pool, worker_link *link, vecenv_bytes past);
+void link_configure(vecenv_pool *pool, worker_link *link, vecenv_bytes replay_log);
 void link_send_command(vecenv_pool *pool, worker_link *link);
 link_event link_pump(vecenv_pool *pool, worker_link *link);
 
@@ -395,8 +396,8 @@ void recovery_begin(vecenv_pool *pool, worker_link *link, const notice *death, v
 
 /* These two take a replacement's first replies, and may dismiss it, in which case the second gives
  * false. */
-void recovery_take_greeting(vecenv_pool *pool, worker_link *link, vecenv_bytes notes);
-bool recovery_take_verdicts(vecenv_pool *pool, worker_link *link, vecenv_bytes notes);
+void recovery_take_greeting(vecenv_pool *pool, worker_link *link, vecenv_bytes step_records);
+bool recovery_take_verdicts(vecenv_pool *pool, worker_link *link, vecenv_bytes step_records);
 replay_source recovery_source_without_standby(const journal *log);
 
 /* Gives the link's pending faults their recovery, unless that is still to be found out. */
@@ -429,7 +430,6 @@ void say_where(text *out, const worker_link *link, const notice *news);
 
 /* "; memory_limit is 2.0 GiB", or what is left of the container. */
 void say_pressure(text *out, const vecenv_pool *pool, const memory_facts *memory);
-vecenv_status fault_status_of(const notice *death);
 
 /* Returns the new fault's id, or 0 without memory. */
 uint64_t fault_record(vecenv_pool *pool, const worker_link *link, const notice *death,

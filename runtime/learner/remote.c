@@ -1,7 +1,7 @@
 /* The learner's few dealings with servers. To the rest of the pool, vecenv-gateway looks like a
  * supervisor and its workers. */
 #include "ipc/clock.h"
-#include "runtime/pool.h"
+#include "runtime/learner/pool.h"
 
 enum { ROOM_FOR_THE_REST = 4096 };
 
@@ -65,10 +65,10 @@ vecenv_status remote_check_request(vecenv_pool *pool, const vecenv_request *requ
 
 bool remote_can_send_past(const vecenv_pool *pool, const worker_link *link)
 {
-    vecenv_buffer past = {0};
-    journal_write_past(pool, link, link->recovery.choice, NULL, &past);
-    bool fits = !past.failed && past.size + ROOM_FOR_THE_REST <= pool->longest_message;
-    vecenv_buffer_free(&past);
+    vecenv_buffer replay_log = {0};
+    journal_write_past(pool, link, link->recovery.choice, NULL, &replay_log);
+    bool fits = !replay_log.failed && replay_log.size + ROOM_FOR_THE_REST <= pool->longest_message;
+    vecenv_buffer_free(&replay_log);
     return fits;
 }
 
@@ -142,7 +142,7 @@ void vecenv_replace_server(vecenv_pool *pool, const char *gone, const char *adde
     vecenv_buffer names = {0};
     write_name(&names, gone);
     write_name(&names, added);
-    if (pool->is_remote && pool->hall && pool_is_ours(pool) && !names.failed) {
+    if (pool->is_remote && pool->header && pool_is_ours(pool) && !names.failed) {
         notice news = {.kind = NOTICE_REPLACE_SERVER};
         mailbox_post(&pool->mailbox, &news, sizeof news, buffer_bytes(&names));
     }

@@ -2,7 +2,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "runtime/pool.h"
+#include "runtime/learner/pool.h"
 
 static const char *op_name(vecenv_op op)
 {

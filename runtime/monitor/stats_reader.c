@@ -7,9 +7,12 @@
 
 #include "ipc/clock.h"
 #include "ipc/container.h"
-#include "runtime/memory.h"
-#include "runtime/nvml.h"
-#include "runtime/pool.h"
+#include "runtime/cuda/nvml.h"
+#include "runtime/monitor/stats_reader.h"
+#include "runtime/os/memory.h"
+#include "runtime/os/proc.h"
+#include "runtime/protocol/describe.h"
+#include "runtime/protocol/segment_layout.h"
 
 static const double shortest_trend = 1;
 
@@ -18,7 +21,7 @@ typedef struct scale {
     weighing last;
 } scale;
 
-struct vecenv_watcher {
+struct vecenv_stats_reader {
     mapping control; /* another process's only during a reading, or it would outlive its pool */
     ino_t inode;
     pid_t supervisor;
@@ -28,12 +31,12 @@ struct vecenv_watcher {
     scale scales[];
 };
 
-static vecenv_watcher *watcher_for(mapping control, pid_t supervisor, uint32_t num_envs,
-                                   uint32_t num_workers)
+vecenv_stats_reader *stats_reader_new(mapping control, pid_t supervisor, uint32_t num_envs,
+                                      uint32_t num_workers)
 {
-    vecenv_watcher *self = calloc(1, sizeof *self + num_workers * sizeof(scale));
+    vecenv_stats_reader *self = calloc(1, sizeof *self + num_workers * sizeof(scale));
     if (self) {
-        *self = (vecenv_watcher){control, 0, supervisor, num_envs, num_workers, {0}};
+        *self = (vecenv_stats_reader){control, 0, supervisor, num_envs, num_workers, {0}};
     }
     return self;
 }
@@ -52,26 +55,27 @@ static int open_segment(pid_t supervisor, struct stat *file)
     return segment;
 }
 
-vecenv_watcher *vecenv_watch(pid_t supervisor, char release[VECENV_RELEASE_SIZE])
+vecenv_stats_reader *vecenv_stats_open(pid_t supervisor, char release[VECENV_RELEASE_SIZE])
 {
-    shared_hall hall = {0};
+    segment_header header = {0};
     struct stat file = {0};
     int segment = open_segment(supervisor, &file);
-    bool is_whole = segment >= 0 && pread(segment, &hall, sizeof hall, 0) == sizeof hall;
+    bool is_whole = segment >= 0 && pread(segment, &header, sizeof header, 0) == sizeof header;
     descriptor_close(&segment);
-    snprintf(release, VECENV_RELEASE_SIZE, "%.*s", VECENV_RELEASE_SIZE - 1, hall.release);
-    if (!is_whole || strcmp(release, VECENV_VERSION) != 0 || hall.num_workers == 0 ||
-        hall.num_workers > VECENV_MAX_WORKERS || hall.num_envs < hall.num_workers) {
+    snprintf(release, VECENV_RELEASE_SIZE, "%.*s", VECENV_RELEASE_SIZE - 1, header.release);
+    if (!is_whole || strcmp(release, VECENV_VERSION) != 0 || header.num_workers == 0 ||
+        header.num_workers > VECENV_MAX_WORKERS || header.num_envs < header.num_workers) {
         return NULL;
     }
-    vecenv_watcher *self = watcher_for((mapping){0}, supervisor, hall.num_envs, hall.num_workers);
+    vecenv_stats_reader *self =
+        stats_reader_new((mapping){0}, supervisor, header.num_envs, header.num_workers);
     if (self) {
         self->inode = file.st_ino;
     }
     return self;
 }
 
-static bool map_control(vecenv_watcher *self)
+static bool map_control(vecenv_stats_reader *self)
 {
     struct stat file;
     int segment = open_segment(self->supervisor, &file);
@@ -82,7 +86,7 @@ static bool map_control(vecenv_watcher *self)
     return is_mapped;
 }
 
-void vecenv_unwatch(vecenv_watcher *self)
+void vecenv_stats_close(vecenv_stats_reader *self)
 {
     if (self) {
         vecenv_buffer_free(&self->descendants);
@@ -90,20 +94,8 @@ void vecenv_unwatch(vecenv_watcher *self)
     free(self);
 }
 
-vecenv_watcher *vecenv_own_watcher(vecenv_pool *pool)
-{
-    if (!pool->hall || !pool_is_ours(pool)) {
-        return NULL;
-    }
-    if (!pool->watcher) {
-        pool->watcher = watcher_for(pool->control, pool->supervisor, pool->config.num_envs,
-                                    pool->config.num_workers);
-    }
-    return pool->watcher;
-}
-
-static void add_costs(vecenv_watcher *self, scale *own, const seat_board *seat, gpu_census *gpus,
-                      container map)
+static void add_costs(vecenv_stats_reader *self, scale *own, const process_counters *seat,
+                      gpu_census *gpus, container map)
 {
     double now = clock_now();
     list_descendants(seat->pid, &self->descendants);
@@ -139,7 +131,8 @@ static bool is_stopped(pid_t pid)
     return state == 'T' || state == 't';
 }
 
-static const char *state_of(const shared_channel *channel, const seat_board *seat, bool may_look)
+static const char *state_of(const shared_channel *channel, const process_counters *seat,
+                            bool may_look)
 {
     if (seat->pid <= 0) {
         return seat->is_given_up ? "gone" : "down";
@@ -153,11 +146,11 @@ static const char *state_of(const shared_channel *channel, const seat_board *sea
 }
 
 /* Without `gpus`, its processes are not looked at. */
-static void add_worker(vecenv_watcher *self, uint32_t index, gpu_census *gpus, container map)
+static void add_worker(vecenv_stats_reader *self, uint32_t index, gpu_census *gpus, container map)
 {
     const shared_channel *channel = channel_at(self->control, index, self->num_workers);
-    const worker_tally *counts = &channel->tally;
-    seat_board seat = channel->seat;
+    const worker_counters *counts = &channel->counters;
+    process_counters seat = channel->seat;
     uint32_t first_env = first_env_of(index, self->num_workers, self->num_envs);
     map_integer(map, "pid", seat.pid);
     map_integer(map, "first_env", first_env);
@@ -182,16 +175,16 @@ static void add_worker(vecenv_watcher *self, uint32_t index, gpu_census *gpus, c
     }
 }
 
-static void add_faults(const fault_board *board, double now, container map)
+static void add_faults(const fault_history *counters, double now, container map)
 {
-    uint64_t count = board->count;
+    uint64_t count = counters->count;
     map_integer(map, "faults", (int64_t)count);
     container list = list_begin(map_add(map, "recent_faults"));
     for (uint64_t left = count < RECENT_FAULTS ? count : RECENT_FAULTS; left > 0; left--) {
         size_t place = (count - left) % RECENT_FAULTS;
-        const notice *death = &board->recent[place].death;
+        const notice *death = &counters->recent[place].death;
         container fault = map_begin(list_add(list));
-        map_real(fault, "seconds_ago", now - board->recent[place].at);
+        map_real(fault, "seconds_ago", now - counters->recent[place].at);
         map_integer(fault, "status", fault_status_of(death));
         map_integer(fault, "worker", death->worker);
         map_integer(fault, "pid", death->pid);
@@ -203,7 +196,8 @@ static void add_faults(const fault_board *board, double now, container map)
 
 /* The wait for the batch under way has no cause yet. It is kept apart, so that the sums only grow.
  */
-static void add_times(const pool_tally *counts, double now, bool is_learner_stopped, container map)
+static void add_times(const pool_counters *counts, double now, bool is_learner_stopped,
+                      container map)
 {
     double own_until = counts->entered > 0 && !is_learner_stopped ? counts->entered : now;
     double settled = counts->inside - counts->unsettled;
@@ -220,32 +214,34 @@ static void add_times(const pool_tally *counts, double now, bool is_learner_stop
     map_real(map, "reset_seconds", counts->resets);
 }
 
-static void add_pool(vecenv_watcher *self, bool with_costs, vecenv_buffer *out)
+static void add_pool(vecenv_stats_reader *self, bool with_costs, vecenv_buffer *out)
 {
-    const shared_hall *hall = (const shared_hall *)self->control.base;
-    pool_tally counts = hall->tally;
+    const segment_header *header = (const segment_header *)self->control.base;
+    pool_counters counts = header->counters;
     double now = clock_now();
     container map = map_begin(out);
     map_string(map, "role",
-               hall->role == ROLE_LOCAL    ? "local"
-               : hall->role == ROLE_CLIENT ? "client"
-                                           : "served");
-    map_span(map, "env", VECENV_BINARY,
-             (vecenv_bytes){(const uint8_t *)hall->env, strnlen(hall->env, sizeof hall->env)});
+               header->role == ROLE_LOCAL    ? "local"
+               : header->role == ROLE_CLIENT ? "client"
+                                             : "served");
+    map_span(
+        map, "env", VECENV_BINARY,
+        (vecenv_bytes){(const uint8_t *)header->env, strnlen(header->env, sizeof header->env)});
     map_integer(map, "supervisor", self->supervisor);
     map_integer(map, "num_envs", self->num_envs);
     map_integer(map, "num_workers", self->num_workers);
-    map_integer(map, "batch_size", hall->batch_size);
-    map_integer(map, "cores", hall->cores);
-    add_faults(&hall->faults, now, map);
+    map_integer(map, "batch_size", header->batch_size);
+    map_integer(map, "cores", header->cores);
+    add_faults(&header->faults, now, map);
 
     /* From another namespace of pids or another machine, they would name strangers. */
-    bool knows_learner = with_costs && hall->faults.writer == self->supervisor;
-    bool knows_workers = knows_learner && hall->role != ROLE_CLIENT;
-    bool is_learner_stopped = knows_learner && is_stopped(hall->learner);
+    bool knows_learner = with_costs && header->faults.writer == self->supervisor;
+    bool knows_workers = knows_learner && header->role != ROLE_CLIENT;
+    bool is_learner_stopped = knows_learner && is_stopped(header->learner);
     add_times(&counts, now, is_learner_stopped, map);
     map_integer(map, "is_learner_stopped", is_learner_stopped);
-    map_real(map, "learner_cpu_seconds", knows_learner ? process_turns(hall->learner).running : 0);
+    map_real(map, "learner_cpu_seconds",
+             knows_learner ? process_turns(header->learner).running : 0);
 
     gpu_census gpus = {0};
     container workers = list_begin(map_add(map, "workers"));
@@ -255,7 +251,7 @@ static void add_pool(vecenv_watcher *self, bool with_costs, vecenv_buffer *out)
     vecenv_buffer_free(&gpus.processes);
 }
 
-bool vecenv_read_counters(vecenv_watcher *self, bool with_costs, vecenv_buffer *out)
+bool vecenv_read_counters(vecenv_stats_reader *self, bool with_costs, vecenv_buffer *out)
 {
     bool is_own = self->control.base != NULL;
     if (!is_own && !map_control(self)) {

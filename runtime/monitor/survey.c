@@ -1,10 +1,10 @@
 /* What a pool would find on this machine, read as the pool reads it. */
-#include <vecenv/embed.h>
+#include "runtime/monitor/embed.h"
 
 #include "ipc/segment.h"
-#include "runtime/cores.h"
-#include "runtime/gpu.h"
-#include "runtime/memory.h"
+#include "runtime/cuda/gpu.h"
+#include "runtime/os/cores.h"
+#include "runtime/os/memory.h"
 
 vecenv_machine vecenv_survey(const char *root)
 {

@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #include "ipc/buffer.h"
-#include "runtime/native.h"
+#include "runtime/native/native.h"
 
 static bool is_container(const vecenv_value *value)
 {
@@ -250,7 +250,7 @@ void native_flush_info(native *self, uint32_t env, vecenv_part part)
     }
 }
 
-vecenv_host native_host(const vecenv_seat *seat)
+vecenv_host native_host(const vecenv_worker_spec *seat)
 {
     return (vecenv_host){.size = sizeof(vecenv_host),
                          .num_envs = seat->env_count,

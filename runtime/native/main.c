@@ -5,10 +5,11 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "runtime/native.h"
-#include "runtime/protocol.h"
+#include "runtime/native/native.h"
+#include "runtime/protocol/messages.h"
+#include "runtime/supervisor/embed.h"
 
-enum { MOST_FRAMES = 64, SIGNAL_STACK_SIZE = 128 << 10, EXIT_USAGE = 64, EXIT_BAD_RECORD = 65 };
+enum { MAX_FRAMES = 64, SIGNAL_STACK_SIZE = 128 << 10, EXIT_USAGE = 64, EXIT_BAD_RECORD = 65 };
 
 typedef struct launch {
     const char *env;
@@ -19,13 +20,13 @@ static int stack_file = -1;
 
 static void write_stack(int signal_number)
 {
-    void *frames[MOST_FRAMES];
+    void *frames[MAX_FRAMES];
     /* A thread can trace only itself, and a copy made for a stall has only the heartbeat's. */
     if (signal_number == vecenv_stack_signal() && getpid() != getpgrp()) {
         return;
     }
     /* Safe here, because main has already made backtrace load its unwinder. */
-    backtrace_symbols_fd(frames, backtrace(frames, MOST_FRAMES), stack_file);
+    backtrace_symbols_fd(frames, backtrace(frames, MAX_FRAMES), stack_file);
     if (signal_number != vecenv_stack_signal()) {
         raise(signal_number);
     }
@@ -88,10 +89,10 @@ int main(int argc, char **argv)
     backtrace(&frame, 1);
 
     launch given;
-    vecenv_seat seat;
+    vecenv_worker_spec seat;
     vecenv_supervisor_hooks hooks = {
         .self = &given, .fork_process = fork, .prepare = remember_launch};
-    if (!vecenv_supervise(VECENV_PROGRAM_TETHER, &hooks, &seat)) {
+    if (!vecenv_supervise(VECENV_PROGRAM_FDS, &hooks, &seat)) {
         return EXIT_SUCCESS;
     }
     native_adopt_variables(seat.worker);

@@ -1,12 +1,12 @@
 /* Drives a plug-in from the worker loop. */
-#include "runtime/native.h"
+#include "runtime/native/native.h"
 
 #include <dlfcn.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "envs/builtin.h"
-#include "runtime/protocol.h"
+#include "runtime/protocol/messages.h"
 
 #define BUILTIN_PREFIX "native/"
 #define SNAPSHOT_ATTRIBUTE "snapshot"
@@ -313,8 +313,8 @@ static void close_block(void *argument)
     }
 }
 
-static vecenv_driver driver_for(vecenv_worker *worker, const vecenv_seat *seat, const char *name,
-                                vecenv_bytes options)
+static vecenv_driver driver_for(vecenv_worker *worker, const vecenv_worker_spec *seat,
+                                const char *name, vecenv_bytes options)
 {
     /* Like the worker, it lasts as long as the process. */
     static native self;
@@ -334,7 +334,7 @@ static vecenv_driver driver_for(vecenv_worker *worker, const vecenv_seat *seat, 
                            .resume = resume};
 }
 
-int native_run(vecenv_worker *worker, const vecenv_seat *seat, const char *name,
+int native_run(vecenv_worker *worker, const vecenv_worker_spec *seat, const char *name,
                vecenv_bytes options)
 {
     vecenv_driver driver = driver_for(worker, seat, name, options);

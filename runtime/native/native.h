@@ -1,11 +1,11 @@
 /* A block of native envs. native_host.c is what the plug-in calls; native.c calls the plug-in. */
-#ifndef RUNTIME_NATIVE_H
-#define RUNTIME_NATIVE_H
+#ifndef RUNTIME_NATIVE_NATIVE_H
+#define RUNTIME_NATIVE_NATIVE_H
 
-#include <vecenv/embed.h>
 #include <vecenv/plugin.h>
 
-#include "runtime/space.h"
+#include "runtime/protocol/space.h"
+#include "runtime/worker/embed.h"
 
 /* Encoded entries that will become a map once they are counted. */
 typedef struct entries {
@@ -50,7 +50,7 @@ __attribute__((format(printf, 4, 5))) void native_fail(native *self, uint32_t en
 /* Reads a value for the plug-in, such that vecenv_items works on it. */
 bool native_read(vecenv_bytes encoded, vecenv_value *value);
 
-vecenv_host native_host(const vecenv_seat *seat);
+vecenv_host native_host(const vecenv_worker_spec *seat);
 
 /* These fail env 0 if the plug-in's create did not hold up its end. */
 void native_check_options(native *self);
@@ -63,7 +63,7 @@ void native_flush_info(native *self, uint32_t env, vecenv_part part);
 void native_adopt_variables(uint32_t worker);
 
 /* Runs a worker for a built-in env or a plug-in, and returns the exit code for the process. */
-int native_run(vecenv_worker *worker, const vecenv_seat *seat, const char *name,
+int native_run(vecenv_worker *worker, const vecenv_worker_spec *seat, const char *name,
                vecenv_bytes options);
 bool native_reproduce(vecenv_record *saved);
 

@@ -1,11 +1,12 @@
 /* Environment variables that differ between native workers. The supervisor is started with those
- * of all, worker 3's NAME as VECENV_FOR_3_NAME; python/vecenv/_environment.py writes them. */
+ * of all, worker 3's NAME as VECENV_FOR_3_NAME; python/vecenv/_common/environment.py writes them.
+ */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "runtime/native.h"
+#include "runtime/native/native.h"
 
 #define PREFIX "VECENV_FOR_"
 

@@ -1,6 +1,6 @@
 /* Finds the cgroup that a controller has this process in, under version 1 or 2. */
-#ifndef RUNTIME_CGROUP_H
-#define RUNTIME_CGROUP_H
+#ifndef RUNTIME_OS_CGROUP_H
+#define RUNTIME_OS_CGROUP_H
 
 #include <limits.h>
 #include <stddef.h>

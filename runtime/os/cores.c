@@ -1,14 +1,14 @@
-#include "runtime/cores.h"
+#include "runtime/os/cores.h"
 
 #include <sched.h>
 #include <stdlib.h>
 
-#include "runtime/cgroup.h"
-#include "runtime/children.h"
+#include "runtime/os/cgroup.h"
+#include "runtime/os/proc.h"
 
-enum { MOST_CORES = 8192 };
+enum { MAX_CORES = 8192 };
 
-typedef cpu_set_t core_set[MOST_CORES / CPU_SETSIZE];
+typedef cpu_set_t core_set[MAX_CORES / CPU_SETSIZE];
 
 /* Returns how many there are, or 0. */
 static uint32_t read_allowed(core_set allowed)
@@ -74,7 +74,7 @@ void cores_pin(uint32_t worker, uint32_t num_workers)
     core_set own;
     uint32_t count = read_allowed(own);
     uint32_t shares = count < num_workers ? count : num_workers;
-    for (size_t core = 0, rank = 0; shares > 0 && core < MOST_CORES; core++) {
+    for (size_t core = 0, rank = 0; shares > 0 && core < MAX_CORES; core++) {
         if (CPU_ISSET_S(core, sizeof own, own) && rank++ % shares != worker % shares) {
             CPU_CLR_S(core, sizeof own, own);
         }

@@ -1,6 +1,6 @@
 /* The cores that a pool may use: by the affinity that it inherits, and by its CPU quota. */
-#ifndef RUNTIME_CORES_H
-#define RUNTIME_CORES_H
+#ifndef RUNTIME_OS_CORES_H
+#define RUNTIME_OS_CORES_H
 
 #include "ipc/wait.h"
 

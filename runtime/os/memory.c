@@ -1,13 +1,12 @@
-#include "runtime/memory.h"
+#include "runtime/os/memory.h"
 
 #include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
-#include <vecenv/embed.h>
 
 #include "ipc/clock.h"
-#include "runtime/children.h"
+#include "runtime/os/proc.h"
 
 enum { FILE_SIZE = 16 << 10, KIB = 1024 };
 

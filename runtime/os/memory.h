@@ -1,11 +1,20 @@
 /* What the kernel says about memory: of the cgroup or the machine, and of a process. */
-#ifndef RUNTIME_MEMORY_H
-#define RUNTIME_MEMORY_H
+#ifndef RUNTIME_OS_MEMORY_H
+#define RUNTIME_OS_MEMORY_H
 
 #include <sys/types.h>
 
-#include "runtime/cgroup.h"
-#include "runtime/protocol.h"
+#include "ipc/buffer.h"
+#include "runtime/os/cgroup.h"
+
+/* Bytes, or 0 where unknown. */
+typedef struct memory_facts {
+    uint64_t held;
+    double growth; /* a second */
+    uint64_t left;
+    uint64_t total;
+    uint64_t is_container;
+} memory_facts;
 
 /* Where this process's memory is accounted. */
 typedef cgroup memory_scope;
@@ -49,5 +58,9 @@ uint64_t memory_anonymous_of_all(const vecenv_buffer *pids);
 void memory_weigh(weighing *last, pid_t pid, uint64_t inherited, const vecenv_buffer *descendants,
                   uint64_t anonymous, uint32_t peers);
 uint64_t memory_estimate(weighing last, uint64_t anonymous);
+
+/* Gives the heap's free pages back to the kernel, but for up to 64 MiB that glibc keeps at the top
+ * of each arena after the first. */
+void vecenv_trim_heap(void);
 
 #endif

@@ -1,6 +1,6 @@
 /* A small set of names, such as paths, with no pointer in it. */
-#ifndef RUNTIME_NAMES_H
-#define RUNTIME_NAMES_H
+#ifndef RUNTIME_OS_NAMES_H
+#define RUNTIME_OS_NAMES_H
 
 #include <stdbool.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-#include "runtime/children.h"
+#include "runtime/os/proc.h"
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -12,7 +12,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { STAT_SIZE = 512, MOST_DESCENDANTS = 4096 };
+enum { STAT_SIZE = 512, MAX_DESCENDANTS = 4096 };
 
 /* The fields of /proc/PID/stat, counted as in proc(5). */
 enum { STATE = 3, PARENT = 4, USER_TICKS = 14, REAPED_USER_TICKS = 16 };
@@ -218,7 +218,7 @@ void list_children(vecenv_buffer *pids)
 void list_descendants(pid_t pid, vecenv_buffer *pids)
 {
     buffer_clear(pids);
-    for (size_t next = 0; next < MOST_DESCENDANTS; pid = pid_at(pids, next++)) {
+    for (size_t next = 0; next < MAX_DESCENDANTS; pid = pid_at(pids, next++)) {
         char path[64];
         snprintf(path, sizeof path, "/proc/%d/task", (int)pid);
         DIR *threads = opendir(path);

@@ -1,6 +1,6 @@
 /* What /proc says about a process and its children. */
-#ifndef RUNTIME_CHILDREN_H
-#define RUNTIME_CHILDREN_H
+#ifndef RUNTIME_OS_PROC_H
+#define RUNTIME_OS_PROC_H
 
 #include <sys/types.h>
 

@@ -1,4 +1,4 @@
-#include "runtime/resources.h"
+#include "runtime/os/resources.h"
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -7,7 +7,7 @@
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
-#include "runtime/children.h"
+#include "runtime/os/proc.h"
 
 enum { PROC_PATH_SIZE = 64, MEMORY_DEVICES = 1 };
 

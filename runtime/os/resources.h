@@ -1,6 +1,6 @@
 /* A process's open descriptors and shared mappings, from /proc. */
-#ifndef RUNTIME_RESOURCES_H
-#define RUNTIME_RESOURCES_H
+#ifndef RUNTIME_OS_RESOURCES_H
+#define RUNTIME_OS_RESOURCES_H
 
 #include <sys/stat.h>
 #include <sys/types.h>

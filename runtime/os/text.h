@@ -1,8 +1,8 @@
 /* Sentences for people. What does not fit is cut off. */
-#ifndef RUNTIME_TEXT_H
-#define RUNTIME_TEXT_H
+#ifndef RUNTIME_OS_TEXT_H
+#define RUNTIME_OS_TEXT_H
 
-#include "runtime/protocol.h"
+#include "runtime/os/memory.h"
 
 enum { TEXT_SIZE = 2560 };
 
@@ -22,12 +22,6 @@ void say_duration(text *out, double seconds);
 
 /* "the container allows 16.0 GiB" */
 void say_capacity(text *out, const memory_facts *memory);
-
-/* An env's encoded error, as its type and message. */
-void say_error(text *out, vecenv_bytes error);
-
-/* What a replay found, as a predicate: "gave another observation on replay, after 3 steps". */
-void say_verdict(text *out, replay_verdict verdict, const char *detail);
 
 static inline const char *plural(uint64_t count)
 {

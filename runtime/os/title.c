@@ -1,4 +1,4 @@
-#include "runtime/title.h"
+#include "runtime/os/title.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -7,7 +7,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "runtime/children.h"
+#include "runtime/os/proc.h"
 
 /* Fields of /proc/PID/stat, as proc(5) numbers them. */
 enum { CODE = 26, STACK = 28, DATA = 45, HEAP = 47, ARGUMENTS = 48, VARIABLES = 50, FIELDS = 52 };

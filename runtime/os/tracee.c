@@ -1,4 +1,4 @@
-#include "runtime/tracee.h"
+#include "runtime/os/tracee.h"
 
 #include <elf.h>
 #include <string.h>

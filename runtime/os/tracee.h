@@ -1,6 +1,6 @@
 /* A thread that ptrace has stopped at a system call. All that depends on the processor is here. */
-#ifndef RUNTIME_TRACEE_H
-#define RUNTIME_TRACEE_H
+#ifndef RUNTIME_OS_TRACEE_H
+#define RUNTIME_OS_TRACEE_H
 
 #include <stdbool.h>
 #include <stdint.h>

@@ -1,9 +1,9 @@
-#include "runtime/digest.h"
+#include "runtime/protocol/digest.h"
 
 #include <stdbool.h>
 #include <string.h>
 
-enum { STRIPE = DIGEST_LANES * sizeof(uint32_t), FEWEST_STRIPES = 2 };
+enum { STRIPE = DIGEST_LANES * sizeof(uint32_t), MIN_STRIPES = 2 };
 
 /* Spelled out, or the compiler splits the copy off into a second pass. */
 typedef uint32_t words __attribute__((vector_size(32)));
@@ -61,7 +61,7 @@ static void stir_fastest(digest_lanes *out, const uint8_t *data, size_t stripes,
 
 static size_t stripes_in(size_t size)
 {
-    return size / STRIPE >= FEWEST_STRIPES ? size / STRIPE : 0;
+    return size / STRIPE >= MIN_STRIPES ? size / STRIPE : 0;
 }
 
 static uint64_t fold_words(uint64_t state, const uint8_t *data, size_t size)

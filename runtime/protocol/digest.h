@@ -1,7 +1,7 @@
 /* A fast checksum, for telling whether a replay gave the same bytes. It is written here because
  * libvecenv may need nothing but libc. Crash records store its results, so they must not change. */
-#ifndef RUNTIME_DIGEST_H
-#define RUNTIME_DIGEST_H
+#ifndef RUNTIME_PROTOCOL_DIGEST_H
+#define RUNTIME_PROTOCOL_DIGEST_H
 
 #include <stddef.h>
 #include <stdint.h>

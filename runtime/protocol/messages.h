@@ -1,11 +1,12 @@
 /* What the learner, the supervisor and the workers say to each other. All are of one build. */
-#ifndef RUNTIME_PROTOCOL_H
-#define RUNTIME_PROTOCOL_H
+#ifndef RUNTIME_PROTOCOL_MESSAGES_H
+#define RUNTIME_PROTOCOL_MESSAGES_H
 
+#include "runtime/protocol/embed.h"
 #include <signal.h>
-#include <vecenv/embed.h>
 
 #include "ipc/buffer.h"
+#include "runtime/os/memory.h"
 
 /* Learner and worker, through the rings.
  *
@@ -37,22 +38,22 @@ enum message_kind {
 
 /* What a worker tells the journal and the tally. A unit is one Python env, or a whole native block.
  */
-enum note_kind {
-    NOTE_OUTCOME = VECENV_PART_COUNT, /* a double of seconds spent, and each unit's digest */
-    NOTE_DRAWS,                       /* how the shared generators moved; see generators.h */
-    NOTE_METHOD,                      /* this env's call ran a method */
-    NOTE_SAVED_AT_RESET,              /* a unit's checkpoint, from just before its reset */
-    NOTE_SAVED_AT_END,                /* a unit's checkpoint, from after the command */
-    NOTE_FORBIDDEN,                   /* this unit must never be replayed */
-    NOTE_VERDICT,                     /* a unit's replay_verdict */
-    NOTE_RESETS,   /* timed_resets; left out where they are too quick to be worth timing */
-    NOTE_ORIGIN,   /* in a replacement's greeting: its origin */
-    NOTE_STANDBY,  /* a standby_report, and why there can be none, if so */
-    NOTE_COMPLETE, /* the checkpoint before this holds all of its unit's state */
-    NOTE_WROTE,    /* this env's call wrote to something, and is not to be run again */
-    NOTE_MISSING,  /* the name of some state that this unit came back without */
-    NOTE_KEPT,     /* the path of a file's old content, which a factory would have destroyed */
-    NOTE_END,
+enum step_record_kind {
+    RECORD_OUTCOME = VECENV_PART_COUNT, /* a double of seconds spent, and each unit's digest */
+    RECORD_DRAWS,                       /* how the shared generators moved; see generators.h */
+    RECORD_METHOD,                      /* this env's call ran a method */
+    RECORD_SAVED_AT_RESET,              /* a unit's checkpoint, from just before its reset */
+    RECORD_SAVED_AT_END,                /* a unit's checkpoint, from after the command */
+    RECORD_FORBIDDEN,                   /* this unit must never be replayed */
+    RECORD_VERDICT,                     /* a unit's replay_verdict */
+    RECORD_RESETS,   /* timed_resets; left out where they are too quick to be worth timing */
+    RECORD_ORIGIN,   /* in a replacement's greeting: its origin */
+    RECORD_STANDBY,  /* a standby_report, and why there can be none, if so */
+    RECORD_COMPLETE, /* the checkpoint before this holds all of its unit's state */
+    RECORD_WROTE,    /* this env's call wrote to something, and is not to be run again */
+    RECORD_MISSING,  /* the name of some state that this unit came back without */
+    RECORD_KEPT,     /* the path of a file's old content, which a factory would have destroyed */
+    RECORD_END,
 };
 
 /* A worker's position is the number of commands that it and its predecessors have answered. */
@@ -259,15 +260,6 @@ typedef struct remote_size {
     uint64_t longest_message;
     uint64_t is_native;
 } remote_size;
-
-/* Bytes, or 0 where unknown. */
-typedef struct memory_facts {
-    uint64_t held;
-    double growth; /* a second */
-    uint64_t left;
-    uint64_t total;
-    uint64_t is_container;
-} memory_facts;
 
 typedef struct notice {
     uint32_t kind;

@@ -1,4 +1,4 @@
-#include "runtime/past.h"
+#include "runtime/protocol/replay_log.h"
 
 static bool take_integers(vecenv_bytes *in, size_t fields, uint64_t *integers, size_t count)
 {
@@ -24,9 +24,9 @@ static bool take_binary(vecenv_bytes *in, vecenv_bytes *bytes)
 /* A step mostly ends in a column of small int64 actions, which is kept at an eighth of its size. */
 static void write_operands(vecenv_buffer *out, vecenv_bytes operands, size_t count)
 {
-    enum { FEWEST_WORDS = 16 };
+    enum { MIN_WORDS = 16 };
     size_t mark = out->size;
-    if (count >= FEWEST_WORDS && operands.size >= count * sizeof(uint64_t)) {
+    if (count >= MIN_WORDS && operands.size >= count * sizeof(uint64_t)) {
         size_t head = operands.size - count * sizeof(uint64_t);
         const uint8_t *words = operands.data + head;
         write_binary(out, (vecenv_bytes){operands.data, head});
@@ -136,21 +136,21 @@ bool plan_take(vecenv_bytes *in, replay_plan *plan, bool *has_plan)
     return is_whole && plan->source <= SOURCE_PARTIAL;
 }
 
-void order_write(vecenv_buffer *out, const standing_order *order)
+void sticky_call_write(vecenv_buffer *out, const sticky_call *order)
 {
-    write_header(out, VECENV_LIST, ORDER_FIELDS);
+    write_header(out, VECENV_LIST, STICKY_CALL_FIELDS);
     write_integer(out, (int64_t)order->number);
     write_integer(out, order->kind);
     write_name(out, order->name);
     write_encoded(out, order->value);
 }
 
-bool order_take(vecenv_bytes *in, standing_order *order)
+bool sticky_call_take(vecenv_bytes *in, sticky_call *order)
 {
     uint64_t fields[2];
-    if (!take_integers(in, ORDER_FIELDS, fields, 2)) {
+    if (!take_integers(in, STICKY_CALL_FIELDS, fields, 2)) {
         return false;
     }
-    *order = (standing_order){fields[0], (enum message_kind)fields[1], read_name(in), {0}};
+    *order = (sticky_call){fields[0], (enum message_kind)fields[1], read_name(in), {0}};
     return order->name && vecenv_take(in, &order->value);
 }

@@ -23,12 +23,18 @@
  * A checkpoint is a list: the shared generators' states, and for each env of the unit the seed
  * that its next reset is owed, or none, and what the driver saved.
  */
-#ifndef RUNTIME_PAST_H
-#define RUNTIME_PAST_H
+#ifndef RUNTIME_PROTOCOL_REPLAY_LOG_H
+#define RUNTIME_PROTOCOL_REPLAY_LOG_H
 
-#include "runtime/protocol.h"
+#include "runtime/protocol/messages.h"
 
-enum { UNIT_FIELDS = 4, ENV_FIELDS = 5, ORDER_FIELDS = 4, ENTRY_FIELDS = 10, PLAN_FIELDS = 4 };
+enum {
+    UNIT_FIELDS = 4,
+    ENV_FIELDS = 5,
+    STICKY_CALL_FIELDS = 4,
+    ENTRY_FIELDS = 10,
+    PLAN_FIELDS = 4
+};
 
 /* Where a replacement's state comes from, the best first. */
 typedef enum replay_source {
@@ -60,12 +66,12 @@ typedef struct journal_entry {
     vecenv_bytes draws;
 } journal_entry;
 
-typedef struct standing_order {
+typedef struct sticky_call {
     uint64_t number;
     enum message_kind kind;
     const char *name;
     vecenv_bytes value;
-} standing_order;
+} sticky_call;
 
 void entry_write(vecenv_buffer *out, const journal_entry *entry);
 
@@ -76,7 +82,7 @@ bool entry_take(vecenv_bytes *in, journal_entry *entry, vecenv_buffer *room);
 bool entry_of_command(enum message_kind kind, vecenv_bytes command, uint32_t env_count,
                       journal_entry *entry);
 
-void order_write(vecenv_buffer *out, const standing_order *order);
-bool order_take(vecenv_bytes *in, standing_order *order);
+void sticky_call_write(vecenv_buffer *out, const sticky_call *order);
+bool sticky_call_take(vecenv_bytes *in, sticky_call *order);
 
 #endif

@@ -5,23 +5,23 @@
  * A worker maps the hall, its own channel and the slots, and may write anything there as it dies.
  * So nothing read from the segment is trusted: at worst it delays a wake-up or fails a check.
  */
-#ifndef RUNTIME_SHARED_H
-#define RUNTIME_SHARED_H
+#ifndef RUNTIME_PROTOCOL_SEGMENT_LAYOUT_H
+#define RUNTIME_PROTOCOL_SEGMENT_LAYOUT_H
 
 #include "ipc/clock.h"
 #include "ipc/segment.h"
 #include "ipc/stream.h"
 #include "ipc/wait.h"
-#include "runtime/board.h"
-#include "runtime/names.h"
+#include "runtime/os/names.h"
+#include "runtime/protocol/counters.h"
 
 #define SEGMENT_LABEL "vecenv"
 /* Not just 1, so that a stray write is unlikely to pass for an order. */
-#define SUPERVISORS_ORDER 0x6f726472U
+#define FLAG_IS_SET 0x6f726472U
 
-enum { HALL_SIZE = SEGMENT_ALIGNMENT, NO_ENV = -1 };
+enum { SEGMENT_HEADER_SIZE = SEGMENT_ALIGNMENT, NO_ENV = -1 };
 
-typedef struct shared_hall {
+typedef struct segment_header {
     /* Written once by the learner, for a process that finds the segment and wants its counters. */
     char release[VECENV_RELEASE_SIZE]; /* first in every release */
     char env[64];
@@ -34,20 +34,20 @@ typedef struct shared_hall {
     spin_style spin;
 
     /* Rung by the learner, and by the supervisor at shutdown. */
-    alignas(CACHE_LINE) bell workers;
+    alignas(CACHE_LINE) eventcount workers;
 
     /* Rung by the supervisor and by workers. Before it sleeps, the learner sets `awaited` to the
      * number of replies that it needs, so that only the last one wakes it. */
-    alignas(CACHE_LINE) bell learner_bell;
+    alignas(CACHE_LINE) eventcount learner_wakeup;
     _Atomic int32_t awaited;
 
     /* Bumped by the supervisor, so that the learner need not poll its socket on every step. */
     alignas(CACHE_LINE) _Atomic uint32_t notices;
     _Atomic int32_t learner_core; /* learner */
 
-    alignas(CACHE_LINE) pool_tally tally;
-    alignas(CACHE_LINE) fault_board faults;
-} shared_hall;
+    alignas(CACHE_LINE) pool_counters counters;
+    alignas(CACHE_LINE) fault_history faults;
+} segment_header;
 
 /* Written by the worker alone, once the supervisor has cleared it for a new process. */
 typedef struct shared_status {
@@ -63,7 +63,7 @@ typedef struct shared_status {
     _Atomic uint32_t stack_copies; /* rises as a copy is made for the stack, and as it ends */
 } shared_status;
 
-enum { MOST_OFFSETS = 16 };
+enum { MAX_OFFSETS = 16 };
 
 /* Where a worker was in the files that it writes, once it had reached a position. */
 typedef struct file_offsets {
@@ -72,7 +72,7 @@ typedef struct file_offsets {
         uint64_t inode;
         int64_t offset;
         int64_t descriptor;
-    } files[MOST_OFFSETS];
+    } files[MAX_OFFSETS];
 } file_offsets;
 
 typedef struct shared_channel {
@@ -80,7 +80,7 @@ typedef struct shared_channel {
 
     alignas(
         CACHE_LINE) _Atomic uint32_t admitted; /* learner: rings are fresh for this generation */
-    _Atomic uint32_t closing;                  /* supervisor: SUPERVISORS_ORDER */
+    _Atomic uint32_t closing;                  /* supervisor: FLAG_IS_SET */
     _Atomic uint32_t condemned;                /* likewise */
     _Atomic uint32_t worker_asleep;            /* worker */
     _Atomic int32_t worker_core;               /* likewise */
@@ -92,8 +92,8 @@ typedef struct shared_channel {
     ring_shared commands;
     ring_shared replies;
 
-    alignas(CACHE_LINE) seat_board seat;
-    alignas(CACHE_LINE) worker_tally tally;
+    alignas(CACHE_LINE) process_counters seat;
+    alignas(CACHE_LINE) worker_counters counters;
 
     /* A worker leaves these to its replacement. */
     alignas(CACHE_LINE) file_offsets offsets[2]; /* the last two positions */
@@ -124,7 +124,7 @@ static inline size_t channel_size(uint32_t num_workers)
 /* With worker == num_workers, this is where the slots begin. */
 static inline size_t channel_offset(uint32_t worker, uint32_t num_workers)
 {
-    return HALL_SIZE + worker * round_up(channel_size(num_workers), SEGMENT_ALIGNMENT);
+    return SEGMENT_HEADER_SIZE + worker * round_up(channel_size(num_workers), SEGMENT_ALIGNMENT);
 }
 
 /* Within a mapping of the hall and all channels. */
@@ -144,34 +144,34 @@ static inline uint8_t *reply_bytes(shared_channel *channel, size_t capacity)
 }
 
 /* Only the last of the replies that the learner awaits wakes it, unless this one is `urgent`. */
-static inline void wake_learner(shared_hall *hall, shared_channel *channel, bool urgent)
+static inline void wake_learner(segment_header *header, shared_channel *channel, bool urgent)
 {
-    bell_fence();
+    eventcount_fence();
     _Atomic uint32_t *asleep = &channel->learner_asleep;
     if (atomic_load_explicit(asleep, memory_order_relaxed) && atomic_exchange(asleep, 0) &&
-        (atomic_fetch_sub(&hall->awaited, 1) <= 1 || urgent)) {
-        bell_ring(&hall->learner_bell, BELL_EVERYONE);
+        (atomic_fetch_sub(&header->awaited, 1) <= 1 || urgent)) {
+        eventcount_notify(&header->learner_wakeup, WAKE_ALL);
     }
 }
 
 /* After a notice is posted. */
-static inline void alert_learner(shared_hall *hall)
+static inline void alert_learner(segment_header *header)
 {
-    atomic_fetch_add(&hall->notices, 1);
-    bell_ring(&hall->learner_bell, BELL_EVERYONE);
+    atomic_fetch_add(&header->notices, 1);
+    eventcount_notify(&header->learner_wakeup, WAKE_ALL);
 }
 
 /* By whoever tells the learner, which may be too busy to hear it. */
-static inline void board_take_notice(mapping control, uint32_t num_workers, const notice *news)
+static inline void counters_take_notice(mapping control, uint32_t num_workers, const notice *news)
 {
-    seat_board *seat = &channel_at(control, news->worker, num_workers)->seat;
-    fault_board *faults = &((shared_hall *)control.base)->faults;
+    process_counters *seat = &channel_at(control, news->worker, num_workers)->seat;
+    fault_history *faults = &((segment_header *)control.base)->faults;
     if (news->kind == NOTICE_SPAWNED) {
-        *seat = (seat_board){.pid = news->pid, .starts = seat->starts + !seat->is_retrying};
+        *seat = (process_counters){.pid = news->pid, .starts = seat->starts + !seat->is_retrying};
     } else if (news->kind == NOTICE_DIED) {
-        *seat = (seat_board){.starts = seat->starts,
-                             .is_given_up = news->gave_up,
-                             .is_retrying = is_failed_attempt(news->cause)};
+        *seat = (process_counters){.starts = seat->starts,
+                                   .is_given_up = news->gave_up,
+                                   .is_retrying = is_failed_attempt(news->cause)};
     }
     if (news->kind == NOTICE_DIED && news->cause != CAUSE_RECYCLED &&
         !is_failed_attempt(news->cause)) {
@@ -196,7 +196,7 @@ static inline bool channel_join(shared_channel *channel, uint32_t num_workers, u
     return true;
 }
 
-static inline uint32_t bell_group(uint32_t worker)
+static inline uint32_t wake_group(uint32_t worker)
 {
     return 1U << (worker % 32);
 }

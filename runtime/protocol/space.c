@@ -1,4 +1,4 @@
-#include "runtime/space.h"
+#include "runtime/protocol/space.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 /* Encoded spaces, and the batch layout that follows from them. */
-#ifndef RUNTIME_SPACE_H
-#define RUNTIME_SPACE_H
+#ifndef RUNTIME_PROTOCOL_SPACE_H
+#define RUNTIME_PROTOCOL_SPACE_H
 
 #include <vecenv/vecenv.h>
 
@@ -24,7 +24,7 @@ void space_write_row(const space *self, void *const *columns, size_t row, vecenv
 
 /* A command writes to one slot while another keeps the last good observations. The rest are for
  * lending. */
-enum { FEWEST_SLOTS = 2, MOST_SLOTS = 5 };
+enum { MIN_SLOTS = 2, MAX_SLOTS = 5 };
 
 typedef struct slot {
     void **observations;

@@ -1,6 +1,6 @@
 /* Holds the other workers back until the first shows that they will fit in memory. */
 #include "ipc/clock.h"
-#include "runtime/supervisor.h"
+#include "runtime/supervisor/supervisor.h"
 
 /* A first worker that has stopped growing may be waiting for the others. */
 static const double longest_stillness = 1;

@@ -10,8 +10,8 @@
 #include <unistd.h>
 
 #include "ipc/clock.h"
-#include "runtime/children.h"
-#include "runtime/supervisor.h"
+#include "runtime/os/proc.h"
+#include "runtime/supervisor/supervisor.h"
 
 static const double census_period = 0.1;
 static const double census_rarity = 1000; /* a census takes at most one part in so many of time */

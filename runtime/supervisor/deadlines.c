@@ -5,8 +5,8 @@
 #include <unistd.h>
 
 #include "ipc/clock.h"
-#include "runtime/children.h"
-#include "runtime/supervisor.h"
+#include "runtime/os/proc.h"
+#include "runtime/supervisor/supervisor.h"
 
 static const double longest_tick = 0.1;
 static const double shortest_tick = 0.002;
@@ -100,8 +100,9 @@ static void dismiss(supervisor *self, seat *place)
     place->death.memory.held = footprint_measure(self, place);
     place->state = SEAT_LEAVING;
     place->stuck = 0;
-    atomic_store(&channel_of(self, place)->closing, SUPERVISORS_ORDER);
-    bell_ring(&((shared_hall *)self->control.base)->workers, bell_group(place->death.worker));
+    atomic_store(&channel_of(self, place)->closing, FLAG_IS_SET);
+    eventcount_notify(&((segment_header *)self->control.base)->workers,
+                      wake_group(place->death.worker));
 }
 
 void condemn(supervisor *self, seat *place, death_cause cause, double seconds)
@@ -121,7 +122,7 @@ void condemn(supervisor *self, seat *place, death_cause cause, double seconds)
         kill_now(place);
         return;
     }
-    atomic_store(&channel_of(self, place)->condemned, SUPERVISORS_ORDER);
+    atomic_store(&channel_of(self, place)->condemned, FLAG_IS_SET);
     ask_for_stack(place, place->pid, vecenv_stack_signal(), stack_patience);
     place->state = SEAT_CONDEMNED;
 }

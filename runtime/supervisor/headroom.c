@@ -1,7 +1,7 @@
 /* Watches the memory that the container or the machine has left: warns when it will run out, and
  * has workers retire if it is they who are using it up. */
 #include "ipc/clock.h"
-#include "runtime/supervisor.h"
+#include "runtime/supervisor/supervisor.h"
 
 #define MIB ((double)(1 << 20))
 #define GIB ((double)(1 << 30))

@@ -4,8 +4,8 @@
  * wake on a timer while the env is deadlocked, so theirs counts only beyond a small allowance.
  */
 #include "ipc/clock.h"
-#include "runtime/children.h"
-#include "runtime/supervisor.h"
+#include "runtime/os/proc.h"
+#include "runtime/supervisor/supervisor.h"
 
 static const double samples_per_timeout = 50;
 /* The allowance: a share of one core, and a rate of I/O, which shows up a slow download. */

@@ -6,8 +6,8 @@
 #include <signal.h>
 
 #include "ipc/clock.h"
-#include "runtime/children.h"
-#include "runtime/supervisor.h"
+#include "runtime/os/proc.h"
+#include "runtime/supervisor/supervisor.h"
 
 /* In seconds. Waiting goes on past the first while they compute, but not past the second. */
 static const double shortest_wait = 3;

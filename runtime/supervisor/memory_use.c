@@ -1,7 +1,7 @@
 /* What each worker holds, together with what it started, and the memory_limit on that. */
 #include "ipc/clock.h"
-#include "runtime/children.h"
-#include "runtime/supervisor.h"
+#include "runtime/os/proc.h"
+#include "runtime/supervisor/supervisor.h"
 
 static const double shortest_look = 0.05;
 /* Looking takes at most one part in so many of the time. */
@@ -40,10 +40,10 @@ void footprint_publish(supervisor *self, seat *place)
     if (own->settled_at == 0 && atomic_load(&status_of(self, place)->steps) > 0) {
         footprint_look(self, place);
     }
-    seat_board *board = &channel_of(self, place)->seat;
-    board->inherited = own->inherited;
-    board->settled_anonymous = own->settled_anonymous;
-    board->settled_at = own->settled_at;
+    process_counters *counters = &channel_of(self, place)->seat;
+    counters->inherited = own->inherited;
+    counters->settled_anonymous = own->settled_anonymous;
+    counters->settled_at = own->settled_at;
 }
 
 uint64_t footprint_ceiling(const footprint *own, double room)

@@ -8,8 +8,8 @@
 #include <stdio.h>
 
 #include "ipc/clock.h"
-#include "runtime/children.h"
-#include "runtime/supervisor.h"
+#include "runtime/os/proc.h"
+#include "runtime/supervisor/supervisor.h"
 
 static const double count_period = 0.25;
 
@@ -26,43 +26,43 @@ void oom_rank(pid_t pid, int rank)
 
 static void count_kills(supervisor *self)
 {
-    oom_tally *tally = &self->oom;
+    oom_evidence *counters = &self->oom;
     oom_counts counts = memory_oom_counts(&self->scope);
-    bool is_first = tally->next_count == 0;
-    bool is_stalling = !is_first && counts.stalls > tally->counts.stalls;
+    bool is_first = counters->next_count == 0;
+    bool is_stalling = !is_first && counts.stalls > counters->counts.stalls;
     /* The machine's count also rises for a kill in any container, which causes no such stall. */
-    if (!is_first && counts.kills > tally->counts.kills &&
-        (counts.are_own || is_stalling || tally->was_stalling)) {
-        tally->unclaimed += counts.kills - tally->counts.kills;
-        tally->expiry = clock_now() + count_period;
+    if (!is_first && counts.kills > counters->counts.kills &&
+        (counts.are_own || is_stalling || counters->was_stalling)) {
+        counters->unclaimed += counts.kills - counters->counts.kills;
+        counters->expiry = clock_now() + count_period;
     }
-    tally->counts = counts;
-    tally->was_stalling = is_stalling;
-    tally->next_count = clock_now() + count_period;
+    counters->counts = counts;
+    counters->was_stalling = is_stalling;
+    counters->next_count = clock_now() + count_period;
 }
 
-static void claim(oom_tally *tally, seat *place)
+static void claim(oom_evidence *counters, seat *place)
 {
-    if (tally->unclaimed > 0 && !place->is_oom_victim) {
-        tally->unclaimed--;
+    if (counters->unclaimed > 0 && !place->is_oom_victim) {
+        counters->unclaimed--;
         place->is_oom_victim = true;
     }
 }
 
 void oom_watch(supervisor *self)
 {
-    oom_tally *tally = &self->oom;
-    if (clock_now() < tally->next_count) {
+    oom_evidence *counters = &self->oom;
+    if (clock_now() < counters->next_count) {
         return;
     }
     count_kills(self);
-    for (uint32_t i = 0; tally->unclaimed > 0 && i < self->settings.num_workers; i++) {
+    for (uint32_t i = 0; counters->unclaimed > 0 && i < self->settings.num_workers; i++) {
         if (self->seats[i].state == SEAT_RUNNING && process_is_being_killed(self->seats[i].pid)) {
-            claim(tally, &self->seats[i]);
+            claim(counters, &self->seats[i]);
         }
     }
-    if (clock_now() >= tally->expiry) {
-        tally->unclaimed = 0;
+    if (clock_now() >= counters->expiry) {
+        counters->unclaimed = 0;
     }
 }
 

@@ -1,7 +1,7 @@
 /* Reports an operation that has no deadline and takes far too long, without disturbing it. */
 #include "ipc/clock.h"
-#include "runtime/children.h"
-#include "runtime/supervisor.h"
+#include "runtime/os/proc.h"
+#include "runtime/supervisor/supervisor.h"
 
 static const double stack_patience = 3;
 

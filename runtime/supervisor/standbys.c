@@ -2,8 +2,8 @@
 #include <signal.h>
 
 #include "ipc/clock.h"
-#include "runtime/children.h"
-#include "runtime/supervisor.h"
+#include "runtime/os/proc.h"
+#include "runtime/supervisor/supervisor.h"
 
 static const double share_of_free_memory = 0.1;
 /* So that one which only just fits is not made and ended by turns. */

@@ -1,5 +1,5 @@
 /* The supervisor process: one loop that starts, reaps and replaces workers. */
-#include "runtime/supervisor.h"
+#include "runtime/supervisor/supervisor.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -12,8 +12,8 @@
 #include <unistd.h>
 
 #include "ipc/clock.h"
-#include "runtime/cores.h"
-#include "runtime/title.h"
+#include "runtime/os/cores.h"
+#include "runtime/os/title.h"
 
 static const double first_backoff = 0.05;
 static const double longest_backoff = 2;
@@ -21,17 +21,17 @@ static const double default_busy_grace = 3;
 static const double default_close_grace = 60;
 static const double hurried_tick = 0.005;
 
-static shared_hall *hall_of(const supervisor *self)
+static segment_header *header_of(const supervisor *self)
 {
-    return (shared_hall *)self->control.base;
+    return (segment_header *)self->control.base;
 }
 
 void tell_learner(supervisor *self, const notice *news, vecenv_bytes tail)
 {
     if (!self->closing) {
-        board_take_notice(self->control, self->settings.num_workers, news);
+        counters_take_notice(self->control, self->settings.num_workers, news);
         mailbox_post(&self->mailbox, news, sizeof *news, tail);
-        alert_learner(hall_of(self));
+        alert_learner(header_of(self));
     }
 }
 
@@ -155,7 +155,7 @@ static void reap(supervisor *self)
 
 /* Births */
 
-static void become_worker(supervisor *self, uint32_t worker, pid_t parent, vecenv_seat *out)
+static void become_worker(supervisor *self, uint32_t worker, pid_t parent, vecenv_worker_spec *out)
 {
     /* A group of its own keeps Ctrl-C away, and lets one signal end all that it starts. */
     setpgid(0, 0);
@@ -173,7 +173,7 @@ static void become_worker(supervisor *self, uint32_t worker, pid_t parent, vecen
         cores_pin(worker, settings->num_workers);
     }
     uint32_t first_env = first_env_of(worker, settings->num_workers, settings->num_envs);
-    *out = (vecenv_seat){
+    *out = (vecenv_worker_spec){
         .segment = self->segment,
         .stacks = self->stacks,
         .worker = worker,
@@ -192,7 +192,7 @@ static void become_worker(supervisor *self, uint32_t worker, pid_t parent, vecen
 }
 
 /* True in the new worker. */
-static bool spawn(supervisor *self, uint32_t worker, vecenv_seat *out)
+static bool spawn(supervisor *self, uint32_t worker, vecenv_worker_spec *out)
 {
     seat *place = &self->seats[worker];
     footprint before = place->footprint;
@@ -254,15 +254,15 @@ static void begin_closing(supervisor *self, double grace)
         keeper_drop(self, &self->seats[i]);
         self->seats[i].stuck_before_closing += self->seats[i].stuck;
         self->seats[i].stuck = self->seats[i].silent = 0;
-        atomic_store(&channel_of(self, &self->seats[i])->closing, SUPERVISORS_ORDER);
+        atomic_store(&channel_of(self, &self->seats[i])->closing, FLAG_IS_SET);
     }
-    bell_ring(&hall_of(self)->workers, BELL_EVERYONE);
+    eventcount_notify(&header_of(self)->workers, WAKE_ALL);
 }
 
 static void read_notices(supervisor *self)
 {
     if (mailbox_exchange(&self->mailbox)) {
-        alert_learner(hall_of(self));
+        alert_learner(header_of(self));
     }
     notice news;
     vecenv_bytes tail;
@@ -323,7 +323,7 @@ static double survey(supervisor *self, double elapsed, int64_t *vacancy)
     return pause;
 }
 
-static bool run(supervisor *self, vecenv_seat *out)
+static bool run(supervisor *self, vecenv_worker_spec *out)
 {
     for (double last = clock_now();;) {
         read_notices(self);
@@ -344,7 +344,7 @@ static bool run(supervisor *self, vecenv_seat *out)
         }
         if (self->closing) {
             /* Shows the learner that the wait is for the envs, not for a stuck supervisor. */
-            atomic_fetch_add(&hall_of(self)->notices, 1);
+            atomic_fetch_add(&header_of(self)->notices, 1);
         }
         strays_take_census(self);
         mailbox_wait(&self->mailbox, self->child_events, pause);
@@ -401,19 +401,20 @@ static bool set_up(supervisor *self, vecenv_bytes *tail)
            segment_map(self->segment, 0, channel_offset(count, count), &self->control) == 0;
 }
 
-bool vecenv_supervise(vecenv_tether tether, const vecenv_supervisor_hooks *hooks, vecenv_seat *out)
+bool vecenv_supervise(vecenv_supervisor_fds fds, const vecenv_supervisor_hooks *hooks,
+                      vecenv_worker_spec *out)
 {
     static supervisor self;
     /* Static, so that what it owns is still reachable in a worker. */
     static vecenv_buffer launch;
     self = (supervisor){.hooks = hooks,
-                        .mailbox = {.socket = descriptor_move_up(tether.socket)},
-                        .segment = descriptor_move_up(tether.segment),
+                        .mailbox = {.socket = descriptor_move_up(fds.socket)},
+                        .segment = descriptor_move_up(fds.segment),
                         .stacks = -1,
                         .close_grace = default_close_grace};
     vecenv_bytes tail = {0};
     if (set_up(&self, &tail)) {
-        hall_of(&self)->faults.writer = getpid();
+        header_of(&self)->faults.writer = getpid();
         /* A worker could leak into the learner's free pages, and its anonymous memory not grow. */
         vecenv_trim_heap();
         launch = (vecenv_buffer){0};

@@ -1,15 +1,16 @@
 /* The supervisor's state. supervisor.c starts and replaces workers, watch.c and idle.c find late,
  * silent and deadlocked ones, and strays.c and leftovers.c end what they leave behind. The rest
  * watch their memory. */
-#ifndef RUNTIME_SUPERVISOR_H
-#define RUNTIME_SUPERVISOR_H
+#ifndef RUNTIME_SUPERVISOR_SUPERVISOR_H
+#define RUNTIME_SUPERVISOR_SUPERVISOR_H
 
 #include <unistd.h>
 
 #include "ipc/mailbox.h"
-#include "runtime/children.h"
-#include "runtime/memory.h"
-#include "runtime/shared.h"
+#include "runtime/os/memory.h"
+#include "runtime/os/proc.h"
+#include "runtime/protocol/segment_layout.h"
+#include "runtime/supervisor/embed.h"
 
 #define NEVER 1e9 /* seconds */
 
@@ -126,13 +127,13 @@ typedef struct headroom {
     bool has_warned;
 } headroom;
 
-typedef struct oom_tally {
+typedef struct oom_evidence {
     oom_counts counts;
     bool was_stalling; /* between the last two counts */
     uint64_t unclaimed;
     double expiry;
     double next_count;
-} oom_tally;
+} oom_evidence;
 
 /* What the first worker has shown so far. */
 typedef struct admission {
@@ -179,7 +180,7 @@ typedef struct supervisor {
     double next_limit_look;
     double limit_look_duration;
     headroom headroom;
-    oom_tally oom;
+    oom_evidence oom;
     admission admission;
     keeper keeper;
 

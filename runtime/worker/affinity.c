@@ -1,4 +1,4 @@
-#include "runtime/homing.h"
+#include "runtime/worker/affinity.h"
 
 #include <sched.h>
 

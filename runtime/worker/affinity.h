@@ -4,8 +4,8 @@
  * two share one. If those are the workers, a step takes twice as long. So a worker that finds
  * itself away from its own core hops back, and is at once free to be moved again.
  */
-#ifndef RUNTIME_HOMING_H
-#define RUNTIME_HOMING_H
+#ifndef RUNTIME_WORKER_AFFINITY_H
+#define RUNTIME_WORKER_AFFINITY_H
 
 #include <stdint.h>
 

@@ -1,7 +1,7 @@
 /* When a worker takes checkpoints, and when it takes its last and retires. */
 #include "ipc/clock.h"
-#include "runtime/memory.h"
-#include "runtime/worker.h"
+#include "runtime/os/memory.h"
+#include "runtime/worker/worker.h"
 
 /* A checkpoint holds up the whole batch, so this share of the time is for all envs together. */
 static const double checkpoint_share = 0.01;
@@ -43,12 +43,12 @@ void vecenv_worker_save_every_reset(vecenv_worker *worker, uint32_t env)
 }
 
 /* An env that cannot be saved spoils the checkpoint, unless it `may_be_blank`. */
-static bool write_checkpoint(vecenv_worker *worker, uint32_t index, enum note_kind kind,
+static bool write_checkpoint(vecenv_worker *worker, uint32_t index, enum step_record_kind kind,
                              bool may_be_blank)
 {
     const vecenv_driver *driver = worker->driver;
     worker_unit *unit = &worker->units[index];
-    vecenv_buffer *out = &worker->notes;
+    vecenv_buffer *out = &worker->step_records;
     uint32_t end = unit_end(worker, index);
     size_t mark = record_begin(out, index, kind);
     bool is_complete = true;
@@ -74,7 +74,7 @@ static bool write_checkpoint(vecenv_worker *worker, uint32_t index, enum note_ki
     }
     record_end(out, mark);
     if (is_complete) {
-        record_append(out, index, NOTE_COMPLETE, (vecenv_bytes){0});
+        record_append(out, index, RECORD_COMPLETE, (vecenv_bytes){0});
     }
     unit->is_known &= is_complete;
     unit->needs_checkpoint = false;
@@ -82,7 +82,8 @@ static bool write_checkpoint(vecenv_worker *worker, uint32_t index, enum note_ki
     return true;
 }
 
-static bool save(vecenv_worker *worker, uint32_t unit, enum note_kind kind, bool may_be_blank)
+static bool save(vecenv_worker *worker, uint32_t unit, enum step_record_kind kind,
+                 bool may_be_blank)
 {
     _Atomic uint32_t *saving = &worker->port.channel->status.saving;
     int32_t env = worker->driver->is_block ? NO_ENV : (int32_t)unit;
@@ -108,7 +109,7 @@ void checkpoints_begin(vecenv_worker *worker)
     worker->follows_draws = envs_share_generators(worker);
     for (uint32_t unit = 0; unit < worker->unit_count; unit++) {
         if (worker->units[unit].is_forbidden) {
-            record_append(&worker->notes, unit, NOTE_FORBIDDEN, (vecenv_bytes){0});
+            record_append(&worker->step_records, unit, RECORD_FORBIDDEN, (vecenv_bytes){0});
         }
     }
     if (worker->units[0].needs_checkpoint) {
@@ -142,7 +143,7 @@ static void save_if_due(vecenv_worker *worker, uint32_t env, bool is_wanted)
                  has_grown_since_checkpoint(worker, unit);
     if (is_wanted || worker->began >= unit->due) {
         double began = clock_now();
-        save(worker, env, NOTE_SAVED_AT_RESET, false);
+        save(worker, env, RECORD_SAVED_AT_RESET, false);
         worker->unsaved_work = 0;
         double rest = (clock_now() - began) * worker->pool_envs / share_of_time(worker);
         unit->due = later(sooner(unit->due, began), began - longest_credit) + rest;
@@ -151,12 +152,12 @@ static void save_if_due(vecenv_worker *worker, uint32_t env, bool is_wanted)
 
 void checkpoints_before_resets(vecenv_worker *worker, const command *order)
 {
-    if (!worker->takes_notes) {
+    if (!worker->keeps_journal) {
         return;
     }
     if (worker->driver->is_block) {
         if (reseeds_whole_block(worker, order)) {
-            save(worker, 0, NOTE_SAVED_AT_RESET, true);
+            save(worker, 0, RECORD_SAVED_AT_RESET, true);
         }
         return;
     }
@@ -174,7 +175,7 @@ void checkpoints_after_command(vecenv_worker *worker, bool is_wanted)
         (is_wanted || block->needs_checkpoint || has_grown_since_checkpoint(worker, block) ||
          worker->unsaved_work >= later(block->due, shortest_block_interval))) {
         double began = clock_now();
-        save(worker, 0, NOTE_SAVED_AT_END, false);
+        save(worker, 0, RECORD_SAVED_AT_END, false);
         /* Sending it costs about as much again. A block's `due` counts seconds of its own work. */
         block->due = 2 * (clock_now() - began) / share_of_time(worker);
         worker->unsaved_work = 0;
@@ -209,13 +210,13 @@ bool checkpoints_retire(vecenv_worker *worker, bool has_resets)
 {
     bool is_block = worker->driver->is_block;
     bool has_chance = is_block ? !worker->units[0].is_forbidden : has_resets;
-    if (!worker->takes_notes || worker->has_error || !has_chance || !is_near_ceiling(worker)) {
+    if (!worker->keeps_journal || worker->has_error || !has_chance || !is_near_ceiling(worker)) {
         return false;
     }
-    size_t mark = worker->notes.size;
+    size_t mark = worker->step_records.size;
     for (uint32_t unit = 0; unit < worker->unit_count; unit++) {
-        if ((is_block || worker->active[unit]) && !save(worker, unit, NOTE_SAVED_AT_END, false)) {
-            worker->notes.size = mark;
+        if ((is_block || worker->active[unit]) && !save(worker, unit, RECORD_SAVED_AT_END, false)) {
+            worker->step_records.size = mark;
             return false;
         }
     }

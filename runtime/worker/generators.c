@@ -1,4 +1,4 @@
-#include "runtime/generators.h"
+#include "runtime/worker/generators.h"
 
 #include <stdlib.h>
 
@@ -8,7 +8,7 @@ enum { TELLTALE = 16 };
 
 bool generators_add(generators *self, vecenv_generator generator)
 {
-    uint8_t *known = self->count < MOST_GENERATORS ? malloc(generator.size + 1) : NULL;
+    uint8_t *known = self->count < MAX_GENERATORS ? malloc(generator.size + 1) : NULL;
     if (!known) {
         return false;
     }

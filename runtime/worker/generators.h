@@ -5,16 +5,16 @@
  * that it finds between two envs' turns, as four values: the turn's place in the command, the
  * generator, an offset, and the bytes from there on.
  */
-#ifndef RUNTIME_GENERATORS_H
-#define RUNTIME_GENERATORS_H
+#ifndef RUNTIME_WORKER_GENERATORS_H
+#define RUNTIME_WORKER_GENERATORS_H
 
-#include <vecenv/embed.h>
+#include "runtime/worker/embed.h"
 
-enum { MOST_GENERATORS = 8 };
+enum { MAX_GENERATORS = 8 };
 
 typedef struct generators {
-    vecenv_generator live[MOST_GENERATORS];
-    uint8_t *known[MOST_GENERATORS]; /* each one's state as the journal has it */
+    vecenv_generator live[MAX_GENERATORS];
+    uint8_t *known[MAX_GENERATORS]; /* each one's state as the journal has it */
     size_t count;
 } generators;
 

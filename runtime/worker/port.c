@@ -9,8 +9,8 @@
 #include <unistd.h>
 
 #include "ipc/clock.h"
-#include "runtime/title.h"
-#include "runtime/worker.h"
+#include "runtime/os/title.h"
+#include "runtime/worker/worker.h"
 
 int vecenv_stack_signal(void)
 {
@@ -96,7 +96,7 @@ static bool start_heartbeat(worker_port *port)
 }
 
 /* Opened anew, because the inherited descriptor shares its offset with every other worker. */
-static int open_stack_file(const vecenv_seat *seat)
+static int open_stack_file(const vecenv_worker_spec *seat)
 {
     char path[64];
     snprintf(path, sizeof path, "/proc/self/fd/%d", seat->stacks);
@@ -107,27 +107,27 @@ static int open_stack_file(const vecenv_seat *seat)
 
 static void take_title(const worker_port *port)
 {
-    const vecenv_seat *seat = &port->seat;
+    const vecenv_worker_spec *seat = &port->seat;
     title_set("vecenv-worker",
               seat->env_count > 1 ? "%u of pid %d, envs %u to %u" : "%u of pid %d, env %u",
-              seat->worker, (int)port->hall->learner, seat->first_env,
+              seat->worker, (int)port->header->learner, seat->first_env,
               seat->first_env + seat->env_count - 1);
 }
 
-bool port_attach(worker_port *port, const vecenv_seat *seat)
+bool port_attach(worker_port *port, const vecenv_worker_spec *seat)
 {
-    mapping hall;
+    mapping header;
     mapping channel;
     fcntl(seat->segment, F_SETFD, FD_CLOEXEC);
-    if (segment_map(seat->segment, 0, HALL_SIZE, &hall) != 0 ||
+    if (segment_map(seat->segment, 0, SEGMENT_HEADER_SIZE, &header) != 0 ||
         segment_map(seat->segment, channel_offset(seat->worker, seat->num_workers),
                     channel_size(seat->num_workers), &channel) != 0) {
         return false;
     }
     *port = (worker_port){.seat = *seat,
-                          .hall = (shared_hall *)hall.base,
+                          .header = (segment_header *)header.base,
                           .channel = (shared_channel *)channel.base,
-                          .spinner = spinner_for(((shared_hall *)hall.base)->spin),
+                          .spinner = spinner_for(((segment_header *)header.base)->spin),
                           .homing = homing_for(seat->worker, seat->num_workers),
                           .stack_file = open_stack_file(seat)};
     return port_resume(port, seat->restarts);
@@ -145,7 +145,7 @@ bool port_resume(worker_port *port, uint32_t restarts)
 void port_share_with_forks(const worker_port *port, bool shares)
 {
     int advice = shares ? MADV_DOFORK : MADV_DONTFORK;
-    madvise(port->hall, HALL_SIZE, advice);
+    madvise(port->header, SEGMENT_HEADER_SIZE, advice);
     madvise(port->channel, channel_size(port->seat.num_workers), advice);
     madvise(port->slots.base, port->slots.size, advice);
 }
@@ -161,14 +161,14 @@ void port_enter(worker_port *port, vecenv_phase phase, int32_t env)
 
 bool port_is_closing(const worker_port *port)
 {
-    return atomic_load_explicit(&port->channel->closing, memory_order_relaxed) == SUPERVISORS_ORDER;
+    return atomic_load_explicit(&port->channel->closing, memory_order_relaxed) == FLAG_IS_SET;
 }
 
 typedef stream_state attempt_function(worker_port *port);
 
 static stream_state try_admission(worker_port *port)
 {
-    const vecenv_seat *seat = &port->seat;
+    const vecenv_worker_spec *seat = &port->seat;
     return channel_join(port->channel, seat->num_workers, seat->restarts, &port->stream)
                ? STREAM_DONE
                : STREAM_WAITING;
@@ -176,15 +176,15 @@ static stream_state try_admission(worker_port *port)
 
 static stream_state attempt_then_sleep(worker_port *port, attempt_function *attempt)
 {
-    uint32_t ticket = bell_ticket(&port->hall->workers);
+    uint32_t ticket = eventcount_prepare(&port->header->workers);
     atomic_store_explicit(&port->channel->worker_asleep, 1, memory_order_relaxed);
-    bell_fence();
+    eventcount_fence();
     stream_state state = attempt(port);
     if (state == STREAM_WAITING && !port_is_closing(port)) {
         if (attempt != try_admission) {
             stream_republish(&port->stream);
         }
-        bell_wait(&port->hall->workers, ticket, bell_group(port->seat.worker), 0);
+        eventcount_wait(&port->header->workers, ticket, wake_group(port->seat.worker), 0);
     }
     atomic_store_explicit(&port->channel->worker_asleep, 0, memory_order_relaxed);
     return state;
@@ -195,7 +195,7 @@ static bool persist(worker_port *port, attempt_function *attempt, stream_state s
 {
     while (state != STREAM_DONE && !port_is_closing(port)) {
         if (state == STREAM_MOVED) {
-            wake_learner(port->hall, port->channel, true);
+            wake_learner(port->header, port->channel, true);
             spinner_done(&port->spinner);
             state = attempt(port);
         } else if (state != STREAM_WAITING) {
@@ -225,7 +225,7 @@ bool port_receive(worker_port *port)
     homing_return(&port->homing);
     port->spinner.shares_core =
         publish_core(&port->channel->worker_core) ==
-        atomic_load_explicit(&port->hall->learner_core, memory_order_relaxed);
+        atomic_load_explicit(&port->header->learner_core, memory_order_relaxed);
     /* A command that was sent just before the pool began to close is work in hand too. */
     return persist(port, try_receive, STREAM_WAITING) || try_receive(port) == STREAM_DONE;
 }
@@ -239,7 +239,7 @@ bool port_send(worker_port *port, enum message_kind kind, vecenv_bytes body)
 {
     /* The signal that asks for the stack can cut a system call short, and so end a stuck step
      * with a result that is wrong. */
-    if (atomic_load(&port->channel->condemned) == SUPERVISORS_ORDER) {
+    if (atomic_load(&port->channel->condemned) == FLAG_IS_SET) {
         raise(SIGKILL);
     }
     stream_state state = stream_send(&port->stream, kind, body);
@@ -247,7 +247,7 @@ bool port_send(worker_port *port, enum message_kind kind, vecenv_bytes body)
         return false;
     }
     if (kind == REPLY_DONE) {
-        wake_learner(port->hall, port->channel, false);
+        wake_learner(port->header, port->channel, false);
     }
     return true;
 }

@@ -4,13 +4,13 @@
 #include <stdlib.h>
 
 #include "ipc/clock.h"
-#include "runtime/text.h"
-#include "runtime/worker.h"
+#include "runtime/protocol/describe.h"
+#include "runtime/worker/worker.h"
 
 /* The one that begins an episode, and the one that ends it. */
 enum { TRIAL_RESETS = 2 };
 
-typedef struct past_unit {
+typedef struct logged_unit {
     uint64_t start;
     bool starts_at_reset;
     bool is_wanted;
@@ -22,21 +22,21 @@ typedef struct past_unit {
     bool is_running;  /* a standby's unit goes on after a difference, to keep its state current */
     uint64_t next;    /* the first command that it has not repeated */
     replay_verdict verdict;
-} past_unit;
+} logged_unit;
 
-typedef struct past_env {
+typedef struct logged_env {
     int64_t fresh_seed;
     bool is_lost;
     bool is_distrusted;
-    vecenv_bytes orders; /* those that it has yet to be given */
-} past_env;
+    vecenv_bytes sticky_calls; /* those that it has yet to be given */
+} logged_env;
 
 typedef struct replay {
     vecenv_worker *worker;
     replay_plan plan;
     struct timespec since;
-    past_unit *units;
-    past_env *envs;
+    logged_unit *units;
+    logged_env *envs;
     uint8_t *tasks;
     bool knows_generators;
     bool is_alone; /* it reproduces a crash record */
@@ -59,23 +59,23 @@ static void take_list(vecenv_bytes *in, size_t size)
 }
 
 /* Leaves `in` at the commands. False if there is nothing to restore or to repeat. */
-static bool read_past(replay *self, vecenv_bytes *in)
+static bool read_log(replay *self, vecenv_bytes *in)
 {
     vecenv_worker *worker = self->worker;
-    bool has_past = false;
+    bool has_history = false;
     take_list(in, worker->unit_count);
     for (uint32_t i = 0; i < worker->unit_count; i++) {
-        past_unit *unit = &self->units[i];
+        logged_unit *unit = &self->units[i];
         take_list(in, UNIT_FIELDS);
         unit->next = unit->start = (uint64_t)take_typed(in, VECENV_INTEGER).integer;
         unit->starts_at_reset = take_typed(in, VECENV_BOOLEAN).integer;
         unit->is_running = unit->is_wanted = take_typed(in, VECENV_BOOLEAN).integer;
         unit->checkpoint = take_value(in);
-        has_past |= !is_none(unit->checkpoint);
+        has_history |= !is_none(unit->checkpoint);
     }
     take_list(in, worker->env_count);
     for (uint32_t i = 0; i < worker->env_count; i++) {
-        past_env *env = &self->envs[i];
+        logged_env *env = &self->envs[i];
         take_list(in, ENV_FIELDS);
         int64_t first_seed = take_seed(in);
         if (self->plan.source != SOURCE_STANDBY) {
@@ -84,16 +84,17 @@ static bool read_past(replay *self, vecenv_bytes *in)
         env->fresh_seed = take_seed(in);
         env->is_lost = take_typed(in, VECENV_BOOLEAN).integer;
         env->is_distrusted = take_typed(in, VECENV_BOOLEAN).integer;
-        env->orders = take_value(in);
-        has_past |= take_typed(&env->orders, VECENV_LIST).size > 0 && worker->takes_notes;
+        env->sticky_calls = take_value(in);
+        has_history |=
+            take_typed(&env->sticky_calls, VECENV_LIST).size > 0 && worker->keeps_journal;
     }
-    return take_typed(in, VECENV_LIST).size > 0 || has_past;
+    return take_typed(in, VECENV_LIST).size > 0 || has_history;
 }
 
 static void note_verdict(replay *self, uint32_t unit, const char *detail)
 {
-    vecenv_buffer *out = &self->worker->notes;
-    size_t mark = record_begin(out, unit, NOTE_VERDICT);
+    vecenv_buffer *out = &self->worker->step_records;
+    size_t mark = record_begin(out, unit, RECORD_VERDICT);
     buffer_append(out, &self->units[unit].verdict, sizeof(replay_verdict));
     buffer_append(out, detail, strlen(detail));
     record_end(out, mark);
@@ -101,7 +102,7 @@ static void note_verdict(replay *self, uint32_t unit, const char *detail)
 
 static void lose(replay *self, uint32_t index, loss reason, const char *why)
 {
-    past_unit *unit = &self->units[index];
+    logged_unit *unit = &self->units[index];
     vecenv_bytes error = worker_error_of(self->worker, index);
     text detail = {0};
     say(&detail, "%s", why);
@@ -143,14 +144,14 @@ static void rewind_reply(vecenv_worker *worker, reply_mark mark)
 }
 
 /* Gives an env its orders from the commands numbered `from` up to, but not including, `end`. */
-static void give_orders(replay *self, uint32_t env, uint64_t from, uint64_t end)
+static void apply_sticky_calls(replay *self, uint32_t env, uint64_t from, uint64_t end)
 {
     vecenv_worker *worker = self->worker;
     const vecenv_driver *driver = worker->driver;
-    standing_order order;
-    for (vecenv_bytes in = self->envs[env].orders;
-         !must_stop(self) && order_take(&in, &order) && order.number < end;
-         self->envs[env].orders = in) {
+    sticky_call order;
+    for (vecenv_bytes in = self->envs[env].sticky_calls;
+         !must_stop(self) && sticky_call_take(&in, &order) && order.number < end;
+         self->envs[env].sticky_calls = in) {
         if (order.number < from) {
             continue;
         }
@@ -169,13 +170,13 @@ static void give_orders(replay *self, uint32_t env, uint64_t from, uint64_t end)
 static bool begin_unit(replay *self, uint32_t index)
 {
     vecenv_worker *worker = self->worker;
-    past_unit *unit = &self->units[index];
+    logged_unit *unit = &self->units[index];
     uint32_t end = unit_end(worker, index);
     bool is_first = !self->knows_generators && unit->is_wanted;
     self->knows_generators |= is_first;
     unit->has_begun = true;
     for (uint32_t env = index; env < end; env++) {
-        give_orders(self, env, 0, unit->start);
+        apply_sticky_calls(self, env, 0, unit->start);
     }
     vecenv_bytes in = unit->checkpoint;
     if (must_stop(self) || is_none(in)) {
@@ -192,11 +193,11 @@ static bool begin_unit(replay *self, uint32_t index)
                                : self->envs[env].is_distrusted ? VECENV_RESTORE_WRAPPERS
                                                                : VECENV_RESTORE_ALL;
         if (!is_none(state)) {
-            size_t notes_before = worker->notes.size;
+            size_t records_before = worker->step_records.size;
             worker->driver->restore(worker->driver->self, env, state, how);
             unit->is_doubtful =
                 self->plan.source == SOURCE_PARTIAL && how != VECENV_RESTORE_WRAPPERS;
-            unit->lacks_state |= worker->notes.size > notes_before;
+            unit->lacks_state |= worker->step_records.size > records_before;
         }
     }
     if (worker->has_error && unit->is_wanted) {
@@ -221,12 +222,12 @@ static void begin_unreplayed_units(replay *self)
     }
 }
 
-static bool is_due(const past_unit *unit, const journal_entry *entry, bool at_reset)
+static bool is_due(const logged_unit *unit, const journal_entry *entry, bool at_reset)
 {
     return !unit->has_begun && unit->start <= entry->number && unit->starts_at_reset == at_reset;
 }
 
-static bool skips_steps(const past_unit *unit, const journal_entry *entry)
+static bool skips_steps(const logged_unit *unit, const journal_entry *entry)
 {
     return unit->starts_at_reset && unit->start == entry->number;
 }
@@ -240,7 +241,7 @@ static void join_at_start(replay *self, const journal_entry *entry)
         }
     }
     for (uint32_t env = 0; env < self->worker->env_count; env++) {
-        const past_unit *unit = &self->units[unit_of(self->worker, env)];
+        const logged_unit *unit = &self->units[unit_of(self->worker, env)];
         self->tasks[env] = unit->has_begun && unit->is_running ? entry->tasks.data[env] : TASK_SKIP;
     }
 }
@@ -282,7 +283,7 @@ static void compare(replay *self, const journal_entry *entry)
     const vecenv_worker *worker = self->worker;
     require(entry->digests.size == worker->unit_count * sizeof(unit_digest), EXIT_CORRUPT);
     for (uint32_t i = 0; i < worker->unit_count; i++) {
-        past_unit *unit = &self->units[i];
+        logged_unit *unit = &self->units[i];
         unit_digest recorded;
         memcpy(&recorded, entry->digests.data + i * sizeof recorded, sizeof recorded);
         if (!unit->has_begun || !unit->is_wanted) {
@@ -306,8 +307,8 @@ static void repeat(replay *self, journal_entry *entry)
     join_at_start(self, entry);
     order.tasks = self->tasks;
     order.out = &self->scratch;
-    worker->past_draws = &entry->draws;
-    notes_begin(worker);
+    worker->logged_draws = &entry->draws;
+    step_records_begin(worker);
     if (order.kind == COMMAND_CALL || order.kind == COMMAND_SET_ATTR) {
         worker_call(worker, &order);
     } else {
@@ -317,14 +318,14 @@ static void repeat(replay *self, journal_entry *entry)
         }
     }
     generators_repeat_draws(&worker->generators, UINT64_MAX, &entry->draws);
-    worker->past_draws = NULL;
+    worker->logged_draws = NULL;
     for (uint32_t i = 0; i < worker->unit_count; i++) {
-        past_unit *unit = &self->units[i];
+        logged_unit *unit = &self->units[i];
         unit->next = unit->has_begun && unit->is_running ? entry->number + 1 : unit->next;
     }
     if (entry->digests.size > 0) {
-        notes_digest_records(worker);
-        notes_digest_rows(worker, &order);
+        step_records_digest_records(worker);
+        step_records_digest_rows(worker, &order);
         compare(self, entry);
     }
 }
@@ -436,9 +437,9 @@ static void leave_guard(replay *self)
 {
     vecenv_worker *worker = self->worker;
     name_list changed = guard_end(&worker->guard);
-    notes_add_names(worker, NOTE_MISSING, &changed);
+    step_records_add_names(worker, RECORD_MISSING, &changed);
     name_list kept = worker->port.channel->kept;
-    notes_add_names(worker, NOTE_KEPT, &kept);
+    step_records_add_names(worker, RECORD_KEPT, &kept);
     worker->port.channel->kept.size = 0;
     worker->guard.error = 0;
 }
@@ -447,12 +448,12 @@ static void finish_units(replay *self)
 {
     vecenv_worker *worker = self->worker;
     for (uint32_t i = 0; i < worker->unit_count; i++) {
-        past_unit *unit = &self->units[i];
+        logged_unit *unit = &self->units[i];
         if (!unit->has_begun) {
             begin_unit(self, i);
         }
         for (uint32_t env = i; !unit->is_running && env < unit_end(worker, i); env++) {
-            give_orders(self, env, unit->next, UINT64_MAX);
+            apply_sticky_calls(self, env, unit->next, UINT64_MAX);
         }
         if (unit->is_wanted) {
             note_verdict(self, i, "");
@@ -475,7 +476,7 @@ static bool reseed_inexact_envs(replay *self)
     const vecenv_driver *driver = worker->driver;
     bool any = false;
     for (uint32_t i = 0; i < worker->env_count && !self->failed; i++) {
-        const past_env *env = &self->envs[i];
+        const logged_env *env = &self->envs[i];
         uint32_t unit = unit_of(worker, i);
         bool is_lost = env->is_lost || !self->units[unit].is_wanted;
         if (env->fresh_seed != VECENV_NO_SEED && (is_lost || self->plan.source == SOURCE_PARTIAL)) {
@@ -490,14 +491,14 @@ static bool reseed_inexact_envs(replay *self)
 }
 
 /* Leaves `past` at its units. */
-static replay new_replay(vecenv_worker *worker, vecenv_bytes *past)
+static replay new_replay(vecenv_worker *worker, vecenv_bytes *replay_log)
 {
     replay self = {.worker = worker,
-                   .units = worker_allocate(worker->unit_count, sizeof(past_unit)),
-                   .envs = worker_allocate(worker->env_count, sizeof(past_env)),
+                   .units = worker_allocate(worker->unit_count, sizeof(logged_unit)),
+                   .envs = worker_allocate(worker->env_count, sizeof(logged_env)),
                    .tasks = worker_allocate(worker->env_count, 1)};
     bool has_plan;
-    require(plan_take(past, &self.plan, &has_plan), EXIT_CORRUPT);
+    require(plan_take(replay_log, &self.plan, &has_plan), EXIT_CORRUPT);
     self.plan.end = has_plan || worker->port.seat.restarts == 0 ? self.plan.end : UINT64_MAX;
     self.since = time_of_first_command(worker, &self.plan);
     self.knows_generators = self.plan.source == SOURCE_STANDBY;
@@ -511,17 +512,17 @@ static void free_replay(replay *self)
     free(self->tasks);
 }
 
-static void catch_up(replay *self, vecenv_bytes past)
+static void catch_up(replay *self, vecenv_bytes replay_log)
 {
     vecenv_worker *worker = self->worker;
-    if (read_past(self, &past)) {
+    if (read_log(self, &replay_log)) {
         double began = clock_now();
         set_replaying(worker, true);
         begin_unreplayed_units(self);
-        if (past.size > 0) {
+        if (replay_log.size > 0) {
             worker->standby.is_catching_up = true;
             enter_guard(self);
-            repeat_all(self, past);
+            repeat_all(self, replay_log);
             require(!port_is_closing(&worker->port), EXIT_SUCCESS);
         }
         worker->unsaved_work = clock_now() - began;
@@ -540,9 +541,9 @@ static void catch_up(replay *self, vecenv_bytes past)
     set_replaying(worker, false);
 }
 
-void replay_past(vecenv_worker *worker, vecenv_bytes description, vecenv_bytes past)
+void replay_from_log(vecenv_worker *worker, vecenv_bytes description, vecenv_bytes replay_log)
 {
-    replay self = new_replay(worker, &past);
+    replay self = new_replay(worker, &replay_log);
     require((self.plan.source == SOURCE_STANDBY) == worker->standby.is_catching_up, EXIT_CORRUPT);
     if (!worker->is_built) {
         worker_begin_guard(worker);
@@ -552,7 +553,7 @@ void replay_past(vecenv_worker *worker, vecenv_bytes description, vecenv_bytes p
     }
     worker_build(worker, (uint32_t)self.plan.entropy, description);
     if (!worker->has_error) {
-        catch_up(&self, past);
+        catch_up(&self, replay_log);
     }
     free_replay(&self);
 }
@@ -561,14 +562,14 @@ bool vecenv_worker_reproduce(vecenv_worker *worker, const vecenv_driver *driver,
                              vecenv_record *saved)
 {
     worker_adopt_driver(worker, driver);
-    worker->takes_notes = true;
-    vecenv_bytes commands = saved->past;
+    worker->keeps_journal = true;
+    vecenv_bytes commands = saved->replay_log;
     replay self = new_replay(worker, &commands);
     self.is_alone = true;
     worker_build(worker, (uint32_t)self.plan.entropy, saved->description);
     text raised = {0};
     if (!worker->has_error) {
-        read_past(&self, &commands);
+        read_log(&self, &commands);
         set_replaying(worker, true);
         begin_unreplayed_units(&self);
         raised = repeat_all(&self, commands);

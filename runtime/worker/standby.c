@@ -2,9 +2,9 @@
 #include <errno.h>
 
 #include "ipc/clock.h"
-#include "runtime/children.h"
-#include "runtime/memory.h"
-#include "runtime/worker.h"
+#include "runtime/os/memory.h"
+#include "runtime/os/proc.h"
+#include "runtime/worker/worker.h"
 
 /* Of a core's time: for renewals that keep replays short, and for each kind of event that is kept
  * out of replays. Writes are one kind and each method is another, so that a frequent one leaves
@@ -27,7 +27,7 @@ enum { NOTABLE_GROWTH = 32 << 20 };
 
 static bool keeps_standbys(const vecenv_worker *worker)
 {
-    return worker->takes_notes && worker->port.seat.has_standbys;
+    return worker->keeps_journal && worker->port.seat.has_standbys;
 }
 
 static bool is_grown(const standby *self, uint64_t anonymous)
@@ -54,10 +54,10 @@ static void note(vecenv_worker *worker, uint64_t position, const text *obstacle)
     self->first_anonymous = self->first_anonymous ? self->first_anonymous : anonymous;
     self->has_grown = is_grown(self, anonymous);
     standby_report report = {position, self->has_grown};
-    size_t mark = record_begin(&worker->notes, 0, NOTE_STANDBY);
-    buffer_append(&worker->notes, &report, sizeof report);
-    buffer_append(&worker->notes, obstacle->data, obstacle->size);
-    record_end(&worker->notes, mark);
+    size_t mark = record_begin(&worker->step_records, 0, RECORD_STANDBY);
+    buffer_append(&worker->step_records, &report, sizeof report);
+    buffer_append(&worker->step_records, obstacle->data, obstacle->size);
+    record_end(&worker->step_records, mark);
 }
 
 static void pace(vecenv_worker *worker, double began)
@@ -86,7 +86,7 @@ static fork_outcome take(vecenv_worker *worker)
 {
     standby *self = &worker->standby;
     double began = clock_now();
-    size_t mark = worker->notes.size;
+    size_t mark = worker->step_records.size;
     text obstacle = {0};
     fork_outcome outcome = FORK_FAILED;
     uint64_t written = self->written = own_bytes_written();
@@ -104,7 +104,7 @@ static fork_outcome take(vecenv_worker *worker)
     }
     self->is_current = outcome != FORK_FAILED;
     if (outcome == FORK_FAILED) {
-        worker->notes.size = mark;
+        worker->step_records.size = mark;
         self->writes_files = false;
         note(worker, NO_STANDBY, &obstacle);
     }
@@ -127,7 +127,7 @@ static fork_outcome take(vecenv_worker *worker)
 static bool can_afford_event(const vecenv_worker *worker, double *due, unsigned burst)
 {
     double now = clock_now();
-    double cores = later(worker->port.hall->cores, 1);
+    double cores = later(worker->port.header->cores, 1);
     double workers_a_core = later(worker->port.seat.num_workers / cores, 1);
     double price = worker->standby.cost * workers_a_core / event_share;
     if (now + burst * price < *due) {
@@ -173,7 +173,7 @@ void standby_after_command(vecenv_worker *worker, double seconds)
 static void disclaim_call(vecenv_worker *worker)
 {
     if (worker->has_written && !worker->standby.has_children) {
-        record_append(&worker->notes, 0, NOTE_WROTE, (vecenv_bytes){0});
+        record_append(&worker->step_records, 0, RECORD_WROTE, (vecenv_bytes){0});
     }
 }
 
@@ -202,11 +202,11 @@ bool standby_before_reply(vecenv_worker *worker, vecenv_bytes body)
     if (outcome == FORK_WOKEN) {
         buffer_clear(&self->unsent_reply);
         buffer_append(&self->unsent_reply, worker->reply.data, worker->reply.size);
-        buffer_append(&self->unsent_reply, worker->notes.data, worker->notes.size);
+        buffer_append(&self->unsent_reply, worker->step_records.data, worker->step_records.size);
         require(!self->unsent_reply.failed, EXIT_NO_RESOURCES);
         self->unsent_digest = digest_of(body);
         worker_clear_reply(worker);
-        worker->notes.size = 0;
+        worker->step_records.size = 0;
     } else if (!self->is_current) {
         disclaim_call(worker);
     }
@@ -260,7 +260,7 @@ bool standby_after_reply(vecenv_worker *worker)
     if (!is_due || take(worker) != FORK_WOKEN) {
         return false;
     }
-    worker->notes.size = 0;
+    worker->step_records.size = 0;
     return true;
 }
 

@@ -4,14 +4,14 @@
  * standby.c decides when to take one, standby_fork.c makes it, and standby_resources.c deals with
  * what a fork does not copy.
  */
-#ifndef RUNTIME_STANDBY_H
-#define RUNTIME_STANDBY_H
+#ifndef RUNTIME_WORKER_STANDBY_H
+#define RUNTIME_WORKER_STANDBY_H
 
 #include <time.h>
 
-#include "runtime/past.h"
-#include "runtime/resources.h"
-#include "runtime/text.h"
+#include "runtime/os/resources.h"
+#include "runtime/os/text.h"
+#include "runtime/protocol/replay_log.h"
 
 enum { CALL_BUDGETS = 64 };
 

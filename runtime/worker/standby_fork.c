@@ -6,8 +6,8 @@
 #include <sys/wait.h>
 
 #include "ipc/clock.h"
-#include "runtime/title.h"
-#include "runtime/worker.h"
+#include "runtime/os/title.h"
+#include "runtime/worker/worker.h"
 
 static const double adoption_period = 0.0001;
 
@@ -59,7 +59,7 @@ static uint32_t sleep_until_woken(const vecenv_worker *worker, pid_t go_between,
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     require(getppid() == supervisor, EXIT_NOT_STARTED);
     title_set("vecenv-standby", "%u of pid %d", worker->port.seat.worker,
-              (int)worker->port.hall->learner);
+              (int)worker->port.header->learner);
     sigset_t signals;
     sigemptyset(&signals);
     sigaddset(&signals, standby_signal());

@@ -4,8 +4,8 @@
 #include <sys/time.h>
 #include <sys/wait.h>
 
-#include "runtime/children.h"
-#include "runtime/worker.h"
+#include "runtime/os/proc.h"
+#include "runtime/worker/worker.h"
 
 /* The main thread and the heartbeat. */
 enum { OWN_THREADS = 2, PATH_SHOWN = 120 };
@@ -83,7 +83,7 @@ static bool holds_only_files(vecenv_worker *worker, text *obstacle)
 
 static bool is_segment(const worker_port *port, const shared_range *range)
 {
-    return range->start == port->slots.base || range->start == (uint8_t *)port->hall ||
+    return range->start == port->slots.base || range->start == (uint8_t *)port->header ||
            range->start == (uint8_t *)port->channel;
 }
 
@@ -124,7 +124,7 @@ void standby_note_offsets(vecenv_worker *worker)
     file_offsets now = {.position = worker->position};
     size_t count = 0;
     FOR_EACH (const open_file, file, &worker->standby.files) {
-        if (writes_at_offset(file) && count < MOST_OFFSETS) {
+        if (writes_at_offset(file) && count < MAX_OFFSETS) {
             now.files[count].inode = file->descriptor.id.inode;
             now.files[count].descriptor = file->descriptor.number;
             now.files[count++].offset = lseek(file->descriptor.number, 0, SEEK_CUR);
@@ -150,7 +150,7 @@ void standby_rewind_files(const vecenv_worker *worker)
 static off_t last_offset(const vecenv_worker *worker, const descriptor *own, uint64_t end)
 {
     const file_offsets *last = &worker->port.channel->offsets[end % 2];
-    for (size_t i = 0; last->position == end && i < MOST_OFFSETS; i++) {
+    for (size_t i = 0; last->position == end && i < MAX_OFFSETS; i++) {
         if (last->files[i].descriptor == own->number && last->files[i].inode == own->id.inode) {
             return last->files[i].offset;
         }

@@ -1,7 +1,7 @@
 /* What a worker tells the journal about each command: how long it took, and what came out. */
 #include "ipc/clock.h"
-#include "runtime/digest.h"
-#include "runtime/worker.h"
+#include "runtime/protocol/digest.h"
+#include "runtime/worker/worker.h"
 
 static const double least_worth_timing = 20e-6;
 
@@ -10,23 +10,26 @@ static const unit_digest raised = {UINT32_MAX, UINT32_MAX};
 
 void vecenv_worker_note_method(vecenv_worker *worker, uint32_t env)
 {
-    if (worker->takes_notes && !atomic_load(&worker->port.channel->status.replaying)) {
-        record_append(&worker->notes, env, NOTE_METHOD, (vecenv_bytes){0});
+    if (worker->keeps_journal && !atomic_load(&worker->port.channel->status.replaying)) {
+        record_append(&worker->step_records, env, RECORD_METHOD, (vecenv_bytes){0});
         worker->ran_method = true;
     }
 }
 
-static void note_name(vecenv_worker *worker, uint32_t unit, enum note_kind kind, const char *name)
+static void note_name(vecenv_worker *worker, uint32_t unit, enum step_record_kind kind,
+                      const char *name)
 {
-    record_append(&worker->notes, unit, kind, (vecenv_bytes){(const uint8_t *)name, strlen(name)});
+    record_append(&worker->step_records, unit, kind,
+                  (vecenv_bytes){(const uint8_t *)name, strlen(name)});
 }
 
 void vecenv_worker_note_missing(vecenv_worker *worker, uint32_t env, const char *name)
 {
-    note_name(worker, unit_of(worker, env), NOTE_MISSING, name);
+    note_name(worker, unit_of(worker, env), RECORD_MISSING, name);
 }
 
-void notes_add_names(vecenv_worker *worker, enum note_kind kind, const name_list *names)
+void step_records_add_names(vecenv_worker *worker, enum step_record_kind kind,
+                            const name_list *names)
 {
     for (const char *name = NULL; (name = names_next(names, name));) {
         note_name(worker, 0, kind, name);
@@ -44,7 +47,7 @@ void vecenv_worker_copy_row(vecenv_worker *worker, uint32_t env, size_t leaf, vo
     enum { LEAST_WORTH_FUSING = 2048 };
     size_t leaves = worker->observation.leaf_count;
     size_t size = worker->observation.leaves[leaf].row_size;
-    if (size < LEAST_WORTH_FUSING || !worker->takes_notes) {
+    if (size < LEAST_WORTH_FUSING || !worker->keeps_journal) {
         memcpy(row, from, size);
         return;
     }
@@ -56,31 +59,31 @@ void vecenv_worker_copy_row(vecenv_worker *worker, uint32_t env, size_t leaf, vo
     digest_copy(row, from, size, &copied->lanes);
 }
 
-void notes_begin(vecenv_worker *worker)
+void step_records_begin(vecenv_worker *worker)
 {
     worker->began = clock_now();
-    if (worker->takes_notes) {
+    if (worker->keeps_journal) {
         worker->commands++;
         memset(worker->digests, 0, worker->unit_count * sizeof *worker->digests);
     }
 }
 
-void notes_time_resets(vecenv_worker *worker, const command *order)
+void step_records_time_resets(vecenv_worker *worker, const command *order)
 {
     double began = worker->resets_are_quick ? 0 : clock_now();
     size_t count = worker_reset(worker, order);
     worker->has_reset = true;
     if (!worker->resets_are_quick) {
         timed_resets spent = {clock_now() - began, count};
-        record_append(&worker->notes, 0, NOTE_RESETS,
+        record_append(&worker->step_records, 0, RECORD_RESETS,
                       (vecenv_bytes){(const uint8_t *)&spent, sizeof spent});
     }
 }
 
-void notes_digest_records(vecenv_worker *worker)
+void step_records_digest_records(vecenv_worker *worker)
 {
     vecenv_bytes in = buffer_bytes(&worker->reply);
-    for (record next; worker->takes_notes && record_take(&in, &next);) {
+    for (record next; worker->keeps_journal && record_take(&in, &next);) {
         uint32_t unit = unit_of(worker, next.env);
         unit_digest *own = &worker->digests[unit];
         if (next.part == VECENV_PART_OBJECTS) {
@@ -130,7 +133,7 @@ static void digest_row(vecenv_worker *worker, const command *order, uint32_t env
     }
 }
 
-void notes_digest_rows(vecenv_worker *worker, const command *order)
+void step_records_digest_rows(vecenv_worker *worker, const command *order)
 {
     if (worker->driver->is_block && !memchr(order->tasks, TASK_SKIP, worker->env_count) &&
         !memchr(order->tasks, TASK_REOPEN, worker->env_count)) {
@@ -160,34 +163,34 @@ static bool is_step_compared(const vecenv_worker *worker)
            worker->position % SPOT_CHECK_PERIOD == 0;
 }
 
-void notes_end(vecenv_worker *worker, const command *order)
+void step_records_end(vecenv_worker *worker, const command *order)
 {
     bool has_digests =
-        worker->takes_notes &&
+        worker->keeps_journal &&
         (order->kind == COMMAND_RESET || (order->kind == COMMAND_STEP && is_step_compared(worker)));
     if (has_digests) {
-        notes_digest_records(worker);
-        notes_digest_rows(worker, order);
+        step_records_digest_records(worker);
+        step_records_digest_rows(worker, order);
     }
     if (worker->follows_draws) {
         generators_note_draws(&worker->generators, 2 * (uint64_t)worker->env_count, &worker->draws);
     }
     if (worker->draws.size > 0 || worker->draws.failed) {
         require(!worker->draws.failed, EXIT_NO_RESOURCES);
-        record_append(&worker->notes, 0, NOTE_DRAWS, buffer_bytes(&worker->draws));
+        record_append(&worker->step_records, 0, RECORD_DRAWS, buffer_bytes(&worker->draws));
         buffer_clear(&worker->draws);
     }
     double seconds = clock_now() - worker->began;
-    size_t mark = record_begin(&worker->notes, 0, NOTE_OUTCOME);
-    buffer_append(&worker->notes, &seconds, sizeof seconds);
-    buffer_append(&worker->notes, worker->digests,
+    size_t mark = record_begin(&worker->step_records, 0, RECORD_OUTCOME);
+    buffer_append(&worker->step_records, &seconds, sizeof seconds);
+    buffer_append(&worker->step_records, worker->digests,
                   has_digests ? worker->unit_count * sizeof *worker->digests : 0);
-    record_end(&worker->notes, mark);
+    record_end(&worker->step_records, mark);
     if (worker->has_reset) {
         worker->resets_are_quick = worker->driver->is_block && seconds < least_worth_timing;
         worker->has_reset = false;
     }
-    if (worker->takes_notes) {
+    if (worker->keeps_journal) {
         standby_after_command(worker, seconds);
         worker->unsaved_work += seconds;
         checkpoints_after_command(worker, order->head.wants_checkpoints);

@@ -1,5 +1,5 @@
 /* The worker loop: one for Python envs and native envs alike. */
-#include "runtime/worker.h"
+#include "runtime/worker/worker.h"
 
 #include <endian.h>
 #include <limits.h>
@@ -26,7 +26,7 @@ static vecenv_worker *new_worker(uint32_t env_count)
     return worker;
 }
 
-vecenv_worker *vecenv_worker_attach(const vecenv_seat *seat)
+vecenv_worker *vecenv_worker_attach(const vecenv_worker_spec *seat)
 {
     static vecenv_worker *worker;
     worker = new_worker(seat->env_count);
@@ -38,7 +38,7 @@ vecenv_worker *vecenv_worker_attach(const vecenv_seat *seat)
     return is_attached ? worker : NULL;
 }
 
-vecenv_worker *vecenv_worker_alone(const vecenv_seat *seat)
+vecenv_worker *vecenv_worker_alone(const vecenv_worker_spec *seat)
 {
     static shared_channel unread;
     vecenv_worker *worker = new_worker(seat->env_count);
@@ -77,8 +77,8 @@ void vecenv_worker_enter(vecenv_worker *worker, uint32_t env)
         return;
     }
     uint64_t turn = env + (worker->phase == VECENV_PHASE_RESET ? worker->env_count : 0);
-    if (worker->past_draws) {
-        generators_repeat_draws(&worker->generators, turn, worker->past_draws);
+    if (worker->logged_draws) {
+        generators_repeat_draws(&worker->generators, turn, worker->logged_draws);
         generators_impose(&worker->generators);
     } else {
         generators_note_draws(&worker->generators, turn, &worker->draws);
@@ -137,9 +137,9 @@ static bool reply(vecenv_worker *worker, enum message_kind kind)
 {
     drop_open_part(worker);
     if (kind != REPLY_STEPPED) {
-        buffer_append(&worker->reply, worker->notes.data, worker->notes.size);
-        require(!worker->reply.failed && !worker->notes.failed, EXIT_NO_RESOURCES);
-        worker->notes.size = 0;
+        buffer_append(&worker->reply, worker->step_records.data, worker->step_records.size);
+        require(!worker->reply.failed && !worker->step_records.failed, EXIT_NO_RESOURCES);
+        worker->step_records.size = 0;
     }
     /* No deadline applies to a wait for the learner, which may be in no hurry. */
     worker_enter_phase(worker, VECENV_PHASE_IDLE);
@@ -151,7 +151,7 @@ static bool reply(vecenv_worker *worker, enum message_kind kind)
 void worker_begin_guard(vecenv_worker *worker)
 {
     worker_port *port = &worker->port;
-    if (!worker->guard.page && !worker->guard.error && port->hall && port->seat.restarts > 0) {
+    if (!worker->guard.page && !worker->guard.error && port->header && port->seat.restarts > 0) {
         port_share_with_forks(port, true);
         guard_begin(&worker->guard, &worker->inherited, port->channel, port->stack_file);
         port_share_with_forks(port, false);
@@ -191,7 +191,7 @@ void worker_build(vecenv_worker *worker, uint32_t entropy, vecenv_bytes descript
 
 static void map_slots(vecenv_worker *worker, size_t count)
 {
-    vecenv_seat *seat = &worker->port.seat;
+    vecenv_worker_spec *seat = &worker->port.seat;
     const space *observation = &worker->observation;
     mapping *map = &worker->port.slots;
     require(segment_map(seat->segment, channel_offset(seat->num_workers, seat->num_workers),
@@ -207,14 +207,14 @@ static void configure(vecenv_worker *worker, vecenv_bytes in)
     worker_enter_phase(worker, VECENV_PHASE_START);
     vecenv_bytes description = take_value(&in);
     worker->pool_envs = (uint32_t)take_typed(&in, VECENV_INTEGER).integer;
-    worker->takes_notes = take_typed(&in, VECENV_BOOLEAN).integer;
+    worker->keeps_journal = take_typed(&in, VECENV_BOOLEAN).integer;
     size_t slot_count = (size_t)take_typed(&in, VECENV_INTEGER).integer;
-    require(slot_count <= MOST_SLOTS, EXIT_CORRUPT);
-    replay_past(worker, description, in);
+    require(slot_count <= MAX_SLOTS, EXIT_CORRUPT);
+    replay_from_log(worker, description, in);
     if (!worker->has_error && !worker->port.slots.base) {
         map_slots(worker, slot_count);
     }
-    if (!worker->has_error && worker->takes_notes) {
+    if (!worker->has_error && worker->keeps_journal) {
         checkpoints_begin(worker);
     }
 }
@@ -227,7 +227,7 @@ command worker_read_command(vecenv_worker *worker, const journal_entry *entry)
                     .tasks = entry->tasks.data,
                     .name = read_name(&in)};
     require(self.name && worker->actions && entry->tasks.size == worker->env_count &&
-                self.head.slot < MOST_SLOTS && self.head.action_count <= worker->action_capacity,
+                self.head.slot < MAX_SLOTS && self.head.action_count <= worker->action_capacity,
             EXIT_CORRUPT);
     self.out = &worker->slots[self.head.slot];
     self.options = take_value(&in);
@@ -347,7 +347,7 @@ bool worker_step(vecenv_worker *worker, const command *order)
         worker->driver->step(worker->driver->self, &work);
         drop_open_part(worker);
         /* In a replay, one env's error is no reason to spoil its siblings. */
-        if (work.keep_final && (!worker->has_error || worker->past_draws)) {
+        if (work.keep_final && (!worker->has_error || worker->logged_draws)) {
             return activate_finished(worker, order);
         }
     }
@@ -394,12 +394,12 @@ static enum message_kind move_envs(vecenv_worker *worker, const command *order)
         return REPLY_RETIRING;
     }
     if (has_resets && order->head.reset_finished && !worker->has_error) {
-        notes_digest_records(worker);
+        step_records_digest_records(worker);
         has_resets = reply(worker, REPLY_STEPPED);
     }
     if (has_resets) {
         checkpoints_before_resets(worker, order);
-        notes_time_resets(worker, order);
+        step_records_time_resets(worker, order);
     }
     end_if_broken_by_restore(worker);
     return REPLY_DONE;
@@ -412,14 +412,14 @@ static enum message_kind obey(vecenv_worker *worker, enum message_kind kind, vec
     require(entry_of_command(kind, body, worker->env_count, &entry), EXIT_CORRUPT);
     command order = worker_read_command(worker, &entry);
     enum message_kind answer = REPLY_DONE;
-    notes_begin(worker);
+    step_records_begin(worker);
     standby_before_command(worker, &entry);
     if (kind == COMMAND_CALL || kind == COMMAND_SET_ATTR) {
         worker_call(worker, &order);
     } else {
         answer = move_envs(worker, &order);
     }
-    notes_end(worker, &order);
+    step_records_end(worker, &order);
     worker->position++;
     standby_note_offsets(worker);
     return answer;
@@ -429,7 +429,7 @@ static void greet(vecenv_worker *worker, enum origin_kind kind)
 {
     origin own = {kind, worker->position};
     if (worker->port.seat.has_standbys && worker->port.seat.restarts > 0) {
-        record_append(&worker->notes, 0, NOTE_ORIGIN,
+        record_append(&worker->step_records, 0, RECORD_ORIGIN,
                       (vecenv_bytes){(const uint8_t *)&own, sizeof own});
     }
     worker_enter_phase(worker, VECENV_PHASE_IDLE);
@@ -467,7 +467,7 @@ static bool serve(vecenv_worker *worker)
 
 int vecenv_worker_run(vecenv_worker *worker, const vecenv_driver *driver)
 {
-    const vecenv_seat *seat = &worker->port.seat;
+    const vecenv_worker_spec *seat = &worker->port.seat;
     worker_adopt_driver(worker, driver);
     if (!seat->builds_late) {
         run_factories(worker, 0);

@@ -1,23 +1,23 @@
 /* A worker. worker_port.c moves its messages, worker.c acts on them, notes.c says what the journal
  * needs to know, standby.c keeps a paused copy of it, and replay.c repeats a predecessor's past. */
-#ifndef RUNTIME_WORKER_H
-#define RUNTIME_WORKER_H
+#ifndef RUNTIME_WORKER_WORKER_H
+#define RUNTIME_WORKER_WORKER_H
 
 #include <unistd.h>
 
 #include "ipc/stream.h"
-#include "runtime/digest.h"
-#include "runtime/generators.h"
-#include "runtime/guard.h"
-#include "runtime/homing.h"
-#include "runtime/past.h"
-#include "runtime/shared.h"
-#include "runtime/space.h"
-#include "runtime/standby.h"
+#include "runtime/protocol/digest.h"
+#include "runtime/protocol/replay_log.h"
+#include "runtime/protocol/segment_layout.h"
+#include "runtime/protocol/space.h"
+#include "runtime/worker/affinity.h"
+#include "runtime/worker/generators.h"
+#include "runtime/worker/guard/guard.h"
+#include "runtime/worker/standby.h"
 
 typedef struct worker_port {
-    vecenv_seat seat;
-    shared_hall *hall;
+    vecenv_worker_spec seat;
+    segment_header *header;
     shared_channel *channel;
     mapping slots;
     stream stream;
@@ -67,7 +67,7 @@ struct vecenv_worker {
     uint64_t steps;
 
     space observation;
-    slot slots[MOST_SLOTS];
+    slot slots[MAX_SLOTS];
     size_t action_capacity;
 
     /* One of each for every env */
@@ -83,13 +83,13 @@ struct vecenv_worker {
     ssize_t open_part;
     bool has_error;
 
-    bool takes_notes;
+    bool keeps_journal;
     uint32_t unit_count;
     worker_unit *units;
     unit_digest *digests;
     copied_row *copied_rows; /* for each env and leaf; NULL until there is one */
     uint64_t commands;
-    vecenv_buffer notes;
+    vecenv_buffer step_records;
     double began;   /* this command */
     bool has_reset; /* in it */
     bool resets_are_quick;
@@ -97,7 +97,7 @@ struct vecenv_worker {
     generators generators;
     bool follows_draws;
     vecenv_buffer draws;
-    vecenv_bytes *past_draws; /* while it replays a command */
+    vecenv_bytes *logged_draws; /* while it replays a command */
     memory_trail memory;
 
     uint64_t position;
@@ -183,16 +183,17 @@ void worker_call(vecenv_worker *worker, const command *order);
 
 /* notes.c */
 
-void notes_begin(vecenv_worker *worker);
+void step_records_begin(vecenv_worker *worker);
 
 /* Calls worker_reset. */
-void notes_time_resets(vecenv_worker *worker, const command *order);
+void step_records_time_resets(vecenv_worker *worker, const command *order);
 
 /* The first is for each reply's records, and the second for the slot once the command is over. */
-void notes_digest_records(vecenv_worker *worker);
-void notes_digest_rows(vecenv_worker *worker, const command *order);
-void notes_end(vecenv_worker *worker, const command *order);
-void notes_add_names(vecenv_worker *worker, enum note_kind kind, const name_list *names);
+void step_records_digest_records(vecenv_worker *worker);
+void step_records_digest_rows(vecenv_worker *worker, const command *order);
+void step_records_end(vecenv_worker *worker, const command *order);
+void step_records_add_names(vecenv_worker *worker, enum step_record_kind kind,
+                            const name_list *names);
 
 /* checkpoints.c */
 
@@ -206,12 +207,12 @@ bool checkpoints_retire(vecenv_worker *worker, bool has_resets);
 /* replay.c */
 
 /* Builds the envs if need be, and brings them to the end of the past. */
-void replay_past(vecenv_worker *worker, vecenv_bytes description, vecenv_bytes past);
+void replay_from_log(vecenv_worker *worker, vecenv_bytes description, vecenv_bytes replay_log);
 
 /* worker_port.c */
 
 /* Maps the channel and starts the heartbeat. */
-bool port_attach(worker_port *port, const vecenv_seat *seat);
+bool port_attach(worker_port *port, const vecenv_worker_spec *seat);
 
 /* In a standby that has become the worker. */
 bool port_resume(worker_port *port, uint32_t restarts);

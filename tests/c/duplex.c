@@ -75,16 +75,16 @@ static int take_turns(duplex *shared, int side)
 {
     for (int turn = side; turn < 2 * MESSAGES; turn += 2) {
         while (atomic_load(&shared->turn) != turn) {
-            uint32_t ticket = bell_ticket(&shared->bell);
+            uint32_t ticket = eventcount_prepare(&shared->eventcount);
             atomic_fetch_or(&shared->asleep, 1 << side);
             if (atomic_load(&shared->turn) != turn) {
-                bell_wait(&shared->bell, ticket, 1U << side, 0);
+                eventcount_wait(&shared->eventcount, ticket, 1U << side, 0);
             }
             atomic_fetch_and(&shared->asleep, ~(1 << side));
         }
         atomic_store(&shared->turn, turn + 1);
         if (atomic_load(&shared->asleep) & 1 << !side) {
-            bell_ring(&shared->bell, 1U << !side);
+            eventcount_notify(&shared->eventcount, 1U << !side);
         }
     }
     return atomic_load(&shared->turn);

@@ -11,7 +11,7 @@ enum { CAPACITY = 256, MESSAGES = 3000, LARGEST = 40 * CAPACITY };
 typedef struct duplex {
     ring_shared positions[2];
     uint8_t data[2][CAPACITY];
-    bell bell;
+    eventcount eventcount;
     _Atomic int asleep;
     _Atomic int turn;
 } duplex;

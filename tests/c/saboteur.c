@@ -11,7 +11,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "runtime/resources.h"
+#include "runtime/os/resources.h"
 
 /* The linker and the compiler choose these names. */
 /* NOLINTBEGIN(bugprone-reserved-identifier) */

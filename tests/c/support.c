@@ -10,8 +10,8 @@
 #include <sys/prctl.h>
 #include <sys/resource.h>
 
-#include "runtime/children.h"
-#include "runtime/pool.h"
+#include "runtime/learner/pool.h"
+#include "runtime/os/proc.h"
 
 const char *built(const char *name)
 {
@@ -127,8 +127,8 @@ int count_rows(const char *path)
 
 pid_t pid_of(vecenv_pool *pool, uint32_t env)
 {
-    int32_t pids[MOST_ENVS];
-    cr_assert(vecenv_num_envs(pool) <= MOST_ENVS);
+    int32_t pids[MAX_ENVS];
+    cr_assert(vecenv_num_envs(pool) <= MAX_ENVS);
     vecenv_worker_pids(pool, pids);
     cr_assert(pids[env] > 0);
     return pids[env];
@@ -205,7 +205,7 @@ vecenv_status submit_and_wait(vecenv_pool *pool, vecenv_request request)
     return status == VECENV_OK ? vecenv_wait(pool, VECENV_FOREVER) : status;
 }
 
-static const int64_t actions[MOST_ENVS] = {0, 1, 0, 1, 0, 1, 0, 1};
+static const int64_t actions[MAX_ENVS] = {0, 1, 0, 1, 0, 1, 0, 1};
 
 vecenv_status submit_step(vecenv_pool *pool)
 {
@@ -369,7 +369,7 @@ vecenv_status model_async_reset(model *self, int64_t seed)
 vecenv_status model_recv_and_send(model *self)
 {
     const vecenv_result *result = vecenv_get_result(self->pool);
-    int64_t chosen[MOST_ENVS];
+    int64_t chosen[MAX_ENVS];
     vecenv_status status = vecenv_recv(self->pool, VECENV_FOREVER);
     for (uint32_t row = 0; status == VECENV_OK && row < result->count; row++) {
         uint32_t env = result->env_ids[row];

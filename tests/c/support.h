@@ -11,7 +11,7 @@
 #include "ipc/buffer.h"
 #include "ipc/clock.h"
 
-enum { MOST_ENVS = 8, TIME_LIMIT = 120 };
+enum { MAX_ENVS = 8, TIME_LIMIT = 120 };
 
 #define EXPECT_STATUS(pool, call, wanted)                                                          \
     do {                                                                                           \
@@ -80,7 +80,7 @@ typedef struct model {
         bool is_lost;
         bool is_resetting;
         int turns; /* in which a recv returned it */
-    } envs[MOST_ENVS];
+    } envs[MAX_ENVS];
     int truncations;
     int finished;
 } model;

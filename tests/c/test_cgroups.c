@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-#include "runtime/cores.h"
-#include "runtime/memory.h"
+#include "runtime/os/cores.h"
+#include "runtime/os/memory.h"
 #include "tests/c/support.h"
 
 TestSuite(cgroups, .timeout = TIME_LIMIT);

@@ -1,6 +1,6 @@
 /* Delivery, against the double of CUDA in tests/gpu. */
+#include "runtime/learner/embed.h"
 #include <dlfcn.h>
-#include <vecenv/embed_device.h>
 
 #include "tests/c/saboteur.h"
 #include "tests/c/support.h"
@@ -78,9 +78,9 @@ static vecenv_status live(vecenv_pool *pool)
 static void expect_nothing_left(void)
 {
     /* Opening a feed frees the batches that outlived theirs. */
-    vecenv_feed *feed;
-    cr_assert_eq(vecenv_feed_open(1, NULL, 0, 1, 1, &feed), VECENV_OK);
-    vecenv_feed_close(feed);
+    vecenv_device_pool *device_pool;
+    cr_assert_eq(vecenv_device_pool_open(1, NULL, 0, 1, 1, &device_pool), VECENV_OK);
+    vecenv_device_pool_close(device_pool);
     cr_assert_str_eq(DOUBLE(double_violation)(), "");
     cr_assert_eq(DOUBLE(double_live_objects)(), 0);
     cr_assert_eq(DOUBLE(double_contexts)(), 1 << 1);

@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <sys/ptrace.h>
 
-#include "runtime/children.h"
+#include "runtime/os/proc.h"
 #include "tests/c/support.h"
 
 TestSuite(faults, .timeout = TIME_LIMIT);

@@ -2,7 +2,7 @@
 
 TestSuite(first_ready, .timeout = TIME_LIMIT);
 
-static const int64_t zeros[MOST_ENVS];
+static const int64_t zeros[MAX_ENVS];
 
 static model start(vecenv_config config, uint32_t batch_size)
 {

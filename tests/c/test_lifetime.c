@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <sys/resource.h>
 
-#include "runtime/pool.h"
+#include "runtime/learner/pool.h"
 #include "tests/c/support.h"
 
 TestSuite(lifetime, .timeout = TIME_LIMIT);

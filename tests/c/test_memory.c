@@ -1,7 +1,7 @@
 /* memory_limit and stalls. Real OOM kills are in tests/oom. */
 #include <stdio.h>
 
-#include "runtime/children.h"
+#include "runtime/os/proc.h"
 #include "tests/c/support.h"
 
 TestSuite(memory, .timeout = TIME_LIMIT);

@@ -1,7 +1,7 @@
 /* A replacement is brought to its predecessor's state, or says why it was not. */
 #include <stdio.h>
 
-#include "runtime/digest.h"
+#include "runtime/protocol/digest.h"
 #include "tests/c/support.h"
 
 TestSuite(replay, .timeout = TIME_LIMIT);

@@ -2,7 +2,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "runtime/pool.h"
+#include "runtime/learner/pool.h"
 #include "tests/c/support.h"
 
 TestSuite(requests, .timeout = TIME_LIMIT);

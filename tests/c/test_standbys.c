@@ -1,8 +1,8 @@
 /* Where a replacement comes from, and what its fault says of that. */
 #include <stdio.h>
 
-#include "runtime/children.h"
-#include "runtime/pool.h"
+#include "runtime/learner/pool.h"
+#include "runtime/os/proc.h"
 #include "tests/c/support.h"
 
 TestSuite(standbys, .timeout = TIME_LIMIT, .fini = remove_scratch);

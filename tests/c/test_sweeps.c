@@ -19,12 +19,12 @@ typedef struct trial {
     bool writes_log;
 } trial;
 
-typedef struct tally {
+typedef struct counters {
     int points;
     int survived;    /* runs that went on to their end through an extra fault */
     int in_replays;  /* faults */
     int in_standbys; /* kills */
-} tally;
+} counters;
 
 typedef struct outcome {
     uint64_t faults;
@@ -111,13 +111,13 @@ static vecenv_config config_of(const trial *self)
     return config;
 }
 
-static tally sweep(trial self)
+static counters sweep(trial self)
 {
     sabotage *plan = sabotage_share();
     plan->denies_standbys = self.lacks_standbys;
     vecenv_config config = config_of(&self);
     int stride = stride_of(&self);
-    for (tally count = {0};; count.points += stride) {
+    for (counters count = {0};; count.points += stride) {
         int descriptors = begin_leak_check();
         long allocations = sabotage_live_allocations();
         plan->countdown = count.points + 1;
@@ -151,7 +151,7 @@ static tally sweep(trial self)
 static void expect_kills_survived(trial self)
 {
     self.kind = SABOTAGE_KILL_WORKER;
-    tally count = sweep(self);
+    counters count = sweep(self);
     cr_assert_gt(count.survived, 300, "%d of %d", count.survived, count.points);
     if (self.has_restart && !self.lacks_replay) {
         cr_assert_gt(count.in_replays, 50, "%d of %d", count.in_replays, count.points);
@@ -202,10 +202,10 @@ Test(sweeps, a_worker_may_die_anywhere_in_first_ready_stepping)
 Test(sweeps, any_allocation_map_or_spawn_may_fail_in_the_learner)
 {
     for (uint32_t batch_size = 0; batch_size < 2; batch_size++) {
-        tally count = sweep((trial){.kind = SABOTAGE_LEARNER_RESOURCES,
-                                    .autoreset = VECENV_AUTORESET_SAME_STEP,
-                                    .batch_size = batch_size,
-                                    .has_restart = true});
+        counters count = sweep((trial){.kind = SABOTAGE_LEARNER_RESOURCES,
+                                       .autoreset = VECENV_AUTORESET_SAME_STEP,
+                                       .batch_size = batch_size,
+                                       .has_restart = true});
         cr_assert_gt(count.points, 30);
     }
 }
@@ -213,10 +213,10 @@ Test(sweeps, any_allocation_map_or_spawn_may_fail_in_the_learner)
 Test(sweeps, any_allocation_map_or_fork_may_fail_in_the_supervisor_or_a_worker)
 {
     for (int lacks_standbys = 0; lacks_standbys < 2; lacks_standbys++) {
-        tally count = sweep((trial){.kind = SABOTAGE_PROGRAM_RESOURCES,
-                                    .autoreset = VECENV_AUTORESET_SAME_STEP,
-                                    .has_restart = true,
-                                    .lacks_standbys = lacks_standbys});
+        counters count = sweep((trial){.kind = SABOTAGE_PROGRAM_RESOURCES,
+                                       .autoreset = VECENV_AUTORESET_SAME_STEP,
+                                       .has_restart = true,
+                                       .lacks_standbys = lacks_standbys});
         /* A standby has most of its memory already. */
         cr_assert_gt(count.survived, lacks_standbys ? 20 : 10, "%d of %d", count.survived,
                      count.points);

@@ -1,14 +1,14 @@
 /* What the server makes of a client's bytes, before any worker sees them. */
 #include <sodium.h>
 
-#include "net/vetting.h"
+#include "net/server/validation.h"
 #include "tests/c/support.h"
 
 TestSuite(wire, .timeout = TIME_LIMIT);
 
 static const char *refusal_of(vecenv_bytes header, size_t frames, uint64_t longest)
 {
-    static vecenv_bytes all[MOST_FRAMES + 1];
+    static vecenv_bytes all[MAX_FRAMES + 1];
     all[0] = header;
     const char *code = message_read(&(message){0}, all, frames, longest, &(text){0});
     return code ? code : "";
@@ -19,8 +19,8 @@ Test(wire, a_header_is_taken_whole_or_not_at_all)
     vecenv_buffer out = {0};
     map_envelope(map_begin(&out), "ping", (const uint8_t *)"sixteen bytes...");
     vecenv_bytes whole = buffer_bytes(&out);
-    cr_assert_str_eq(refusal_of(whole, MOST_FRAMES, whole.size), "");
-    cr_assert_str_eq(refusal_of(whole, MOST_FRAMES + 1, whole.size), "too_large");
+    cr_assert_str_eq(refusal_of(whole, MAX_FRAMES, whole.size), "");
+    cr_assert_str_eq(refusal_of(whole, MAX_FRAMES + 1, whole.size), "too_large");
     cr_assert_str_eq(refusal_of(whole, 1, whole.size - 1), "too_large");
     for (size_t size = 0; size < whole.size; size++) {
         cr_assert_str_eq(refusal_of((vecenv_bytes){whole.data, size}, 1, 99), "malformed");
@@ -45,7 +45,7 @@ Test(wire, nesting_has_its_stated_limit)
     }
 }
 
-static vetting vet_set_attr(const char *name, vecenv_type type)
+static validity validate_set_attr(const char *name, vecenv_type type)
 {
     static const char *const allowed = "reward";
     const permits names = {.sets = {.data = (uint8_t *)&allowed, .size = sizeof(const char *)}};
@@ -60,7 +60,8 @@ static vetting vet_set_attr(const char *name, vecenv_type type)
     vecenv_bytes in = buffer_bytes(&encoded);
     cr_assert(fields_take(&in, &item));
     vecenv_buffer out = {0};
-    vetting verdict = vet_command(&own, COMMAND_SET_ATTR, &item, &(message){0}, &out, &(text){0});
+    validity verdict =
+        validate_command(&own, COMMAND_SET_ATTR, &item, &(message){0}, &out, &(text){0});
     vecenv_buffer_free(&out);
     vecenv_buffer_free(&encoded);
     return verdict;
@@ -68,9 +69,9 @@ static vetting vet_set_attr(const char *name, vecenv_type type)
 
 Test(wire, a_command_needs_an_allowed_name_and_no_pickle)
 {
-    cr_assert_eq(vet_set_attr("reward", VECENV_BINARY), VETTED);
-    cr_assert_eq(vet_set_attr("rewards", VECENV_BINARY), VETTED_FORBIDDEN);
-    cr_assert_eq(vet_set_attr("reward", VECENV_OPAQUE), VETTED_MALFORMED);
+    cr_assert_eq(validate_set_attr("reward", VECENV_BINARY), VALID);
+    cr_assert_eq(validate_set_attr("rewards", VECENV_BINARY), INVALID_FORBIDDEN);
+    cr_assert_eq(validate_set_attr("reward", VECENV_OPAQUE), INVALID_MALFORMED);
 }
 
 static bool opens(seal with, seal_purpose purpose, vecenv_value sealed)

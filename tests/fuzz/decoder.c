@@ -3,7 +3,7 @@
 #include <sodium.h>
 #include <stdlib.h>
 
-#include "net/vetting.h"
+#include "net/server/validation.h"
 #include "tests/fuzz/notes.h"
 
 enum { MOST = 8, ENVS = 2 };
@@ -36,22 +36,23 @@ static void read_as_server(fields *item, message *given)
                        .seal = &(seal){0}};
     size_t op = field_choice(item, "op", command_names, COMMAND_SET_ATTR + 1);
     vecenv_buffer out = {0};
-    vecenv_bytes past;
+    vecenv_bytes replay_log;
     text problem = {0};
-    if (op == COMMAND_CONFIGURE && message_take_frame(given, &past)) {
-        if (vet_past(&own, past, &out, &problem) == VETTED &&
+    if (op == COMMAND_CONFIGURE && message_take_frame(given, &replay_log)) {
+        if (validate_replay_log(&own, replay_log, &out, &problem) == VALID &&
             !is_plain_value(buffer_bytes(&out), DEEPEST_PLAIN)) {
             abort();
         }
     } else if (op > COMMAND_CONFIGURE && op <= COMMAND_SET_ATTR &&
-               vet_command(&own, (enum message_kind)op, item, given, &out, &problem) == VETTED) {
+               validate_command(&own, (enum message_kind)op, item, given, &out, &problem) ==
+                   VALID) {
         check_command((enum message_kind)op, buffer_bytes(&out));
     }
     vecenv_buffer_free(&out);
 }
 
 /* Lets through more than a gateway does: any env, and any kind. */
-static void read_notes(fields *event)
+static void read_step_records(fields *event)
 {
     vecenv_buffer records = {0};
     vecenv_bytes in;
@@ -73,7 +74,7 @@ static void read_notes(fields *event)
 static void read_as_client(fields *event)
 {
     space observation = {0};
-    read_notes(event);
+    read_step_records(event);
     notice_read(event, &(notice){0}, &(vecenv_bytes){0});
     if (space_parse(&observation, field_value(event, "description"), "observation_space") ==
         VECENV_OK) {

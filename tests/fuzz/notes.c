@@ -1,7 +1,7 @@
 /* The learner's reading of a reply's notes, which a gateway passes on as the server sent them. */
 #include "tests/fuzz/notes.h"
 
-#include "runtime/link.c" /* NOLINT(bugprone-suspicious-include): its checks are static */
+#include "runtime/learner/transport/link.c" /* NOLINT(bugprone-suspicious-include): its checks are static */
 
 void read_as_learner(vecenv_buffer records, uint32_t env_count, bool is_native)
 {
@@ -11,7 +11,7 @@ void read_as_learner(vecenv_buffer records, uint32_t env_count, bool is_native)
     link_reply answer;
     pool.is_native = is_native;
     if (journal_open(&pool, &link) && read_reply(&link, &answer)) {
-        journal_take_notes(&link.journal, answer.notes);
+        journal_take_notes(&link.journal, answer.step_records);
     }
     journal_free(&link.journal);
 }

@@ -8,7 +8,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
-#include "runtime/cuda_abi.h"
+#include "runtime/cuda/abi.h"
 
 #define SAME_FUNCTION(result, name, ...)                                                           \
     _Static_assert(__builtin_types_compatible_p(__typeof__(name), result(__VA_ARGS__)), #name);
@@ -40,8 +40,8 @@ SAME(101, CUDA_ERROR_INVALID_DEVICE)
 #endif
 
 #ifdef WITH_DLPACK
+#include "runtime/cuda/embed.h"
 #include <dlpack.h>
-#include <vecenv/embed_device.h>
 
 #define SAME_FIELD(ours, our_field, theirs, their_field)                                           \
     SAME(offsetof(ours, our_field), offsetof(theirs, their_field))                                 \

@@ -6,7 +6,7 @@
 #ifndef TESTS_GPU_DOUBLE_H
 #define TESTS_GPU_DOUBLE_H
 
-#include "runtime/cuda_abi.h"
+#include "runtime/cuda/abi.h"
 
 #define DOUBLE_DECLARE(result, name, ...) result name(__VA_ARGS__);
 CUDA_RUNTIME_FUNCTIONS(DOUBLE_DECLARE)

@@ -26,11 +26,11 @@ from cuda_double import (  # noqa: E402, F401
 )
 from support import ZEROS, assert_identical  # noqa: E402
 from test_device import DTYPES, Sampler  # noqa: E402
-from vecenv._dlpack import DeviceArray  # noqa: E402
+from vecenv._learner.dlpack import DeviceArray  # noqa: E402
 
 # First, or torch's own runtime would be the one that is chosen.
 cuda_double.load()
-vecenv._bridge.gpu_start((0, b""))
+vecenv._common.bridge.gpu_start((0, b""))
 
 import jax  # noqa: E402
 import torch  # noqa: E402
@@ -129,7 +129,7 @@ def test_actions_straight_from_a_policy():
 def test_torchs_out_of_memory_error_names_the_gpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5")
     error = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
-    vecenv._environment.name_the_gpu(error)
+    vecenv._common.environment.name_the_gpu(error)
     assert "CUDA_VISIBLE_DEVICES=5" in str(error)
 
 

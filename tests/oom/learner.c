@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 #include <vecenv/vecenv.h>
 
-enum { MOST_ENVS = 16, LINE_SIZE = 1024 };
+enum { MAX_ENVS = 16, LINE_SIZE = 1024 };
 
 typedef struct learner {
     vecenv_pool *pool;
@@ -95,7 +95,7 @@ static vecenv_status open_pool(learner *self, char *words)
     config.num_envs = config.num_workers = (uint32_t)next_number(&words);
     config.memory_check = next_number(&words) != 0;
     config.on_event = tell_event;
-    if (config.num_envs > MOST_ENVS) {
+    if (config.num_envs > MAX_ENVS) {
         abort();
     }
     vecenv_buffer options = encode_options(words);
@@ -107,9 +107,9 @@ static vecenv_status open_pool(learner *self, char *words)
 
 static vecenv_status step(learner *self, FILE *answer)
 {
-    int64_t actions[MOST_ENVS];
+    int64_t actions[MAX_ENVS];
     self->steps++;
-    for (size_t env = 0; env < MOST_ENVS; env++) {
+    for (size_t env = 0; env < MAX_ENVS; env++) {
         actions[env] = self->steps % 2;
     }
     vecenv_status status = vecenv_step(self->pool, actions);
@@ -126,7 +126,7 @@ static vecenv_status step(learner *self, FILE *answer)
 
 static void list_pids(learner *self, FILE *answer)
 {
-    int32_t pids[MOST_ENVS];
+    int32_t pids[MAX_ENVS];
     vecenv_worker_pids(self->pool, pids);
     for (uint32_t env = 0; env < vecenv_num_envs(self->pool); env++) {
         fprintf(answer, " %d", pids[env]);

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from support import ROOT
-from vecenv import _bridge
+from vecenv._common import bridge
 
 FOLDER = ROOT / "build/release/double"
 TO_DEVICE, TO_HOST = 1, 2
@@ -48,7 +48,7 @@ def cuda_fixture():
     cuda.double_forget()
     gc.collect()
     # Frees the batches that outlived an earlier test's pool.
-    _bridge.feed_open((_bridge.gpu_start((0, b"")), [], 1))
+    bridge.feed_open((bridge.gpu_start((0, b"")), [], 1))
     cuda.double_forget()
     yield cuda
     assert cuda.double_violation() == b""

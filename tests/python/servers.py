@@ -10,14 +10,14 @@ from pathlib import Path
 import cloudpickle
 
 from support import wait_until
-from vecenv import _server_program
+from vecenv._learner import server_program
 
 NATIVE = "native/CartPole-v1"
 
 
 def run_server(*flags):
     """For a command line that ends by itself."""
-    command = [*_server_program.command(), *map(str, flags)]
+    command = [*server_program.command(), *map(str, flags)]
     return subprocess.run(command, capture_output=True, text=True, timeout=60)
 
 
@@ -30,7 +30,7 @@ def as_served(factories):
 
 class Server:
     def __init__(self, env, *flags, bind="tcp://127.0.0.1:*", launcher=()):
-        self._command = [*launcher, *_server_program.command(), "--env", env, "--no-trial"]
+        self._command = [*launcher, *server_program.command(), "--env", env, "--no-trial"]
         self._command += map(str, flags)
         self.endpoint = bind
         self.start()

@@ -16,9 +16,9 @@ from gymnasium.envs.classic_control import CartPoleEnv
 
 from checkpointed import is_plain_for_the_bridge
 from support import assert_identical, run_script
-from vecenv._builtin_envs import CLASSES
-from vecenv._checkpoint import Checkpoints
-from vecenv._dialects import StableBaselinesEnv
+from vecenv._worker.api_adapters import StableBaselinesEnv
+from vecenv._worker.checkpoint.builtin_envs import CLASSES
+from vecenv._worker.checkpoint.checkpoints import Checkpoints
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -221,7 +221,7 @@ def test_a_factory_that_builds_another_env_the_second_time_is_found_out(make_env
 def test_checking_imports_no_simulator():
     script = """
         import sys, gymnasium
-        from vecenv._checkpoint import Checkpoints
+        from vecenv._worker.checkpoint.checkpoints import Checkpoints
         own = Checkpoints(gymnasium.make("CartPole-v1"), pickles=True)
         print(own.save()[1], {"mujoco", "ale_py", "jax"} & set(sys.modules))
     """

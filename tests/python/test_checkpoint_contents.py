@@ -22,10 +22,10 @@ import pytest
 
 from checkpointed import Card, Color, Handle, Holder, assigning, is_plain_for_the_bridge
 from support import assert_identical
-from vecenv import _data_form
-from vecenv._checkpoint import Checkpoints
-from vecenv._dialects import EvaluatedOldGymEnv
-from vecenv._host import _replay_choice
+from vecenv._worker.api_adapters import EvaluatedOldGymEnv
+from vecenv._worker.checkpoint import data_form
+from vecenv._worker.checkpoint.checkpoints import Checkpoints
+from vecenv._worker.host import _replay_choice
 
 
 def restored(make_env, change, only_wrappers=False, may_warm_up=True):
@@ -333,7 +333,7 @@ def test_a_growing_list_is_given_up_at_once_until_it_shrinks(first):
     env.transitions = [] if first is None else env.transitions
     env.transitions += [(np.zeros(64), 1.0) for _ in range(10_000)]
     assert len(checkpoints.save()[0][2]) == 1
-    with mock.patch.object(_data_form.Writer, "_write_array") as write_array:
+    with mock.patch.object(data_form.Writer, "_write_array") as write_array:
         for _ in range(3):
             env.transitions.append((np.zeros(64), 1.0))
             assert len(checkpoints.save()[0][2]) == 1

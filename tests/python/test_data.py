@@ -9,7 +9,7 @@ import pytest
 from gymnasium import spaces
 
 from support import ZEROS, Counter, Fixed, assert_identical
-from vecenv import _pickling
+from vecenv._common import pickling
 
 GRID = spaces.Box(0, 255, (2, 3), np.uint8)
 
@@ -262,7 +262,7 @@ def test_fixed_spaces_and_numeric_infos_need_no_pickle_and_no_python_per_env(mak
     info = {"x": 1.5, "y": {"z": np.float32(1), "won": np.True_}, "v": np.ones(3)}
 
     def forbid_pickles():
-        _pickling.pickle = _pickling._Pickler = None
+        pickling.pickle = pickling._Pickler = None
 
     def factory():
         env = Fixed(space, space.sample(), info, space)
@@ -276,7 +276,7 @@ def test_fixed_spaces_and_numeric_infos_need_no_pickle_and_no_python_per_env(mak
         sys.setprofile(lambda frame, *_: files.append(frame.f_code.co_filename))
         infos = envs.step(actions)[4]
         sys.setprofile(None)
-        assert infos["y"]["z"].sum() == num_envs and _pickling.__file__ not in files
+        assert infos["y"]["z"].sum() == num_envs and pickling.__file__ not in files
         # How often the pool waits depends on timing.
         return sum(not file.endswith("_pool.py") for file in files)
 

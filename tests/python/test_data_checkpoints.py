@@ -21,8 +21,9 @@ from gymnasium import spaces
 
 from checkpointed import Card, Color, Handle, Holder, assigning
 from support import Counter, assert_identical
-from vecenv import _data_form, _pickling
-from vecenv._checkpoint import Checkpoints
+from vecenv._common import pickling
+from vecenv._worker.checkpoint import data_form
+from vecenv._worker.checkpoint.checkpoints import Checkpoints
 
 Point = collections.namedtuple("Point", "x y")
 Walls = enum.Flag("Walls", "LEFT RIGHT TOP")
@@ -46,7 +47,7 @@ def without_pickle():
     """Whatever pickles or unpickles in Python fails. So does the bridge, if it needs a pickle."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(pickle, loads=None, dumps=None))
-        stack.enter_context(mock.patch.object(_pickling, "_dumps", None))
+        stack.enter_context(mock.patch.object(pickling, "_dumps", None))
         yield
 
 
@@ -119,7 +120,7 @@ def test_layouts_and_views(carried):
 
 def test_generators_that_are_new_and_that_have_moved(carried):
     def generators():
-        bits = [np.random.Generator(kind(1)) for kind in _data_form._BITS]
+        bits = [np.random.Generator(kind(1)) for kind in data_form._BITS]
         return [*bits, np.random.RandomState(1), random.Random(1)]
 
     def draw(own):
@@ -204,7 +205,7 @@ def test_hooks(carried, monkeypatch):
 
     state = {"cards": [Card(2**70)], "deep": nested(34), "window": np.frombuffer(b"ab", "u1")}
     assert_identical(carry(state), state)
-    monkeypatch.setattr(_data_form, "_MOST_TUPLES", 100)
+    monkeypatch.setattr(data_form, "_MAX_TUPLES", 100)
     for state in (print, nested(50), [[] for _ in range(100)]):
         with pytest.raises(TypeError, match=r"`vecenv_save` returned cannot be saved as data"):
             carry(state)

@@ -16,8 +16,9 @@ import pytest
 
 import vecenv
 from support import is_gone, wait_until
-from vecenv._doctor import _command, _examination, _leaks
-from vecenv._doctor._sizing import Footprint, Search, Trial
+from vecenv._cli.doctor import command, examination
+from vecenv._cli.doctor import leaks as _leaks
+from vecenv._cli.doctor.sizing import Footprint, Search, Trial
 
 MIB = 1 << 20
 COMPARISONS = ("determinism", "packing", "replay")
@@ -30,7 +31,7 @@ def examine(capfd, closing, monkeypatch):
 
     def examine(env, *flags, code=0):
         name = env if "-v" in env else f"patients:{env}"
-        assert _command.main([name, "--json", "--seconds", "0.5", *flags]) == code
+        assert command.main([name, "--json", "--seconds", "0.5", *flags]) == code
         return json.loads(capfd.readouterr().out)
 
     return examine
@@ -71,8 +72,8 @@ def test_a_clean_env_passes(examine, env):
 
 
 def test_a_longer_look_finds_no_leak_and_times_pools(examine, monkeypatch):
-    monkeypatch.setattr(_examination, "_COSTS_SHARE", 3)
-    monkeypatch.setattr(_examination, "_SIZING_SHARE", 100)
+    monkeypatch.setattr(examination, "_COSTS_SHARE", 3)
+    monkeypatch.setattr(examination, "_SIZING_SHARE", 100)
     report = examine("Clean")
     assert report["env"]["leaks"]["bytes_per_step"] == 0
     assert report["env"]["leaks"]["status"] == "ok"
@@ -91,8 +92,8 @@ def test_options_reach_envs_that_are_built_elsewhere_and_may_print(examine):
 
 
 def test_a_leak_is_sized_and_stopped(examine, monkeypatch):
-    monkeypatch.setattr(_leaks, "_MOST_GROWTH", 32 * MIB)
-    monkeypatch.setattr(_examination, "_COSTS_SHARE", 60)
+    monkeypatch.setattr(_leaks, "_MAX_GROWTH", 32 * MIB)
+    monkeypatch.setattr(examination, "_COSTS_SHARE", 60)
     found = examine("Leaking")["env"]
     assert found["leaks"]["status"] == "problem" and "memory_limit" in found["leaks"]["advice"]
     assert found["leaks"]["bytes_per_step"] == pytest.approx(MIB, rel=0.1)
@@ -100,7 +101,7 @@ def test_a_leak_is_sized_and_stopped(examine, monkeypatch):
 
 
 def test_descriptors_that_are_left_open(examine, monkeypatch):
-    monkeypatch.setattr(_examination, "_COSTS_SHARE", 60)
+    monkeypatch.setattr(examination, "_COSTS_SHARE", 60)
     leaks = examine("LeavingFilesOpen")["env"]["leaks"]
     assert leaks["status"] == "problem" and "descriptors" in leaks["summary"]
     assert leaks["descriptors_per_step"] == pytest.approx(1 / 51, rel=0.1)
@@ -195,8 +196,8 @@ def test_an_env_that_must_not_be_packed(examine, env, words):
 
 def test_packing_is_not_blamed_for_an_erratic_env(examine, monkeypatch):
     # The middle of a part is then the end of an episode.
-    monkeypatch.setattr(_examination, "_MOST_PART_STEPS", 102)
-    monkeypatch.setattr(_examination, "_SCRIPTS_SHARE", 50)
+    monkeypatch.setattr(examination, "_MAX_PART_STEPS", 102)
+    monkeypatch.setattr(examination, "_SCRIPTS_SHARE", 50)
     report = examine("Erratic")
     assert statuses(report, *COMPARISONS) == ["warning", "unknown", "problem"]
     assert report["env"]["determinism"]["is_repeatable"] is False
@@ -223,7 +224,7 @@ def test_a_failing_env_is_a_finding(examine, how, error):
 
 
 def test_an_env_that_crashes_late_is_checked_short_of_that(examine, monkeypatch):
-    monkeypatch.setattr(_examination, "_COSTS_SHARE", 60)
+    monkeypatch.setattr(examination, "_COSTS_SHARE", 60)
     report = examine("Failing", "--option=how=crash", "--option=at=101")
     assert "after 100 steps" in report["env"]["runs"]["summary"]
     assert statuses(report, "runs", "step", *COMPARISONS) == ["problem", "ok", "ok", "ok", "ok"]
@@ -236,7 +237,7 @@ def test_envs_that_compete_for_a_lock(examine):
 
 
 def test_a_slow_env_is_told_how_long_it_needs(examine, monkeypatch):
-    monkeypatch.setattr(_examination, "_OVERTIME", 0)
+    monkeypatch.setattr(examination, "_OVERTIME", 0)
     report = examine("Slow")
     assert set(statuses(report, *COMPARISONS)) == {"unknown"}
     assert "--seconds" in report["env"]["determinism"]["advice"]
@@ -279,7 +280,7 @@ def test_a_timeout_that_is_meant_as_none(examine):
 )
 def test_bad_arguments(capsys, arguments, words):
     with pytest.raises(SystemExit, match="2"):
-        _command.main(arguments)
+        command.main(arguments)
     assert words in capsys.readouterr().err
 
 

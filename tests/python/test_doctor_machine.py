@@ -13,7 +13,7 @@ import pytest
 
 import cuda_double
 from support import Counter, in_a_fork
-from vecenv._doctor import _machine
+from vecenv._cli.doctor import machine as _machine
 
 GIB = 1 << 30
 PLAIN = {"proc/meminfo": f"MemTotal: {16 << 20} kB\nMemAvailable: {12 << 20} kB\n"}

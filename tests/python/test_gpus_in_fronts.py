@@ -13,7 +13,7 @@ import vecenv.legacy
 from cuda_double import cuda_fixture, fetch, upload  # noqa: F401
 from servers import NATIVE, run_server
 from support import ZEROS, Counter, assert_identical, assert_same_run
-from vecenv._server_program import flags_for
+from vecenv._learner.server_program import flags_for
 
 
 def test_a_remote_pool_delivers_to_the_device(cuda, serve, connect, closing):

@@ -24,7 +24,7 @@ from support import (
     wait_until,
 )
 from test_replay import Curriculum, assert_same_step, step_both
-from vecenv._arguments import size
+from vecenv._common.arguments import size
 
 MIB = 1 << 20
 HOARD = []

@@ -16,7 +16,7 @@ import test_worker_faults as worker_faults
 import vecenv
 from servers import as_served
 from support import segfault
-from vecenv import _server_program
+from vecenv._learner import server_program
 from versions import REFERENCE_MODES
 
 CLIENTS_OPTIONS = inspect.signature(vecenv.RemoteVectorEnv).parameters
@@ -33,7 +33,7 @@ def make(serve, connect):
     def make(factory, num_envs=4, context=None, num_workers=None, **options):
         factories = factory if isinstance(factory, list) else [factory] * num_envs
         for_server = {name: options.pop(name) for name in set(options) - set(CLIENTS_OPTIONS)}
-        flags = ["--allow-call=*", "--allow-set=*", *_server_program.flags_for(for_server)]
+        flags = ["--allow-call=*", "--allow-set=*", *server_program.flags_for(for_server)]
         env = as_served(factories)
         servers = [serve(env, *flags) for _ in range(2)]
         return connect(servers, len(factories), num_workers=num_workers, **options)

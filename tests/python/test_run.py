@@ -13,7 +13,8 @@ import pytest
 
 import vecenv
 from support import is_gone, wait_until
-from vecenv import _flags, _run
+from vecenv._cli import run
+from vecenv._learner import flags as _flags
 
 RUN = [str(Path(sys.executable).with_name("vecenv")), "run"]
 
@@ -236,7 +237,7 @@ def exit_of(monkeypatch, capsys):
 
     def exit_of(command):
         with pytest.raises(SystemExit) as caught:
-            _run.main(command.split())
+            run.main(command.split())
         return caught.value.code, "".join(capsys.readouterr())
 
     return exit_of

@@ -9,7 +9,7 @@ from gymnasium.wrappers import vector as wrappers
 
 import vecenv
 from support import assert_identical, assert_same_run
-from vecenv import _bridge
+from vecenv._common import bridge
 from versions import in_mode
 
 ENV_IDS = ["CartPole-v1", "Pendulum-v1", "FrozenLake-v1", "Blackjack-v1", "HalfCheetah-v5"]
@@ -104,12 +104,12 @@ def test_seeded_spaces_keep_their_streams(make):
 
 
 def test_under_an_unknown_numpy_abi(make):
-    assert _bridge.use_numpy_api(_bridge.NUMPY_API)
-    assert not _bridge.use_numpy_api(None)
+    assert bridge.use_numpy_api(bridge.NUMPY_API)
+    assert not bridge.use_numpy_api(None)
     try:
         ours = make(factories("HalfCheetah-v5"))
         assert assert_same_run(
             ours, gymnasium.vector.SyncVectorEnv(factories("HalfCheetah-v5")), 30
         )
     finally:
-        _bridge.use_numpy_api(_bridge.NUMPY_API)
+        bridge.use_numpy_api(bridge.NUMPY_API)

@@ -22,7 +22,7 @@ from support import (
     start_script,
     wait_until,
 )
-from vecenv import _server_program
+from vecenv._learner import server_program
 
 
 def test_help_and_version():
@@ -169,7 +169,7 @@ def test_until_eof(monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", os.getcwd())
     flags = ["--env", NATIVE, "--bind", "tcp://127.0.0.1:*", "--until-eof"]
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*_server_program.command(), *flags], **pipes) as server:
+    with subprocess.Popen([*server_program.command(), *flags], **pipes) as server:
         assert "ready on" in server.stderr.readline()
         assert server.communicate("ignored", timeout=60)[1].endswith(" stopped\n")
     assert server.returncode == 0

@@ -32,7 +32,8 @@ from support import (
     threaded,
     wait_until,
 )
-from vecenv import _stats, _verdict
+from vecenv._learner import bottleneck as _verdict
+from vecenv._learner import stats as _stats
 
 
 def nap(seconds):

@@ -36,9 +36,11 @@ from support import (
     start_script,
     wait_until,
 )
-from vecenv import _bridge, _top_pools, _verdict
-from vecenv._top_pools import Census
-from vecenv._top_view import View
+from vecenv._cli.top import pools as _top_pools
+from vecenv._cli.top.pools import Census
+from vecenv._cli.top.view import View
+from vecenv._common import bridge
+from vecenv._learner import bottleneck
 
 TOP = [sys.executable, "-m", "vecenv", "top", "--interval", "0.05"]
 NOBODY = 65534
@@ -121,7 +123,7 @@ def test_nothing_of_a_pool_is_held_between_readings(make):
 
 
 def test_a_stuck_learner_and_then_a_stopped_one(monkeypatch):
-    monkeypatch.setattr(_verdict, "_STUCK_SECONDS", 0.2)
+    monkeypatch.setattr(bottleneck, "_STUCK_SECONDS", 0.2)
     script = """
         import support, vecenv
         envs = vecenv.AsyncVectorEnv(support.counters(step=lambda: support.block_until("go")))
@@ -194,7 +196,7 @@ def test_200_workers_at_80_by_24(closing):
 
 
 def test_slow_leaking_and_stuck_workers_are_marked(make, monkeypatch):
-    monkeypatch.setattr("vecenv._top_view._LONG_SECONDS", 0.2)
+    monkeypatch.setattr("vecenv._cli.top.view._LONG_SECONDS", 0.2)
     kept = []
     hooks = [{}, {}, {}, {"poke": lambda: kept.append(b"x" * (1 << 18))}]
     hooks += [{"step": lambda: time.sleep(0.02)}, {}]
@@ -254,7 +256,7 @@ def become_nobody():
 def test_another_users_pools_stay_closed_even_to_root(make):
     def sees(supervisor):
         is_listed = any(own.supervisor == supervisor for own in Census().read())
-        return [is_listed, _bridge.watch(supervisor) is not None]
+        return [is_listed, bridge.watch(supervisor) is not None]
 
     def as_nobody():
         become_nobody()

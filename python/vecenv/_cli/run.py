@@ -17,14 +17,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from vecenv import _flags, _install
-from vecenv._host import flush_streams
+from vecenv._common.bridge import PACKAGE
+from vecenv._learner import flags as _flags
+from vecenv._learner import install
+from vecenv._worker.host import flush_streams
 
 SUMMARY = "run a Python script, with Gymnasium's AsyncVectorEnv replaced by vecenv's"
 
 _VARIABLE = "VECENV_RUN"
-_PACKAGE = Path(os.path.abspath(__file__)).parent
-_STARTUP = str(_PACKAGE / "_startup")
+_STARTUP = str(Path(os.path.abspath(__file__)).with_name("startup"))
 
 
 class _NamedExceptions(list[Any]):
@@ -50,7 +51,7 @@ def _usable(options: dict[str, Any]) -> dict[str, Any]:
 
 def adopt_options() -> None:
     """In the script's process, and in its children."""
-    _install.switch(_usable(_inherited_options()))
+    install.switch(_usable(_inherited_options()))
 
 
 def _split(words: list[str], flags_with_values: set[str]) -> tuple[list[str], list[str]]:
@@ -89,7 +90,7 @@ def _obstacle(folder: str) -> str | None:
     if os.pathsep in _STARTUP:
         return f"PYTHONPATH cannot hold {_STARTUP}, because of the {os.pathsep!r} in it"
     namesake = importlib.machinery.PathFinder.find_spec("vecenv", [folder])
-    if namesake and namesake.origin and not Path(namesake.origin).parent.samefile(_PACKAGE):
+    if namesake and namesake.origin and not Path(namesake.origin).parent.samefile(PACKAGE):
         return f"{namesake.origin} would hide the vecenv package from the script; rename it"
     return None
 
@@ -131,8 +132,8 @@ def main(words: list[str]) -> NoReturn:
         try:
             if name == "restart_on":
                 value = _importable(value, script)
-            _install.check(_usable({name: value}))
+            install.check(_usable({name: value}))
         except (OSError, TypeError, ValueError) as error:
             parser.error(f"argument {_flags.flag_for(name)}: {error}")
     flush_streams()
-    os.execve(sys.executable, [*_interpreter(), *command], _environment(_install.anchored(options)))
+    os.execve(sys.executable, [*_interpreter(), *command], _environment(install.anchored(options)))

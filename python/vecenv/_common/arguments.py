@@ -14,7 +14,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from vecenv import _bridge
+from vecenv._common import bridge
 
 # Gymnasium 1.0 has no autoreset modes.
 AutoresetMode: Any = getattr(gymnasium.vector, "AutoresetMode", None) or enum.Enum(
@@ -97,7 +97,7 @@ def worker_count(num_workers: Any, num_envs: int, native_name: str | None) -> in
     if num_workers is None:
         return num_envs
     if isinstance(num_workers, str) and num_workers == "auto":
-        return int(_bridge.auto_workers((native_name, num_envs)))
+        return int(bridge.auto_workers((native_name, num_envs)))
     if isinstance(num_workers, (int, np.integer)) and num_workers >= 1:
         return min(int(num_workers), num_envs)
     raise ValueError(

@@ -12,9 +12,10 @@ from typing import Any, Callable
 
 import numpy as np
 
-from vecenv._infos import merge_mixed
+from vecenv._common.infos import merge_mixed
 
-BUILT = Path(__file__).with_name("_lib")
+PACKAGE = Path(__file__).parent.parent
+BUILT = PACKAGE / "_lib"
 
 # Indexed by vecenv_dtype.
 DTYPES = tuple(

@@ -81,7 +81,7 @@ def limit_loaded_libraries() -> None:
 
 def for_program(variables: Sequence[Variables]) -> dict[str, str]:
     """A supervisor's whole environment, given each worker's variables or one set for all. Those
-    that differ are in the form that runtime/native_variables.c reads."""
+    that differ are in the form that runtime/native/variables.c reads."""
     base = for_workers()
     update(packed := dict(base), variables[0])
     if all(own == variables[0] for own in variables):

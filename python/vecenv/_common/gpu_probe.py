@@ -14,7 +14,7 @@ from typing import Any
 _STUB_DRIVER = 34
 _EGL_EXTENSIONS = 0x3055
 _EGL_CUDA_DEVICE_NV = 0x323A
-_MOST_EGL_DEVICES = 256
+_MAX_EGL_DEVICES = 256
 
 
 def _cuda_devices_of_egl() -> dict[int, int | None]:
@@ -32,7 +32,7 @@ def _cuda_devices_of_egl() -> dict[int, int | None]:
     list_devices = function(b"eglQueryDevicesEXT", c_uint, c_int, c_void_p, POINTER(c_int))
     get_text = function(b"eglQueryDeviceStringEXT", c_char_p, c_void_p, c_int)
     get_number = function(b"eglQueryDeviceAttribEXT", c_uint, c_void_p, c_int, POINTER(c_ssize_t))
-    devices, count, number = (c_void_p * _MOST_EGL_DEVICES)(), c_int(), c_ssize_t()
+    devices, count, number = (c_void_p * _MAX_EGL_DEVICES)(), c_int(), c_ssize_t()
     list_devices(len(devices), devices, byref(count))
     return {
         index: number.value if get_number(device, _EGL_CUDA_DEVICE_NV, byref(number)) else None

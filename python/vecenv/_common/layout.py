@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv._bridge import DTYPES
-from vecenv._spaces import Description
+from vecenv._common.bridge import DTYPES
+from vecenv._common.spaces import Description
 
 Path = tuple[Any, ...]
 

@@ -21,7 +21,7 @@ import cloudpickle
 import numpy as np
 from gymnasium.error import ResetNeeded
 
-from vecenv._errors import VecEnvError
+from vecenv._common.errors import VecEnvError
 
 # The types that the native runtime reports by name.
 _NATIVE_ERRORS: dict[str, type[Exception]] = {

@@ -18,9 +18,9 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import _bridge
-from vecenv._environment import GPU_VARIABLE, Variables
-from vecenv._errors import DeviceError
+from vecenv._common import bridge
+from vecenv._common.environment import GPU_VARIABLE, Variables
+from vecenv._common.errors import DeviceError
 
 _MASK = "CUDA_VISIBLE_DEVICES"
 # EGL has no mask. These are read by MuJoCo and dm_control, by pyrender, and by PyBullet.
@@ -51,7 +51,7 @@ def start_method(context: Any, method: str) -> str:
         return method
     if context is None:
         return "forkserver"
-    if _bridge.cuda_is_started():
+    if bridge.cuda_is_started():
         raise DeviceError(
             'With context="fork", `gpus` cannot take effect, because this process has already '
             'started CUDA. Leave `context` out, or use "forkserver" or "spawn".'
@@ -76,7 +76,7 @@ def _mask_entry(gpu: int) -> str:
 
 
 def _probe(entry: str) -> dict[str, Any]:
-    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_gpu_probe.py"))]
+    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("gpu_probe.py"))]
     try:
         outcome = subprocess.run(
             command,

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from typing import Any, NamedTuple
 
-from vecenv._environment import Variables
+from vecenv._common.environment import Variables
 
 
 @dataclasses.dataclass
@@ -35,7 +35,7 @@ class Plan:
 
 
 class Seat(NamedTuple):
-    """vecenv_seat."""
+    """vecenv_worker_spec."""
 
     segment: int
     stacks: int

@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._plan import Plan, Seat
+from vecenv._common.plan import Plan, Seat
 
 Region = tuple[int, int]
 
 _NOWHERE = (0, 0)
-_MOST_WORKERS = 1 << 14
+_MAX_WORKERS = 1 << 14
 _entropy_state = ctypes.create_string_buffer(16)
 _entropy_owner = 0
 
@@ -35,8 +35,8 @@ def _bit_generator() -> Any:
 
 
 def _seed(plan: Plan, seat: Seat, use: int, restarts: int) -> int:
-    """Distinct for every use, worker and replacement in a pool. net/shares.c relies on the 3."""
-    return (plan.entropy + use + 3 * (seat.worker + _MOST_WORKERS * restarts)) % 2**32
+    """Distinct for every use, worker and replacement in a pool. The gateway relies on the 3."""
+    return (plan.entropy + use + 3 * (seat.worker + _MAX_WORKERS * restarts)) % 2**32
 
 
 def watch_for_seeding() -> None:

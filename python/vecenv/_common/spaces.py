@@ -9,13 +9,13 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space, concatenate
 
-from vecenv._bridge import DTYPES
+from vecenv._common.bridge import DTYPES
 
 Description = dict[str, Any]
 
 # Whatever is nested deeper, or has more axes, still works: it travels as an object.
 _DEEPEST = 16
-_MOST_AXES = 11
+_MAX_AXES = 11
 _LEAF_TYPES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -45,7 +45,7 @@ def _describe_leaf(space: Any, base: type) -> Description:
 def describe(space: Any, is_action: bool, depth: int = 0) -> Description:
     """Parts with a "dtype" travel as columns; those with no "spaces" either, as objects."""
     for base in _LEAF_TYPES:
-        if _batches_as(space, base) and space.dtype in DTYPES and len(space.shape) <= _MOST_AXES:
+        if _batches_as(space, base) and space.dtype in DTYPES and len(space.shape) <= _MAX_AXES:
             return _describe_leaf(space, base)
     if depth < _DEEPEST and _batches_as(space, spaces.Tuple):
         return {

@@ -10,13 +10,13 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from vecenv import _pickling
-from vecenv._bridge import DTYPES
-from vecenv._errors import VecEnvError
+from vecenv._common import pickling
+from vecenv._common.bridge import DTYPES
+from vecenv._common.errors import VecEnvError
 
 # As in python/bridge/codec.c and value.h
 _DEEPEST = 50
-_MOST_AXES = 12
+_MAX_AXES = 12
 _SCALARS = frozenset({type(None), bool, float, bytes, *(dtype.type for dtype in DTYPES)})
 _ERROR_MODULES = {module.__name__: module for module in (builtins, gymnasium.error)}
 
@@ -28,7 +28,7 @@ def _plain(value: Any, depth: int) -> Any:
     if kind is str:
         value.encode()  # It raises for a lone surrogate.
         return value
-    if kind is np.ndarray and value.dtype in DTYPES and value.ndim <= _MOST_AXES:
+    if kind is np.ndarray and value.dtype in DTYPES and value.ndim <= _MAX_AXES:
         return np.array(value, DTYPES[DTYPES.index(value.dtype)], order="C")
     if kind in (list, tuple, dict, collections.OrderedDict):
         if depth >= _DEEPEST:
@@ -50,7 +50,7 @@ def dumps(value: Any) -> tuple[Any]:
 
 
 def describe_error(error: BaseException) -> dict[str, Any]:
-    description = {**_pickling.error_texts(error), "module": type(error).__module__}
+    description = {**pickling.error_texts(error), "module": type(error).__module__}
     arguments = error.args
     if isinstance(error, OSError) and error.filename is not None:
         arguments = (*arguments, error.filename, None, error.filename2)
@@ -63,12 +63,12 @@ def rebuild_error(env: int, description: dict[str, Any]) -> BaseException:
     """Only Python's and Gymnasium's own exceptions are made again, and none that ends a program."""
     name, message = description["type"], description["message"]
     if "module" not in description:
-        return _pickling.rebuild_error(env, {"type": name, "message": message})
+        return pickling.rebuild_error(env, {"type": name, "message": message})
     kind = getattr(_ERROR_MODULES.get(description["module"]), name, None)
     if isinstance(kind, type) and issubclass(kind, Exception):
         with contextlib.suppress(Exception):
             error = kind(*description.get("args", (message,)))
-            return _pickling.with_origin(error, env, description)
+            return pickling.with_origin(error, env, description)
     return VecEnvError(
         f"env {env} raised {description['module']}.{name}: {message}\n{description['traceback']}"
     )

@@ -11,11 +11,11 @@ from gymnasium import Space
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector import utils
 
-from vecenv import _arguments
-from vecenv._coerce import coerce
-from vecenv._layout import Layout, name_of
-from vecenv._pickling import unpack_traits
-from vecenv._spaces import Description, space_from
+from vecenv._common import arguments
+from vecenv._common.coerce import coerce
+from vecenv._common.layout import Layout, name_of
+from vecenv._common.pickling import unpack_traits
+from vecenv._common.spaces import Description, space_from
 
 
 def described_traits(description: Description) -> dict[str, Any]:
@@ -132,4 +132,4 @@ class Actions:
 
     def rows(self, actions: Any, count: int) -> list[Any]:
         rows = list(utils.iterate(self._batched, actions))
-        return _arguments.one_for_each("actions", rows, count)
+        return arguments.one_for_each("actions", rows, count)

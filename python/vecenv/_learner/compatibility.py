@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv._dialects import OWN, Dialect
-from vecenv._errors import FaultError
-from vecenv._launch import check_factories
-from vecenv._pickling import unpack_traits
-from vecenv._pool import Pool
-from vecenv._stats import Stats
-from vecenv._vector_env import AsyncVectorEnv
+from vecenv._common.errors import FaultError
+from vecenv._common.pickling import unpack_traits
+from vecenv._learner.launch import check_factories
+from vecenv._learner.pool import Pool
+from vecenv._learner.stats import Stats
+from vecenv._learner.vector_env import AsyncVectorEnv
+from vecenv._worker.api_adapters import OWN, Dialect
 
 # These change what a step returns, so neither the caller nor `install` may choose them.
 _FIXED = {"batch_size": None, "observation_mode": "same"}

@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import importlib
 import os
 import sys
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vecenv import _bridge, _environment
-from vecenv._host import EnvHost, flush_streams, is_replaying
-from vecenv._pickling import dumps_for_learner, format_error
-from vecenv._plan import Plan, Seat
+from vecenv._common import bridge
+from vecenv._common import environment as _environment
+from vecenv._common.pickling import dumps_for_learner, format_error
+from vecenv._common.plan import Plan, Seat
+from vecenv._worker.host import EnvHost, flush_streams, is_replaying
+
+# The modules that the pickles in a record of format 1 may name, and where they are now.
+_MOVED = {
+    "vecenv._dialects": "vecenv._worker.api_adapters",
+    "vecenv._make": "vecenv._learner.make",
+    "vecenv._pickling": "vecenv._common.pickling",
+}
 
 
 def recipe_of(plan: Plan, factories: list[bytes], registrations: list[bytes]) -> dict[str, Any]:
@@ -80,22 +88,23 @@ class _LoneHost(EnvHost):
 def reproduce(path: str, debugs: bool) -> int:
     """Returns the exit code for the process, unless the crash ends it first."""
     try:
-        env, message, recipe, fields = _bridge.open_record(os.fsencode(path))
+        env, message, recipe, fields = bridge.open_record(os.fsencode(path))
     except ValueError as problem:
         print(problem, file=sys.stderr)
         return os.EX_DATAERR
     if env:
-        program = str(Path(__file__).with_name("_lib") / "vecenv-worker")
+        program = str(bridge.BUILT / "vecenv-worker")
         flush_streams()
         os.execv(program, [program, "--replay", path])
     print(f"Reproducing: {os.fsdecode(message)}", file=sys.stderr, flush=True)
     seat, plan = Seat(*fields), _plan_of(recipe)
     sys.path += [entry for entry in recipe["path"] if entry not in sys.path]
     sys.argv = plan.argv
+    sys.modules.update({old: importlib.import_module(new) for old, new in _MOVED.items()})
     _environment.update(os.environ, plan.variables[seat.worker])
     faulthandler.enable()
     host = _LoneHost(seat, plan, sys.stderr.fileno())
-    is_uneventful, outcome = _bridge.reproduce(host, dumps_for_learner)
+    is_uneventful, outcome = bridge.reproduce(host, dumps_for_learner)
     if host.error and not is_uneventful:
         print(format_error(host.error), file=sys.stderr)
     print(os.fsdecode(outcome), file=sys.stderr)

@@ -14,14 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import _arguments, _bridge
-from vecenv._dlpack import DeviceArray
-from vecenv._errors import DeviceError
-from vecenv._layout import Leaf
-from vecenv._pool import Pool
+from vecenv._common import arguments, bridge
+from vecenv._common.errors import DeviceError
+from vecenv._common.layout import Leaf
+from vecenv._learner.dlpack import DeviceArray
+from vecenv._learner.pool import Pool
 
 _CURRENT = -1
-_MOST_BUFFERS = 2**16
+_MAX_BUFFERS = 2**16
 
 
 def packaged_runtimes() -> bytes:
@@ -52,9 +52,9 @@ class Device:
             )
         self.gpu = int(match[2] or _CURRENT) if match[1] else None
         self.is_gpu = self.gpu is not None
-        self.buffers = _arguments.count("device_buffers", buffers, 2)
-        if self.buffers > _MOST_BUFFERS:
-            raise ValueError(f"`device_buffers` can be {_MOST_BUFFERS:,} at most, not {buffers:,}.")
+        self.buffers = arguments.count("device_buffers", buffers, 2)
+        if self.buffers > _MAX_BUFFERS:
+            raise ValueError(f"`device_buffers` can be {_MAX_BUFFERS:,} at most, not {buffers:,}.")
 
     @classmethod
     def named(cls, device: Any, buffers: Any) -> Device | None:
@@ -69,20 +69,20 @@ class Device:
         if self.gpu == _CURRENT and self._torch and self._torch.cuda.is_initialized():
             # To spare a context, torch may not have told CUDA of its choice yet.
             self.gpu = self._torch.cuda.current_device()
-        self.gpu = _bridge.gpu_start((self.gpu, packaged_runtimes()))
+        self.gpu = bridge.gpu_start((self.gpu, packaged_runtimes()))
         if self._torch and not self._torch.cuda.is_available():
             raise DeviceError(
                 f"CUDA works, but not in this build of torch ({self._torch.__version__}). Install "
                 "one that was built for CUDA, in a version that the driver can run."
             )
-        pool.check(_bridge.use_device(pool.handle, (self.gpu, self.buffers)))
+        pool.check(bridge.use_device(pool.handle, (self.gpu, self.buffers)))
 
     def require_room(self, buffers: Any, kind: str) -> None:
         """Takes a pool's handle or a feed."""
-        if _bridge.has_room(buffers):
+        if bridge.has_room(buffers):
             return
         gc.collect()
-        if not _bridge.has_room(buffers):
+        if not bridge.has_room(buffers):
             raise DeviceError(
                 f"All {self.buffers} buffers on cuda:{self.gpu} are held by earlier {kind}, or by "
                 "views of them. Drop one, keep a clone in its place, record them in a `Rollout`, "
@@ -103,7 +103,7 @@ class Device:
     def pinned(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
         """Its elements are not set."""
         size = dtype.itemsize * math.prod(shape)
-        owner, address = _bridge.pinned(self.gpu, size)
+        owner, address = bridge.pinned(self.gpu, size)
         memory: Any = (ctypes.c_char * size).from_address(address)
         memory.owner = owner
         return np.ndarray(shape, dtype, memory)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from vecenv import _bridge
+from vecenv._common import bridge
 
 _CPU, _CUDA, _CUDA_HOST = 1, 2, 3
 _LEGACY_STREAM, _NO_WAIT = 1, -1
@@ -62,7 +62,7 @@ class DeviceArray:
             raise ValueError(f"`stream` must be None, -1, 1, 2 or a cudaStream_t, not {stream!r}.")
         is_versioned = max_version is not None and max_version[0] >= 1
         waiter = None if stream == _NO_WAIT else stream
-        return _bridge.export(self._batch, (self._column, waiter, is_versioned))
+        return bridge.export(self._batch, (self._column, waiter, is_versioned))
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """A copy on the host."""
@@ -89,20 +89,20 @@ def _download(array: Any, gpu: int, out: np.ndarray[Any, Any] | None) -> np.ndar
         capsule = array.__dlpack__(stream=_LEGACY_STREAM, max_version=(1, 0))
     except TypeError:
         capsule = array.__dlpack__(stream=_LEGACY_STREAM)
-    address, dtype, lengths, steps = _bridge.inspect_tensor(capsule)
+    address, dtype, lengths, steps = bridge.inspect_tensor(capsule)
     shape = tuple(memoryview(lengths).cast("q"))
     in_order = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     strides = in_order if steps is None else tuple(memoryview(steps).cast("q"))
     if strides == in_order or 0 in shape:
         if out is None or (out.shape, out.dtype) != (shape, dtype):
             out = np.empty(shape, dtype)
-        _bridge.download((gpu, out.ctypes.data, address, out.nbytes))
+        bridge.download((gpu, out.ctypes.data, address, out.nbytes))
         return out
     # One copy of all that a view spans is cheaper than one for each of its runs.
     reaches = [(length - 1) * stride for length, stride in zip(shape, strides)]
     before = -sum(reach for reach in reaches if reach < 0) * dtype.itemsize
     span = np.empty(sum(map(abs, reaches)) + 1, dtype)
-    _bridge.download((gpu, span.ctypes.data, address - before, span.nbytes))
+    bridge.download((gpu, span.ctypes.data, address - before, span.nbytes))
     return np.ndarray(shape, dtype, span, before, [step * dtype.itemsize for step in strides])
 
 

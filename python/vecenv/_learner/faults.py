@@ -10,8 +10,8 @@ import signal
 import time
 from typing import NamedTuple
 
-from vecenv import _errors
-from vecenv._bridge import Recovery, Status
+from vecenv._common import errors as _errors
+from vecenv._common.bridge import Recovery, Status
 
 _log = logging.getLogger("vecenv")
 

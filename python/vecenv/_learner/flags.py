@@ -9,8 +9,8 @@ import inspect
 import re
 from typing import Any
 
-from vecenv._install import OPTIONS
-from vecenv._vector_env import AsyncVectorEnv
+from vecenv._learner.install import OPTIONS
+from vecenv._learner.vector_env import AsyncVectorEnv
 
 # Those of Gymnasium's options that get a flag, and ours that are written differently in a shell.
 _HELP = {

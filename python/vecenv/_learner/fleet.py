@@ -15,8 +15,9 @@ from typing import Any, Callable, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from vecenv import _server_program, _shipped
-from vecenv._errors import VecEnvError
+from vecenv._common.errors import VecEnvError
+from vecenv._learner import server_program
+from vecenv._supervisor import shipped
 
 _RETRY_SECONDS = 1
 _PLACEMENT_OPTIONS = {
@@ -50,19 +51,19 @@ class VecenvServer:
         environment = {
             **os.environ,
             "PYTHONPATH": os.pathsep.join(sys.path),
-            _shipped.VARIABLE: _held_in_memory(cargo.shipment),
+            shipped.VARIABLE: _held_in_memory(cargo.shipment),
         }
         # Ray sets it for the actor as a whole, and each worker would take that many.
         if environment.get("OMP_NUM_THREADS") == str(max(cores, 1)):
             del environment["OMP_NUM_THREADS"]
         flags = [
-            *("--env", _shipped.ENV, "--no-trial", "--until-eof", "--num-workers", str(cores)),
+            *("--env", shipped.ENV, "--no-trial", "--until-eof", "--num-workers", str(cores)),
             *("--bind", f"tcp://[{address}]:*" if ":" in address else f"tcp://{address}:*"),
             *("--key", _held_in_memory(cargo.server_key)),
             *("--clients", _held_in_memory(cargo.client_key)),
         ]
         self._process = subprocess.Popen(
-            [*_server_program.command(), *flags, *cargo.flags],
+            [*server_program.command(), *flags, *cargo.flags],
             env=environment,
             stdin=subprocess.PIPE,
             stderr=subprocess.PIPE,

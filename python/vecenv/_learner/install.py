@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import gymnasium
 import numpy as np
 
-from vecenv._vector_env import AsyncVectorEnv
+from vecenv._learner.vector_env import AsyncVectorEnv
 
 _GYMNASIUMS: Any = gymnasium.vector.AsyncVectorEnv
 

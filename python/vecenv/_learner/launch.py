@@ -24,10 +24,10 @@ from vecenv import (
     _registrations,
     _supervisor,
 )
-from vecenv._environment import Variables
-from vecenv._host import flush_streams
-from vecenv._plan import Plan, python_command
-from vecenv._pool import Pool, Settings
+from vecenv._common.environment import Variables
+from vecenv._common.plan import Plan, python_command
+from vecenv._learner.pool import Pool, Settings
+from vecenv._worker.host import flush_streams
 
 WorkerEnv = Optional[Union[Mapping[str, Any], Callable[[int], Mapping[str, Any]]]]
 
@@ -167,4 +167,4 @@ def launch(
     if method == "fork":
         return _launch_fork(Pool(settings, {}, recipe), plan)
     pool = Pool(settings, {"plan": pickle.dumps(plan)}, recipe)
-    return launch_program(pool, python_command("_supervisor"), common or {})
+    return launch_program(pool, python_command("_supervisor.main"), common or {})

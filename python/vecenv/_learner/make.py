@@ -12,10 +12,11 @@ from typing import Any, Callable
 import gymnasium
 from gymnasium.envs import registration
 
-from vecenv import _arguments, _known_envs
-from vecenv._install import installed
-from vecenv._launch import NativeEnvs
-from vecenv._vector_env import AsyncVectorEnv
+from vecenv._common import arguments
+from vecenv._learner import known_envs
+from vecenv._learner.install import installed
+from vecenv._learner.launch import NativeEnvs
+from vecenv._learner.vector_env import AsyncVectorEnv
 
 Wrapper = Callable[[gymnasium.Env[Any, Any]], gymnasium.Env[Any, Any]]
 
@@ -89,13 +90,13 @@ def make_vec(
             raise ValueError("A native env runs no Python. Wrap the vector env instead.")
         if kwargs.get("render_mode", "") is None:
             del kwargs["render_mode"]
-        native_envs = NativeEnvs(native, kwargs, _arguments.count("num_envs", num_envs, 1))
+        native_envs = NativeEnvs(native, kwargs, arguments.count("num_envs", num_envs, 1))
         packing = None if mode else "auto"
         return AsyncVectorEnv(native_envs, **{"num_workers": packing, **installed, **own})
 
     # A spec taken from a vector env holds these, and they make the same vector env again.
     spec = _spec_for(id)
-    num_envs = _arguments.count("num_envs", spec.kwargs.pop("num_envs", num_envs), 1)
+    num_envs = arguments.count("num_envs", spec.kwargs.pop("num_envs", num_envs), 1)
     recorded_mode = spec.kwargs.pop("vectorization_mode", None)
     own = {**spec.kwargs.pop("vector_kwargs", {}), **own}
     wrappers = spec.kwargs.pop("wrappers", wrappers or ())
@@ -105,7 +106,7 @@ def make_vec(
     wants_single_envs = (
         mode or recorded_mode in ("async", "sync") or wrappers or spec.additional_wrappers
     )
-    if not wants_single_envs and _known_envs.vector_env_may_differ(spec):
+    if not wants_single_envs and known_envs.vector_env_may_differ(spec):
         raise ValueError(
             f"For {spec.id}, gymnasium.make_vec uses the id's own vector env, whose data may "
             "differ from gymnasium.make's: Atari's preprocesses its frames. vecenv runs the envs "
@@ -120,7 +121,7 @@ def make_vec(
         "async" not in (mode, recorded_mode)
         # A slow env holds up those that share its worker, which would defeat a smaller batch.
         and options.get("batch_size") in (None, num_envs)
-        and _known_envs.is_safe_to_pack(spec, kwargs, wrappers)
+        and known_envs.is_safe_to_pack(spec, kwargs, wrappers)
     )
     options.setdefault("num_workers", "auto" if packs else None)
     envs = AsyncVectorEnv([factory] * num_envs, **options)

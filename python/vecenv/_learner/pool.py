@@ -13,11 +13,11 @@ from typing import Any, Callable, NamedTuple, TypeVar, cast
 
 from gymnasium import error as gym_error
 
-from vecenv import _bridge, _errors, _wire_values
-from vecenv._bridge import Op, Status
-from vecenv._faults import Fault, FaultLog, log_event
-from vecenv._pickling import dumps_for_worker, rebuild_error
-from vecenv._progress import StartProgress
+from vecenv._common import bridge, errors, wire_values
+from vecenv._common.bridge import Op, Status
+from vecenv._common.pickling import dumps_for_worker, rebuild_error
+from vecenv._learner.faults import Fault, FaultLog, log_event
+from vecenv._learner.progress import StartProgress
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -36,9 +36,9 @@ _PLAIN_ERRORS: dict[int, type[Exception]] = {
     Status.CLOSED: gym_error.ClosedEnvironmentError,
     Status.NO_MEMORY: MemoryError,
     Status.SYSTEM: OSError,
-    Status.MEMORY_BUDGET: _errors.MemoryBudgetError,
-    Status.SERVER_LOST: _errors.ServerLostError,
-    Status.DEVICE: _errors.DeviceError,
+    Status.MEMORY_BUDGET: errors.MemoryBudgetError,
+    Status.SERVER_LOST: errors.ServerLostError,
+    Status.DEVICE: errors.DeviceError,
 }
 
 
@@ -99,21 +99,21 @@ class _Lifetime:
         """For a remote pool, from any thread. Either may be ""."""
         with self.lock:
             if not self.is_closing:
-                _bridge.replace_server(self._handle, gone.encode(), added.encode())
+                bridge.replace_server(self._handle, gone.encode(), added.encode())
 
     def _shut_down(self, grace: float) -> None:
         with self.lock:
-            _bridge.shut_down(self._handle, grace)
-            while _bridge.wait(self._handle, _SLICE) == Status.PENDING:
+            bridge.shut_down(self._handle, grace)
+            while bridge.wait(self._handle, _SLICE) == Status.PENDING:
                 pass
 
 
 class Pool:
     def __init__(self, settings: Settings, options: dict[str, Any], recipe: Any = None) -> None:
         self.submissions = bytearray(1)
-        dumps = _wire_values.dumps if settings.servers else dumps_for_worker
-        self._rebuild_error = _wire_values.rebuild_error if settings.servers else rebuild_error
-        self.handle, status = _bridge.create(
+        dumps = wire_values.dumps if settings.servers else dumps_for_worker
+        self._rebuild_error = wire_values.rebuild_error if settings.servers else rebuild_error
+        self.handle, status = bridge.create(
             tuple(settings), options, recipe, dumps, self.submissions
         )
         self.lifetime = _Lifetime(self.handle)
@@ -128,8 +128,8 @@ class Pool:
 
     def _error_for(self, status: int) -> BaseException:
         with self._lock:
-            op, message, fault_id = _bridge.state(self.handle)
-            failures = _bridge.errors(self.handle) if status == Status.ENV else ()
+            op, message, fault_id = bridge.state(self.handle)
+            failures = bridge.errors(self.handle) if status == Status.ENV else ()
         self.update_faults()
         for env, failure in enumerate(failures):
             if failure is not None:
@@ -144,19 +144,19 @@ class Pool:
                 f"A `{name}` is still pending. Call `{name}_wait` to get its result first.", name
             )
         if status == Status.RESTART_LIMIT:
-            error = _errors.RestartLimitError(message)
+            error = errors.RestartLimitError(message)
             error.__cause__ = self.faults.to_raise(fault_id)
             return error
         if status >= Status.WORKER_CRASH and fault_id:
             return self.faults.to_raise(fault_id)
-        return _PLAIN_ERRORS.get(status, _errors.VecEnvError)(message)
+        return _PLAIN_ERRORS.get(status, errors.VecEnvError)(message)
 
     def update_faults(self) -> None:
         """Also logs them, and the events."""
         with self._lock:
-            for fields in _bridge.faults(self.handle, self.faults.last_settled_id()):
+            for fields in bridge.faults(self.handle, self.faults.last_settled_id()):
                 self.faults.update(Fault(*fields))
-            for message, stack in _bridge.events(self.handle):
+            for message, stack in bridge.events(self.handle):
                 log_event(message, stack)
 
     def await_recoveries(self) -> None:
@@ -171,7 +171,7 @@ class Pool:
 
     def _op(self) -> int:
         with self._lock:
-            return int(_bridge.state(self.handle)[0])
+            return int(bridge.state(self.handle)[0])
 
     def pending(self) -> str | None:
         """The call that a `..._wait` would finish."""
@@ -179,21 +179,21 @@ class Pool:
 
     def worker_pids(self) -> list[int | None]:
         with self._lock:
-            pids = _bridge.worker_pids(self.handle).tolist()
+            pids = bridge.worker_pids(self.handle).tolist()
         self.update_faults()
         return [pid or None for pid in pids]
 
     def counters(self, with_costs: bool = True) -> Any:
         """None while it has no workers to count."""
         with self._lock:
-            return _bridge.own_counters(self.handle, with_costs)
+            return bridge.own_counters(self.handle, with_costs)
 
     def wait_for_start(self) -> Any:
         with contextlib.closing(StartProgress(lambda: self.counters(False))) as progress:
 
             def wait(handle: Any, timeout: float) -> Any:
                 progress.update()
-                return _bridge.wait(handle, timeout)
+                return bridge.wait(handle, timeout)
 
             return self._wait_in_slices(wait, None)
 
@@ -210,29 +210,29 @@ class Pool:
             # To C, each slice of another thread's wait is a wait that ran out.
             if self._is_waiting and self.pending():
                 self.check(Status.BUSY)
-            self.check(_bridge.submit(self.handle, (op, mask, name, arguments, options, env_ids)))
+            self.check(bridge.submit(self.handle, (op, mask, name, arguments, options, env_ids)))
 
     def finish_sends(self, timeout: float | None = None) -> None:
         """Waits for the envs that are at work, if there are any. Their results stay for `recv`."""
         if self._op() == Op.SEND:
             with contextlib.suppress(multiprocessing.TimeoutError):
-                self._wait_in_slices(_bridge.wait, timeout)
+                self._wait_in_slices(bridge.wait, timeout)
 
     def send(self, columns: tuple[Any, ...], env_ids: bytes | None) -> bool:
         """False as for `submit_step`."""
         with self._lock:
-            status = _bridge.send(self.handle, columns, env_ids)
+            status = bridge.send(self.handle, columns, env_ids)
         if status:
             raise self._error_for(status)
         return status is not None
 
     def recv(self, timeout: float | None) -> Any:
-        return self._wait_in_slices(_bridge.recv, timeout)
+        return self._wait_in_slices(bridge.recv, timeout)
 
     def submit_step(self, columns: tuple[Any, ...]) -> bool:
         """False, with nothing sent, unless every column is a contiguous array of numbers."""
         with self._lock:
-            status = _bridge.step(self.handle, columns, None)
+            status = bridge.step(self.handle, columns, None)
         if status is not None:
             self.check(status)
         return status is not None
@@ -240,7 +240,7 @@ class Pool:
     def step(self, columns: tuple[Any, ...]) -> Any:
         """`submit_step` and `wait` in one call to C. None where the former is False."""
         with self._lock:
-            outcome = _bridge.step(self.handle, columns, _SLICE)
+            outcome = bridge.step(self.handle, columns, _SLICE)
             if type(outcome) is not int:
                 return outcome
             self._is_waiting |= outcome == Status.PENDING
@@ -251,7 +251,7 @@ class Pool:
     def wait(self, timeout: float | None = None) -> Any:
         try:
             self._is_waiting = True
-            outcome = self._wait_in_slices(_bridge.wait, timeout)
+            outcome = self._wait_in_slices(bridge.wait, timeout)
             self._is_waiting = False
         except BaseException:
             self.abandon()
@@ -289,7 +289,7 @@ class Pool:
         if self.submissions[0] != unless_still:
             self._is_waiting = False
             with self._lock:
-                _bridge.abandon(self.handle)
+                bridge.abandon(self.handle)
 
 
 def interruptible(method: _Method) -> _Method:

@@ -7,11 +7,12 @@ import os
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from vecenv import _arguments, _batching, _bridge, _launch, _random_streams
-from vecenv._device import Device
-from vecenv._errors import VecEnvError
-from vecenv._pool import Pool, Settings
-from vecenv._vector_env import AsyncVectorEnv
+from vecenv._common import arguments, bridge, random_streams
+from vecenv._common.errors import VecEnvError
+from vecenv._learner import batching, launch
+from vecenv._learner.device import Device
+from vecenv._learner.pool import Pool, Settings
+from vecenv._learner.vector_env import AsyncVectorEnv
 
 
 def _joined(endpoints: str | Sequence[str]) -> str:
@@ -70,37 +71,37 @@ class RemoteVectorEnv(AsyncVectorEnv):
         self._device = Device.named(device, device_buffers)
         self.copy = copy
         self.observation_mode = "same"
-        self.autoreset_mode = _arguments.AutoresetMode(autoreset_mode)
-        self.num_envs = _arguments.count("num_envs", num_envs, 1)
-        self.batch_size = _arguments.batch_size(batch_size, self.num_envs)
+        self.autoreset_mode = arguments.AutoresetMode(autoreset_mode)
+        self.num_envs = arguments.count("num_envs", num_envs, 1)
+        self.batch_size = arguments.batch_size(batch_size, self.num_envs)
         settings = Settings(
             env=env,
             num_envs=self.num_envs,
             num_workers=(
                 0
                 if num_workers == "auto"
-                else _arguments.worker_count(num_workers, self.num_envs, None)
+                else arguments.worker_count(num_workers, self.num_envs, None)
             ),
-            autoreset=_arguments.AUTORESET_MODES.index(self.autoreset_mode),
-            on_fault=_arguments.fault_mode(on_fault),
-            replay=_arguments.flag("replay", replay),
-            replay_bytes=_arguments.size("replay_bytes", replay_bytes),
-            replay_seconds=_arguments.seconds("replay_seconds", replay_seconds) or math.inf,
+            autoreset=arguments.AUTORESET_MODES.index(self.autoreset_mode),
+            on_fault=arguments.fault_mode(on_fault),
+            replay=arguments.flag("replay", replay),
+            replay_bytes=arguments.size("replay_bytes", replay_bytes),
+            replay_seconds=arguments.seconds("replay_seconds", replay_seconds) or math.inf,
             batch_size=self.batch_size,
             servers=_joined(endpoints),
             key_file=_path(key),
             server_key_file=_path(server_key),
-            server_timeout=_arguments.seconds("server_timeout", server_timeout),
-            reconnect_timeout=_arguments.seconds("reconnect_timeout", reconnect_timeout),
+            server_timeout=arguments.seconds("server_timeout", server_timeout),
+            reconnect_timeout=arguments.seconds("reconnect_timeout", reconnect_timeout),
         )
         pool = Pool(settings, {})
-        _bridge.set_remote_seed(pool.handle, _random_streams.learner_entropy())
-        self._await_start(_launch.launch_program(pool, [], {}))
+        bridge.set_remote_seed(pool.handle, random_streams.learner_entropy())
+        self._await_start(launch.launch_program(pool, [], {}))
 
     def _read_traits(self, descriptions: list[Any]) -> tuple[list[dict[str, Any]], bool]:
         is_native = "metadata" not in descriptions[0]
-        self.num_workers = _bridge.adopt_remote(self._pool.handle, is_native)
+        self.num_workers = bridge.adopt_remote(self._pool.handle, is_native)
         try:
-            return [_batching.described_traits(descriptions[0])] * self.num_envs, is_native
+            return [batching.described_traits(descriptions[0])] * self.num_envs, is_native
         except Exception as error:
             raise VecEnvError(f"The server's description cannot be read: {error!r}") from error

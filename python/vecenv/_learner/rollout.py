@@ -11,14 +11,15 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from vecenv import _arguments, _bridge, _storage
-from vecenv._arguments import AutoresetMode
-from vecenv._coerce import coerce
-from vecenv._dlpack import to_host
-from vecenv._errors import FaultError
-from vecenv._layout import Layout, Leaf, name_of
-from vecenv._spaces import describe
-from vecenv._vector_env import AsyncVectorEnv
+from vecenv._common import arguments, bridge
+from vecenv._common.arguments import AutoresetMode
+from vecenv._common.coerce import coerce
+from vecenv._common.errors import FaultError
+from vecenv._common.layout import Layout, Leaf, name_of
+from vecenv._common.spaces import describe
+from vecenv._learner import storage
+from vecenv._learner.dlpack import to_host
+from vecenv._learner.vector_env import AsyncVectorEnv
 
 _OUTCOMES = {"rewards": np.float64, "terminated": np.bool_, "truncated": np.bool_}
 _OWN_NAMES = ("observations", "actions", *_OUTCOMES, "skip")
@@ -40,8 +41,8 @@ def _layout_of(space: Any, name: str) -> Layout:
 def _plain_layout(name: str, kind: Any) -> Layout:
     with contextlib.suppress(TypeError, ValueError):
         dtype = np.dtype(kind)
-        if kind is not None and dtype.base in _bridge.DTYPES:
-            return Layout({"dtype": _bridge.DTYPES.index(dtype.base), "shape": dtype.shape})
+        if kind is not None and dtype.base in bridge.DTYPES:
+            return Layout({"dtype": bridge.DTYPES.index(dtype.base), "shape": dtype.shape})
     raise TypeError(
         f"`extras[{name!r}]` must be a NumPy dtype of booleans, integers or floats, or a "
         f"`(dtype, shape)`, not {kind!r}."
@@ -101,10 +102,10 @@ class Rollout:
         self._core = envs.unwrapped if isinstance(envs.unwrapped, AsyncVectorEnv) else None
         self._device = self._core._device if self._core else None
         self._mode = _autoreset_mode_of(envs)
-        self.steps = _arguments.count("steps", steps, 1)
+        self.steps = arguments.count("steps", steps, 1)
         wanted = envs.num_envs if minibatch_size is None else minibatch_size
         self._minibatch_size = min(
-            _arguments.count("minibatch_size", wanted, 1), self.steps * envs.num_envs
+            arguments.count("minibatch_size", wanted, 1), self.steps * envs.num_envs
         )
         extras = {} if extras is None else extras
         if not isinstance(extras, Mapping):
@@ -122,7 +123,7 @@ class Rollout:
             for name, layout in self._layouts.items()
             for leaf in layout.leaves
         ]
-        folder = _arguments.folder("directory", directory)
+        folder = arguments.folder("directory", directory)
         if folder:
             os.makedirs(folder, exist_ok=True)
         *self._columns, self.skip = self._reserve(Path(os.fsdecode(folder)) if folder else None)
@@ -145,20 +146,20 @@ class Rollout:
             for leaf in [*self._leaves, Leaf(("skip",), np.dtype(bool), ())]
         ]
         staged = [leaf._replace(shape=(self._minibatch_size, *leaf.shape)) for leaf in self._leaves]
-        size = _storage.size_of(staged) + _INDEX_BYTES * self.steps * count
-        if folder is None or _storage.is_in_memory(folder):
-            size += _storage.size_of(stored)
-        _storage.require_memory(size, subject, "Use fewer steps, or a `directory` on a disk.")
+        size = storage.size_of(staged) + _INDEX_BYTES * self.steps * count
+        if folder is None or storage.is_in_memory(folder):
+            size += storage.size_of(stored)
+        storage.require_memory(size, subject, "Use fewer steps, or a `directory` on a disk.")
         self._feed = None
         if device and device.is_gpu:
-            self._staging = _storage.in_memory(staged, device, subject)
+            self._staging = storage.in_memory(staged, device, subject)
             self._addresses = np.array(
                 [own.ctypes.data for own in self._staging], np.uintp
             ).tobytes()
-            self._feed = _bridge.feed_open((device.gpu, self._staging, device.buffers))
+            self._feed = bridge.feed_open((device.gpu, self._staging, device.buffers))
         if folder is None:
-            return _storage.in_memory(stored, device, subject)
-        return _storage.in_files(stored, folder, subject)
+            return storage.in_memory(stored, device, subject)
+        return storage.in_files(stored, folder, subject)
 
     def _group(self, columns: list[Any]) -> dict[str, list[Any]]:
         rest = iter(columns)
@@ -192,7 +193,7 @@ class Rollout:
 
     def _latest_batch(self) -> int:
         """Its number. Another library's vector env does not tell."""
-        return int(_bridge.batch_count(self._core._pool.handle)) if self._core else 0
+        return int(bridge.batch_count(self._core._pool.handle)) if self._core else 0
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         """The envs' `reset`. An episode that it cuts short is marked as truncated."""
@@ -282,11 +283,11 @@ class Rollout:
             columns = [column[rows] for column in columns]
             return device.wrap(columns, self._leaves, len(rows)) if device else columns
         device.require_room(self._feed, "minibatches")
-        _bridge.feed_drain(self._feed)
+        bridge.feed_drain(self._feed)
         for column, staging in zip(columns, self._staging):
             # In its default mode, `take` writes to a temporary array first.
             np.take(column, rows, axis=0, out=staging[: len(rows)], mode="clip")
-        batch = _bridge.feed_send(self._feed, self._addresses, len(rows))
+        batch = bridge.feed_send(self._feed, self._addresses, len(rows))
         return device.wrap(batch, self._leaves, len(rows))
 
     def __reduce__(self) -> Any:

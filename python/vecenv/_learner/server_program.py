@@ -6,8 +6,9 @@ import os
 import sys
 from typing import Any, NoReturn
 
-from vecenv import _arguments, _bridge, _placement
-from vecenv._flags import flag_for
+from vecenv._common import arguments as _arguments
+from vecenv._common import bridge, placement
+from vecenv._learner.flags import flag_for
 
 _SECONDS = (
     "start_timeout",
@@ -21,7 +22,7 @@ _SECONDS = (
 
 def command() -> list[str]:
     """It runs Python envs in this interpreter, unless a later --python names another."""
-    program = _bridge.BUILT / "vecenv-server"
+    program = bridge.BUILT / "vecenv-server"
     if not program.exists():
         raise FileNotFoundError(
             "vecenv was built without its network programs. Install libzmq3-dev and "
@@ -43,7 +44,7 @@ def _flags_for(name: str, value: Any) -> list[str]:
     if name == "pin_workers":
         return [flag] if _arguments.flag(name, value) else []
     if name == "gpus":
-        gpus = _placement.checked(value)
+        gpus = placement.checked(value)
         return [] if gpus is None else [f"{flag}={','.join(map(str, gpus))}"]
     if name != "restart_on":
         raise TypeError(f"`{name}` is not an option of envs that run under a server.")

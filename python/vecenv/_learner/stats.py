@@ -1,4 +1,4 @@
-"""Where a pool's time and memory go, worked out from the counters of runtime/watcher.c."""
+"""Where a pool's time and memory go, worked out from the counters in its segment."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import _verdict
-from vecenv._verdict import Counters
+from vecenv._learner import bottleneck as _verdict
+from vecenv._learner.bottleneck import Counters
 
-# As in runtime/board.h
+# As in runtime/protocol/counters.h
 _BUCKETS = np.arange(256)
 _BUCKET_MIDDLES = np.ldexp(1 + (_BUCKETS % 8 + 0.5) / 8, _BUCKETS // 8 - 23)
 _POOLS_SUMS = (

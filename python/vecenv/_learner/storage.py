@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import _amounts, _bridge
-from vecenv._device import Device
-from vecenv._errors import MemoryBudgetError
-from vecenv._layout import Leaf
+from vecenv._common import amounts, bridge
+from vecenv._common.errors import MemoryBudgetError
+from vecenv._common.layout import Leaf
+from vecenv._learner.device import Device
 
 # Of the files: their names, axes and meanings. A change to any of those needs a new number.
 _FORMAT = 1
@@ -29,9 +29,9 @@ def size_of(leaves: Sequence[Leaf]) -> int:
 
 
 def require_memory(size: int, subject: str, advice: str) -> None:
-    left = _bridge.memory_left()
+    left = bridge.memory_left()
     if size > left:
-        needed, free = _amounts.size(size), _amounts.size(left)
+        needed, free = amounts.size(size), amounts.size(left)
         raise MemoryBudgetError(
             f"{subject} needs {needed} of memory, and {free} are left. {advice}"
         )
@@ -44,7 +44,7 @@ def in_memory(leaves: Sequence[Leaf], device: Device | None, subject: str) -> li
         arrays = [allocate(leaf.shape, leaf.dtype) for leaf in leaves]
     except MemoryError as error:
         raise MemoryBudgetError(
-            f"{subject} needs {_amounts.size(size_of(leaves))} of memory, which could not be "
+            f"{subject} needs {amounts.size(size_of(leaves))} of memory, which could not be "
             "reserved."
         ) from error
     for array in arrays:
@@ -89,9 +89,9 @@ def _write_index(leaves: Sequence[Leaf], path: Path, made: list[Path]) -> None:
 def in_files(leaves: Sequence[Leaf], folder: Path, subject: str) -> list[Any]:
     """Zeros, in new .npy files. After a failure, none of them is left."""
     free = shutil.disk_usage(folder).free
-    needs = f"{subject} needs {_amounts.size(size_of(leaves))} in {folder}"
+    needs = f"{subject} needs {amounts.size(size_of(leaves))} in {folder}"
     if size_of(leaves) > free:
-        raise MemoryBudgetError(f"{needs}, and {_amounts.size(free)} are free.")
+        raise MemoryBudgetError(f"{needs}, and {amounts.size(free)} are free.")
     made: list[Path] = []
     try:
         _write_index(leaves, folder / "rollout.json", made)

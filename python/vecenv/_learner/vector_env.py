@@ -16,14 +16,16 @@ from gymnasium import error as gym_error
 from gymnasium.vector.async_vector_env import AsyncState
 from gymnasium.vector.utils import batch_space
 
-from vecenv import _arguments, _batching, _bridge, _launch, _placement
-from vecenv._bridge import Op
-from vecenv._device import Device
-from vecenv._dlpack import to_host
-from vecenv._errors import FaultError
-from vecenv._infos import add_env_ids, add_faults
-from vecenv._pool import Pool, Settings, interruptible
-from vecenv._stats import Stats, stats_from
+from vecenv._common import arguments as _arguments
+from vecenv._common import bridge, placement
+from vecenv._common.bridge import Op
+from vecenv._common.errors import FaultError
+from vecenv._common.infos import add_env_ids, add_faults
+from vecenv._learner import batching, launch
+from vecenv._learner.device import Device
+from vecenv._learner.dlpack import to_host
+from vecenv._learner.pool import Pool, Settings, interruptible
+from vecenv._learner.stats import Stats, stats_from
 
 Infos = dict[str, Any]
 Step = tuple[Any, Any, Any, Any, Infos]
@@ -96,7 +98,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         stall_warning: float | None = 30,
         memory_limit: int | str | None = None,
         memory_check: bool = True,
-        worker_env: _launch.WorkerEnv = None,
+        worker_env: launch.WorkerEnv = None,
         gpus: Sequence[int] | None = None,
         device: Any = None,
         device_buffers: int = 4,
@@ -117,7 +119,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         self.autoreset_mode = _arguments.AutoresetMode(autoreset_mode)
         self.max_concurrency = max_concurrency
         self.num_envs = _arguments.count("len(env_fns)", len(env_fns), 1)
-        native_name = env_fns.name if isinstance(env_fns, _launch.NativeEnvs) else None
+        native_name = env_fns.name if isinstance(env_fns, launch.NativeEnvs) else None
         self.num_workers = _arguments.worker_count(num_workers, self.num_envs, native_name)
         self.batch_size = _arguments.batch_size(batch_size, self.num_envs)
 
@@ -151,9 +153,9 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
             pin_workers=_arguments.flag("pin_workers", pin_workers),
         )
         restart_on = _arguments.exception_types(restart_on)
-        gpus = _placement.checked(gpus)
+        gpus = placement.checked(gpus)
         self._device = Device.named(device, device_buffers)
-        self._await_start(_launch.launch(settings, env_fns, context, worker_env, gpus, restart_on))
+        self._await_start(launch.launch(settings, env_fns, context, worker_env, gpus, restart_on))
 
     def _await_start(self, pool: Pool) -> None:
         self._pool = pool
@@ -161,7 +163,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         self._finalizer = weakref.finalize(self, self._pool.lifetime.close)
         try:
             if self.copy and not (self._device and self._device.is_gpu):
-                _bridge.want_loans(self._pool.handle)
+                bridge.want_loans(self._pool.handle)
             self._adopt_spaces(self._pool.wait_for_start())
             if self._device:
                 self._device.attach(self._pool)
@@ -172,22 +174,22 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
 
     def _read_traits(self, descriptions: list[Any]) -> tuple[list[dict[str, Any]], bool]:
         """Each env's, and whether the envs are native."""
-        return _batching.read_traits(descriptions), isinstance(self.env_fns, _launch.NativeEnvs)
+        return batching.read_traits(descriptions), isinstance(self.env_fns, launch.NativeEnvs)
 
     def _adopt_spaces(self, descriptions: list[Any]) -> None:
         traits, is_native = self._read_traits(descriptions)
         self.metadata = {**traits[0]["metadata"], "autoreset_mode": self.autoreset_mode}
         self.render_mode = traits[0]["render_mode"]
-        self.observation_space, self.single_observation_space = _batching.observation_spaces_of(
+        self.observation_space, self.single_observation_space = batching.observation_spaces_of(
             traits, self.observation_mode
         )
-        self.single_action_space = _batching.action_space_of(traits)
+        self.single_action_space = batching.action_space_of(traits)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
-        self._actions = _batching.Actions(
+        self._actions = batching.Actions(
             descriptions[0]["action_space"], self.action_space, is_native
         )
-        self._observations = _batching.Observations(
+        self._observations = batching.Observations(
             descriptions[0]["observation_space"], self.single_observation_space, self.num_envs
         )
         # The shortest paths, which so need not ask whether there is a device.
@@ -196,7 +198,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         columns = self._observations.zero_columns()
         self.observations = self._observations.assemble(columns, None)
         if not self.copy:
-            _bridge.set_targets(self._pool.handle, columns)
+            bridge.set_targets(self._pool.handle, columns)
 
     @property
     def worker_pids(self) -> list[int | None]:

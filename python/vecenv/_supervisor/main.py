@@ -12,11 +12,12 @@ import signal
 import tempfile
 from typing import Any, Callable, NoReturn
 
-from vecenv import _bridge, _environment, _random_streams, _worker
-from vecenv._host import flush_streams
-from vecenv._plan import Plan, Seat, python_command
-from vecenv._rehearsal import rehearse
-from vecenv._shared_imports import ImportReport
+from vecenv._common import bridge, environment, random_streams
+from vecenv._common.plan import Plan, Seat, python_command
+from vecenv._supervisor.shared_imports import ImportReport
+from vecenv._supervisor.warm_up import rehearse
+from vecenv._worker import main as _worker
+from vecenv._worker.host import flush_streams
 
 # From the pool's options
 PlanMaker = Callable[[dict[str, Any]], Plan]
@@ -38,12 +39,12 @@ class _Hooks:
     def prepare(self, options: dict[str, Any]) -> bool:
         self.plan: Plan = self._make_plan(options)
         self.report = ImportReport() if self.plan.shares_imports else None
-        _environment.adopt(self.plan.environment, self.plan.variables[0])
+        environment.adopt(self.plan.environment, self.plan.variables[0])
         if self.plan.method == "fork":
-            _environment.limit_loaded_libraries()
-            _random_streams.watch_for_seeding()
+            environment.limit_loaded_libraries()
+            random_streams.watch_for_seeding()
         if self.plan.replay and self.plan.method != "spawn":
-            _random_streams.regions()
+            random_streams.regions()
         _prepare_for_forking()
         return True
 
@@ -63,26 +64,26 @@ def _exec_worker(seat: Seat, plan: Plan) -> NoReturn:
         file.seek(0)
         for descriptor in (file.fileno(), seat.segment, seat.stacks):
             os.set_inheritable(descriptor, True)
-        _environment.adopt(plan.environment, plan.variables[seat.worker])
+        environment.adopt(plan.environment, plan.variables[seat.worker])
         os.environ[_worker.PLAN_VARIABLE] = str(file.fileno())
-        command = python_command("_worker")
+        command = python_command("_worker.main")
         os.execv(command[0], command)
 
 
 def _supervise(tether: tuple[int, ...], make_plan: PlanMaker) -> None:
     """Returns only in a worker, once it has closed its envs."""
     hooks = _Hooks(make_plan)
-    fields = _bridge.supervise(tether, hooks)
+    fields = bridge.supervise(tether, hooks)
     if fields is None:
         os._exit(0)
     seat, plan = Seat(*fields), hooks.plan
     if plan.method == "spawn":
         _exec_worker(seat, plan)
     if plan.variables[seat.worker] != plan.variables[0]:
-        limits = _environment.thread_limits()
-        _environment.adopt(plan.environment, plan.variables[seat.worker])
-        if _environment.thread_limits() != limits:
-            _environment.limit_loaded_libraries()
+        limits = environment.thread_limits()
+        environment.adopt(plan.environment, plan.variables[seat.worker])
+        if environment.thread_limits() != limits:
+            environment.limit_loaded_libraries()
     _worker.run(seat, plan, hooks.report)
 
 

@@ -10,14 +10,16 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from vecenv import _environment, _named_envs, _placement, _supervisor, _wire_values
-from vecenv._host import EnvHost, portable
-from vecenv._plan import Plan
-from vecenv._spaces import Description, describe_in_full
+from vecenv._common import environment as _environment
+from vecenv._common import named_envs, placement, wire_values
+from vecenv._common.plan import Plan
+from vecenv._common.spaces import Description, describe_in_full
+from vecenv._supervisor import main as _supervisor
+from vecenv._worker.host import EnvHost, portable
 
 
 def _exception_type(name: str) -> type[BaseException]:
-    kind = _named_envs.find(name if ":" in name else f"builtins:{name}")
+    kind = named_envs.find(name if ":" in name else f"builtins:{name}")
     if not (isinstance(kind, type) and issubclass(kind, BaseException)):
         raise TypeError(f"--restart-on takes an exception type, which {name} is not.")
     return kind
@@ -25,8 +27,8 @@ def _exception_type(name: str) -> type[BaseException]:
 
 class _ServedHost(EnvHost):
     takes_pickles = False
-    dumps = staticmethod(_wire_values.dumps)
-    _description_of = staticmethod(_wire_values.describe_error)
+    dumps = staticmethod(wire_values.dumps)
+    _description_of = staticmethod(wire_values.describe_error)
 
     def _load_restart_on(self) -> tuple[type[BaseException], ...]:
         return tuple(map(_exception_type, self._plan.restart_on))
@@ -43,16 +45,16 @@ class _ServedHost(EnvHost):
 
 
 def _plan(options: dict[str, Any]) -> Plan:
-    """The options are those that net/session.c writes."""
+    """The options are those that net/server/session.c writes."""
     first = options["first_env"]
-    variables = _placement.for_server(options.get("gpus"), options["num_workers"])
+    variables = placement.for_server(options.get("gpus"), options["num_workers"])
     # So that factories draw the same again on another server.
     np.random.seed(options["seed"])
     return Plan(
         # Nothing in the plan is pickled, and NumPy is loaded already.
         method="fork",
         factories=[
-            functools.partial(_named_envs.make, options["env"], options["options"], env)
+            functools.partial(named_envs.make, options["env"], options["options"], env)
             for env in range(first, first + options["num_envs"])
         ],
         restart_on=options["restart_on"],

@@ -8,7 +8,7 @@ import pickle
 from pathlib import Path
 from typing import Any
 
-from vecenv import _registrations
+from vecenv._common import registrations as _registrations
 
 VARIABLE = "VECENV_SHIPMENT"
 ENV = f"{__name__}:factories"

@@ -14,8 +14,8 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from vecenv._checkpoint import Checkpoints
-from vecenv._pickling import pack_traits
+from vecenv._common.pickling import pack_traits
+from vecenv._worker.checkpoint.checkpoints import Checkpoints
 
 # Python specializes a function, by writing to it, only after several calls.
 _REPEATS = 10

@@ -13,8 +13,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from vecenv._coerce import coerce_reward
-from vecenv._pickling import pack_traits
+from vecenv._common.coerce import coerce_reward
+from vecenv._common.pickling import pack_traits
 
 # The key of a list: the env's info, and its reward unless the batch has that as it is. Inside a
 # list, both keep their types and are not batched.

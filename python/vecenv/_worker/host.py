@@ -13,14 +13,14 @@ from typing import Any, Callable
 
 import numpy as np
 
-from vecenv import _environment, _random_streams, _registrations
-from vecenv._checkpoint import Checkpoints
-from vecenv._coerce import coerce, coerce_reward
-from vecenv._dialects import OldGymEnv
-from vecenv._layout import Layout, name_of
-from vecenv._pickling import describe_error, dumps_for_learner, format_error, pack_traits
-from vecenv._plan import Plan, Seat
-from vecenv._spaces import Description, describe
+from vecenv._common import environment, random_streams, registrations
+from vecenv._common.coerce import coerce, coerce_reward
+from vecenv._common.layout import Layout, name_of
+from vecenv._common.pickling import describe_error, dumps_for_learner, format_error, pack_traits
+from vecenv._common.plan import Plan, Seat
+from vecenv._common.spaces import Description, describe
+from vecenv._worker.api_adapters import OldGymEnv
+from vecenv._worker.checkpoint.checkpoints import Checkpoints
 
 _NOT_FOR_CALL = ("reset", "step", "close")
 _RESULTS = {
@@ -103,12 +103,12 @@ class EnvHost:
         plan, seat = self._plan, self._seat
         with self._around_first() if env == 0 else contextlib.nullcontext():
             if env == 0:
-                _random_streams.before_factories(plan, seat, entropy)
-                _registrations.adopt(plan.registrations)
+                random_streams.before_factories(plan, seat, entropy)
+                registrations.adopt(plan.registrations)
             made = self._load(plan.factories[seat.first_env + env])()
         self._adopt(made)
         if env == seat.env_count - 1:
-            _random_streams.after_factories(plan, seat, entropy)
+            random_streams.after_factories(plan, seat, entropy)
             # Only now, since a factory may change an object that it shares with earlier ones.
             self._checkpoints = [
                 Checkpoints(own, self.takes_pickles) for own in self._envs if plan.replay
@@ -150,7 +150,7 @@ class EnvHost:
             self._envs,
             None if self._observation.is_one_leaf else self._split_observation,
             None if self._action.is_one_leaf else self._join_actions,
-            _random_streams.regions() if self._plan.replay else [],
+            random_streams.regions() if self._plan.replay else [],
             [self._wishes(env) for env in range(len(self._envs))],
         )
 
@@ -231,7 +231,7 @@ class EnvHost:
             self._has_warned = True
             return None
         # Packed envs are saved at different times, so no one of them can speak for these.
-        extras = _random_streams.save_extras() if self._seat.env_count == 1 else None
+        extras = random_streams.save_extras() if self._seat.env_count == 1 else None
         return [checkpoint, extras], is_complete
 
     def restore(self, env: int, state: Any, only_wrappers: bool, may_warm_up: bool) -> list[bytes]:
@@ -239,19 +239,19 @@ class EnvHost:
         checkpoint, extras = state
         missing = self._checkpoints[env].restore(checkpoint, only_wrappers, may_warm_up)
         if extras:
-            _random_streams.restore_extras(extras)
+            random_streams.restore_extras(extras)
         return [name.encode(errors="replace") for name in missing]
 
     def resume(self, restarts: int) -> None:
         self._seat = self._seat._replace(restarts=restarts)
-        _random_streams.own_entropy()
+        random_streams.own_entropy()
 
     def reseed(self, env: int, seed: int, is_lost: bool) -> None:
         if self._checkpoints:
             self._checkpoints[env].reseed(seed, only_unrestored=not is_lost)
         if is_lost:
             self._lost.add(env)
-            _random_streams.start_afresh(self._plan, self._seat)
+            random_streams.start_afresh(self._plan, self._seat)
             # Without autoreset the fault is raised, and the seeds are the evaluation's to give.
             if type(self._envs[env]) is OldGymEnv:
                 self._envs[env].reseed(seed)
@@ -277,7 +277,7 @@ class EnvHost:
 
     def describe_error(self, error: BaseException) -> dict[str, Any] | None:
         """None if the worker is to die of it."""
-        _environment.name_the_gpu(error)
+        environment.name_the_gpu(error)
         is_crash = isinstance(error, self._restart_on) and error is not self._not_a_crash
         # In a replay it is either a difference, or a call's failure that no longer matters.
         is_crash &= not _is_replaying

@@ -13,10 +13,10 @@ import signal
 import sys
 from typing import Any, Callable, NoReturn
 
-from vecenv import _bridge
-from vecenv._host import EnvHost, flush_streams
-from vecenv._plan import Plan, Seat
-from vecenv._shared_imports import ImportReport
+from vecenv._common import bridge
+from vecenv._common.plan import Plan, Seat
+from vecenv._supervisor.shared_imports import ImportReport
+from vecenv._worker.host import EnvHost, flush_streams
 
 PLAN_VARIABLE = "VECENV_PLAN_DESCRIPTOR"
 
@@ -40,7 +40,7 @@ def _write_stacks_to(stack_file: int, stack_signal: int) -> None:
 
 
 def _serve(host: EnvHost) -> None:
-    _bridge.work(host, host.dumps)
+    bridge.work(host, host.dumps)
 
 
 class _Child(multiprocessing.process.BaseProcess):
@@ -58,7 +58,7 @@ def live_as_child(body: Callable[[], None]) -> NoReturn:
 
 
 def run(seat: Seat, plan: Plan, report: ImportReport | None) -> None:
-    stack_file, stack_signal = _bridge.attach(tuple(seat))
+    stack_file, stack_signal = bridge.attach(tuple(seat))
     _write_stacks_to(stack_file, stack_signal)
     sys.argv = plan.argv
     process: Any = multiprocessing.current_process()

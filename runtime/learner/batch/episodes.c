@@ -1,5 +1,5 @@
 /* Each env's place in its episode: what it is to do next, and what its worker's death costs it. */
-#include "runtime/pool.h"
+#include "runtime/learner/pool.h"
 
 enum { STEPS_TO_PROVE_HEALTH = 100 };
 

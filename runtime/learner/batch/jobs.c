@@ -1,5 +1,5 @@
 /* Encodes each worker's share of a request, and queues those that it is too busy to take. */
-#include "runtime/pool.h"
+#include "runtime/learner/pool.h"
 
 /* A link's queue is a run of records, whose part is the op. A queued command's tasks are 1 for
  * the envs that it is for. */

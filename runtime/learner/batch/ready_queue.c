@@ -1,6 +1,6 @@
 #include <stdlib.h>
 
-#include "runtime/pool.h"
+#include "runtime/learner/pool.h"
 
 void flow_free(flow *self)
 {

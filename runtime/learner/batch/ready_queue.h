@@ -1,9 +1,9 @@
 /* First-ready stepping. Each link works through a queue of its own, and envs wait in one line to
  * be received, so none is passed over. */
-#ifndef RUNTIME_FLOW_H
-#define RUNTIME_FLOW_H
+#ifndef RUNTIME_LEARNER_BATCH_READY_QUEUE_H
+#define RUNTIME_LEARNER_BATCH_READY_QUEUE_H
 
-#include "runtime/space.h"
+#include "runtime/protocol/space.h"
 
 #define NO_ROW UINT32_MAX
 

@@ -1,5 +1,5 @@
 /* Turns the links' records and the slot into the result that the caller sees. */
-#include "runtime/pool.h"
+#include "runtime/learner/pool.h"
 
 static void clear_parts(vecenv_pool *pool, size_t next_rows)
 {

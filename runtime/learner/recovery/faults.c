@@ -3,64 +3,11 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "runtime/pool.h"
-
-const char *vecenv_phase_name(vecenv_phase phase)
-{
-    static const char *const names[] = {"start", "idle",  "reset", "step",
-                                        "call",  "close", "replay"};
-    return (unsigned)phase <= VECENV_PHASE_REPLAY ? names[phase] : "unknown";
-}
-
-static const struct signal_facts {
-    const char *name;
-    int number;
-    bool is_own; /* a process brings it on itself */
-} signals[] = {
-    {"SIGSEGV", SIGSEGV, true},  {"SIGABRT", SIGABRT, true},  {"SIGBUS", SIGBUS, true},
-    {"SIGFPE", SIGFPE, true},    {"SIGILL", SIGILL, true},    {"SIGTRAP", SIGTRAP, true},
-    {"SIGSYS", SIGSYS, true},    {"SIGPIPE", SIGPIPE, true},  {"SIGALRM", SIGALRM, true},
-    {"SIGXCPU", SIGXCPU, true},  {"SIGXFSZ", SIGXFSZ, true},  {"SIGKILL", SIGKILL, false},
-    {"SIGTERM", SIGTERM, false}, {"SIGINT", SIGINT, false},   {"SIGHUP", SIGHUP, false},
-    {"SIGQUIT", SIGQUIT, false}, {"SIGUSR1", SIGUSR1, false}, {"SIGUSR2", SIGUSR2, false},
-};
-
-static struct signal_facts facts_of(int number)
-{
-    for (size_t i = 0; i < sizeof signals / sizeof signals[0]; i++) {
-        if (signals[i].number == number) {
-            return signals[i];
-        }
-    }
-    return (struct signal_facts){"a signal", number, false};
-}
-
-vecenv_status fault_status_of(const notice *death)
-{
-    switch (death->cause) {
-    case CAUSE_DEADLINE:
-    case CAUSE_ABANDONED:
-    case CAUSE_IDLE:
-        return VECENV_E_WORKER_TIMEOUT;
-    case CAUSE_SILENT:
-        return VECENV_E_WORKER_FROZEN;
-    case CAUSE_KERNEL_OOM:
-    case CAUSE_MEMORY_LIMIT:
-    case CAUSE_RECYCLED:
-        return VECENV_E_WORKER_OOM;
-    case CAUSE_SERVER_LOST:
-        return VECENV_E_SERVER_LOST;
-    case CAUSE_OWN:
-        return death->signal && !facts_of(death->signal).is_own ? VECENV_E_WORKER_KILLED
-                                                                : VECENV_E_WORKER_CRASH;
-    default:
-        return VECENV_E_WORKER_CRASH;
-    }
-}
+#include "runtime/learner/pool.h"
 
 static void say_own_end(text *out, const notice *death)
 {
-    struct signal_facts facts = facts_of(death->signal);
+    signal_facts facts = facts_of_signal(death->signal);
     if (death->signal) {
         say(out, facts.is_own ? "crashed with %s (%d)" : "was killed by %s (%d)", facts.name,
             facts.number);
@@ -195,9 +142,9 @@ static void say_facts(text *out, const vecenv_pool *pool, const worker_link *lin
     say(out, " ");
     say_fact(out, death, phase_of(death));
     say_where(out, link, death);
-    if (link->complaint.size > 0) {
+    if (link->start_error.size > 0) {
         say(out, " (");
-        say_error(out, buffer_bytes(&link->complaint));
+        say_error(out, buffer_bytes(&link->start_error));
         say(out, ")");
     }
     say(out, ".");
@@ -279,7 +226,7 @@ uint64_t fault_record(vecenv_pool *pool, const worker_link *link, const notice *
                       vecenv_bytes stack)
 {
     vecenv_value traceback;
-    if (find_typed(buffer_bytes(&link->complaint), "traceback", VECENV_STRING, &traceback)) {
+    if (find_typed(buffer_bytes(&link->start_error), "traceback", VECENV_STRING, &traceback)) {
         stack = (vecenv_bytes){traceback.data, traceback.size};
     }
     text facts = {0};

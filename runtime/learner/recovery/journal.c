@@ -3,15 +3,15 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "runtime/pool.h"
-#include "runtime/resources.h"
+#include "runtime/learner/pool.h"
+#include "runtime/os/resources.h"
 
 static const double longest_command = 1e6;
 static const double filling_share = 0.25;
 /* Beside a standby, the commands since the factories are worth only this share of the limits. */
 static const double whole_share_with_standby = 1.0 / 32;
 
-enum { MOST_METHODS = 32 };
+enum { MAX_METHODS = 32 };
 
 typedef struct called_method {
     char name[64];
@@ -149,12 +149,12 @@ static bool take_standby_report(journal *self, vecenv_bytes note)
 }
 
 /* Takes what holds from the end of the journal as it is now. */
-static void take_starts(journal *self, vecenv_bytes notes, enum note_kind saved)
+static void take_starts(journal *self, vecenv_bytes step_records, enum step_record_kind saved)
 {
     bool any = false;
     journal_unit *unit = NULL;
-    for (record note; record_take(&notes, &note);) {
-        if (note.part == NOTE_COMPLETE && unit) {
+    for (record note; record_take(&step_records, &note);) {
+        if (note.part == RECORD_COMPLETE && unit) {
             unit->is_complete = !unit->checkpoint.failed;
         }
         unit = note.part == saved ? &self->units[note.env] : NULL;
@@ -162,26 +162,26 @@ static void take_starts(journal *self, vecenv_bytes notes, enum note_kind saved)
             buffer_clear(&unit->checkpoint);
             buffer_append(&unit->checkpoint, note.value.data, note.value.size);
             unit->start = self->end;
-            unit->starts_at_reset = saved == NOTE_SAVED_AT_RESET;
+            unit->starts_at_reset = saved == RECORD_SAVED_AT_RESET;
             unit->is_complete = false;
             unit->loss = unit->checkpoint.failed ? LOSS_BYTES : LOSS_NONE;
         }
-        any |= unit || (note.part == NOTE_STANDBY && take_standby_report(self, note.value));
+        any |= unit || (note.part == RECORD_STANDBY && take_standby_report(self, note.value));
     }
     if (any) {
         journal_trim(self);
     }
 }
 
-void journal_take_notes(journal *self, vecenv_bytes notes)
+void journal_take_notes(journal *self, vecenv_bytes step_records)
 {
     self->end.at = clock_now();
     for (uint32_t i = 0; self->end.number == 0 && i < self->unit_count; i++) {
         self->oldest = self->units[i].start = self->end;
     }
-    take_starts(self, notes, NOTE_SAVED_AT_END);
-    for (record note; record_take(&notes, &note);) {
-        if (note.part == NOTE_FORBIDDEN) {
+    take_starts(self, step_records, RECORD_SAVED_AT_END);
+    for (record note; record_take(&step_records, &note);) {
+        if (note.part == RECORD_FORBIDDEN) {
             self->units[note.env].is_forbidden = true;
         }
     }
@@ -189,10 +189,10 @@ void journal_take_notes(journal *self, vecenv_bytes notes)
 
 /* Commands */
 
-static bool has_note(vecenv_bytes notes, uint32_t kind)
+static bool has_note(vecenv_bytes step_records, uint32_t kind)
 {
     record note;
-    while (record_take(&notes, &note)) {
+    while (record_take(&step_records, &note)) {
         if (note.part == kind) {
             return true;
         }
@@ -207,7 +207,7 @@ static called_method *method_named(journal *self, const char *name)
             return method;
         }
     }
-    if (self->calls.size < MOST_METHODS * sizeof(called_method)) {
+    if (self->calls.size < MAX_METHODS * sizeof(called_method)) {
         called_method added = {.first = self->end.number};
         snprintf(added.name, sizeof added.name, "%s", name);
         buffer_append(&self->calls, &added, sizeof added);
@@ -215,20 +215,21 @@ static called_method *method_named(journal *self, const char *name)
     return self->calls.failed ? NULL : (called_method *)(self->calls.data + self->calls.size) - 1;
 }
 
-static void note_call(journal *self, const journal_entry *entry, vecenv_bytes notes)
+static void note_call(journal *self, const journal_entry *entry, vecenv_bytes step_records)
 {
     vecenv_bytes operands = entry->operands;
     const char *name = read_name(&operands);
-    called_method *method = has_note(notes, NOTE_METHOD) && strcmp(name, RENDER_METHOD) != 0
-                                ? method_named(self, name)
-                                : NULL;
-    if (method && has_note(notes, NOTE_WROTE)) {
+    called_method *method =
+        has_note(step_records, RECORD_METHOD) && strcmp(name, RENDER_METHOD) != 0
+            ? method_named(self, name)
+            : NULL;
+    if (method && has_note(step_records, RECORD_WROTE)) {
         method->after_unkept = self->end.number + 1;
         memset((uint8_t *)entry->tasks.data, TASK_SKIP, entry->tasks.size);
     }
 }
 
-void journal_name_missing_calls(const journal *self, past_choice choice, name_list *names)
+void journal_name_missing_calls(const journal *self, replay_choice choice, name_list *names)
 {
     uint64_t start = choice.source == SOURCE_STANDBY  ? choice.position
                      : choice.source == SOURCE_REPEAT ? 0
@@ -251,7 +252,7 @@ static void note_set_attr(vecenv_pool *pool, const worker_link *link, const jour
         tasks[next.env] = next.part == VECENV_PART_ERROR ? TASK_SKIP : tasks[next.env];
     }
     vecenv_bytes in = entry->operands;
-    standing_order order = {.number = entry->number, .kind = entry->kind, .name = read_name(&in)};
+    sticky_call order = {.number = entry->number, .kind = entry->kind, .name = read_name(&in)};
     vecenv_take(&in, &order.value);
     for (uint32_t i = 0; i < link->env_count && vecenv_take(&in, &order.value); i++) {
         uint32_t env = link->first_env + i;
@@ -262,42 +263,43 @@ static void note_set_attr(vecenv_pool *pool, const worker_link *link, const jour
 }
 
 /* Returns the seconds that the command took, or a negative number if no worker ran it. */
-static double read_outcome(vecenv_bytes notes, journal_entry *entry, bool *has_starts)
+static double read_outcome(vecenv_bytes step_records, journal_entry *entry, bool *has_starts)
 {
     double seconds = -1;
-    for (record note; record_take(&notes, &note);) {
-        if (note.part == NOTE_OUTCOME) {
+    for (record note; record_take(&step_records, &note);) {
+        if (note.part == RECORD_OUTCOME) {
             memcpy(&seconds, note.value.data, sizeof seconds);
             seconds = seconds >= 0 && seconds < longest_command ? seconds : 0;
             entry->digests = note.value;
             bytes_take(&entry->digests, sizeof seconds);
-        } else if (note.part == NOTE_DRAWS) {
+        } else if (note.part == RECORD_DRAWS) {
             entry->draws = note.value;
         } else {
-            *has_starts |= note.part != NOTE_RESETS;
+            *has_starts |= note.part != RECORD_RESETS;
         }
     }
     return seconds;
 }
 
-void journal_add(vecenv_pool *pool, worker_link *link, vecenv_bytes records, vecenv_bytes notes)
+void journal_add(vecenv_pool *pool, worker_link *link, vecenv_bytes records,
+                 vecenv_bytes step_records)
 {
     journal *self = &link->journal;
     journal_entry entry;
     entry_of_command(link->sent, link_command(link), link->env_count, &entry);
     entry.number = self->end.number;
     bool has_starts = false;
-    double seconds = read_outcome(notes, &entry, &has_starts);
+    double seconds = read_outcome(step_records, &entry, &has_starts);
     if (seconds < 0) {
         return;
     }
     if (link->sent == COMMAND_CALL) {
-        note_call(self, &entry, notes);
+        note_call(self, &entry, step_records);
     } else if (link->sent == COMMAND_SET_ATTR) {
         note_set_attr(pool, link, &entry, records);
     }
     if (has_starts) {
-        take_starts(self, notes, NOTE_SAVED_AT_RESET);
+        take_starts(self, step_records, RECORD_SAVED_AT_RESET);
     }
     size_t before = self->entries.size;
     if (is_needed(self)) {
@@ -316,13 +318,13 @@ void journal_add(vecenv_pool *pool, worker_link *link, vecenv_bytes records, vec
         self->end.at = clock_now();
     }
     if (has_starts) {
-        take_starts(self, notes, NOTE_SAVED_AT_END);
+        take_starts(self, step_records, RECORD_SAVED_AT_END);
     }
 }
 
 /* Pasts */
 
-static void write_unit(const journal_unit *unit, past_choice choice, vecenv_buffer *out)
+static void write_unit(const journal_unit *unit, replay_choice choice, vecenv_buffer *out)
 {
     bool is_wanted = journal_loss(unit, choice.source) == LOSS_NONE;
     bool is_restored =
@@ -335,7 +337,7 @@ static void write_unit(const journal_unit *unit, past_choice choice, vecenv_buff
 }
 
 /* The last mark that is not after the first command to replay, whose number goes to `first`. */
-static journal_mark find_start(const journal *self, past_choice choice, uint64_t *first)
+static journal_mark find_start(const journal *self, replay_choice choice, uint64_t *first)
 {
     journal_mark start = self->end;
     for (const journal_unit *unit = self->units; unit < self->units + self->unit_count; unit++) {
@@ -353,7 +355,7 @@ static journal_mark find_start(const journal *self, past_choice choice, uint64_t
     return start;
 }
 
-void journal_write_past(const vecenv_pool *pool, const worker_link *link, past_choice choice,
+void journal_write_past(const vecenv_pool *pool, const worker_link *link, replay_choice choice,
                         const journal_entry *last, vecenv_buffer *out)
 {
     const journal *self = &link->journal;

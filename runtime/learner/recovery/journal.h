@@ -1,9 +1,9 @@
 /* What the learner remembers for each worker's replacement. */
-#ifndef RUNTIME_JOURNAL_H
-#define RUNTIME_JOURNAL_H
+#ifndef RUNTIME_LEARNER_RECOVERY_JOURNAL_H
+#define RUNTIME_LEARNER_RECOVERY_JOURNAL_H
 
-#include "runtime/names.h"
-#include "runtime/past.h"
+#include "runtime/os/names.h"
+#include "runtime/protocol/replay_log.h"
 
 struct worker_link;
 
@@ -53,10 +53,10 @@ void journal_free(journal *self);
 
 /* Adds the command that was just answered. */
 void journal_add(vecenv_pool *pool, struct worker_link *link, vecenv_bytes records,
-                 vecenv_bytes notes);
+                 vecenv_bytes step_records);
 
 /* For notes that came with no command. */
-void journal_take_notes(journal *self, vecenv_bytes notes);
+void journal_take_notes(journal *self, vecenv_bytes step_records);
 
 /* Asks in a command for what would let the journal drop its oldest entries. */
 void journal_ask(const vecenv_pool *pool, const journal *self, command_head *head);
@@ -69,11 +69,11 @@ void journal_trim(journal *self);
 bool journal_reaches(const journal *self, uint64_t position);
 
 /* Where a replacement's envs are to come from. */
-typedef struct past_choice {
+typedef struct replay_choice {
     replay_source source;
     uint64_t position; /* of a standby */
     bool has_plan;     /* the replacement said its origin, and so understands one */
-} past_choice;
+} replay_choice;
 
 static inline loss journal_loss(const journal_unit *unit, replay_source source)
 {
@@ -81,18 +81,18 @@ static inline loss journal_loss(const journal_unit *unit, replay_source source)
 }
 
 /* `last` is a command that was never answered, or NULL. */
-void journal_write_past(const vecenv_pool *pool, const struct worker_link *link, past_choice choice,
-                        const journal_entry *last, vecenv_buffer *out);
+void journal_write_past(const vecenv_pool *pool, const struct worker_link *link,
+                        replay_choice choice, const journal_entry *last, vecenv_buffer *out);
 
 /* Adds the calls that such a past does not run again, and whose work may so be missing. */
-void journal_name_missing_calls(const journal *self, past_choice choice, name_list *names);
+void journal_name_missing_calls(const journal *self, replay_choice choice, name_list *names);
 
 /* orders.c: what outlives the checkpoints */
 
 void orders_note_seed(vecenv_pool *pool, uint32_t env, vecenv_bytes seed);
 
 /* `checkpoint` is the number of the first command after the env's. */
-void orders_add(vecenv_pool *pool, uint32_t env, const standing_order *order, uint64_t checkpoint);
+void orders_add(vecenv_pool *pool, uint32_t env, const sticky_call *order, uint64_t checkpoint);
 
 /* Leaves out the orders of commands before `first`. */
 void orders_write_env(const vecenv_pool *pool, const struct worker_link *link, uint32_t env,

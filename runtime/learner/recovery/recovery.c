@@ -1,7 +1,7 @@
 /* From a worker's death to the answer to what it cost. */
 #include <stdio.h>
 
-#include "runtime/pool.h"
+#include "runtime/learner/pool.h"
 
 /* clang-format off */
 static const uint8_t transitions[TRUST_COUNT][EVENT_COUNT] = {
@@ -286,7 +286,7 @@ void recovery_begin(vecenv_pool *pool, worker_link *link, const notice *death, v
         judge_death(pool, link, death);
     }
     link_set_state(pool, link, death->gave_up ? LINK_GONE : LINK_DOWN);
-    buffer_clear(&link->complaint);
+    buffer_clear(&link->start_error);
     link->pid = 0;
     link->stale = false;
     if (is_attempt) {
@@ -342,7 +342,7 @@ static bool can_use_standby(const vecenv_pool *pool, worker_link *link, uint64_t
 static void fit_past(const vecenv_pool *pool, worker_link *link)
 {
     journal *log = &link->journal;
-    past_choice *choice = &link->recovery.choice;
+    replay_choice *choice = &link->recovery.choice;
     for (int round = 0; round < 2 && !remote_can_send_past(pool, link); round++) {
         for (journal_unit *unit = log->units; unit < log->units + log->unit_count; unit++) {
             unit->refusal = LOSS_UNSENDABLE;
@@ -359,9 +359,9 @@ static void fit_past(const vecenv_pool *pool, worker_link *link)
 static bool choose_source(vecenv_pool *pool, worker_link *link, const origin *from)
 {
     journal *log = &link->journal;
-    past_choice *choice = &link->recovery.choice;
+    replay_choice *choice = &link->recovery.choice;
     if (from && from->kind == ORIGIN_STANDBY) {
-        *choice = (past_choice){SOURCE_STANDBY, from->position, true};
+        *choice = (replay_choice){SOURCE_STANDBY, from->position, true};
         return can_use_standby(pool, link, from->position);
     }
     /* Nothing would be gained by the time that a replay takes. */
@@ -369,7 +369,7 @@ static bool choose_source(vecenv_pool *pool, worker_link *link, const origin *fr
         log->units[i].refusal = LOSS_UNWANTED;
     }
     log->has_standby = false;
-    *choice = (past_choice){recovery_source_without_standby(log), 0, from != NULL};
+    *choice = (replay_choice){recovery_source_without_standby(log), 0, from != NULL};
     /* Factories that draw what they drew before would have the envs repeat their old episodes. */
     if (choice->source == SOURCE_PARTIAL && from && !pool->is_native) {
         log->entropy = link->generation;
@@ -381,12 +381,12 @@ static bool choose_source(vecenv_pool *pool, worker_link *link, const origin *fr
     return !from || from->kind == ORIGIN_UNBUILT || log->entropy == 0;
 }
 
-void recovery_take_greeting(vecenv_pool *pool, worker_link *link, vecenv_bytes notes)
+void recovery_take_greeting(vecenv_pool *pool, worker_link *link, vecenv_bytes step_records)
 {
     origin from;
     bool has_origin = false;
-    for (record note; record_take(&notes, &note);) {
-        if (note.part == NOTE_ORIGIN) {
+    for (record note; record_take(&step_records, &note);) {
+        if (note.part == RECORD_ORIGIN) {
             memcpy(&from, note.value.data, sizeof from);
             has_origin = true;
         }
@@ -409,12 +409,12 @@ static void add_name(name_list *names, vecenv_bytes name)
 }
 
 /* Something long ago may have come out differently, such as a download or a date. */
-static bool may_checkpoints_do_better(const worker_link *link, vecenv_bytes notes)
+static bool may_checkpoints_do_better(const worker_link *link, vecenv_bytes step_records)
 {
     for (record note;
-         link->recovery.choice.source == SOURCE_REPEAT && record_take(&notes, &note);) {
+         link->recovery.choice.source == SOURCE_REPEAT && record_take(&step_records, &note);) {
         replay_verdict found = {0};
-        if (note.part == NOTE_VERDICT) {
+        if (note.part == RECORD_VERDICT) {
             memcpy(&found, note.value.data, sizeof found);
         }
         if (found.loss && found.loss <= LOSS_RAISED && link->journal.units[note.env].start.number) {
@@ -424,15 +424,15 @@ static bool may_checkpoints_do_better(const worker_link *link, vecenv_bytes note
     return false;
 }
 
-static void take_findings(vecenv_pool *pool, worker_link *link, vecenv_bytes notes)
+static void take_findings(vecenv_pool *pool, worker_link *link, vecenv_bytes step_records)
 {
     recovery_verdict *outcome = &link->recovery.verdict;
     outcome->steps_compared = 0;
-    for (record note; record_take(&notes, &note);) {
+    for (record note; record_take(&step_records, &note);) {
         replay_verdict found;
-        if (note.part == NOTE_MISSING) {
+        if (note.part == RECORD_MISSING) {
             add_name(&outcome->missing, note.value);
-        } else if (note.part == NOTE_VERDICT) {
+        } else if (note.part == RECORD_VERDICT) {
             memcpy(&found, bytes_take(&note.value, sizeof found), sizeof found);
             outcome->steps_compared += found.steps;
             if (found.loss > LOSS_UNGUARDED) {
@@ -449,7 +449,7 @@ static void take_source(vecenv_pool *pool, worker_link *link)
 {
     journal *log = &link->journal;
     recovery_verdict *outcome = &link->recovery.verdict;
-    past_choice choice = link->recovery.choice;
+    replay_choice choice = link->recovery.choice;
     outcome->source = choice.source > outcome->source ? choice.source : outcome->source;
     journal_name_missing_calls(log, choice, &outcome->missing);
     outcome->is_inexact |= choice.source == SOURCE_PARTIAL || outcome->missing.size > 0;
@@ -476,21 +476,21 @@ static void take_source(vecenv_pool *pool, worker_link *link)
     journal_trim(log);
 }
 
-bool recovery_take_verdicts(vecenv_pool *pool, worker_link *link, vecenv_bytes notes)
+bool recovery_take_verdicts(vecenv_pool *pool, worker_link *link, vecenv_bytes step_records)
 {
     recovery *self = &link->recovery;
-    vecenv_bytes in = notes;
+    vecenv_bytes in = step_records;
     for (record note; record_take(&in, &note);) {
-        if (note.part == NOTE_KEPT) {
+        if (note.part == RECORD_KEPT) {
             add_name(&self->verdict.kept, note.value);
         }
     }
-    if (self->choice.has_plan && may_checkpoints_do_better(link, notes)) {
+    if (self->choice.has_plan && may_checkpoints_do_better(link, step_records)) {
         link->journal.is_whole = false;
         link_kill(pool, link, CAUSE_UNFIT, 0);
         return false;
     }
-    take_findings(pool, link, notes);
+    take_findings(pool, link, step_records);
     take_source(pool, link);
     if (self->is_awaited) {
         decide(pool, link, NULL);
@@ -515,7 +515,7 @@ void recovery_conclude(vecenv_pool *pool, worker_link *link)
 
 void recovery_advance(vecenv_pool *pool)
 {
-    if (pool->broken || !pool->hall || pool->op == VECENV_OP_START) {
+    if (pool->broken || !pool->header || pool->op == VECENV_OP_START) {
         return;
     }
     for (uint32_t i = 0; i < pool->config.num_workers; i++) {

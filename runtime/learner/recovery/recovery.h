@@ -1,10 +1,10 @@
 /* The learner's state for bringing a worker's envs back. recovery.c has the state machine, and
  * verdict.c the words for its outcome. */
-#ifndef RUNTIME_RECOVERY_H
-#define RUNTIME_RECOVERY_H
+#ifndef RUNTIME_LEARNER_RECOVERY_RECOVERY_H
+#define RUNTIME_LEARNER_RECOVERY_RECOVERY_H
 
-#include "runtime/journal.h"
-#include "runtime/text.h"
+#include "runtime/learner/recovery/journal.h"
+#include "runtime/os/text.h"
 
 /* How far an env is trusted. Each death that it may have caused gives up more, so that an env whose
  * past is what kills it still gets a fresh start within the restart budget. */
@@ -59,7 +59,7 @@ typedef struct recovery {
     uint64_t first_fault; /* the first that is still pending, or 0 */
     bool is_recycling;
     notice recycled;
-    past_choice choice;
+    replay_choice choice;
     recovery_verdict verdict;
 } recovery;
 

@@ -1,7 +1,7 @@
 /* Seeds and set_attr values, which are given again to each replacement, since a checkpoint may not
  * see what they did. */
-#include "runtime/digest.h"
-#include "runtime/pool.h"
+#include "runtime/learner/pool.h"
+#include "runtime/protocol/digest.h"
 
 /* Fresh seeds follow from the caller's, so a seeded run with the same faults repeats itself. */
 void orders_note_seed(vecenv_pool *pool, uint32_t env, vecenv_bytes seed)
@@ -16,27 +16,28 @@ void orders_note_seed(vecenv_pool *pool, uint32_t env, vecenv_bytes seed)
 }
 
 /* Of an attribute's older values, a replay can need only the last before its checkpoint. */
-void orders_add(vecenv_pool *pool, uint32_t env, const standing_order *added, uint64_t checkpoint)
+void orders_add(vecenv_pool *pool, uint32_t env, const sticky_call *added, uint64_t checkpoint)
 {
-    vecenv_buffer *orders = &pool->histories[env].orders;
+    vecenv_buffer *sticky_calls = &pool->histories[env].sticky_calls;
     uint64_t needed = 0;
-    standing_order order;
-    for (vecenv_bytes in = buffer_bytes(orders); order_take(&in, &order);) {
+    sticky_call order;
+    for (vecenv_bytes in = buffer_bytes(sticky_calls); sticky_call_take(&in, &order);) {
         if (order.number < checkpoint && strcmp(order.name, added->name) == 0) {
             needed = order.number + 1;
         }
     }
     size_t kept = 0;
-    for (vecenv_bytes in = buffer_bytes(orders), from = in; order_take(&in, &order); from = in) {
+    for (vecenv_bytes in = buffer_bytes(sticky_calls), from = in; sticky_call_take(&in, &order);
+         from = in) {
         if (order.number + 1 == needed || strcmp(order.name, added->name) != 0) {
-            memmove(orders->data + kept, from.data, from.size - in.size);
+            memmove(sticky_calls->data + kept, from.data, from.size - in.size);
             kept += from.size - in.size;
         }
     }
-    orders->size = kept;
-    order_write(orders, added);
-    if (orders->failed) {
-        vecenv_buffer_free(orders);
+    sticky_calls->size = kept;
+    sticky_call_write(sticky_calls, added);
+    if (sticky_calls->failed) {
+        vecenv_buffer_free(sticky_calls);
         pool_out_of_memory(pool);
     }
 }
@@ -62,9 +63,9 @@ void orders_write_env(const vecenv_pool *pool, const worker_link *link, uint32_t
     write_boolean(out, history->is_lost);
     write_boolean(out, history->trust >= WRAPPERS_ONLY && history->is_lost);
     size_t count = 0;
-    standing_order order;
-    vecenv_bytes wanted = buffer_bytes(&history->orders);
-    for (vecenv_bytes in = wanted; order_take(&in, &order);) {
+    sticky_call order;
+    vecenv_bytes wanted = buffer_bytes(&history->sticky_calls);
+    for (vecenv_bytes in = wanted; sticky_call_take(&in, &order);) {
         count += order.number >= first;
         wanted = order.number >= first ? wanted : in;
     }

@@ -1,7 +1,7 @@
 /* Words for what a recovery came to, and for how the next could be exact. */
-#include "runtime/pool.h"
+#include "runtime/learner/pool.h"
 
-enum { MOST_NAMED = 4 };
+enum { MAX_NAMED = 4 };
 
 const char *source_name(replay_source source)
 {
@@ -12,12 +12,12 @@ static void say_names(text *out, const name_list *names)
 {
     unsigned count = 0;
     for (const char *name = NULL; (name = names_next(names, name)); count++) {
-        if (count < MOST_NAMED) {
+        if (count < MAX_NAMED) {
             say(out, count ? ", " : " ");
             say_printable(out, name);
         }
     }
-    say(out, count > MOST_NAMED ? " and %u more." : ".", count - MOST_NAMED);
+    say(out, count > MAX_NAMED ? " and %u more." : ".", count - MAX_NAMED);
 }
 
 void say_kept_files(text *out, const recovery_verdict *self)

@@ -1,5 +1,5 @@
 /* The learner's end of one worker's rings. Nothing that comes out of them is trusted. */
-#include "runtime/pool.h"
+#include "runtime/learner/pool.h"
 
 void link_set_state(vecenv_pool *pool, worker_link *link, link_state state)
 {
@@ -36,20 +36,20 @@ void link_wake_workers(vecenv_pool *pool)
     if (!pool->to_wake) {
         return;
     }
-    bell_fence();
+    eventcount_fence();
     uint32_t groups = 0;
-    int32_t core = publish_core(&pool->hall->learner_core);
+    int32_t core = publish_core(&pool->header->learner_core);
     pool->spinner.shares_core = false;
     for (worker_link *link; (link = pool->to_wake); pool->to_wake = link->next_to_wake) {
         link->is_to_wake = false;
         pool->spinner.shares_core |=
             atomic_load_explicit(&link->channel->worker_core, memory_order_relaxed) == core;
         if (atomic_load_explicit(&link->channel->worker_asleep, memory_order_relaxed)) {
-            groups |= bell_group(link->index);
+            groups |= wake_group(link->index);
         }
     }
     if (groups) {
-        bell_ring(&pool->hall->workers, groups);
+        eventcount_notify(&pool->header->workers, groups);
     }
 }
 
@@ -97,15 +97,15 @@ static void send(vecenv_pool *pool, worker_link *link, enum message_kind kind,
     link_wake_later(pool, link);
 }
 
-void link_configure(vecenv_pool *pool, worker_link *link, vecenv_bytes past)
+void link_configure(vecenv_pool *pool, worker_link *link, vecenv_bytes replay_log)
 {
     vecenv_buffer body = {0};
     write_encoded(&body, buffer_bytes(&pool->description));
     write_integer(&body, pool->config.num_envs);
     write_boolean(&body, pool->config.replay);
     write_integer(&body, pool->slot_count);
-    if (past.size > 0) {
-        buffer_append(&body, past.data, past.size);
+    if (replay_log.size > 0) {
+        buffer_append(&body, replay_log.data, replay_log.size);
     } else {
         journal_write_past(pool, link, link->recovery.choice, NULL, &body);
     }
@@ -127,28 +127,28 @@ static bool is_sound_note(const worker_link *link, const record *note)
 {
     size_t units = link->journal.unit_count;
     switch (note->part) {
-    case NOTE_OUTCOME:
+    case RECORD_OUTCOME:
         return note->value.size == sizeof(double) ||
                note->value.size == sizeof(double) + units * sizeof(unit_digest);
-    case NOTE_DRAWS:
-    case NOTE_METHOD:
-    case NOTE_COMPLETE:
-    case NOTE_WROTE:
-    case NOTE_MISSING:
-    case NOTE_KEPT:
+    case RECORD_DRAWS:
+    case RECORD_METHOD:
+    case RECORD_COMPLETE:
+    case RECORD_WROTE:
+    case RECORD_MISSING:
+    case RECORD_KEPT:
         return true;
-    case NOTE_ORIGIN:
+    case RECORD_ORIGIN:
         return note->value.size >= sizeof(origin);
-    case NOTE_STANDBY:
+    case RECORD_STANDBY:
         return note->value.size >= sizeof(standby_report);
-    case NOTE_SAVED_AT_RESET:
-    case NOTE_SAVED_AT_END:
+    case RECORD_SAVED_AT_RESET:
+    case RECORD_SAVED_AT_END:
         return note->env < units && is_one_value(note->value);
-    case NOTE_FORBIDDEN:
+    case RECORD_FORBIDDEN:
         return note->env < units;
-    case NOTE_VERDICT:
+    case RECORD_VERDICT:
         return note->env < units && note->value.size >= sizeof(replay_verdict);
-    case NOTE_RESETS:
+    case RECORD_RESETS:
         return note->value.size == sizeof(timed_resets);
     default:
         return false;
@@ -164,7 +164,8 @@ static bool read_reply(const worker_link *link, link_reply *out)
         return false;
     }
     vecenv_bytes in = buffer_bytes(&link->stream.message);
-    *out = (link_reply){.kind = (enum message_kind)kind, .records = {in.data, 0}, .notes = in};
+    *out =
+        (link_reply){.kind = (enum message_kind)kind, .records = {in.data, 0}, .step_records = in};
     for (bool has_note = false; in.size > 0;) {
         record next;
         if (!record_take(&in, &next) || next.env >= link->env_count) {
@@ -174,13 +175,13 @@ static bool read_reply(const worker_link *link, link_reply *out)
         if (has_note ? !is_sound_note(link, &next) : !is_one_value(next.value)) {
             return false;
         }
-        if (next.part == NOTE_OUTCOME) {
+        if (next.part == RECORD_OUTCOME) {
             memcpy(&out->spent.seconds, next.value.data, sizeof out->spent.seconds);
-        } else if (next.part == NOTE_RESETS) {
+        } else if (next.part == RECORD_RESETS) {
             memcpy(&out->spent.resets, next.value.data, sizeof out->spent.resets);
         } else if (!has_note) {
-            out->records.size += out->notes.size - in.size;
-            out->notes = in;
+            out->records.size += out->step_records.size - in.size;
+            out->step_records = in;
         }
         if (next.part == VECENV_PART_ERROR && out->error.size == 0) {
             out->error = next.value;
@@ -210,7 +211,7 @@ static link_event take_start_reply(vecenv_pool *pool, worker_link *link, const l
     bool is_greeting = link->state == LINK_GREETING;
     link_set_state(pool, link, is_greeting ? LINK_GREETED : LINK_IDLE);
     if (pool->op == VECENV_OP_START) {
-        journal_take_notes(&link->journal, answer->notes);
+        journal_take_notes(&link->journal, answer->step_records);
         keep_records(pool, link, answer);
         if (answer->error.size > 0) {
             pool_break(pool, result_collect(pool));
@@ -218,12 +219,12 @@ static link_event take_start_reply(vecenv_pool *pool, worker_link *link, const l
         return LINK_ANSWERED;
     }
     if (answer->error.size > 0) {
-        buffer_append(&link->complaint, answer->error.data, answer->error.size);
+        buffer_append(&link->start_error, answer->error.data, answer->error.size);
         link_kill(pool, link, CAUSE_BAD_START, 0);
     } else if (is_greeting) {
-        recovery_take_greeting(pool, link, answer->notes);
-    } else if (recovery_take_verdicts(pool, link, answer->notes)) {
-        journal_take_notes(&link->journal, answer->notes);
+        recovery_take_greeting(pool, link, answer->step_records);
+    } else if (recovery_take_verdicts(pool, link, answer->step_records)) {
+        journal_take_notes(&link->journal, answer->step_records);
     }
     return LINK_MOVED;
 }
@@ -236,7 +237,7 @@ static link_event take_reply(vecenv_pool *pool, worker_link *link, const link_re
     enum message_kind kind = answer->kind;
     bool wanted = !link->stale;
     if (kind != REPLY_STEPPED) {
-        journal_add(pool, link, answer->records, answer->notes);
+        journal_add(pool, link, answer->records, answer->step_records);
     }
     if (wanted) {
         keep_records(pool, link, answer);
@@ -298,17 +299,17 @@ void link_nudge(vecenv_pool *pool, worker_link *link)
     if (link->pid > 0) {
         stream_republish(&link->stream);
         atomic_store(&link->channel->admitted, link->generation + 1);
-        bell_ring(&pool->hall->workers, bell_group(link->index));
+        eventcount_notify(&pool->header->workers, wake_group(link->index));
     }
 }
 
 void link_await_replies(vecenv_pool *pool, uint32_t count)
 {
-    atomic_store(&pool->hall->awaited, (int32_t)count);
+    atomic_store(&pool->header->awaited, (int32_t)count);
     for (uint32_t i = 0; i < pool->config.num_workers; i++) {
         if (pool->links[i].owes) {
             atomic_store_explicit(&pool->links[i].channel->learner_asleep, 1, memory_order_release);
         }
     }
-    bell_fence();
+    eventcount_fence();
 }

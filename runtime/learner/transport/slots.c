@@ -1,6 +1,6 @@
 /* Which slot holds each env's last good row, and which may be written. At least two are always free
  * of loans. */
-#include "runtime/pool.h"
+#include "runtime/learner/pool.h"
 
 static slot_column column_of(const vecenv_pool *pool, uint32_t slot_index, size_t column)
 {
@@ -53,7 +53,7 @@ static bool holds_any(const vecenv_pool *pool, uint32_t slot_index, uint32_t fir
 /* The lowest that will do, so that the usual loop keeps to two slots, which stay in the cache. */
 static uint32_t claim(vecenv_pool *pool, uint32_t first, uint32_t end, const uint8_t *selected)
 {
-    uint32_t unlent[MOST_SLOTS] = {0};
+    uint32_t unlent[MAX_SLOTS] = {0};
     size_t count = 0;
     for (uint32_t index = 0; index < pool->slot_count; index++) {
         if (loan_is_out(pool->lender.loans[index])) {

@@ -1,14 +1,14 @@
 #include "ipc/clock.h"
-#include "runtime/pool.h"
+#include "runtime/learner/pool.h"
 
 /* A worker may have written anything. */
 static const double longest_command = 1e7;
 /* After a quicker batch, one more look at the clock would cost more than it tells. */
 static const double least_worth_extending = 50e-6;
 
-static pool_tally *board_of(vecenv_pool *pool)
+static pool_counters *board_of(vecenv_pool *pool)
 {
-    return pool->hall && pool_is_ours(pool) ? &pool->hall->tally : NULL;
+    return pool->header && pool_is_ours(pool) ? &pool->header->counters : NULL;
 }
 
 static double within(double value, double most)
@@ -18,21 +18,22 @@ static double within(double value, double most)
 
 void tally_enter(vecenv_pool *pool)
 {
-    pool_tally *board = board_of(pool);
-    if (!board || board->entered > 0 || pool->op == VECENV_OP_START || pool->broken) {
+    pool_counters *counters = board_of(pool);
+    if (!counters || counters->entered > 0 || pool->op == VECENV_OP_START || pool->broken) {
         return;
     }
-    board->entered = clock_now();
-    if (board->began == 0) {
-        board->began = board->moved_at = board->entered;
+    counters->entered = clock_now();
+    if (counters->began == 0) {
+        counters->began = counters->moved_at = counters->entered;
     }
-    pool->tally.overlap += pool->op != VECENV_OP_NONE ? board->entered - pool->tally.left_at : 0;
+    pool->timing.overlap +=
+        pool->op != VECENV_OP_NONE ? counters->entered - pool->timing.left_at : 0;
 }
 
-static void settle(vecenv_pool *pool, pool_tally *board)
+static void settle(vecenv_pool *pool, pool_counters *counters)
 {
-    tally *own = &pool->tally;
-    double inside = board->unsettled;
+    tally *own = &pool->timing;
+    double inside = counters->unsettled;
     /* Nobody waits for the slowest then, and much of any env's work was done before this call. */
     bool is_first_ready =
         pool->config.batch_size > 0 && pool->config.batch_size < pool->config.num_envs;
@@ -44,43 +45,44 @@ static void settle(vecenv_pool *pool, pool_tally *board)
     double average = is_first_ready || own->replies == 0
                          ? longest
                          : within(own->sum / own->replies - overlap, longest);
-    board->env += average;
-    board->slowest += longest - average;
-    board->unsettled = 0;
+    counters->env += average;
+    counters->slowest += longest - average;
+    counters->unsettled = 0;
     if (own->most.resets.seconds > 0) {
-        board->resets += longest * own->most.resets.seconds / own->most.seconds;
+        counters->resets += longest * own->most.resets.seconds / own->most.seconds;
     }
     if (longest > average) {
-        pool->links[own->slowest].channel->tally.delay_seconds += longest - average;
+        pool->links[own->slowest].channel->counters.delay_seconds += longest - average;
     }
-    board->moved_at = own->replies > 0 ? own->left_at : board->moved_at;
+    counters->moved_at = own->replies > 0 ? own->left_at : counters->moved_at;
     *own =
         (tally){.left_at = own->left_at, .last_inside = inside, .faults_before = pool->fault_count};
 }
 
 void tally_leave(vecenv_pool *pool, bool has_batch)
 {
-    pool_tally *board = board_of(pool);
-    if (!board || !(board->entered > 0)) {
+    pool_counters *counters = board_of(pool);
+    if (!counters || !(counters->entered > 0)) {
         return;
     }
-    pool->tally.left_at = clock_now();
-    double spent = pool->tally.left_at - board->entered;
-    board->entered = 0;
-    board->inside += spent;
-    board->unsettled += spent;
+    pool->timing.left_at = clock_now();
+    double spent = pool->timing.left_at - counters->entered;
+    counters->entered = 0;
+    counters->inside += spent;
+    counters->unsettled += spent;
     if (has_batch) {
-        settle(pool, board);
+        settle(pool, counters);
     }
 }
 
-void vecenv_note_delivery(vecenv_pool *pool)
+void vecenv_mark_delivered(vecenv_pool *pool)
 {
-    pool_tally *board = pool->tally.last_inside > least_worth_extending ? board_of(pool) : NULL;
-    if (board) {
+    pool_counters *counters =
+        pool->timing.last_inside > least_worth_extending ? board_of(pool) : NULL;
+    if (counters) {
         double now = clock_now();
-        board->inside += now - pool->tally.left_at;
-        pool->tally.left_at = now;
+        counters->inside += now - pool->timing.left_at;
+        pool->timing.left_at = now;
     }
 }
 
@@ -107,13 +109,13 @@ static uint64_t count_tasks(const uint8_t *tasks, uint32_t env_count)
 
 void tally_reply(vecenv_pool *pool, const worker_link *link, effort spent)
 {
-    tally *own = &pool->tally;
-    worker_tally *board = &link->channel->tally;
+    tally *own = &pool->timing;
+    worker_counters *counters = &link->channel->counters;
     spent.seconds = within(spent.seconds, longest_command);
     spent.resets.seconds = within(spent.resets.seconds, spent.seconds);
-    board->busy_seconds += spent.seconds;
-    board->reset_seconds += spent.resets.seconds;
-    board->resets += spent.resets.count;
+    counters->busy_seconds += spent.seconds;
+    counters->reset_seconds += spent.resets.seconds;
+    counters->resets += spent.resets.count;
     own->sum += spent.seconds;
     own->replies++;
     if (spent.seconds > own->most.seconds) {
@@ -125,10 +127,10 @@ void tally_reply(vecenv_pool *pool, const worker_link *link, effort spent)
     }
     const uint8_t *tasks = link_command(link).data + sizeof(command_head);
     uint64_t steps = count_tasks(tasks, link->env_count);
-    board->steps += steps;
-    pool->hall->tally.steps += steps;
+    counters->steps += steps;
+    pool->header->counters.steps += steps;
     if (memchr(tasks, TASK_RUN, link->env_count)) {
-        board->step_seconds += spent.seconds - spent.resets.seconds;
-        board->step_times[bucket_of(spent.seconds - spent.resets.seconds)]++;
+        counters->step_seconds += spent.seconds - spent.resets.seconds;
+        counters->step_times[bucket_of(spent.seconds - spent.resets.seconds)]++;
     }
 }

@@ -1,9 +1,9 @@
 /* The learner's counting. A batch's time in our calls goes first to the work of its average worker,
  * then to the wait for its slowest, and what is left to transport. */
-#ifndef RUNTIME_TALLY_H
-#define RUNTIME_TALLY_H
+#ifndef RUNTIME_LEARNER_TRANSPORT_STEP_TIMING_H
+#define RUNTIME_LEARNER_TRANSPORT_STEP_TIMING_H
 
-#include "runtime/protocol.h"
+#include "runtime/protocol/messages.h"
 
 /* What a worker says of one command. */
 typedef struct effort {

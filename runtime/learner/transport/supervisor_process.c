@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 #include "ipc/clock.h"
-#include "runtime/pool.h"
+#include "runtime/learner/pool.h"
 
 static const double shutdown_tick = 0.02;
 static const double supervisor_patience = 5;
@@ -44,16 +44,16 @@ vecenv_status vecenv_launch_program(vecenv_pool *pool, char *const *argv, char *
     posix_spawnattr_init(&attributes);
     /* Out of the learner's group from its first instruction, so that no Ctrl-C reaches it. */
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
-    vecenv_tether tether = VECENV_PROGRAM_TETHER;
+    vecenv_supervisor_fds fds = VECENV_PROGRAM_FDS;
     pid_t pid = 0;
-    int error = posix_spawn_file_actions_adddup2(&files, pool->supervisor_socket, tether.socket);
+    int error = posix_spawn_file_actions_adddup2(&files, pool->supervisor_socket, fds.socket);
     if (!error) {
-        error = posix_spawn_file_actions_adddup2(&files, pool->segment, tether.segment);
+        error = posix_spawn_file_actions_adddup2(&files, pool->segment, fds.segment);
     }
 #if defined(__GLIBC__) && (__GLIBC__ > 2 || __GLIBC_MINOR__ >= 34)
     /* The pool must not hold the learner's pipes, ports and locks open. */
     if (!error) {
-        error = posix_spawn_file_actions_addclosefrom_np(&files, tether.segment + 1);
+        error = posix_spawn_file_actions_addclosefrom_np(&files, fds.segment + 1);
     }
 #endif
     if (!error) {
@@ -65,17 +65,17 @@ vecenv_status vecenv_launch_program(vecenv_pool *pool, char *const *argv, char *
 }
 
 vecenv_status vecenv_launch_fork(vecenv_pool *pool, pid_t (*fork_process)(void),
-                                 vecenv_tether *tether)
+                                 vecenv_supervisor_fds *fds)
 {
     pid_t pid = fork_process();
     if (pid == 0) {
         setpgid(0, 0);
         descriptor_close(&pool->mailbox.socket);
-        *tether = (vecenv_tether){pool->supervisor_socket, pool->segment};
+        *fds = (vecenv_supervisor_fds){pool->supervisor_socket, pool->segment};
         pool->supervisor_socket = pool->segment = -1;
         return VECENV_OK;
     }
-    *tether = (vecenv_tether){-1, -1};
+    *fds = (vecenv_supervisor_fds){-1, -1};
     return launched(pool, pid, pid < 0 ? errno : 0, "the supervisor");
 }
 
@@ -171,7 +171,7 @@ vecenv_status shutdown_wait(vecenv_pool *pool, double timeout)
     double began = clock_now();
     while (supervisor_lives(pool)) {
         double now = clock_now();
-        uint32_t notices = pool->hall ? atomic_load(&pool->hall->notices) : 0;
+        uint32_t notices = pool->header ? atomic_load(&pool->header->notices) : 0;
         pool->stalled += sooner(now - pool->looked_at, 2 * shutdown_tick);
         pool->stalled = notices == pool->notices_seen ? pool->stalled : 0;
         pool->notices_seen = notices;

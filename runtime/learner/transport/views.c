@@ -5,24 +5,24 @@
 #include <sys/queue.h>
 #include <unistd.h>
 
-#include "runtime/pool.h"
+#include "runtime/learner/pool.h"
 
 /* Below this size, a copy is as quick as a loan. */
 enum { SMALLEST_LENT_COLUMN = 128 << 10 };
 /* A borrower that writes pays a fault for each page, which is dearer than a copy. */
 enum { PAUSE_AFTER_WRITES = 256 };
 
-struct vecenv_loan {
+struct vecenv_view {
     mapping view;
     mapping slot; /* shared, to give its pages back by; a forked child does not have it */
     _Atomic bool is_out;
     bool is_orphan;    /* its pool has closed */
     bool is_unshared;  /* every page of the view is a private copy */
     bool is_inherited; /* by the child of the fork under way */
-    LIST_ENTRY(vecenv_loan) peers;
+    LIST_ENTRY(vecenv_view) peers;
 };
 
-static LIST_HEAD(, vecenv_loan) all_loans = LIST_HEAD_INITIALIZER(all_loans);
+static LIST_HEAD(, vecenv_view) all_loans = LIST_HEAD_INITIALIZER(all_loans);
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 /* Has the kernel copy each page, by a write that changes nothing even if another thread writes. */
@@ -40,7 +40,7 @@ static void unshare_pages(mapping view)
 static void before_fork(void)
 {
     pthread_mutex_lock(&lock);
-    for (vecenv_loan *loan = LIST_FIRST(&all_loans); loan; loan = LIST_NEXT(loan, peers)) {
+    for (vecenv_view *loan = LIST_FIRST(&all_loans); loan; loan = LIST_NEXT(loan, peers)) {
         loan->is_inherited =
             loan_is_out(loan) && madvise(loan->view.base, loan->view.size, MADV_DOFORK) == 0;
         if (loan->is_inherited && !loan->is_unshared) {
@@ -52,7 +52,7 @@ static void before_fork(void)
 
 static void in_parent(void)
 {
-    for (vecenv_loan *loan = LIST_FIRST(&all_loans); loan; loan = LIST_NEXT(loan, peers)) {
+    for (vecenv_view *loan = LIST_FIRST(&all_loans); loan; loan = LIST_NEXT(loan, peers)) {
         if (loan->is_inherited) {
             madvise(loan->view.base, loan->view.size, MADV_DONTFORK);
         }
@@ -63,7 +63,7 @@ static void in_parent(void)
 /* What it inherits is as good as plain memory, which later forks need no help with. */
 static void in_child(void)
 {
-    for (vecenv_loan *loan; (loan = LIST_FIRST(&all_loans));) {
+    for (vecenv_view *loan; (loan = LIST_FIRST(&all_loans));) {
         loan->view = loan->is_inherited ? loan->view : (mapping){0};
         loan->slot = (mapping){0};
         LIST_REMOVE(loan, peers);
@@ -87,7 +87,7 @@ static bool is_lendable(const vecenv_pool *pool, size_t leaf)
            own->row_size * pool->config.num_envs >= SMALLEST_LENT_COLUMN;
 }
 
-void vecenv_want_loans(vecenv_pool *pool)
+void vecenv_want_views(vecenv_pool *pool)
 {
     pool->lender.is_wanted = true;
 }
@@ -103,9 +103,9 @@ bool loans_are_worthwhile(const vecenv_pool *pool)
 
 /* These two need the lock. */
 
-static vecenv_loan *new_loan(int segment, size_t offset, size_t size)
+static vecenv_view *new_loan(int segment, size_t offset, size_t size)
 {
-    vecenv_loan *loan = calloc(1, sizeof *loan);
+    vecenv_view *loan = calloc(1, sizeof *loan);
     if (loan && segment_map(segment, offset, size, &loan->slot) == 0 &&
         segment_map_privately(segment, offset, size, &loan->view) == 0) {
         LIST_INSERT_HEAD(&all_loans, loan, peers);
@@ -118,7 +118,7 @@ static vecenv_loan *new_loan(int segment, size_t offset, size_t size)
     return NULL;
 }
 
-static void free_loan(vecenv_loan *loan)
+static void free_loan(vecenv_view *loan)
 {
     if (loan->peers.le_prev) {
         LIST_REMOVE(loan, peers);
@@ -146,8 +146,8 @@ void loans_open(vecenv_pool *pool)
 void loans_close(vecenv_pool *pool)
 {
     pthread_mutex_lock(&lock);
-    for (uint32_t i = 0; i < MOST_SLOTS; i++) {
-        vecenv_loan *loan = pool->lender.loans[i];
+    for (uint32_t i = 0; i < MAX_SLOTS; i++) {
+        vecenv_view *loan = pool->lender.loans[i];
         if (loan_is_out(loan)) {
             loan->is_orphan = true;
         } else if (loan) {
@@ -159,9 +159,9 @@ void loans_close(vecenv_pool *pool)
     descriptor_close(&pool->lender.pagemap);
 }
 
-bool loan_is_out(const vecenv_loan *loan)
+bool loan_is_out(const vecenv_view *loan)
 {
-    /* Pairs with vecenv_loan_return, after which the borrower reads no more. */
+    /* Pairs with vecenv_view_release, after which the borrower reads no more. */
     return loan && atomic_load_explicit(&loan->is_out, memory_order_acquire);
 }
 
@@ -191,7 +191,7 @@ static view_state inspect(int pagemap, mapping view)
 }
 
 /* False unless the view now shows the slot, and a loan of it is likely to pay. */
-static bool refresh_or_pause(lender *self, const vecenv_loan *loan)
+static bool refresh_or_pause(lender *self, const vecenv_view *loan)
 {
     view_state state = inspect(self->pagemap, loan->view);
     bool is_fresh =
@@ -200,10 +200,10 @@ static bool refresh_or_pause(lender *self, const vecenv_loan *loan)
     return is_fresh && self->pause == 0;
 }
 
-vecenv_loan *vecenv_borrow(vecenv_pool *pool)
+vecenv_view *vecenv_take_view(vecenv_pool *pool)
 {
     lender *self = &pool->lender;
-    vecenv_loan *loan = self->loans[pool->good_slots[0]];
+    vecenv_view *loan = self->loans[pool->good_slots[0]];
     if (!loan || loan_is_out(loan) || !pool->result.observations || pool->result.env_ids) {
         return NULL;
     }
@@ -215,7 +215,7 @@ vecenv_loan *vecenv_borrow(vecenv_pool *pool)
     for (uint32_t i = 0; i < pool->slot_count; i++) {
         unlent += !loan_is_out(self->loans[i]);
     }
-    if (unlent <= FEWEST_SLOTS || !refresh_or_pause(self, loan)) {
+    if (unlent <= MIN_SLOTS || !refresh_or_pause(self, loan)) {
         return NULL;
     }
     loan->is_unshared = false;
@@ -223,18 +223,18 @@ vecenv_loan *vecenv_borrow(vecenv_pool *pool)
     return loan;
 }
 
-vecenv_bytes vecenv_loan_memory(const vecenv_loan *loan)
+vecenv_bytes vecenv_view_memory(const vecenv_view *loan)
 {
     return (vecenv_bytes){loan->view.base, loan->view.size};
 }
 
-bool vecenv_loan_offset(const vecenv_pool *pool, size_t leaf, size_t *offset)
+bool vecenv_view_offset(const vecenv_pool *pool, size_t leaf, size_t *offset)
 {
     *offset = (size_t)((const uint8_t *)pool->slots[0].observations[leaf] - pool->data.base);
     return is_lendable(pool, leaf);
 }
 
-void vecenv_loan_return(vecenv_loan *loan)
+void vecenv_view_release(vecenv_view *loan)
 {
     pthread_mutex_lock(&lock);
     if (loan->is_orphan) {

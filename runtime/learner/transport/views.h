@@ -3,16 +3,16 @@
  * The borrower sees the slot through a private mapping. That shows what workers wrote, while the
  * borrower's own writes go to copies of the pages, and so cannot spoil the last good observations.
  */
-#ifndef RUNTIME_LOANS_H
-#define RUNTIME_LOANS_H
+#ifndef RUNTIME_LEARNER_TRANSPORT_VIEWS_H
+#define RUNTIME_LEARNER_TRANSPORT_VIEWS_H
 
-#include <vecenv/embed.h>
+#include "runtime/learner/embed.h"
 
-#include "runtime/space.h"
+#include "runtime/protocol/space.h"
 
 typedef struct lender {
     bool is_wanted;
-    vecenv_loan *loans[MOST_SLOTS]; /* all NULL if the pool does not lend */
+    vecenv_view *loans[MAX_SLOTS]; /* all NULL if the pool does not lend */
     int pagemap;
     uint32_t pause; /* batches to copy before the next loan */
 } lender;
@@ -26,6 +26,6 @@ void loans_open(vecenv_pool *pool);
 void loans_close(vecenv_pool *pool);
 
 /* Accepts NULL. */
-bool loan_is_out(const vecenv_loan *loan);
+bool loan_is_out(const vecenv_view *loan);
 
 #endif

@@ -15,7 +15,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "runtime/tracer.h"
+#include "runtime/worker/guard/tracer.h"
 
 typedef struct own_file {
     char *path; /* as the env knows it; NULL once it is gone */

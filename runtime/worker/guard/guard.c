@@ -1,5 +1,5 @@
 /* The worker's side of the guard. */
-#include "runtime/guard.h"
+#include "runtime/worker/guard/guard.h"
 
 #include <errno.h>
 #include <signal.h>
@@ -10,7 +10,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "runtime/tracer.h"
+#include "runtime/worker/guard/tracer.h"
 
 static void release(guard *self)
 {
@@ -84,12 +84,12 @@ bool guard_enter_replay(guard *self, const inheritance *inherited, struct timesp
 {
     guard_page *page = self->page;
     vecenv_buffer all = {0};
-    bool is_listed = list_shared_ranges(&all) && page->mapped_count < MOST_OUTSIDE_RANGES;
+    bool is_listed = list_shared_ranges(&all) && page->mapped_count < MAX_OUTSIDE_RANGES;
     size_t count = 0;
     FOR_EACH (const shared_range, range, &all) {
         if (is_listed && is_outside(page, inherited, range)) {
             page->ranges[count++] = *range;
-            is_listed = count < MOST_OUTSIDE_RANGES;
+            is_listed = count < MAX_OUTSIDE_RANGES;
         }
     }
     vecenv_buffer_free(&all);

@@ -5,17 +5,17 @@
  * run, what they would destroy is kept. While commands are replayed, nothing that was there before
  * is changed; where that cannot be had by pretending, the replacement is killed.
  */
-#ifndef RUNTIME_GUARD_H
-#define RUNTIME_GUARD_H
+#ifndef RUNTIME_WORKER_GUARD_GUARD_H
+#define RUNTIME_WORKER_GUARD_GUARD_H
 
 #include <stdatomic.h>
 
-#include "runtime/resources.h"
-#include "runtime/shared.h"
+#include "runtime/os/resources.h"
+#include "runtime/protocol/segment_layout.h"
 
 typedef enum guard_mode { GUARD_BUILDING, GUARD_REPLAYING, GUARD_ENDING } guard_mode;
 
-enum { MOST_OUTSIDE_RANGES = 256 };
+enum { MAX_OUTSIDE_RANGES = 256 };
 
 /* Shared by the worker and its tracer. */
 typedef struct guard_page {
@@ -25,12 +25,12 @@ typedef struct guard_page {
     struct timespec since; /* when the commands that are replayed first began */
     bool repeats_all;      /* since the factory, so that its files will be made whole again */
     size_t range_count;
-    shared_range ranges[MOST_OUTSIDE_RANGES]; /* those that are private for now */
+    shared_range ranges[MAX_OUTSIDE_RANGES]; /* those that are private for now */
 
     /* The tracer's */
     size_t mapped_count;
-    file_id mapped[MOST_OUTSIDE_RANGES]; /* others' files that a factory mapped */
-    name_list changed;                   /* files that the replay read, and that had changed */
+    file_id mapped[MAX_OUTSIDE_RANGES]; /* others' files that a factory mapped */
+    name_list changed;                  /* files that the replay read, and that had changed */
 } guard_page;
 
 typedef struct guard {

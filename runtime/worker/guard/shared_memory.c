@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#include "runtime/guard.h"
+#include "runtime/worker/guard/guard.h"
 
 enum { PART_SIZE = SEGMENT_ALIGNMENT };
 
@@ -15,7 +15,7 @@ typedef struct private_range {
 } private_range;
 
 /* Static, for the signal handler. */
-static private_range held[MOST_OUTSIDE_RANGES];
+static private_range held[MAX_OUTSIDE_RANGES];
 static size_t held_count;
 static struct sigaction former_handler;
 static atomic_flag is_copying = ATOMIC_FLAG_INIT;

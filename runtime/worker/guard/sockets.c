@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <sys/un.h>
 
-#include "runtime/tracer.h"
+#include "runtime/worker/guard/tracer.h"
 
 typedef enum owner { OWNER_NOBODY, OWNER_TRACED, OWNER_OTHER } owner;
 

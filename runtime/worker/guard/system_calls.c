@@ -9,7 +9,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-#include "runtime/tracer.h"
+#include "runtime/worker/guard/tracer.h"
 
 enum { NO_ARGUMENT = -1 };
 
@@ -186,7 +186,7 @@ static void map(tracer *self, const task *own)
         }
     } else if (self->is_replaying) {
         stop_over(self, own, number, "mapped, in order to write to it,");
-    } else if (page->mapped_count < MOST_OUTSIDE_RANGES) {
+    } else if (page->mapped_count < MAX_OUTSIDE_RANGES) {
         page->mapped[page->mapped_count++] = file_id_of(&file);
     }
 }

@@ -1,6 +1,6 @@
 /* Follows every thread of a replacement and of its descendants, from one system call to the next.
  */
-#include "runtime/tracer.h"
+#include "runtime/worker/guard/tracer.h"
 
 #include <errno.h>
 #include <stdarg.h>
@@ -10,7 +10,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "runtime/title.h"
+#include "runtime/os/title.h"
 
 /* Other threads and children may still be working off what the replay handed them. */
 static const double settled_after = 0.02;

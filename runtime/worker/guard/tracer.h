@@ -1,12 +1,12 @@
 /* The guard's tracer. tracer.c follows the threads, tracer_calls.c rules on each system call, and
  * tracer_files.c and tracer_sockets.c know which files and peers are the replacement's own. */
-#ifndef RUNTIME_TRACER_H
-#define RUNTIME_TRACER_H
+#ifndef RUNTIME_WORKER_GUARD_TRACER_H
+#define RUNTIME_WORKER_GUARD_TRACER_H
 
 #include <limits.h>
 
-#include "runtime/guard.h"
-#include "runtime/tracee.h"
+#include "runtime/os/tracee.h"
+#include "runtime/worker/guard/guard.h"
 
 /* A traced thread, of the worker or of a descendant. */
 typedef struct task {

@@ -12,12 +12,14 @@ import signal
 import sys
 from typing import Any
 
-from vecenv import _bridge
-from vecenv._doctor import _cuda, _deaths, _machine, _muting, _view
-from vecenv._doctor._costs import NotBuiltError
-from vecenv._doctor._examination import Examination
-from vecenv._doctor._findings import Findings
-from vecenv._doctor._subject import Subject
+from vecenv._cli.doctor import cuda, deaths, view
+from vecenv._cli.doctor import machine as _machine
+from vecenv._cli.doctor import muting as _muting
+from vecenv._cli.doctor.costs import NotBuiltError
+from vecenv._cli.doctor.examination import Examination
+from vecenv._cli.doctor.findings import Findings
+from vecenv._cli.doctor.subject import Subject
+from vecenv._common import bridge
 
 _WORDS = {"true": True, "false": False, "none": None}
 
@@ -90,7 +92,7 @@ def _as_data(findings: Findings) -> dict[str, Any]:
 def _examine(arguments: argparse.Namespace) -> Examination:
     # As for `python -m vecenv` and vecenv-server, a module may be in the current folder.
     sys.path.append(os.getcwd())
-    with _muting.muted() as muting, _view.progress(muting.stderr) as announce:
+    with _muting.muted() as muting, view.progress(muting.stderr) as announce:
         subject = Subject(arguments.env, dict(arguments.option), arguments.timeout, muting)
         examination = Examination(subject, arguments.seconds, announce)
         examination.run()
@@ -100,20 +102,20 @@ def _examine(arguments: argparse.Namespace) -> Examination:
 def _report(arguments: argparse.Namespace) -> int:
     machine = _machine.check(_machine.survey())
     with _muting.muted():
-        machine["ptrace"] = _deaths.guard(arguments.timeout)
-    machine["cuda"] = _cuda.check(arguments.timeout)
+        machine["ptrace"] = deaths.guard(arguments.timeout)
+    machine["cuda"] = cuda.check(arguments.timeout)
     if not arguments.json:
-        _view.show("This machine", machine)
+        view.show("This machine", machine)
     examination = error = None
     try:
         examination = None if arguments.env is None else _examine(arguments)
     except NotBuiltError as refusal:
         error = str(refusal)
-        print(f"vecenv doctor: {_view.plain(error)}", file=sys.stderr)
+        print(f"vecenv doctor: {view.plain(error)}", file=sys.stderr)
     if arguments.json:
         recommendation = examination and examination.recommendation
         report = {
-            "release": _bridge.VERSION,
+            "release": bridge.VERSION,
             "machine": _as_data(machine),
             "env": examination and _as_data(examination.findings),
             "recommendation": recommendation and recommendation.as_data(),
@@ -121,8 +123,8 @@ def _report(arguments: argparse.Namespace) -> int:
         }
         print(json.dumps(report, indent=2), flush=True)
     elif examination:
-        _view.show(arguments.env, examination.findings)
-        _view.show_recommendation(examination.recommendation)
+        view.show(arguments.env, examination.findings)
+        view.show_recommendation(examination.recommendation)
     return 1 if error else 0
 
 

@@ -7,14 +7,14 @@ import dataclasses
 import os
 import time
 
-from vecenv._amounts import counted, duration, size
-from vecenv._doctor import _leaks, _machine
-from vecenv._doctor._failures import cause_of
-from vecenv._doctor._findings import Finding, Findings
-from vecenv._doctor._leaks import Sample
-from vecenv._doctor._subject import Player, Subject
-from vecenv._stats import WorkerStats
-from vecenv._vector_env import AsyncVectorEnv
+from vecenv._cli.doctor import leaks, machine
+from vecenv._cli.doctor.failures import cause_of
+from vecenv._cli.doctor.findings import Finding, Findings
+from vecenv._cli.doctor.leaks import Sample
+from vecenv._cli.doctor.subject import Player, Subject
+from vecenv._common.amounts import counted, duration, size
+from vecenv._learner.stats import WorkerStats
+from vecenv._learner.vector_env import AsyncVectorEnv
 
 _ROUNDS = 16
 _NOTABLE_RESET_SHARE = 0.5
@@ -63,7 +63,7 @@ def _descriptors_of(pid: int | None) -> int | None:
 def _watch(envs: AsyncVectorEnv, costs: Costs, seconds: float) -> None:
     """Rounds of steps and a reset. They start short, so that a fast leak is stopped in time."""
     costs.observation_bytes = sum(column.nbytes for column in envs._observations.zero_columns())
-    most_growth = _leaks.most_growth(_machine.survey().memory_left)
+    most_growth = leaks.most_growth(machine.survey().memory_left)
     player = Player(envs, batches=1024)
     deadline = time.monotonic() + seconds
     player.reset(0)
@@ -87,7 +87,7 @@ def _watch(envs: AsyncVectorEnv, costs: Costs, seconds: float) -> None:
         costs.samples.append(
             Sample(now, costs.steps, worker.private_bytes, _descriptors_of(worker.pid))
         )
-        is_long_enough = len(costs.samples) >= _leaks.LEAST_SAMPLES
+        is_long_enough = len(costs.samples) >= leaks.LEAST_SAMPLES
         has_leaked = (worker.private_bytes or 0) - (costs.held or 0) > most_growth
         if (has_leaked and is_long_enough) or now > deadline + (0 if is_long_enough else seconds):
             return

@@ -7,9 +7,10 @@ import os
 from multiprocessing.connection import Connection
 from typing import Any
 
-from vecenv import _bridge, _device, _gpu_probe
-from vecenv._amounts import counted
-from vecenv._doctor._findings import Finding
+from vecenv._cli.doctor.findings import Finding
+from vecenv._common import bridge, gpu_probe
+from vecenv._common.amounts import counted
+from vecenv._learner import device as _device
 
 _FACTS = ("has_driver", "gpus", "driver_version", "has_egl")
 # Seconds. poll() overflows at 25 days.
@@ -19,8 +20,8 @@ _LONGEST_WAIT = 86400
 def _ask(answer: Connection) -> None:
     # A driver may print.
     os.dup2(2, 1)
-    count, version, problem = _bridge.survey_gpus(_device.packaged_runtimes())
-    answer.send((_gpu_probe.probe(), count, version, problem.decode(errors="replace")))
+    count, version, problem = bridge.survey_gpus(_device.packaged_runtimes())
+    answer.send((gpu_probe.probe(), count, version, problem.decode(errors="replace")))
 
 
 def _ask_elsewhere(timeout: float) -> Any:

@@ -8,12 +8,12 @@ from typing import Any
 
 import gymnasium
 
-from vecenv._amounts import counted
-from vecenv._doctor._failures import cause_of
-from vecenv._doctor._findings import Finding, Findings, Status
-from vecenv._doctor._runs import Death, Run, Script, difference, kill_last_worker
-from vecenv._errors import FaultError
-from vecenv._vector_env import AsyncVectorEnv
+from vecenv._cli.doctor.failures import cause_of
+from vecenv._cli.doctor.findings import Finding, Findings, Status
+from vecenv._cli.doctor.runs import Death, Run, Script, difference, kill_last_worker
+from vecenv._common.amounts import counted
+from vecenv._common.errors import FaultError
+from vecenv._learner.vector_env import AsyncVectorEnv
 
 NAMES = ("replay", "standby", "long_run", "recycling")
 

@@ -6,13 +6,15 @@ import math
 import time
 from typing import Callable
 
-from vecenv._amounts import counted
-from vecenv._doctor import _costs, _deaths, _leaks, _machine, _sameness, _sizing
-from vecenv._doctor._failures import NoActionsError, advice_for, cause_of
-from vecenv._doctor._findings import Finding, Findings
-from vecenv._doctor._runs import PARTS, Run, Script
-from vecenv._doctor._sizing import Footprint, Shape
-from vecenv._doctor._subject import Subject
+from vecenv._cli.doctor import costs as _costs
+from vecenv._cli.doctor import deaths, machine, sameness, sizing
+from vecenv._cli.doctor import leaks as _leaks
+from vecenv._cli.doctor.failures import NoActionsError, advice_for, cause_of
+from vecenv._cli.doctor.findings import Finding, Findings
+from vecenv._cli.doctor.runs import PARTS, Run, Script
+from vecenv._cli.doctor.sizing import Footprint, Shape
+from vecenv._cli.doctor.subject import Subject
+from vecenv._common.amounts import counted
 
 # Shares of --seconds
 _COSTS_SHARE = 0.3
@@ -27,9 +29,9 @@ _SCRIPT_ENVS = 3
 # The comparisons take about as long as one env takes to be built and run this often.
 _SCRIPT_RUNS = 18
 _LEAST_PART_STEPS = 2
-_MOST_PART_STEPS = 250
+_MAX_PART_STEPS = 250
 _RIVALRY = "One ran alone, so look for a port, a file or a lock that they compete for. "
-_COMPARISONS = ("determinism", "packing", *_deaths.NAMES)
+_COMPARISONS = ("determinism", "packing", *deaths.NAMES)
 
 
 class Examination:
@@ -40,7 +42,7 @@ class Examination:
         self._seconds = seconds
         self._announce = announce
         self._deadline = time.monotonic() + seconds
-        self._machine = _machine.survey()
+        self._machine = machine.survey()
         self._apart: Run | None = None
         self._packed: Run | None = None
 
@@ -98,7 +100,7 @@ class Examination:
         room = self._machine.memory_left * 0.8 or math.inf
         num_envs = max(1, int(min(_SCRIPT_ENVS, room / max(costs.held or 0, 1))))
         a_part = self._seconds * _SCRIPTS_SHARE / _SCRIPT_RUNS / PARTS
-        most = min(_MOST_PART_STEPS, subject.steps_allowed(num_envs) / PARTS)
+        most = min(_MAX_PART_STEPS, subject.steps_allowed(num_envs) / PARTS)
         part_steps = max(_LEAST_PART_STEPS, int(min(a_part / costs.seconds_a_step, most)))
         a_run = costs.start + PARTS * (costs.reset + part_steps * costs.seconds_a_step)
         excess = time.monotonic() + _SCRIPT_RUNS * a_run - self._deadline - _OVERTIME
@@ -111,19 +113,19 @@ class Examination:
     def _compare(self, script: Script) -> None:
         self._announce("Comparing two runs")
         self._apart = apart = script.run(script.num_envs)
-        self.findings["determinism"] = determinism = _sameness.determinism(script, apart)
+        self.findings["determinism"] = determinism = sameness.determinism(script, apart)
         is_repeatable = determinism.facts["is_repeatable"]
         packing = Finding("unknown", "Not checked: two envs would not fit.", is_same=None)
         if script.num_envs > 1:
             self._announce("Comparing with packed envs")
-            packing, self._packed = _sameness.packing(script, apart, is_repeatable)
+            packing, self._packed = sameness.packing(script, apart, is_repeatable)
             is_repeatable &= packing.status != "unknown"
         self.findings["packing"] = packing
         self._announce("Killing workers")
         # Packed envs are the harder case, but only if packing itself changes nothing.
         num_workers = 1 if packing.facts["is_same"] else script.num_envs
         undisturbed = apart if is_repeatable else None
-        self.findings.update(_deaths.check(script, num_workers, undisturbed))
+        self.findings.update(deaths.check(script, num_workers, undisturbed))
         self._skip_comparisons("it failed")
 
     def _footprint(self, script: Script | None) -> Footprint:
@@ -142,21 +144,21 @@ class Examination:
         # Five slots, and the learner's copy
         return Footprint(first, other, packed, 6 * self._costs.observation_bytes)
 
-    def _time_pool(self, shape: Shape) -> _sizing.Trial | str:
+    def _time_pool(self, shape: Shape) -> sizing.Trial | str:
         costs = self._costs
         seconds = self._seconds * _TRIAL_SHARE
         turns = shape.num_envs / shape.num_workers
         # A block of native envs is built at once.
         builds = 0 if self._subject.native_name else turns - 1
         build = max(0, self._packed.start - costs.start) / (_SCRIPT_ENVS - 1) if self._packed else 0
-        stepping = max(seconds, (1 + _sizing.LEAST_STEPS) * turns * costs.step)
+        stepping = max(seconds, (1 + sizing.LEAST_STEPS) * turns * costs.step)
         needed = costs.start + builds * build + turns * costs.reset + stepping
         if time.monotonic() + needed > self._deadline + seconds:
             return "went untimed, for lack of --seconds"
-        if self._subject.steps_allowed(shape.num_envs) < _sizing.LEAST_STEPS:
+        if self._subject.steps_allowed(shape.num_envs) < sizing.LEAST_STEPS:
             return "went untimed, since the env leaks so fast"
         self._announce(f"Timing {shape.num_envs:,} envs in {counted(shape.num_workers, 'worker')}")
-        return _sizing.time_pool(self._subject, shape, seconds)
+        return sizing.time_pool(self._subject, shape, seconds)
 
     def _recommend(self, footprint: Footprint) -> None:
         against_packing = {
@@ -165,8 +167,8 @@ class Examination:
         }.get(self.findings["packing"].status, "packing is not known to be safe for this env")
         # Slow starts may have used up its share.
         self._deadline = max(self._deadline, time.monotonic() + self._seconds * _SIZING_SHARE)
-        idle = _machine.idle_cores(self._seconds * _LOAD_SHARE)
-        self.recommendation = found = _sizing.Search(
+        idle = machine.idle_cores(self._seconds * _LOAD_SHARE)
+        self.recommendation = found = sizing.Search(
             self._machine.usable_cores,
             self._machine.memory_left,
             footprint,

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from vecenv._amounts import counted, duration, size
-from vecenv._doctor._findings import Finding
+from vecenv._cli.doctor.findings import Finding
+from vecenv._common.amounts import counted, duration, size
 
 LEAST_SAMPLES = 6
 # For each third of the watch. Allocators take memory in steps of about this size.
 _LEAST_GROWTH = 64 << 10
-_MOST_GROWTH = 256 << 20
+_MAX_GROWTH = 256 << 20
 
 
 class Sample(NamedTuple):
@@ -24,7 +24,7 @@ class Sample(NamedTuple):
 
 def most_growth(memory_left: int) -> float:
     """How much an env may leak before it is stopped."""
-    return min(_MOST_GROWTH, memory_left / 8 or _MOST_GROWTH)
+    return min(_MAX_GROWTH, memory_left / 8 or _MAX_GROWTH)
 
 
 def _steady_growth(amounts: list[int | None], least: int) -> int | None:

@@ -8,9 +8,9 @@ import resource
 import time
 from typing import NamedTuple
 
-from vecenv import _bridge
-from vecenv._amounts import counted, size
-from vecenv._doctor._findings import Finding, Findings
+from vecenv._cli.doctor.findings import Finding, Findings
+from vecenv._common import bridge
+from vecenv._common.amounts import counted, size
 
 _AMPLE_SHM = 1 << 30
 _USUAL_DESCRIPTORS = 1024
@@ -30,7 +30,7 @@ class Machine(NamedTuple):
 
 
 def survey(root: str = "") -> Machine:
-    return Machine(*_bridge.survey(os.fsencode(root)))
+    return Machine(*bridge.survey(os.fsencode(root)))
 
 
 def _ticks(root: str) -> tuple[int, int]:

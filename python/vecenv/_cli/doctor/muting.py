@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
-from vecenv._host import flush_streams
+from vecenv._worker.host import flush_streams
 
 _LAST_BYTES = 1024
 _LAST_LINES = 6

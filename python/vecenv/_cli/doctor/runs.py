@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv import _top_pools
-from vecenv._doctor._subject import Player, Subject
-from vecenv._errors import FaultError
-from vecenv._vector_env import AsyncVectorEnv
+from vecenv._cli.doctor.subject import Player, Subject
+from vecenv._cli.top import pools
+from vecenv._common.errors import FaultError
+from vecenv._learner.vector_env import AsyncVectorEnv
 
 # Each begins with a reset, so that even long episodes hand their state on. Only the first has a
 # seed. A kill comes in the middle of the last but one.
@@ -94,7 +94,7 @@ def _age(envs: AsyncVectorEnv) -> None:
 
 def kill_last_worker(envs: AsyncVectorEnv, with_standby: bool = False) -> int | None:
     if pid := envs.worker_pids[-1]:
-        for victim in [*(_top_pools.standbys_beside(pid) if with_standby else ()), pid]:
+        for victim in [*(pools.standbys_beside(pid) if with_standby else ()), pid]:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(victim, signal.SIGKILL)
     return pid

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from vecenv._amounts import counted
-from vecenv._doctor._failures import cause_of
-from vecenv._doctor._findings import Finding
-from vecenv._doctor._runs import Run, Script, difference
+from vecenv._cli.doctor.failures import cause_of
+from vecenv._cli.doctor.findings import Finding
+from vecenv._cli.doctor.runs import Run, Script, difference
+from vecenv._common.amounts import counted
 
 _USE_OWN_GENERATOR = "Draw every random number from self.np_random."
 

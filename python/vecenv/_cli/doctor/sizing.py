@@ -7,16 +7,16 @@ import math
 import time
 from typing import Callable, NamedTuple
 
-from vecenv import _bridge
-from vecenv._amounts import counted, size
-from vecenv._doctor._failures import cause_of
-from vecenv._doctor._findings import Finding
-from vecenv._doctor._subject import Player, Subject
+from vecenv._cli.doctor.failures import cause_of
+from vecenv._cli.doctor.findings import Finding
+from vecenv._cli.doctor.subject import Player, Subject
+from vecenv._common import bridge
+from vecenv._common.amounts import counted, size
 
 # A larger pool must be this much faster. More workers than cores must nearly pay in full.
 _PACKING_GAIN = 1.2
 _CROWDING_GAIN = 1.6
-_MOST_WORKERS_A_CORE = 8
+_MAX_WORKERS_A_CORE = 8
 # Envs for each core. Beyond these, a batch only takes longer.
 _PYTHON_PACKINGS = (4, 16, 64)
 _NATIVE_PACKINGS = (8, 64, 512, 4096)
@@ -124,12 +124,12 @@ class Search:
         counts = [workers * each for each in _NATIVE_PACKINGS]
         # The cheapest envs are not worth a worker for each core until there are many.
         return [
-            Shape(count, min(workers, _bridge.auto_workers((self.native_name, count))))
+            Shape(count, min(workers, bridge.auto_workers((self.native_name, count))))
             for count in counts
         ]
 
     def _crowded(self, shape: Shape) -> list[Shape]:
-        factors = (2**power for power in range(1, _MOST_WORKERS_A_CORE.bit_length()))
+        factors = (2**power for power in range(1, _MAX_WORKERS_A_CORE.bit_length()))
         return [Shape(shape.num_envs * factor, shape.num_workers * factor) for factor in factors]
 
     def _choose(self) -> tuple[Shape, list[str]]:

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from vecenv import _make, _named_envs
-from vecenv._doctor import _machine
-from vecenv._doctor._failures import NoActionsError, stack_of
-from vecenv._doctor._muting import Muting
-from vecenv._vector_env import AsyncVectorEnv, Infos, Step
+from vecenv._cli.doctor import machine
+from vecenv._cli.doctor.failures import NoActionsError, stack_of
+from vecenv._cli.doctor.muting import Muting
+from vecenv._common import named_envs
+from vecenv._learner import make as _make
+from vecenv._learner.vector_env import AsyncVectorEnv, Infos, Step
 
 _CLOSING_SECONDS = 3
 
@@ -38,7 +39,7 @@ class Subject:
     def _open(self, num_envs: int, **settings: Any) -> AsyncVectorEnv:
         if self.native_name:
             return _make.make_vec(self.name, num_envs, env_kwargs=self.options, **settings)
-        make = functools.partial(_named_envs.make, self.name, self.options, cycles=True)
+        make = functools.partial(named_envs.make, self.name, self.options, cycles=True)
         factories = [functools.partial(make, env) for env in range(num_envs)]
         return AsyncVectorEnv(factories, context="fork", **settings)
 
@@ -56,7 +57,7 @@ class Subject:
             step_timeout=self.timeout,
             heartbeat_timeout=self.timeout,
             # So that no leak, however sudden, takes the machine down.
-            memory_limit=int(_machine.survey().memory_left * 0.9 / num_workers) or None,
+            memory_limit=int(machine.survey().memory_left * 0.9 / num_workers) or None,
             **settings,
         )
         grace = 0

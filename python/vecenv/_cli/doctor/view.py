@@ -13,7 +13,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from vecenv._doctor._findings import Finding, Findings
+from vecenv._cli.doctor.findings import Finding, Findings
 
 _WIDEST = 100
 _STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red", "unknown": "dim"}

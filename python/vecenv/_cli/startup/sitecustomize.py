@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def _switch() -> None:
     try:
-        from vecenv._run import adopt_options
+        from vecenv._cli.run import adopt_options
     except ImportError as error:
         print(
             f"vecenv run: process {os.getpid()} ({sys.executable}) keeps Gymnasium's "

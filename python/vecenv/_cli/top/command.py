@@ -19,8 +19,8 @@ from typing import Callable
 from rich.console import Console
 from rich.control import Control
 
-from vecenv._top_pools import Census
-from vecenv._top_view import View
+from vecenv._cli.top.pools import Census
+from vecenv._cli.top.view import View
 
 _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _KEY = re.compile(rb"\x1b[\[O]([0-9;]*[A-Za-z~])|.", re.DOTALL)

@@ -11,9 +11,10 @@ from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vecenv import _bridge, _faults
-from vecenv._stats import Stats, WorkerStats, stats_from
-from vecenv._verdict import Counters
+from vecenv._common import bridge
+from vecenv._learner import faults
+from vecenv._learner.bottleneck import Counters
+from vecenv._learner.stats import Stats, WorkerStats, stats_from
 
 _HOLDERS = ("vecenv-super", "vecenv-gateway")
 # Long enough to hold both halves of a loop that steps for seconds and then learns for seconds.
@@ -84,7 +85,7 @@ class WatchedPool:
         self.supervisor, self.learner = supervisor, learner
         self.command = _command(learner)
         self._handle = None if isinstance(handle, bytes) else handle
-        self.release = _bridge.VERSION if self._handle else handle.decode(errors="replace")
+        self.release = bridge.VERSION if self._handle else handle.decode(errors="replace")
         self.counters: Counters = {}
         self.stats: Stats | None = None
         self.is_windowed = False
@@ -97,7 +98,7 @@ class WatchedPool:
         """False once the pool has ended."""
         if self._handle is None:
             return True
-        counters = _bridge.watched_counters(self._handle)
+        counters = bridge.watched_counters(self._handle)
         if counters is None:
             return False
         now, readings = time.monotonic(), self._readings
@@ -140,7 +141,7 @@ class WatchedPool:
         """Oldest first."""
         return [
             {
-                "error": _faults.CLASSES[own["status"]].__name__,
+                "error": faults.CLASSES[own["status"]].__name__,
                 **{name: own[name] for name in ("seconds_ago", "worker", "phase")},
                 "pid": own["pid"] or None,
                 "signal": own["signal"] or None,
@@ -179,7 +180,7 @@ class Census:
         for pid, process in _holders().items():
             key = (process.began, pid)
             pool = before.get(key)
-            if pool is None and (handle := _bridge.watch(pid)) is not None:
+            if pool is None and (handle := bridge.watch(pid)) is not None:
                 pool = WatchedPool(pid, process.parent, handle)
             if pool and pool.read():
                 self._pools[key] = pool

@@ -11,8 +11,8 @@ from typing import Any, Callable
 from rich.console import Console
 from rich.text import Text
 
-from vecenv._stats import Stats, WorkerStats
-from vecenv._top_pools import WatchedPool
+from vecenv._cli.top.pools import WatchedPool
+from vecenv._learner.stats import Stats, WorkerStats
 
 # A worker's mark is the first of these that fits it, and is also its place in the list.
 _MARKS = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from gymnasium.wrappers import RecordVideo
 
-from vecenv._plain_data import once_for_each_class
+from vecenv._worker.checkpoint.plain_data import once_for_each_class
 
 
 class Adapter:

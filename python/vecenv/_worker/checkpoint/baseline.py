@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
-from vecenv import _plain_data as plain
-from vecenv._adapters import excluded_names
-from vecenv._fingerprint import fingerprint
+from vecenv._worker.checkpoint import plain_data as plain
+from vecenv._worker.checkpoint.adapters import excluded_names
+from vecenv._worker.checkpoint.fingerprint import fingerprint
 
 Path = tuple[Any, ...]
 # The factory's objects, by id, each with its node.

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._baseline import Node
-from vecenv._plain_data import SCALARS
+from vecenv._worker.checkpoint.baseline import Node
+from vecenv._worker.checkpoint.plain_data import SCALARS
 
 _MUJOCO = {
     "ant": "Ant",

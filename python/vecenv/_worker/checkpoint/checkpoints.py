@@ -17,14 +17,22 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from vecenv import _data_form, _generators
-from vecenv import _plain_data as plain
-from vecenv._adapters import Adapter, Atari, adapter_for, has_hooks
-from vecenv._baseline import ABSENT, Baseline, Changes, Node, Object, Path, is_empty
-from vecenv._completeness import Completeness
-from vecenv._data_form import Writer
-from vecenv._dialects import EvaluatedOldGymEnv
-from vecenv._restoration import Restoration
+from vecenv._worker.api_adapters import EvaluatedOldGymEnv
+from vecenv._worker.checkpoint import data_form, generators
+from vecenv._worker.checkpoint import plain_data as plain
+from vecenv._worker.checkpoint.adapters import Adapter, Atari, adapter_for, has_hooks
+from vecenv._worker.checkpoint.baseline import (
+    ABSENT,
+    Baseline,
+    Changes,
+    Node,
+    Object,
+    Path,
+    is_empty,
+)
+from vecenv._worker.checkpoint.completeness import Completeness
+from vecenv._worker.checkpoint.data_form import Writer
+from vecenv._worker.checkpoint.restoration import Restoration
 
 
 class Checkpoints:
@@ -93,10 +101,10 @@ class Checkpoints:
         states = [(*place, own.save(owner)) for *place, owner, own in self._adapted(changes)]
         is_complete = self.is_declared and not left and not is_patched
         checkpoint = [
-            (_data_form.VERSION, saved),
+            (data_form.VERSION, saved),
             deleted,
-            [(_data_form.write_nearest(path, self._pickles), is_built) for path, is_built in left],
-            _data_form.write_states(states, self._pickles) if states else None,
+            [(data_form.write_nearest(path, self._pickles), is_built) for path, is_built in left],
+            data_form.write_states(states, self._pickles) if states else None,
             is_complete,
             self._completeness.digests,
         ]
@@ -128,7 +136,7 @@ class Checkpoints:
 
     def reseed(self, seed: int, only_unrestored: bool) -> None:
         spared = set(map(id, self._restored_sources)) if only_unrestored else set()
-        _generators.reseed(self._env, seed, spared)
+        generators.reseed(self._env, seed, spared)
 
     def end_replay(self, is_lost: bool) -> None:
         self._restoration = None

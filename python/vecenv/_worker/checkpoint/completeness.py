@@ -12,15 +12,29 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from vecenv import _builtin_envs, _dialects
-from vecenv import _plain_data as plain
-from vecenv._adapters import has_hooks, is_emulator
-from vecenv._baseline import Array, Baseline, Branch, Known, Node, Object, Path, Table
-from vecenv._fingerprint import fingerprint
+from vecenv._worker import api_adapters
+from vecenv._worker.checkpoint import builtin_envs
+from vecenv._worker.checkpoint import plain_data as plain
+from vecenv._worker.checkpoint.adapters import has_hooks, is_emulator
+from vecenv._worker.checkpoint.baseline import (
+    Array,
+    Baseline,
+    Branch,
+    Known,
+    Node,
+    Object,
+    Path,
+    Table,
+)
+from vecenv._worker.checkpoint.fingerprint import fingerprint
 
-_MOST_NAMES = 20
+_MAX_NAMES = 20
 _STATELESS = (EnvSpec, types.ModuleType, np.ufunc)
-_TRANSPARENT = (_dialects.OldGymEnv, _dialects.EvaluatedOldGymEnv, _dialects.StableBaselinesEnv)
+_TRANSPARENT = (
+    api_adapters.OldGymEnv,
+    api_adapters.EvaluatedOldGymEnv,
+    api_adapters.StableBaselinesEnv,
+)
 # They may differ between two envs that behave alike. The last is AtariPreprocessing's, which
 # starts as uninitialised memory.
 _INCIDENTAL = ("_np_random_seed", "fullpath", "obs_buffer")
@@ -49,7 +63,7 @@ class Completeness:
             claim = vars(layer).get("vecenv_complete", vars(node.kind).get("vecenv_complete"))
             if node.kind in _TRANSPARENT:
                 continue
-            if claim is not False and _builtin_envs.is_builtin(layer, self._parts_of(node)):
+            if claim is not False and builtin_envs.is_builtin(layer, self._parts_of(node)):
                 self.builtin.append(node)
             else:
                 (self.declared if claim is True else self.unknown).append(node)
@@ -92,7 +106,7 @@ class Completeness:
             elif isinstance(part, Array):
                 values.append(part.content[1])
             elif part.kind.__name__ == "MjModel" and (model := part.reference()):
-                values.append(_builtin_envs.digest_of_model(model))
+                values.append(builtin_envs.digest_of_model(model))
         return zlib.crc32(fingerprint(values)[0])
 
     def _settings(self) -> Iterator[tuple[Path, Any]]:
@@ -119,8 +133,8 @@ class Completeness:
 
     def names_of(self, paths: Iterable[Path]) -> list[str]:
         distinct = list(dict.fromkeys(paths))
-        names = [self._name_of(path) for path in distinct[:_MOST_NAMES]]
-        return names + [f"{len(distinct) - _MOST_NAMES} more"] * (len(distinct) > _MOST_NAMES)
+        names = [self._name_of(path) for path in distinct[:_MAX_NAMES]]
+        return names + [f"{len(distinct) - _MAX_NAMES} more"] * (len(distinct) > _MAX_NAMES)
 
     def _name_of(self, path: Path) -> str:
         layers = self._baseline.layers

@@ -28,16 +28,16 @@ from typing import Any, Callable
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from vecenv import _plain_data as plain
-from vecenv._contents import content_of
-from vecenv._pickling import base_to_keep, dumps_for_worker
+from vecenv._common.pickling import base_to_keep, dumps_for_worker
+from vecenv._worker.checkpoint import plain_data as plain
+from vecenv._worker.checkpoint.contents import content_of
 
 # Version 2 only added tags.
 VERSION = 2
 
 # Short of the bridge's limits, past which it would pickle.
 _DEEPEST = 38
-_MOST_TUPLES = 1 << 19
+_MAX_TUPLES = 1 << 19
 # A shorter container that is too large costs little to try again.
 _LEAST_OVERGROWN_ITEMS = 64
 # The owners of the frames that releases of ale-py return. Each frame is a copy.
@@ -354,7 +354,7 @@ class Writer:
                 self._charge(len(value))
             return value
         self._tuples += 1
-        if depth >= _DEEPEST or self._tuples > _MOST_TUPLES:
+        if depth >= _DEEPEST or self._tuples > _MAX_TUPLES:
             raise plain.TooLarge
         if kind is int:
             self._charge(value.bit_length() // 4)

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import _plain_data as plain
+from vecenv._worker.checkpoint import plain_data as plain
 
 
 class _Hash:

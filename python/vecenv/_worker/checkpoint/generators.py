@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import _plain_data as plain
+from vecenv._worker.checkpoint import plain_data as plain
 
-_MOST_OBJECTS = 200_000
+_MAX_OBJECTS = 200_000
 # So that one data set does not use up the search.
-_MOST_PARTS = 10_000
+_MAX_PARTS = 10_000
 # These lead to the whole process.
 _NOT_ENTERED = (type, types.ModuleType, types.TracebackType, types.CodeType)
 _LEAVES = plain.SCALARS | {str, bytes}
@@ -47,8 +47,8 @@ def generators_in(env: Any) -> list[Any]:
         value = queue.popleft()
         if issubclass(type(value), plain.GENERATORS):
             found += [value] if plain.is_own_generator(value) else []
-        elif len(seen) < _MOST_OBJECTS:
-            for part in list(itertools.islice(_parts_of(value), _MOST_PARTS)):
+        elif len(seen) < _MAX_OBJECTS:
+            for part in list(itertools.islice(_parts_of(value), _MAX_PARTS)):
                 if type(part) not in _LEAVES and id(part) not in seen:
                     seen[id(part)] = part
                     queue.append(part)

@@ -7,13 +7,23 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from vecenv import _data_form, _pickled_checkpoint
-from vecenv import _plain_data as plain
-from vecenv._adapters import Adapter, Hooks
-from vecenv._baseline import ABSENT, Array, Baseline, Container, Node, Object, Path, Table, is_empty
-from vecenv._contents import content_of, copy_of_table, fill
-from vecenv._data_form import Reader
-from vecenv._generators import generators_in, source_of
+from vecenv._worker.checkpoint import data_form, format_1
+from vecenv._worker.checkpoint import plain_data as plain
+from vecenv._worker.checkpoint.adapters import Adapter, Hooks
+from vecenv._worker.checkpoint.baseline import (
+    ABSENT,
+    Array,
+    Baseline,
+    Container,
+    Node,
+    Object,
+    Path,
+    Table,
+    is_empty,
+)
+from vecenv._worker.checkpoint.contents import content_of, copy_of_table, fill
+from vecenv._worker.checkpoint.data_form import Reader
+from vecenv._worker.checkpoint.generators import generators_in, source_of
 
 Change = tuple[Path, bool, Any]
 
@@ -27,7 +37,7 @@ def _refusing() -> Iterator[None]:
 
 
 def _position_of(generator: Any) -> Any:
-    return _data_form.write_states(content_of(generator), pickles=False)
+    return data_form.write_states(content_of(generator), pickles=False)
 
 
 class Restoration:
@@ -101,16 +111,16 @@ class Restoration:
         return type(value) is type(content_of(self._objects[path])) and (
             self._pickles
             or type(self._nodes[path]) in (Table, Container)
-            or _data_form.is_inert(value)
+            or data_form.is_inert(value)
         )
 
     def _left_out(self, checkpoint: Any) -> list[tuple[Path, bool]]:
-        if _pickled_checkpoint.is_pickled(checkpoint):
+        if format_1.is_pickled(checkpoint):
             if not self._pickles:
                 raise ValueError("it is a pickle, and this process takes only data")
             return list(checkpoint[2])
-        if (version := checkpoint[0][0]) not in range(1, _data_form.VERSION + 1):
-            raise ValueError(f"its version is {version!r}, not 1 to {_data_form.VERSION}")
+        if (version := checkpoint[0][0]) not in range(1, data_form.VERSION + 1):
+            raise ValueError(f"its version is {version!r}, not 1 to {data_form.VERSION}")
         # In version 1, a path that has no form is None.
         return [
             (Reader(self._pickles).path(form) if form else (), bool(is_built))
@@ -119,8 +129,8 @@ class Restoration:
 
     def _read(self, checkpoint: Any, without: set[Path]) -> tuple[list[Change], list[Change]]:
         """The changes and the hooks' states, for the layers that are not in `without`."""
-        if _pickled_checkpoint.is_pickled(checkpoint):
-            changes, deleted, states = _pickled_checkpoint.read(checkpoint, self._object_at)
+        if format_1.is_pickled(checkpoint):
+            changes, deleted, states = format_1.read(checkpoint, self._object_at)
         else:
             reader = Reader(self._pickles, self._object_at)
             changes = list(map(reader.read, checkpoint[0][1]))

@@ -1,7 +1,7 @@
-/* For language bindings: the parts that device.h is made of. Like embed.h, this header is not
- * installed, and may change in any release. A failure's message is in vecenv_device_error. */
-#ifndef VECENV_EMBED_DEVICE_H
-#define VECENV_EMBED_DEVICE_H
+/* For language bindings: the parts that device.h is made of. A failure's message is in
+ * vecenv_device_error. */
+#ifndef RUNTIME_CUDA_EMBED_H
+#define RUNTIME_CUDA_EMBED_H
 
 #include <vecenv/device.h>
 
@@ -75,24 +75,22 @@ uint64_t vecenv_memory_left(void);
 
 /* A feed is a fixed set of device buffers, and the stream that fills them. Use it from one thread
  * at a time. */
-typedef struct vecenv_feed vecenv_feed;
+typedef struct vecenv_device_pool vecenv_device_pool;
 
 /* Each buffer holds `rows` rows of each leaf. */
-vecenv_status vecenv_feed_open(int32_t index, const vecenv_leaf *leaves, size_t leaf_count,
-                               size_t rows, uint32_t buffers, vecenv_feed **feed);
+vecenv_status vecenv_device_pool_open(int32_t index, const vecenv_leaf *leaves, size_t leaf_count,
+                                      size_t rows, uint32_t buffers,
+                                      vecenv_device_pool **device_pool);
 
 /* Batches that are held live on. Accepts NULL. */
-void vecenv_feed_close(vecenv_feed *feed);
-bool vecenv_feed_has_room(const vecenv_feed *feed);
+void vecenv_device_pool_close(vecenv_device_pool *device_pool);
+bool vecenv_device_pool_has_room(const vecenv_device_pool *device_pool);
 
 /* Starts copying a pinned column for each leaf. They must not change until the copy has ended. */
-vecenv_status vecenv_feed_send(vecenv_feed *feed, const void *const *columns, size_t rows,
-                               vecenv_batch **batch);
+vecenv_status vecenv_device_pool_send(vecenv_device_pool *device_pool, const void *const *columns,
+                                      size_t rows, vecenv_batch **batch);
 
 /* Waits until every copy has ended. */
-vecenv_status vecenv_feed_drain(vecenv_feed *feed);
-
-/* NULL unless the pool is open and uses a device. */
-vecenv_feed *vecenv_pool_feed(const vecenv_pool *pool);
+vecenv_status vecenv_device_pool_drain(vecenv_device_pool *device_pool);
 
 #endif

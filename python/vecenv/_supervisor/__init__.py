@@ -1,0 +1,1 @@
+"""Runs in the supervisor: prepares for forking, and starts workers."""

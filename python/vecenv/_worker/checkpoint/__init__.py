@@ -1,0 +1,1 @@
+"""Saves an env's state, and restores it in another process."""

@@ -1,0 +1,73 @@
+/* For language bindings: the learner, beyond what vecenv.h offers. */
+#ifndef RUNTIME_LEARNER_EMBED_H
+#define RUNTIME_LEARNER_EMBED_H
+
+#include "runtime/cuda/embed.h"
+#include "runtime/monitor/embed.h"
+
+/* vecenv_open is these steps: create, one launch, and vecenv_wait. With config->env NULL, the
+ * options are whatever the binding wants to send to its supervisor, and a step may give each env
+ * an encoded action in `arguments`, or columns of any dtype and shape. */
+vecenv_status vecenv_create(const vecenv_config *config, vecenv_pool **out);
+vecenv_status vecenv_launch_program(vecenv_pool *pool, char *const *argv, char *const *envp);
+
+/* Starts vecenv-worker; or for a pool with servers, vecenv-gateway. */
+vecenv_status vecenv_launch_native(vecenv_pool *pool, const char *program, char *const *envp);
+
+/* Returns twice. In the child `tether` is filled in, and the pool must not be used again; in the
+ * learner its descriptors are -1. */
+vecenv_status vecenv_launch_fork(vecenv_pool *pool, pid_t (*fork_process)(void),
+                                 vecenv_supervisor_fds *fds);
+
+/* What a crash record needs to build the binding's envs again: one encoded value. */
+void vecenv_set_recipe(vecenv_pool *pool, vecenv_bytes recipe);
+
+/* What num_workers = 0 stands for. */
+uint32_t vecenv_auto_workers(const char *env, uint32_t num_envs);
+
+/* Before the first wait: what the global generators of remote Python workers follow from. */
+void vecenv_set_remote_seed(vecenv_pool *pool, uint32_t seed);
+
+/* For a pool with servers: `gone` is lost at once, and `added` may take envs. Either may be "". */
+void vecenv_replace_server(vecenv_pool *pool, const char *gone, const char *added);
+
+/* The caller was interrupted: a reset may discard the request that is under way. If that has just
+ * finished, it is pending again, and the next wait or recv gives the same result. */
+void vecenv_abandon(vecenv_pool *pool);
+
+/* The last wait's result can never be delivered, so the envs that it moved need a reset. */
+void vecenv_forfeit(vecenv_pool *pool);
+
+/* vecenv_recv with no observations in the result. vecenv_gather then copies a leaf's rows. */
+vecenv_status vecenv_recv_in_place(vecenv_pool *pool, double timeout);
+void vecenv_gather(const vecenv_pool *pool, size_t leaf, void *out);
+
+/* The binding has finished with the latest batch: until now was not the learner's own time. */
+void vecenv_mark_delivered(vecenv_pool *pool);
+
+/* It belongs to the pool. NULL while that has no shared memory. */
+vecenv_stats_reader *vecenv_pool_stats(vecenv_pool *pool);
+
+/* A loan is a batch's observations, in memory that stays as it is until the loan is returned. The
+ * borrower may write to it, fork, and close the pool. */
+typedef struct vecenv_view vecenv_view;
+
+/* Before the first wait: reserves spare slots, if the observations are large and memory is ample.
+ */
+void vecenv_want_views(vecenv_pool *pool);
+
+/* Once for a reset's or a step's result. NULL if it must be copied. */
+vecenv_view *vecenv_take_view(vecenv_pool *pool);
+
+vecenv_bytes vecenv_view_memory(const vecenv_view *loan);
+
+/* Where a leaf's column is in a loan's memory. False for one that is better copied. */
+bool vecenv_view_offset(const vecenv_pool *pool, size_t leaf, size_t *offset);
+
+/* From any thread. */
+void vecenv_view_release(vecenv_view *loan);
+
+/* NULL unless the pool is open and uses a device. */
+vecenv_device_pool *vecenv_device_pool_of(const vecenv_pool *pool);
+
+#endif

@@ -1,0 +1,121 @@
+/* For language bindings: run envs under the worker loop. `env` counts from 0 within the worker. */
+#ifndef RUNTIME_WORKER_EMBED_H
+#define RUNTIME_WORKER_EMBED_H
+
+#include "runtime/protocol/embed.h"
+
+typedef struct vecenv_worker vecenv_worker;
+
+typedef struct vecenv_work {
+    const uint8_t *active;
+    const uint32_t *resets; /* in a reset, the active envs as a list */
+    size_t reset_count;
+    const vecenv_bytes *arguments; /* each env's seed or action; NULL with action columns */
+    vecenv_bytes options;
+    const vecenv_value *actions;
+    size_t action_count;
+    bool keep_final; /* an env that finishes reports the two final parts in place of its info */
+    void *const *observations;
+    double *rewards;
+    uint8_t *terminated;
+    uint8_t *truncated;
+} vecenv_work;
+
+/* The memory of a random generator that all envs of a process share. Any draw must change its
+ * first or its last 16 bytes. */
+typedef struct vecenv_generator {
+    uint8_t *state;
+    size_t size;
+} vecenv_generator;
+
+typedef enum vecenv_saved {
+    VECENV_SAVED_NOTHING,
+    VECENV_SAVED_PART, /* as far as anyone knows */
+    VECENV_SAVED_ALL,
+} vecenv_saved;
+
+typedef enum vecenv_restoring {
+    VECENV_RESTORE_FOR_REPLAY, /* the env may be reset and stepped first, to build its simulator */
+    VECENV_RESTORE_ALL,
+    VECENV_RESTORE_WRAPPERS, /* the env's own state is suspected of making it crash */
+} vecenv_restoring;
+
+typedef struct vecenv_driver {
+    void *self;
+    /* Its envs are saved and replayed all together, and can be saved between any two steps.
+     * Otherwise each is saved by itself, just before a reset. */
+    bool is_block;
+    /* Builds the envs. Env 0 must give its description as its value; the others may. Given the same
+     * `entropy`, factories must draw the same random numbers, and given another, others. */
+    void (*open)(void *self, uint32_t entropy);
+    /* Gives the pool's description, which is that of its first env. */
+    void (*configure)(void *self, vecenv_bytes description, const vecenv_leaf *observation_leaves,
+                      size_t leaf_count);
+    void (*reset)(void *self, const vecenv_work *work);
+    void (*step)(void *self, const vecenv_work *work);
+    void (*call)(void *self, uint32_t env, const char *name, vecenv_bytes arguments);
+    void (*set_attr)(void *self, uint32_t env, const char *name, vecenv_bytes value);
+    void (*close)(void *self);
+
+    /* Writes one value, unless the env cannot be saved. */
+    vecenv_saved (*save)(void *self, uint32_t env, vecenv_buffer *out);
+    void (*restore)(void *self, uint32_t env, vecenv_bytes state, vecenv_restoring how);
+    /* Told when a replacement begins and ends repeating the past. */
+    void (*set_replaying)(void *self, bool is_replaying);
+    /* A standby has become the worker, after so many restarts. */
+    void (*resume)(void *self, uint32_t restarts);
+    /* Optional. The env must not repeat its random numbers: any if its episode `is_lost`, and else
+     * those of the generators that its checkpoint did not hold. */
+    void (*reseed)(void *self, uint32_t env, int64_t seed, bool is_lost);
+    /* Optional. Writes out what the language's own file objects have buffered. */
+    void (*flush_files)(void *self);
+} vecenv_driver;
+
+/* Maps the worker's part of the segment and starts its heartbeat. NULL on failure. */
+vecenv_worker *vecenv_worker_attach(const vecenv_worker_spec *seat);
+
+/* Serves the learner until the pool closes, and returns the exit code for the process. */
+int vecenv_worker_run(vecenv_worker *worker, const vecenv_driver *driver);
+
+/* Names the env that the driver is about to work on, and restarts the deadline. */
+void vecenv_worker_enter(vecenv_worker *worker, uint32_t env);
+
+/* Begin a part, write one value to the buffer, and end it. A part that is not ended is dropped. */
+vecenv_buffer *vecenv_worker_begin(vecenv_worker *worker, uint32_t env, vecenv_part part);
+void vecenv_worker_end(vecenv_worker *worker);
+
+/* Optional, and not for a block: a memcpy to an env's row of a leaf, which spares the digest a
+ * second pass. The row must not change again in the same command. */
+void vecenv_worker_copy_row(vecenv_worker *worker, uint32_t env, size_t leaf, void *row,
+                            const void *from);
+
+/* In a call: it runs a method, as opposed to reading an attribute. */
+void vecenv_worker_note_method(vecenv_worker *worker, uint32_t env);
+
+/* In restore: the checkpoint lacks the state of this name. */
+void vecenv_worker_note_missing(vecenv_worker *worker, uint32_t env, const char *name);
+
+/* These five are for open and configure. An env that allows replay is replayed even if it talks to
+ * other processes, or cannot be guarded. A known env is one of which the tests prove that it is
+ * deterministic and that its checkpoints are complete. */
+void vecenv_worker_mark_known(vecenv_worker *worker, uint32_t env);
+void vecenv_worker_allow_replay(vecenv_worker *worker, uint32_t env);
+void vecenv_worker_forbid_replay(vecenv_worker *worker, uint32_t env);
+void vecenv_worker_save_every_reset(vecenv_worker *worker, uint32_t env);
+void vecenv_worker_add_generator(vecenv_worker *worker, vecenv_generator generator);
+
+/* Ends the process over an exception that counts as a crash, once its stack has been written. */
+_Noreturn void vecenv_worker_crash(vecenv_worker *worker);
+
+/* What is written to this descriptor becomes the `stack` of the worker's fault. */
+int vecenv_worker_stack_file(const vecenv_worker *worker);
+
+/* A worker with no pool, for vecenv_worker_reproduce. */
+vecenv_worker *vecenv_worker_alone(const vecenv_worker_spec *seat);
+
+/* Builds the envs and repeats the record. If the process survives that, `problem` says what
+ * happened instead, and the result is true unless it was an error or a difference. */
+bool vecenv_worker_reproduce(vecenv_worker *worker, const vecenv_driver *driver,
+                             vecenv_record *record);
+
+#endif
