@@ -15,18 +15,14 @@ from typing import Any, Callable, Optional, Union
 
 import cloudpickle
 
-from vecenv import (
-    _bridge,
-    _crash_records,
-    _environment,
-    _placement,
-    _random_streams,
-    _registrations,
-    _supervisor,
-)
+from vecenv._common import bridge, placement, random_streams
+from vecenv._common import environment as _environment
+from vecenv._common import registrations as _registrations
 from vecenv._common.environment import Variables
 from vecenv._common.plan import Plan, python_command
+from vecenv._learner import crash_records
 from vecenv._learner.pool import Pool, Settings
+from vecenv._supervisor import main as supervisor
 from vecenv._worker.host import flush_streams
 
 WorkerEnv = Optional[Union[Mapping[str, Any], Callable[[int], Mapping[str, Any]]]]
@@ -93,12 +89,12 @@ def pickled_factories(env_fns: Sequence[Any]) -> list[bytes]:
 
 def _recipe(plan: Plan) -> dict[str, Any]:
     if plan.method != "fork":
-        return _crash_records.recipe_of(plan, plan.factories, plan.registrations)
+        return crash_records.recipe_of(plan, plan.factories, plan.registrations)
     try:
         factories = pickled_factories(plan.factories)
     except Exception as error:
         raise TypeError(f"`crash_dir` needs factories that can be pickled: {error}") from error
-    return _crash_records.recipe_of(plan, factories, _registrations.pickled())
+    return crash_records.recipe_of(plan, factories, _registrations.pickled())
 
 
 def _each_workers_variables(worker_env: WorkerEnv, num_workers: int) -> list[Variables]:
@@ -111,7 +107,7 @@ def launch_program(pool: Pool, command: list[str], *variables: Variables) -> Poo
     """Takes the variables of each native worker, or one set for the whole program."""
     environment = _environment.for_program(variables)
     entries = [os.fsencode(f"{name}={value}") for name, value in environment.items()]
-    pool.check(_bridge.launch_program(pool.handle, list(map(os.fsencode, command)), entries))
+    pool.check(bridge.launch_program(pool.handle, list(map(os.fsencode, command)), entries))
     return pool
 
 
@@ -119,9 +115,9 @@ def _launch_fork(pool: Pool, plan: Plan) -> Pool:
     flush_streams()
     learner = os.getpid()
     try:
-        outcome = _bridge.launch_fork(pool.handle)
+        outcome = bridge.launch_fork(pool.handle)
         if os.getpid() != learner:
-            _supervisor.run_forked(outcome, plan)
+            supervisor.run_forked(outcome, plan)
     finally:
         # Whatever happens, the child must not go on to run the learner's code.
         if os.getpid() != learner:
@@ -141,11 +137,11 @@ def launch(
     """Returns a pool whose start is under way."""
     method = _start_method(context)
     variables = _each_workers_variables(worker_env, settings.num_workers)
-    variables = variables if gpus is None else _placement.place(gpus, variables)
+    variables = variables if gpus is None else placement.place(gpus, variables)
     if isinstance(env_fns, NativeEnvs):
         return launch_program(Pool(settings, env_fns.options), [], *variables)
 
-    method = method if gpus is None else _placement.start_method(context, method)
+    method = method if gpus is None else placement.start_method(context, method)
     common = variables[0] if all(own == variables[0] for own in variables) else None
     check_factories(env_fns)
     plan = Plan(
@@ -157,7 +153,7 @@ def launch(
         variables=variables,
         # The first worker keeps its own copy of the imports, so two workers would gain nothing.
         shares_imports=method != "spawn" and common is not None and settings.num_workers > 2,
-        entropy=_random_streams.learner_entropy(),
+        entropy=random_streams.learner_entropy(),
         argv=list(sys.argv),
         authkey=bytes(multiprocessing.current_process().authkey),
         replay=settings.replay,
