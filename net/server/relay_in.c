@@ -4,56 +4,55 @@
 /* The first few are the kinds of commands. */
 enum { OP_KILL = COMMAND_SET_ATTR + 1, OP_HEALTHY, OP_COUNT };
 
-static rules rules_for(const session *self, const worker_link *link)
+static rules rules_for(const session *self, const relayed *worker)
 {
-    return (rules){.env_count = link->env_count,
-                   .is_native = self->pool->is_native,
-                   .action = &self->pool->action,
+    return (rules){.env_count = link_span(worker->link).env_count,
+                   .is_native = self->pool->context.is_native,
+                   .action = slots_action(self->pool->slots),
                    .permits = &self->server->options.permits,
                    .seal = &self->seal};
 }
 
-static bool restore(session *self, worker_link *link, message *work, text *problem)
+static bool restore(session *self, relayed *worker, message *work, text *problem)
 {
     vecenv_bytes replay_log;
     if (!message_take_frame(work, &replay_log)) {
         say(problem, "a restore takes a frame");
         return false;
     }
-    rules own = rules_for(self, link);
+    rules own = rules_for(self, worker);
     vecenv_buffer opened = {0};
     validity verdict = validate_replay_log(&own, replay_log, &opened, problem);
     if (verdict == VALID || verdict == VALID_BUT_FOREIGN) {
-        self->workers[link->index].is_foreign = verdict == VALID_BUT_FOREIGN;
-        link_configure(self->pool, link, buffer_bytes(&opened));
+        worker->is_foreign = verdict == VALID_BUT_FOREIGN;
+        link_configure(worker->link, self->pool->slots, &opened);
     }
     vecenv_buffer_free(&opened);
     return verdict == VALID || verdict == VALID_BUT_FOREIGN;
 }
 
-static bool run(session *self, worker_link *link, enum message_kind kind, fields *item,
-                message *work, text *problem)
+static bool run(session *self, relayed *worker, enum message_kind kind, fields *item, message *work,
+                text *problem)
 {
     static const vecenv_op ops[] = {[COMMAND_RESET] = VECENV_OP_RESET,
                                     [COMMAND_STEP] = VECENV_OP_STEP,
                                     [COMMAND_CALL] = VECENV_OP_CALL,
                                     [COMMAND_SET_ATTR] = VECENV_OP_SET_ATTR};
-    rules own = rules_for(self, link);
-    buffer_clear(&link->command);
-    validity verdict = validate_command(&own, kind, item, work, &link->command, problem);
+    rules own = rules_for(self, worker);
+    vecenv_buffer *command = job_command(worker->job);
+    buffer_clear(command);
+    validity verdict = validate_command(&own, kind, item, work, command, problem);
     if (verdict == INVALID_FORBIDDEN) {
-        if (link->index == 0 && log_has_room()) {
+        if (link_span(worker->link).worker == 0 && log_has_room()) {
             log_line("pool %llu: %s", (unsigned long long)self->number, problem->data);
         }
-        relay_answer_with_error(self, link, "AttributeError", problem->data);
+        relay_answer_with_error(self, worker, "AttributeError", problem->data);
         problem->size = 0;
     } else if (verdict == VALID) {
         /* The rows are copied out before the next command, so one slot is enough. */
-        link->slot = 0;
-        link->op = ops[kind];
-        link->steps += kind == COMMAND_STEP;
-        tally_enter(self->pool);
-        link_send_command(self->pool, link);
+        job_start(worker->job, ops[kind], 0);
+        timing_enter(self->pool->timing);
+        link_send(worker->link, kind, command);
     }
     return verdict != INVALID_MALFORMED;
 }
@@ -69,10 +68,10 @@ static bool take_item(session *self, fields *item, message *work, text *problem)
 {
     const char *names[OP_COUNT] = {[OP_KILL] = "kill", [OP_HEALTHY] = "healthy"};
     memcpy((void *)names, (const void *)command_names, sizeof command_names);
-    vecenv_pool *pool = self->pool;
     size_t op = field_choice(item, "op", names, OP_COUNT);
-    worker_link *link =
-        &pool->links[field_integer(item, "worker", 0, pool->config.num_workers - 1, -1)];
+    relayed *worker =
+        &self->workers[field_integer(item, "worker", 0, vecenv_num_workers(self->pool) - 1, -1)];
+    link_state state = link_state_of(worker->link);
     uint32_t generation = field_u32(item, "generation", 0);
     double seconds = field_real(item, "seconds");
     if (item->bad) {
@@ -80,29 +79,29 @@ static bool take_item(session *self, fields *item, message *work, text *problem)
         return false;
     }
     /* It crossed the news of that process's death. */
-    if (generation != link->generation || link->state == LINK_DOWN || link->state >= LINK_DOOMED) {
+    if (generation != link_generation(worker->link) || state == LINK_DOWN ||
+        state >= LINK_KILLING) {
         skip_frames(op, item, work);
         return true;
     }
     if (op == OP_KILL) {
-        link_kill(pool, link, field_cause(item), seconds);
+        link_kill(worker->link, field_cause(item), seconds);
         return true;
     }
     if (op == OP_HEALTHY) {
-        link_tell_supervisor(pool, link, (notice){.kind = NOTICE_HEALTHY});
+        link_tell_supervisor(worker->link, (notice){.kind = NOTICE_HEALTHY});
         return true;
     }
-    const relayed *own = &self->workers[link->index];
-    if (link->state != (op == COMMAND_CONFIGURE ? LINK_GREETED : LINK_IDLE) || !own->is_announced ||
-        own->result_seq > self->channel.acknowledged) {
+    if (state != (op == COMMAND_CONFIGURE ? LINK_GREETED : LINK_IDLE) || !worker->is_announced ||
+        worker->result_seq > self->channel.acknowledged) {
         say(problem,
             "worker %u cannot take a %s now: it takes one command at a time, once it is "
             "ready and its last result is acknowledged",
-            link->index, names[op]);
+            link_span(worker->link).worker, names[op]);
         return false;
     }
-    return op == COMMAND_CONFIGURE ? restore(self, link, work, problem)
-                                   : run(self, link, (enum message_kind)op, item, work, problem);
+    return op == COMMAND_CONFIGURE ? restore(self, worker, work, problem)
+                                   : run(self, worker, (enum message_kind)op, item, work, problem);
 }
 
 void relay_take_work(session *self, message *work)

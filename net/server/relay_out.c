@@ -1,14 +1,23 @@
 /* Tells a client what its workers and their supervisor say. */
 #include "net/server/server.h"
 #include "net/wire/rows.h"
+#include "runtime/learner/recovery/events.h"
+#include "runtime/learner/recovery/replacement.h"
 
-static container begin_event(session *self, const char *event, uint32_t worker, uint32_t generation)
+static container begin_event_of(session *self, const char *event, uint32_t worker,
+                                uint32_t generation)
 {
     container item = parcel_add_item(&self->channel.parcel);
     map_string(item, "event", event);
     map_integer(item, "worker", worker);
     map_integer(item, "generation", generation);
     return item;
+}
+
+static container begin_event(session *self, const char *event, const relayed *worker)
+{
+    return begin_event_of(self, event, link_span(worker->link).worker,
+                          link_generation(worker->link));
 }
 
 /* Returns the buffer for the value. */
@@ -41,69 +50,72 @@ static void add_parts(container parts, vecenv_bytes records)
     }
 }
 
-static void add_step_records(session *self, const worker_link *link, container item,
+static void add_step_records(session *self, relayed *worker, container item,
                              vecenv_bytes step_records)
 {
     container list = list_begin(map_add(item, "notes"));
-    bool *is_foreign = &self->workers[link->index].is_foreign;
-    for (uint32_t unit = 0; *is_foreign && unit < link->journal.unit_count; unit++) {
+    uint32_t units = units_in(&self->pool->context, link_span(worker->link));
+    for (uint32_t unit = 0; worker->is_foreign && unit < units; unit++) {
         replay_verdict verdict = {.loss = LOSS_FOREIGN};
         write_binary(add_record(list, unit, RECORD_VERDICT),
                      (vecenv_bytes){(const uint8_t *)&verdict, sizeof verdict});
     }
-    *is_foreign = false;
-    for (record note; record_take(&step_records, &note);) {
-        vecenv_buffer *out = add_record(list, note.env, note.part);
-        if (note.part == RECORD_SAVED_AT_RESET || note.part == RECORD_SAVED_AT_END) {
-            seal_write(&self->seal, SEAL_CHECKPOINT, note.value, out);
-        } else if (note.part == RECORD_DRAWS) {
-            seal_write(&self->seal, SEAL_DRAWS, note.value, out);
+    worker->is_foreign = false;
+    for (record next; record_take(&step_records, &next);) {
+        vecenv_buffer *out = add_record(list, next.env, next.part);
+        if (next.part == RECORD_SAVED_AT_RESET || next.part == RECORD_SAVED_AT_END) {
+            seal_write(&self->seal, SEAL_CHECKPOINT, next.value, out);
+        } else if (next.part == RECORD_DRAWS) {
+            seal_write(&self->seal, SEAL_DRAWS, next.value, out);
         } else {
-            write_binary(out, note.value);
+            write_binary(out, next.value);
         }
     }
 }
 
-static container begin_result(session *self, const worker_link *link, const char *state)
+static container begin_result(session *self, relayed *worker, const char *state)
 {
-    channel_make_room(&self->channel, rows_frame_count(&self->pool->observation), 0,
+    channel_make_room(&self->channel, rows_frame_count(slots_observation(self->pool->slots)), 0,
                       self->server->options.max_message);
-    self->workers[link->index].result_seq = self->channel.sent + 1;
-    container item = begin_event(self, "result", link->index, link->generation);
+    worker->result_seq = self->channel.sent + 1;
+    container item = begin_event(self, "result", worker);
     map_string(item, "state", state);
     return item;
 }
 
-void relay_answer_with_error(session *self, worker_link *link, const char *type, const char *reason)
+void relay_answer_with_error(session *self, relayed *worker, const char *type, const char *reason)
 {
-    container parts = list_begin(map_add(begin_result(self, link, "done"), "parts"));
-    for (uint32_t env = 0; env < link->env_count; env++) {
-        if (link_tasks(link)[env] != TASK_SKIP) {
+    container parts = list_begin(map_add(begin_result(self, worker, "done"), "parts"));
+    for (uint32_t env = 0; env < job_span(worker->job).env_count; env++) {
+        if (job_tasks(worker->job)[env] != TASK_SKIP) {
             add_error(parts, env, type, reason);
         }
     }
 }
 
-/* The link's own records are those of a REPLY_STEPPED, which is sent alone only after a death. */
-static void send_result(session *self, worker_link *link, const link_reply *answer)
+/* The job's own records are those of a REPLY_STEPPED, which is sent alone only after a death. */
+static void send_result(session *self, relayed *worker, const worker_reply *reply)
 {
-    const char *state = answer->kind == REPLY_DONE      ? "done"
-                        : answer->kind == REPLY_STEPPED ? "stepped"
-                                                        : "retiring";
-    container item = begin_result(self, link, state);
+    const char *state = reply->kind == REPLY_DONE      ? "done"
+                        : reply->kind == REPLY_STEPPED ? "stepped"
+                                                       : "retiring";
+    container item = begin_result(self, worker, state);
     container parts = list_begin(map_add(item, "parts"));
-    add_parts(parts, buffer_bytes(&link->records));
-    add_parts(parts, answer->records);
-    add_step_records(self, link, item, answer->step_records);
-    if (link->sent == COMMAND_RESET || link->sent == COMMAND_STEP) {
-        rows own = {&self->pool->observation,
-                    &self->pool->slots[link->slot],
-                    link->first_env,
-                    {link_tasks(link), link->env_count}};
+    add_parts(parts, buffer_bytes(job_records(worker->job)));
+    add_parts(parts, reply->records);
+    add_step_records(self, worker, item, reply->step_records);
+    enum message_kind sent = link_sent(worker->link);
+    if (sent == COMMAND_RESET || sent == COMMAND_STEP) {
+        const slot_set *slots = self->pool->slots;
+        worker_span span = job_span(worker->job);
+        rows own = {slots_observation(slots),
+                    slots_at(slots, job_slot(worker->job)),
+                    span.first_env,
+                    {job_tasks(worker->job), span.env_count}};
         rows_pack(&own, &self->channel.parcel);
     }
-    buffer_clear(&link->records);
-    link->stepped = false;
+    buffer_clear(job_records(worker->job));
+    job_set_state(worker->job, JOB_NONE);
 }
 
 /* Starting */
@@ -116,12 +128,12 @@ static bool has_space(vecenv_bytes description, const char *name, const space *w
 }
 
 /* Returns the first env whose spaces are not the pool's, or NO_ENV. */
-static int64_t find_misfit(const vecenv_pool *pool, vecenv_bytes records)
+static int64_t find_misfit(const slot_set *slots, vecenv_bytes records)
 {
     for (record next; record_take(&records, &next);) {
         if (next.part == VECENV_PART_VALUE &&
-            !(has_space(next.value, "observation_space", &pool->observation) &&
-              has_space(next.value, "action_space", &pool->action))) {
+            !(has_space(next.value, "observation_space", slots_observation(slots)) &&
+              has_space(next.value, "action_space", slots_action(slots)))) {
             return next.env;
         }
     }
@@ -139,80 +151,85 @@ static vecenv_bytes find_part(vecenv_bytes records, uint32_t part, uint32_t *env
     return (vecenv_bytes){0};
 }
 
-/* The link's records are its greeting, or what came of the server's own restore. */
-static void send_ready(session *self, worker_link *link, int64_t misfit)
+static bool is_laid_out(const session *self)
 {
-    vecenv_pool *pool = self->pool;
-    container item = begin_event(self, "ready", link->index, link->generation);
-    if (link->index == 0 && pool->data.base) {
-        write_encoded(map_add(item, "description"), buffer_bytes(&pool->description));
+    return slots_memory(self->pool->slots).base != NULL;
+}
+
+/* The job's records are the greeting, or what came of the server's own restore. */
+static void send_ready(session *self, relayed *worker, int64_t misfit)
+{
+    worker_span span = job_span(worker->job);
+    vecenv_bytes records = buffer_bytes(job_records(worker->job));
+    container item = begin_event(self, "ready", worker);
+    if (span.worker == 0 && is_laid_out(self)) {
+        write_encoded(map_add(item, "description"), slots_description(self->pool->slots));
     }
     uint32_t env = 0;
-    vecenv_bytes own_origin = find_part(buffer_bytes(&link->records), RECORD_ORIGIN, &env);
+    vecenv_bytes own_origin = find_part(records, RECORD_ORIGIN, &env);
     if (own_origin.size > 0) {
         write_binary(add_record(list_begin(map_add(item, "notes")), 0, RECORD_ORIGIN), own_origin);
     }
     container parts = list_begin(map_add(item, "parts"));
-    vecenv_bytes error = find_part(buffer_bytes(&link->records), VECENV_PART_ERROR, &env);
+    vecenv_bytes error = find_part(records, VECENV_PART_ERROR, &env);
     if (error.size > 0) {
         text summary = {0};
         say_error(&summary, error);
         log_line("pool %llu: env %u raised %s", (unsigned long long)self->number,
-                 link->first_env + env, summary.data);
+                 span.first_env + env, summary.data);
         write_encoded(add_record(parts, env, VECENV_PART_ERROR), error);
     } else if (misfit != NO_ENV) {
         add_error(parts, (uint32_t)misfit, "RuntimeError",
                   "its spaces are not the first env's, and only equal ones can be batched");
     }
     if ((error.size > 0 || misfit != NO_ENV) && !self->restores) {
-        link_kill(pool, link, CAUSE_BAD_START, 0);
+        link_kill(worker->link, CAUSE_BAD_START, 0);
     }
-    buffer_clear(&link->records);
+    buffer_clear(job_records(worker->job));
 }
 
-static void announce(session *self, worker_link *link, bool has_error)
+static void announce(session *self, relayed *worker, bool has_error)
 {
     vecenv_pool *pool = self->pool;
-    int64_t misfit = has_error ? NO_ENV : find_misfit(pool, buffer_bytes(&link->records));
-    self->workers[link->index].is_announced = true;
+    vecenv_buffer *greeting = job_records(worker->job);
+    int64_t misfit = has_error ? NO_ENV : find_misfit(pool->slots, buffer_bytes(greeting));
+    worker->is_announced = true;
+    job_set_state(worker->job, JOB_NONE);
     if (self->restores || has_error || misfit != NO_ENV) {
-        send_ready(self, link, misfit);
+        send_ready(self, worker, misfit);
     } else {
-        buffer_clear(&link->records);
-        link_configure(pool, link, (vecenv_bytes){0});
+        buffer_clear(greeting);
+        replacement_configure(pool->recoveries[job_span(worker->job).worker]);
     }
-    self->unannounced -= pool->op == VECENV_OP_START && !has_error;
+    self->unannounced -= pool->context.op == VECENV_OP_START && !has_error;
 }
 
-static bool lay_out(session *self, vecenv_bytes records)
+static bool lay_out(vecenv_pool *pool, vecenv_bytes records)
 {
-    vecenv_pool *pool = self->pool;
     vecenv_status status =
-        pool_lay_out(pool, find_part(records, VECENV_PART_VALUE, &(uint32_t){0}));
-    if (status == VECENV_OK && (rows_frame_count(&pool->observation) >= MAX_FRAMES ||
-                                pool->action.leaf_count >= MAX_FRAMES)) {
-        status =
-            pool_fail(pool, VECENV_E_INVALID, "a space has more leaves than a message has frames");
+        slots_lay_out(pool->slots, find_part(records, VECENV_PART_VALUE, &(uint32_t){0}));
+    if (status == VECENV_OK && (rows_frame_count(slots_observation(pool->slots)) >= MAX_FRAMES ||
+                                slots_action(pool->slots)->leaf_count >= MAX_FRAMES)) {
+        status = fail(&pool->context, VECENV_E_INVALID,
+                      "a space has more leaves than a message has frames");
     }
     if (status != VECENV_OK) {
-        pool_break(pool, status);
+        break_pool(&pool->context, status);
     }
     return status == VECENV_OK;
 }
 
 /* No worker is ready until the first has described the spaces. */
-static void take_greeting(session *self, worker_link *link, const link_reply *answer)
+static void take_greeting(session *self, relayed *worker, const worker_reply *reply)
 {
-    vecenv_pool *pool = self->pool;
-    link_set_state(pool, link, LINK_GREETED);
-    buffer_append(&link->records, answer->records.data, answer->records.size);
-    buffer_append(&link->records, answer->step_records.data, answer->step_records.size);
-    if (answer->error.size > 0 || pool->data.base) {
-        announce(self, link, answer->error.size > 0);
-    } else if (link->index == 0 && lay_out(self, answer->records)) {
-        for (uint32_t i = 0; i < pool->config.num_workers; i++) {
-            if (pool->links[i].state == LINK_GREETED && !self->workers[i].is_announced) {
-                announce(self, &pool->links[i], false);
+    buffer_append(job_records(worker->job), reply->records.data, reply->records.size);
+    buffer_append(job_records(worker->job), reply->step_records.data, reply->step_records.size);
+    if (reply->error.size > 0 || is_laid_out(self)) {
+        announce(self, worker, reply->error.size > 0);
+    } else if (worker == self->workers && lay_out(self->pool, reply->records)) {
+        for (relayed *each = worker; each < worker + vecenv_num_workers(self->pool); each++) {
+            if (link_state_of(each->link) == LINK_GREETED && !each->is_announced) {
+                announce(self, each, false);
             }
         }
     }
@@ -220,124 +237,123 @@ static void take_greeting(session *self, worker_link *link, const link_reply *an
 
 /* Running */
 
-/* For the tally, the server is in a call while it has a command out. */
-static void note_result(session *self)
+/* For the counters, the server is in a call while it has a command out. */
+static void time_result(session *self, const relayed *worker, const worker_reply *reply)
 {
-    if (self->pool->busy == 0 || !self->is_lock_step) {
-        tally_leave(self->pool, true);
+    step_timing *timing = self->pool->timing;
+    enum message_kind sent = link_sent(worker->link);
+    if (sent != COMMAND_CONFIGURE) {
+        timing_add_reply(timing, job_span(worker->job),
+                         sent == COMMAND_STEP ? job_tasks(worker->job) : NULL, reply->spent);
     }
-    if (self->pool->busy > 0) {
-        tally_enter(self->pool);
+    bool any_busy = links_count(self->pool->links, LINK_BUSY) > 0;
+    if (!any_busy || !self->is_lock_step) {
+        timing_leave(timing, true);
+    }
+    if (any_busy) {
+        timing_enter(timing);
     }
 }
 
-static bool pump(session *self, worker_link *link)
+/* True if anything moved. */
+static bool receive(session *self, relayed *worker)
 {
-    vecenv_pool *pool = self->pool;
-    link_reply answer;
-    link_event event = link_exchange(pool, link, &answer);
+    link_state before = link_state_of(worker->link);
+    vecenv_buffer *records = job_records(worker->job);
+    worker_reply reply;
+    link_event event = link_poll(worker->link, &reply);
     if (event != LINK_ANSWERED) {
-        return event != LINK_QUIET;
+        return event == LINK_MOVED;
     }
-    if (link->state == LINK_GREETING) {
-        take_greeting(self, link, &answer);
-    } else if (answer.kind == REPLY_STEPPED) {
-        buffer_append(&link->records, answer.records.data, answer.records.size);
-        link->stepped = true;
-        link_wake_later(pool, link);
-    } else if (link->state == LINK_CONFIGURING && !self->restores) {
-        link_set_state(pool, link, LINK_IDLE);
-        buffer_append(&link->records, answer.records.data, answer.records.size);
-        send_ready(self, link, NO_ENV);
+    if (before == LINK_GREETING) {
+        take_greeting(self, worker, &reply);
+    } else if (reply.kind == REPLY_STEPPED) {
+        buffer_append(records, reply.records.data, reply.records.size);
+        job_set_state(worker->job, JOB_STEPPED);
+    } else if (before == LINK_CONFIGURING && !self->restores) {
+        buffer_append(records, reply.records.data, reply.records.size);
+        send_ready(self, worker, NO_ENV);
     } else {
-        link_set_state(pool, link, LINK_IDLE);
-        send_result(self, link, &answer);
-        note_result(self);
+        send_result(self, worker, &reply);
+        time_result(self, worker, &reply);
     }
-    self->channel.failed |= link->records.failed;
+    self->channel.failed |= records->failed;
     return true;
 }
 
-static void take_death(session *self, worker_link *link, const notice *death, vecenv_bytes stack)
+static void take_death(session *self, relayed *worker, const notice *death, vecenv_bytes stack)
 {
     vecenv_pool *pool = self->pool;
     /* What it finished before it died still counts. */
-    while (pump(self, link)) {
+    while (receive(self, worker)) {
     }
-    if (link->stepped) {
-        send_result(self, link, &(link_reply){.kind = REPLY_STEPPED});
+    if (job_state_of(worker->job) == JOB_STEPPED) {
+        send_result(self, worker, &(worker_reply){.kind = REPLY_STEPPED});
     }
     if (!is_failed_attempt(death->cause)) {
-        const vecenv_fault *fault =
-            vecenv_get_fault(pool, fault_record(pool, link, death, (vecenv_bytes){0}));
+        vecenv_bytes none = {0};
+        const vecenv_fault *fault = faults_get(
+            pool->faults, faults_add(pool->faults, worker->link, worker->job, death, none, none));
         log_line("pool %llu: %s", (unsigned long long)self->number,
                  fault ? fault->message : "a worker died");
+        timing_add_fault(pool->timing);
     }
-    link_set_state(pool, link, death->gave_up ? LINK_GONE : LINK_DOWN);
-    link->pid = 0;
-    self->workers[link->index] = (relayed){0};
-    buffer_clear(&link->records);
-    notice_write(begin_event(self, "died", link->index, death->generation), death, stack);
+    link_mark_dead(worker->link, death);
+    *worker = (relayed){.link = worker->link, .job = worker->job};
+    buffer_clear(job_records(worker->job));
+    notice_write(begin_event_of(self, "died", link_span(worker->link).worker, death->generation),
+                 death, stack);
 }
 
 static void take_notice(session *self, const notice *news, vecenv_bytes stack)
 {
     vecenv_pool *pool = self->pool;
-    worker_link *link = &pool->links[news->worker % pool->config.num_workers];
+    relayed *worker = &self->workers[news->worker % vecenv_num_workers(pool)];
     if (news->kind == NOTICE_SPAWNED) {
-        link_admit(pool, link, news->generation, news->pid);
-        map_integer(begin_event(self, "started", link->index, link->generation), "pid", news->pid);
+        link_admit(worker->link, news, (vecenv_bytes){0});
+        map_integer(begin_event(self, "started", worker), "pid", news->pid);
     } else if (news->kind == NOTICE_DIED) {
-        take_death(self, link, news, stack);
+        take_death(self, worker, news, stack);
     } else {
-        event_from_notice(pool, link, news, stack);
+        event_from_notice(&pool->context, pool->links, pool->jobs, news, stack,
+                          &pool->next_start_warning);
     }
     if (news->kind == NOTICE_STALLED || news->kind == NOTICE_MEMORY_LOW) {
         const char *event = news->kind == NOTICE_STALLED ? "stalled" : "memory_low";
-        notice_write(begin_event(self, event, link->index, link->generation), news, stack);
+        notice_write(begin_event(self, event, worker), news, stack);
     }
 }
 
-static void read_notices(session *self, bool always)
+static void read_notices(session *self)
 {
-    vecenv_pool *pool = self->pool;
-    if (!pool_has_notices(pool) && !always) {
-        return;
-    }
-    mailbox_exchange(&pool->mailbox);
+    pool_context *context = &self->pool->context;
+    supervisor_fetch_notices(self->pool->supervisor);
+    mailbox *inbox = supervisor_mailbox(self->pool->supervisor);
     notice news;
     vecenv_bytes tail;
-    while (mailbox_take(&pool->mailbox, &news, sizeof news, &tail)) {
+    while (mailbox_take(inbox, &news, sizeof news, &tail)) {
         take_notice(self, &news, tail);
     }
-    if (pool->mailbox.peer_gone || mailbox_out_of_memory(&pool->mailbox)) {
-        pool_break(pool,
-                   pool_fail(pool, VECENV_E_SUPERVISOR_LOST, "the pool's supervisor has ended"));
+    if (inbox->peer_gone || mailbox_out_of_memory(inbox)) {
+        break_pool(context,
+                   fail(context, VECENV_E_SUPERVISOR_LOST, "the pool's supervisor has ended"));
     }
 }
 
-/* True if anything moved. */
-static bool pump_all(session *self)
+/* First asks to be woken. In lock-step only the last reply does that, so that a batch goes back as
+ * one message; should a worker be slow, the server's next tick sends the others' replies. */
+static bool receive_all(session *self)
 {
     vecenv_pool *pool = self->pool;
+    uint32_t talking = links_talking(pool->links);
+    bool is_one_batch = self->is_lock_step && talking == links_count(pool->links, LINK_BUSY);
+    links_expect_replies(pool->links, is_one_batch ? talking : 1);
     bool moved = false;
-    for (uint32_t i = 0; i < pool->config.num_workers && !pool->broken; i++) {
-        moved |= pump(self, &pool->links[i]);
+    for (uint32_t i = 0; i < vecenv_num_workers(pool) && !pool->context.broken; i++) {
+        moved |= receive(self, &self->workers[i]);
     }
-    link_wake_workers(pool);
+    links_flush(pool->links);
     return moved;
-}
-
-/* In lock-step only the last reply rings, so that a batch goes back as one message. Should a worker
- * be slow, the server's next tick sends the others' replies. */
-static void arm(session *self)
-{
-    vecenv_pool *pool = self->pool;
-    uint32_t talking = 0;
-    for (uint32_t i = 0; i < pool->config.num_workers; i++) {
-        talking += pool->links[i].owes = link_is_talking(&pool->links[i]);
-    }
-    link_await_replies(pool, self->is_lock_step && talking == pool->busy ? talking : 1);
 }
 
 static const char *code_of(vecenv_status status)
@@ -353,27 +369,29 @@ void relay_tend(session *self, bool reads_notices)
     /* A long message must not keep other clients waiting. */
     enum { MAX_ROUNDS = 64 };
     vecenv_pool *pool = self->pool;
+    pool_context *context = &pool->context;
     if (self->state != SESSION_RUNNING) {
         return;
     }
-    read_notices(self, reads_notices);
-    link_wake_workers(pool);
-    int rounds = 0;
-    do {
-        arm(self);
-    } while (pump_all(self) && ++rounds < MAX_ROUNDS);
-    if (rounds == MAX_ROUNDS) {
-        eventcount_notify(&pool->header->learner_wakeup, WAKE_ALL);
+    if (reads_notices || supervisor_has_news(pool->supervisor)) {
+        read_notices(self);
     }
-    /* Workers that replace a lost server's are replaced from the first. */
-    if (pool->op == VECENV_OP_START && (self->unannounced == 0 || pool->first_generation > 0)) {
-        pool->op = VECENV_OP_NONE;
-        link_tell_supervisor(pool, &pool->links[0], (notice){.kind = NOTICE_STARTED});
+    links_flush(pool->links);
+    int rounds = 0;
+    while (receive_all(self) && ++rounds < MAX_ROUNDS) {
+    }
+    if (rounds == MAX_ROUNDS) {
+        eventcount_notify(&pool_segment_header(pool->segment)->learner_wakeup, WAKE_ALL);
+    }
+    /* A death in a start is final, but not for workers that replace those of a lost server. */
+    if (context->op == VECENV_OP_START && (self->unannounced == 0 || self->replaces_lost_server)) {
+        context->op = VECENV_OP_NONE;
+        link_tell_supervisor(self->workers[0].link, (notice){.kind = NOTICE_STARTED});
     }
     channel_flush(&self->channel);
     if (self->channel.failed) {
         session_refuse(self, "no_resources", "it has run out of memory");
-    } else if (pool->broken) {
-        session_refuse(self, code_of(pool->broken), pool->broken_message);
+    } else if (context->broken) {
+        session_refuse(self, code_of(context->broken), context->broken_message);
     }
 }

@@ -28,7 +28,7 @@ static uint32_t free_envs(const server *self)
     uint32_t envs = 0;
     for (const session *own = self->sessions; own; own = own->next) {
         clients++;
-        envs += own->pool->config.num_envs;
+        envs += vecenv_num_envs(own->pool);
     }
     return clients < self->options.max_clients && !self->is_stopping ? self->options.max_envs - envs
                                                                      : 0;
@@ -134,7 +134,7 @@ static const char *open_session(server *self, message *given, session **opened, 
     own->is_lock_step = is_lock_step;
     memcpy(own->channel.token, given->token.data, TOKEN_SIZE);
     snprintf(own->user, sizeof own->user, "%s", received_property("User-Id"));
-    uint32_t workers = own->pool->config.num_workers;
+    uint32_t workers = vecenv_num_workers(own->pool);
     log_line("pool %llu opened for %s%s%s: %u of %s in %u worker%s",
              (unsigned long long)own->number, received_property("Peer-Address"),
              *own->user ? " with the key " : "", own->user, wanted.num_envs, wanted.env, workers,
@@ -159,7 +159,7 @@ static void send_pong(const session *own, uint64_t seen)
     vecenv_buffer out = {0};
     container header = channel_begin_aside(&own->channel, &out, "pong");
     map_integer(header, "seen", (int64_t)seen);
-    map_integer(header, "num_workers", own->pool->config.num_workers);
+    map_integer(header, "num_workers", vecenv_num_workers(own->pool));
     peer_send(&own->channel.peer, &out);
 }
 

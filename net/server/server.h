@@ -13,6 +13,7 @@
 #include "net/server/validation.h"
 #include "net/wire/transport.h"
 #include "runtime/learner/pool.h"
+#include "runtime/protocol/describe.h"
 
 #define DEFAULT_METRICS "127.0.0.1:9464"
 #define DEFAULT_BIND "tcp://127.0.0.1:5555"
@@ -47,10 +48,12 @@ typedef enum session_state {
     SESSION_CLOSING, /* its workers are closing their envs */
 } session_state;
 
-/* What the relay adds to a link. */
+/* One of a session's workers. */
 typedef struct relayed {
+    worker_link *link;
+    job *job;            /* holds the client's command, and any records that have yet to be sent */
     uint64_t result_seq; /* of the message that holds its latest result */
-    bool is_foreign;     /* the past that it is being given was sealed elsewhere */
+    bool is_foreign;     /* the replay log that it is being given was sealed elsewhere */
     bool is_announced;   /* its greeting has been dealt with */
 } relayed;
 
@@ -63,7 +66,6 @@ typedef struct session {
     double grace;
     bool finishes_work; /* its client closed it, and has not given up on the work in hand */
     double silence;
-    double next_nudge;
     channel channel;
     seal seal;
     bool restores;
@@ -72,6 +74,7 @@ typedef struct session {
     vecenv_pool *pool;
     relayed *workers;
     uint32_t unannounced;
+    bool replaces_lost_server;
     bool has_thread;
     pthread_t thread;
 } session;
@@ -173,8 +176,7 @@ void relay_take_work(session *self, message *work);
 /* Sends all that the workers have to say, and asks to be woken when they have more. */
 void relay_tend(session *self, bool reads_notices);
 
-/* Answers the link's command with this error for each of its envs, in place of the worker. */
-void relay_answer_with_error(session *self, worker_link *link, const char *type,
-                             const char *reason);
+/* Answers the worker's command with this error for each of its envs, in place of the worker. */
+void relay_answer_with_error(session *self, relayed *worker, const char *type, const char *reason);
 
 #endif

@@ -5,10 +5,10 @@
 
 #include "ipc/clock.h"
 #include "net/server/server.h"
+#include "runtime/learner/lifecycle.h"
 
 #define SERVED_MAIN "from vecenv._supervisor.served import main; main()"
 
-static const double nudge_period = 0.5;
 /* A client's longer grace holds only while it waits, and the server is not stopping. */
 static const double longest_unwatched_grace = 60;
 
@@ -88,11 +88,16 @@ vecenv_status pool_launch_for(const server_options *options, const opening *want
                      : vecenv_launch_program(*pool, python, NULL);
 }
 
+static eventcount *wakeup_of(const session *self)
+{
+    return &pool_segment_header(self->pool->segment)->learner_wakeup;
+}
+
 static void *await_workers(void *argument)
 {
     session *self = argument;
     server *owner = self->server;
-    eventcount *learner_wakeup = &self->pool->header->learner_wakeup;
+    eventcount *learner_wakeup = wakeup_of(self);
     for (bool is_running = true; is_running;) {
         uint32_t ticket = eventcount_prepare(learner_wakeup);
         pthread_mutex_lock(&owner->lock);
@@ -130,13 +135,19 @@ session *session_open(server *owner, const opening *wanted, text *problem)
         session_free(self);
         return NULL;
     }
-    self->pool->header->role = ROLE_SERVED;
-    snprintf(self->pool->header->env, sizeof self->pool->header->env, "%s", wanted->env);
+    segment_header *header = pool_segment_header(self->pool->segment);
+    header->role = ROLE_SERVED;
+    snprintf(header->env, sizeof header->env, "%s", wanted->env);
+    self->replaces_lost_server = wanted->generation > 0;
     self->server = owner;
     self->number = ++owner->opened;
     self->seal = seal_for(&owner->secret, wanted->env);
-    self->unannounced = self->pool->config.num_workers;
+    self->unannounced = vecenv_num_workers(self->pool);
     self->workers = calloc(self->unannounced, sizeof *self->workers);
+    for (uint32_t i = 0; self->workers && i < self->unannounced; i++) {
+        self->workers[i] =
+            (relayed){.link = links_at(self->pool->links, i), .job = jobs_at(self->pool->jobs, i)};
+    }
     self->next = owner->sessions;
     owner->sessions = self;
     /* The thread begins by waiting for the lock, so the caller can still finish the session. */
@@ -156,7 +167,7 @@ void session_end(session *self, double grace, const char *reason)
         log_line("pool %llu is closing: %s", (unsigned long long)self->number, reason);
         self->state = SESSION_ENDING;
         self->grace = grace;
-        eventcount_notify(&self->pool->header->learner_wakeup, WAKE_ALL);
+        eventcount_notify(wakeup_of(self), WAKE_ALL);
         eventfd_write(self->server->poke, 1);
     } else if (grace < 0 ? self->grace >= 0 : grace == 0 && self->grace > longest_unwatched_grace) {
         self->grace = grace;
@@ -172,19 +183,13 @@ void session_refuse(session *self, const char *code, const char *reason)
     session_end(self, 0, reason);
 }
 
-static void watch(session *self)
+static void tend(session *self)
 {
     vecenv_pool *pool = self->pool;
     const channel *link = &self->channel;
-    bool is_due = clock_now() >= self->next_nudge;
-    self->next_nudge = is_due ? clock_now() + nudge_period : self->next_nudge;
-    for (uint32_t i = 0; is_due && i < pool->config.num_workers; i++) {
-        if (link_is_talking(&pool->links[i])) {
-            link_nudge(pool, &pool->links[i]);
-        }
-    }
-    relay_tend(self, is_due || mailbox_has_backlog(&pool->mailbox));
-    if (link->sent - link->acknowledged > MAX_KEPT + MAX_KEPT_A_WORKER * pool->config.num_workers) {
+    bool is_due = links_repair_if_due(pool->links);
+    relay_tend(self, is_due || mailbox_has_backlog(supervisor_mailbox(pool->supervisor)));
+    if (link->sent - link->acknowledged > MAX_KEPT + MAX_KEPT_A_WORKER * vecenv_num_workers(pool)) {
         session_refuse(self, "malformed", "too many messages have not been acknowledged");
     }
 }
@@ -192,7 +197,7 @@ static void watch(session *self)
 bool session_tick(session *self, double elapsed)
 {
     if (self->state == SESSION_RUNNING) {
-        watch(self);
+        tend(self);
     }
     self->silence += elapsed;
     if (self->silence > self->server->options.client_timeout) {
@@ -206,7 +211,7 @@ bool session_tick(session *self, double elapsed)
         }
         self->has_thread = false;
         self->state = SESSION_CLOSING;
-        self->pool->abandoned = !self->finishes_work;
+        self->pool->is_abandoned = !self->finishes_work;
         shutdown_begin(self->pool, self->grace);
     }
     if (self->state != SESSION_CLOSING || shutdown_wait(self->pool, 0) != VECENV_OK) {

@@ -1,42 +1,44 @@
+#include "runtime/learner/delivery.h"
+
 #include <stdlib.h>
 
 #include "runtime/cuda/buffer_pool.h"
-#include "runtime/learner/pool.h"
 
-enum { DEFAULT_BUFFERS = 4, MAX_BUFFERS = 1 << 16, STAGING = MAX_SLOTS };
+enum { DEFAULT_BUFFERS = 4, MAX_BUFFERS = 1 << 16 };
 
-struct delivery {
+typedef struct delivery {
     int32_t device;
     vecenv_device_pool *device_pool;
     bool are_slots_pinned;
     void *staging_memory;
     slot staging;
-    /* For each slot and the staging area, the batch that may still be reading it. If that has been
-     * filled again since, its event is a later one on the same stream, which serves as well. */
-    const vecenv_batch *readers[STAGING + 1];
+    /* The batch that may still be reading the staging area. If that has been filled again since,
+     * its event is a later one on the same stream, which serves as well. */
+    const vecenv_batch *staging_reader;
     const void *sources[]; /* one for each leaf */
-};
+} delivery;
 
 static vecenv_status report(vecenv_pool *pool, vecenv_status status)
 {
-    return status == VECENV_OK ? status : pool_fail(pool, status, "%s", vecenv_device_error());
+    return status == VECENV_OK ? status : fail(&pool->context, status, "%s", vecenv_device_error());
 }
 
 static vecenv_status check_open(const vecenv_pool *pool)
 {
-    if (!pool_is_ours(pool)) {
+    if (!is_owner(&pool->context)) {
         return gpu_fail(VECENV_E_CLOSED, "a forked child cannot use the pool");
     }
-    if (pool->broken) {
-        return gpu_fail(pool->broken, "%s", pool->broken_message);
+    if (pool->context.broken) {
+        return gpu_fail(pool->context.broken, "%s", pool->context.broken_message);
     }
-    return pool->data.base ? VECENV_OK : gpu_fail(VECENV_E_INVALID, "the pool is not open");
+    return slots_memory(pool->slots).base ? VECENV_OK
+                                          : gpu_fail(VECENV_E_INVALID, "the pool is not open");
 }
 
 static vecenv_status reserve_staging(const vecenv_pool *pool, delivery *self)
 {
-    size_t size = slot_size(&pool->observation, pool->config.num_envs);
-    if (pool->config.memory_check && size > vecenv_memory_left()) {
+    size_t size = slot_size(slots_observation(pool->slots), pool->context.config.num_envs);
+    if (pool->context.config.memory_check && size > vecenv_memory_left()) {
         text amount = {0};
         say_bytes(&amount, (double)size);
         return gpu_fail(VECENV_E_MEMORY_BUDGET,
@@ -45,8 +47,9 @@ static vecenv_status reserve_staging(const vecenv_pool *pool, delivery *self)
                         amount.data);
     }
     vecenv_status status = vecenv_pinned_new(self->device, size, &self->staging_memory);
-    if (status == VECENV_OK && !slots_locate(&self->staging, 1, self->staging_memory,
-                                             &pool->observation, pool->config.num_envs, 0)) {
+    if (status == VECENV_OK &&
+        !slots_locate(&self->staging, 1, self->staging_memory, slots_observation(pool->slots),
+                      pool->context.config.num_envs, 0)) {
         return gpu_fail(VECENV_E_NO_MEMORY, "the learner ran out of memory");
     }
     return status;
@@ -57,7 +60,8 @@ static vecenv_status pin_slots(const vecenv_pool *pool, delivery *self)
 {
     gpu_visit visit;
     self->are_slots_pinned = gpu_enter(&visit, self->device) &&
-                             GPU_TRY(&visit, cudaHostRegister, pool->data.base, pool->data.size, 0);
+                             GPU_TRY(&visit, cudaHostRegister, slots_memory(pool->slots).base,
+                                     slots_memory(pool->slots).size, 0);
     return gpu_leave(&visit);
 }
 
@@ -78,7 +82,7 @@ static vecenv_status use_device(vecenv_pool *pool, const vecenv_device_config *g
     if (status != VECENV_OK) {
         return status;
     }
-    const space *observation = &pool->observation;
+    const space *observation = slots_observation(pool->slots);
     delivery *self = calloc(1, sizeof *self + observation->leaf_count * sizeof(void *));
     if (!self) {
         return gpu_fail(VECENV_E_NO_MEMORY, "the learner ran out of memory");
@@ -86,7 +90,7 @@ static vecenv_status use_device(vecenv_pool *pool, const vecenv_device_config *g
     pool->delivery = self;
     self->device = config.index;
     status = vecenv_device_pool_open(
-        self->device, observation->leaves, observation->leaf_count, pool->config.num_envs,
+        self->device, observation->leaves, observation->leaf_count, pool->context.config.num_envs,
         config.buffers ? config.buffers : DEFAULT_BUFFERS, &self->device_pool);
     status = status == VECENV_OK ? reserve_staging(pool, self) : status;
     status = status == VECENV_OK ? pin_slots(pool, self) : status;
@@ -113,7 +117,7 @@ void delivery_close(vecenv_pool *pool)
     vecenv_device_pool_close(self->device_pool);
     gpu_visit visit = {0};
     if (self->are_slots_pinned && cuda_if_ours() && gpu_enter(&visit, self->device)) {
-        GPU_TRY(&visit, cudaHostUnregister, pool->data.base);
+        GPU_TRY(&visit, cudaHostUnregister, slots_memory(pool->slots).base);
     }
     gpu_leave(&visit);
     vecenv_pinned_free(self->device, self->staging_memory);
@@ -121,37 +125,31 @@ void delivery_close(vecenv_pool *pool)
     free(self);
 }
 
-static vecenv_status await_reader(delivery *self, uint32_t area)
+static vecenv_status await_staging(delivery *self)
 {
-    vecenv_status status = self->readers[area] ? batch_await_copy(self->readers[area]) : VECENV_OK;
-    self->readers[area] = status == VECENV_OK ? NULL : self->readers[area];
+    vecenv_status status =
+        self->staging_reader ? batch_await_copy(self->staging_reader) : VECENV_OK;
+    self->staging_reader = status == VECENV_OK ? NULL : self->staging_reader;
     return status;
-}
-
-void delivery_vacate(vecenv_pool *pool, uint32_t slot_index)
-{
-    if (pool->delivery && await_reader(pool->delivery, slot_index) != VECENV_OK) {
-        pool_break(pool, report(pool, VECENV_E_DEVICE));
-    }
 }
 
 /* A recv's rows are scattered, and a copy for each would cost more than gathering them. A native
  * env's booleans may be any byte, where a tensor's must be 0 or 1. */
 static bool is_staged(const vecenv_pool *pool, size_t leaf)
 {
-    return pool->result.env_ids || !pool->delivery->are_slots_pinned ||
-           pool->observation.leaves[leaf].dtype == VECENV_BOOL;
+    return pool->shown.env_ids || !pool->delivery->are_slots_pinned ||
+           slots_observation(pool->slots)->leaves[leaf].dtype == VECENV_BOOL;
 }
 
 static const void *stage(const vecenv_pool *pool, size_t leaf)
 {
-    const vecenv_leaf *own = &pool->observation.leaves[leaf];
-    size_t size = own->row_size * pool->result.count;
+    const vecenv_leaf *own = &slots_observation(pool->slots)->leaves[leaf];
+    size_t size = own->row_size * pool->shown.count;
     uint8_t *column = pool->delivery->staging.observations[leaf];
-    if (pool->result.env_ids) {
+    if (pool->shown.env_ids) {
         vecenv_gather(pool, leaf, column);
     } else {
-        memcpy(column, pool->result.observations[leaf], size);
+        memcpy(column, pool->shown.observations[leaf], size);
     }
     for (size_t i = 0; own->dtype == VECENV_BOOL && i < size; i++) {
         column[i] = column[i] != 0;
@@ -165,27 +163,27 @@ static vecenv_status deliver(vecenv_pool *pool, vecenv_batch **batch)
     if (!self) {
         return gpu_fail(VECENV_E_INVALID, "the pool has no device; call vecenv_use_device first");
     }
-    if (!pool->result.rewards) {
+    if (!pool->shown.rewards) {
         return gpu_fail(VECENV_E_NO_REQUEST, "the last result is not of a reset, a step or a recv");
     }
     bool reads_staging = false;
     bool reads_slot = false;
-    for (size_t leaf = 0; leaf < pool->observation.leaf_count; leaf++) {
+    for (size_t leaf = 0; leaf < slots_observation(pool->slots)->leaf_count; leaf++) {
         bool staged = is_staged(pool, leaf);
-        if (staged && await_reader(self, STAGING) != VECENV_OK) {
+        if (staged && await_staging(self) != VECENV_OK) {
             return VECENV_E_DEVICE;
         }
-        self->sources[leaf] = staged ? stage(pool, leaf) : pool->result.observations[leaf];
+        self->sources[leaf] = staged ? stage(pool, leaf) : pool->shown.observations[leaf];
         reads_staging |= staged;
         reads_slot |= !staged;
     }
     vecenv_status status =
-        vecenv_device_pool_send(self->device_pool, self->sources, pool->result.count, batch);
+        vecenv_device_pool_send(self->device_pool, self->sources, pool->shown.count, batch);
     if (*batch && reads_staging) {
-        self->readers[STAGING] = *batch;
+        self->staging_reader = *batch;
     }
     if (*batch && reads_slot) {
-        self->readers[pool->good_slots[0]] = *batch;
+        slots_set_reader(pool->slots, slots_last_good(pool->slots, 0), *batch);
     }
     return status;
 }

@@ -1,325 +1,401 @@
-/* Drives a request to its end: sends commands, collects replies, and hears of deaths. */
+#include "runtime/learner/dispatch.h"
+
 #include <sched.h>
 
-#include "ipc/clock.h"
-#include "runtime/learner/pool.h"
+#include "runtime/learner/recovery/events.h"
+#include "runtime/learner/recovery/replacement.h"
 
 /* Every sleep is this short, so that a dead supervisor or a lost wake-up cannot hang the caller. */
 static const double longest_sleep = 0.1;
-static const double nudge_period = 0.5;
 static const double discard_patience = 10;
 static const double longest_streaming = 0.01;
 static const double streaming_patience = 0.001;
 
-static bool moves_envs(vecenv_op op)
+#define ALL_ENVS UINT32_MAX
+
+static uint32_t worker_count(const vecenv_pool *pool)
 {
-    return op == VECENV_OP_RESET || op == VECENV_OP_STEP;
+    return pool->context.config.num_workers;
 }
 
-void dispatch_release(vecenv_pool *pool, worker_link *link)
+static uint32_t busy_count(const vecenv_pool *pool)
 {
-    pool->owing -= link->owes;
-    link->owes = link->recovery.is_retrying = false;
-    recovery_conclude(pool, link);
+    return links_count(pool->links, LINK_BUSY) + links_count(pool->links, LINK_DISCARDED);
 }
 
-static void settle(vecenv_pool *pool, worker_link *link)
+static void finish_job(vecenv_pool *pool, uint32_t worker)
 {
-    if (moves_envs(link->op)) {
-        episodes_settle(pool, link);
-    } else {
-        episodes_note_call(pool, link);
+    job *work = jobs_at(pool->jobs, worker);
+    recovery_note_answer(pool->recoveries[worker]);
+    if (moves_envs(job_op(work))) {
+        episodes_advance(pool->episodes, work);
     }
-    dispatch_release(pool, link);
-    if (pool->op == VECENV_OP_SEND) {
-        flow_take_results(pool, link);
+    recovery_end_job(pool->recoveries[worker]);
+    if (pool->context.op == VECENV_OP_SEND) {
+        ready_queue_add(pool->ready, work);
     }
 }
+
+/* Sending */
 
 static bool is_rationed(const vecenv_pool *pool)
 {
-    return pool->config.max_concurrency > 0 && (moves_envs(pool->op) || pool->op == VECENV_OP_SEND);
+    vecenv_op op = pool->context.op;
+    return pool->context.config.max_concurrency > 0 && (moves_envs(op) || op == VECENV_OP_SEND);
 }
 
-/* Sends a link its command if it can take one. True if anything happened. */
-static bool serve(vecenv_pool *pool, worker_link *link)
+static void send_command(vecenv_pool *pool, uint32_t worker)
 {
-    if (!link->owes || link->state == LINK_BUSY || link->state == LINK_DOOMED ||
-        link->recovery.is_awaited || pool->op == VECENV_OP_START) {
+    job *work = jobs_at(pool->jobs, worker);
+    vecenv_buffer *command = job_command(work);
+    command_head head;
+    memcpy(&head, command->data, sizeof head);
+    head.slot = job_slot(work);
+    journal_ask(recovery_journal(pool->recoveries[worker]), &head);
+    memcpy(command->data, &head, sizeof head);
+    link_send(links_at(pool->links, worker), job_command_kind(work), command);
+}
+
+/* Sends a worker its command if it can take one. True if anything happened. */
+static bool serve(vecenv_pool *pool, uint32_t worker)
+{
+    job *work = jobs_at(pool->jobs, worker);
+    if (job_state_of(work) == JOB_NONE) {
         return false;
     }
-    if (link->slot == NO_SLOT) {
-        link->slot = slots_claim_for_link(pool, link);
+    /* In these states its process may still write to a slot. */
+    link_state state = link_state_of(links_at(pool->links, worker));
+    if (state == LINK_BUSY || state == LINK_DISCARDED || state == LINK_KILLING ||
+        recovery_is_awaited(pool->recoveries[worker]) || pool->context.op == VECENV_OP_START) {
+        return false;
     }
-    if (!link->planned && !episodes_plan(pool, link)) {
-        settle(pool, link);
+    if (job_slot(work) == NO_SLOT) {
+        worker_span span = job_span(work);
+        job_set_slot(work, slots_claim(pool->slots, span.first_env, span.end_env,
+                                       jobs_selected(pool->jobs)));
+    }
+    if (job_state_of(work) == JOB_UNPLANNED && !episodes_plan(pool->episodes, work)) {
+        finish_job(pool, worker);
         return true;
     }
-    link->planned = true;
-    if (link->state != LINK_IDLE ||
-        (is_rationed(pool) && pool->busy >= pool->config.max_concurrency)) {
+    job_set_state(work, JOB_PLANNED);
+    if (state != LINK_IDLE ||
+        (is_rationed(pool) && busy_count(pool) >= pool->context.config.max_concurrency)) {
         return false;
     }
-    link_send_command(pool, link);
-    pool->next_turn = link->index + 1;
+    send_command(pool, worker);
+    pool->next_turn = worker + 1;
     return true;
-}
-
-static bool pump(vecenv_pool *pool, worker_link *link)
-{
-    link_event event = link_pump(pool, link);
-    if (event == LINK_ANSWERED) {
-        settle(pool, link);
-    }
-    return event != LINK_QUIET;
 }
 
 /* In turn, so that under max_concurrency none starves. */
 static bool serve_all(vecenv_pool *pool)
 {
     bool moved = false;
-    uint32_t count = pool->config.num_workers;
-    for (uint32_t left = count, i = pool->next_turn; left > 0 && !pool->broken; left--, i++) {
+    uint32_t count = worker_count(pool);
+    for (uint32_t left = count, i = pool->next_turn; left > 0 && !pool->context.broken;
+         left--, i++) {
         i = i < count ? i : 0;
-        moved |= serve(pool, &pool->links[i]);
+        moved |= serve(pool, i);
     }
-    link_wake_workers(pool);
+    links_flush(pool->links);
     return moved;
+}
+
+void dispatch_begin(vecenv_pool *pool, vecenv_op op)
+{
+    result_clear(pool->result);
+    pool->context.op = op;
+    pool->is_abandoned = false;
+    pool->next_turn = 0;
+    uint32_t slot_index =
+        moves_envs(op) ? slots_claim(pool->slots, 0, pool->context.config.num_envs, NULL) : 0;
+    for (uint32_t i = 0; i < worker_count(pool); i++) {
+        job *work = jobs_at(pool->jobs, i);
+        buffer_clear(job_records(work));
+        job_start(work, op, slot_index);
+    }
+    serve_all(pool);
+}
+
+/* Receiving */
+
+static void take_start_reply(vecenv_pool *pool, uint32_t worker, const worker_reply *reply)
+{
+    journal_add_step_records(recovery_journal(pool->recoveries[worker]), reply->step_records);
+    link_move_records(links_at(pool->links, worker), reply,
+                      job_records(jobs_at(pool->jobs, worker)));
+    if (reply->error.size > 0) {
+        break_pool(&pool->context, result_collect(pool->result));
+    }
+    recovery_end_job(pool->recoveries[worker]);
+}
+
+/* Even a discarded command has moved the envs, so the journal must have it. */
+static void take_reply(vecenv_pool *pool, uint32_t worker, const worker_reply *reply,
+                       bool is_wanted)
+{
+    worker_link *link = links_at(pool->links, worker);
+    job *work = jobs_at(pool->jobs, worker);
+    if (reply->kind != REPLY_STEPPED) {
+        vecenv_bytes command =
+            is_wanted ? buffer_bytes(job_command(work)) : job_command_set_aside(work);
+        const uint8_t *tasks =
+            link_sent(link) == COMMAND_STEP ? command.data + sizeof(command_head) : NULL;
+        timing_add_reply(pool->timing, job_span(work), tasks, reply->spent);
+        journal_add(recovery_journal(pool->recoveries[worker]), link_sent(link), command, reply);
+    }
+    if (is_wanted) {
+        link_move_records(link, reply, job_records(work));
+        if (reply->kind == REPLY_DONE) {
+            finish_job(pool, worker);
+        } else if (reply->kind == REPLY_STEPPED) {
+            job_set_state(work, JOB_STEPPED);
+        } else {
+            episodes_pause(pool->episodes, work);
+        }
+    }
+    if (reply->kind == REPLY_RETIRING) {
+        link_kill(link, CAUSE_RECYCLED, 0);
+    }
+}
+
+/* True if anything moved. */
+static bool receive(vecenv_pool *pool, uint32_t worker)
+{
+    worker_link *link = links_at(pool->links, worker);
+    link_state before = link_state_of(link);
+    worker_reply reply;
+    link_event event = link_poll(link, &reply);
+    if (event != LINK_ANSWERED) {
+        return event == LINK_MOVED;
+    }
+    if (before == LINK_BUSY || before == LINK_DISCARDED) {
+        take_reply(pool, worker, &reply, before == LINK_BUSY);
+    } else if (pool->context.op == VECENV_OP_START) {
+        take_start_reply(pool, worker, &reply);
+    } else {
+        replacement_take_reply(pool->recoveries[worker], &reply);
+    }
+    return true;
 }
 
 static bool advance(vecenv_pool *pool)
 {
     bool moved = false;
-    for (uint32_t i = 0; i < pool->config.num_workers && !pool->broken; i++) {
-        moved |= pump(pool, &pool->links[i]);
+    for (uint32_t i = 0; i < worker_count(pool) && !pool->context.broken; i++) {
+        moved |= receive(pool, i);
     }
     return serve_all(pool) || moved;
 }
 
-void dispatch_push(vecenv_pool *pool, const uint32_t *links, size_t count)
+void dispatch_push(vecenv_pool *pool, const uint32_t *workers, size_t count)
 {
     if (is_rationed(pool)) {
         advance(pool);
         return;
     }
-    for (size_t i = 0; i < count && !pool->broken; i++) {
-        pump(pool, &pool->links[links[i]]);
-        serve(pool, &pool->links[links[i]]);
+    for (size_t i = 0; i < count && !pool->context.broken; i++) {
+        receive(pool, workers[i]);
+        serve(pool, workers[i]);
     }
-    link_wake_workers(pool);
+    links_flush(pool->links);
 }
 
-void dispatch_owe(vecenv_pool *pool, worker_link *link, vecenv_op op, uint32_t slot_index)
-{
-    pool->owing += !link->owes;
-    link->owes = true;
-    link->planned = false;
-    link->op = op;
-    link->slot = slot_index;
-    link->steps += op == VECENV_OP_STEP;
-}
+/* Discarding */
 
-void dispatch_begin(vecenv_pool *pool, vecenv_op op)
+void dispatch_forfeit(vecenv_pool *pool)
 {
-    result_clear(pool);
-    pool->op = op;
-    pool->abandoned = false;
-    pool->next_nudge = 0;
-    pool->next_turn = 0;
-    uint32_t slot_index = moves_envs(op) ? slots_claim_for_all(pool) : 0;
-    for (uint32_t i = 0; i < pool->config.num_workers; i++) {
-        buffer_clear(&pool->links[i].records);
-        dispatch_owe(pool, &pool->links[i], op, slot_index);
-    }
-    serve_all(pool);
-}
-
-static void make_stale(worker_link *link)
-{
-    vecenv_buffer spare = link->stale_command;
-    link->stale = true;
-    link->stale_since = clock_now();
-    link->stale_command = link->command;
-    link->command = spare;
+    result_drop_faults(pool->result);
+    episodes_forfeit_selected(pool->episodes);
 }
 
 void dispatch_discard(vecenv_pool *pool)
 {
-    if (moves_envs(pool->op)) {
-        episodes_forfeit(pool);
+    if (moves_envs(pool->context.op)) {
+        dispatch_forfeit(pool);
     }
-    for (uint32_t i = 0; i < pool->config.num_workers; i++) {
-        worker_link *link = &pool->links[i];
-        if (link->state == LINK_BUSY && !link->stale) {
-            make_stale(link);
+    for (uint32_t i = 0; i < worker_count(pool); i++) {
+        if (link_state_of(links_at(pool->links, i)) == LINK_BUSY) {
+            link_discard(links_at(pool->links, i));
+            job_set_aside(jobs_at(pool->jobs, i));
         }
-        link->stepped = false;
-        dispatch_release(pool, link);
+        recovery_end_job(pool->recoveries[i]);
     }
-    if (pool->config.on_fault == VECENV_FAULT_RESTART) {
-        pool->failed_by = 0;
+    if (pool->context.config.on_fault == VECENV_FAULT_RESTART) {
+        faults_forgive(pool->faults);
     }
-    pool->op = VECENV_OP_NONE;
+    pool->context.op = VECENV_OP_NONE;
 }
 
-void vecenv_abandon(vecenv_pool *pool)
+void dispatch_discard_ready(vecenv_pool *pool)
 {
-    pool->abandoned = true;
-    if (pool->result.env_ids) {
-        flow_put_back(pool);
-    } else {
-        pool->is_put_back = pool->finished != VECENV_OP_NONE;
-    }
+    ready_queue_discard(pool->ready);
+    dispatch_discard(pool);
 }
 
-void vecenv_forfeit(vecenv_pool *pool)
-{
-    if (moves_envs(pool->finished)) {
-        episodes_forfeit(pool);
-    }
-    pool->finished = VECENV_OP_NONE;
-    pool->is_put_back = false;
-}
+/* The supervisor's notices */
 
 static void take_notice(vecenv_pool *pool, const notice *news, vecenv_bytes tail)
 {
-    worker_link *link = &pool->links[news->worker % pool->config.num_workers];
+    pool_context *context = &pool->context;
+    uint32_t worker = news->worker % worker_count(pool);
     if (news->kind == NOTICE_SPAWNED) {
-        buffer_clear(&link->server);
-        buffer_append(&link->server, tail.data, tail.size);
-        link_admit(pool, link, news->generation, news->pid);
-    } else if (news->kind == NOTICE_REFUSED) {
-        remote_take_refusal(pool, news, tail);
+        recovery_note_spawn(pool->recoveries[worker], news);
+        link_admit(links_at(pool->links, worker), news, tail);
     } else if (news->kind == NOTICE_DIED) {
         /* A reply that it finished before it died still counts. */
-        while (pump(pool, link)) {
+        while (receive(pool, worker)) {
         }
-        recovery_begin(pool, link, news, tail);
+        uint64_t faults_before = faults_count(pool->faults);
+        recovery_begin(pool->recoveries[worker], news, tail);
+        if (faults_count(pool->faults) != faults_before) {
+            timing_add_fault(pool->timing);
+        }
     } else {
-        event_from_notice(pool, link, news, tail);
+        event_from_notice(context, pool->links, pool->jobs, news, tail, &pool->next_start_warning);
     }
 }
 
 void dispatch_notices(vecenv_pool *pool, bool always)
 {
-    if (!pool->header || pool->op == VECENV_OP_SHUTDOWN) {
+    pool_context *context = &pool->context;
+    if (!pool->has_workers || context->op == VECENV_OP_SHUTDOWN ||
+        !(always || supervisor_has_news(pool->supervisor))) {
         return;
     }
-    if (!pool_has_notices(pool) && !always) {
-        return;
-    }
-    mailbox_exchange(&pool->mailbox);
+    supervisor_fetch_notices(pool->supervisor);
+    mailbox *inbox = supervisor_mailbox(pool->supervisor);
     notice news;
     vecenv_bytes tail;
-    while (mailbox_take(&pool->mailbox, &news, sizeof news, &tail)) {
+    while (mailbox_take(inbox, &news, sizeof news, &tail)) {
         take_notice(pool, &news, tail);
     }
-    link_wake_workers(pool);
-    if (mailbox_out_of_memory(&pool->mailbox)) {
-        pool_out_of_memory(pool);
-    } else if (pool->mailbox.peer_gone && !pool->broken) {
-        pool_break(pool,
-                   pool_fail(pool, VECENV_E_SUPERVISOR_LOST,
-                             "the %s (pid %d) %s, and no worker outlives it. Close "
-                             "this pool and make a new one.",
-                             pool->is_remote ? "gateway" : "supervisor", (int)pool->supervisor,
-                             pool->op == VECENV_OP_START ? "ended before the workers had started"
-                                                         : "was killed or failed"));
+    links_flush(pool->links);
+    if (mailbox_out_of_memory(inbox)) {
+        break_out_of_memory(context);
+    } else if (inbox->peer_gone && !context->broken) {
+        break_pool(context,
+                   fail(context, VECENV_E_SUPERVISOR_LOST,
+                        "the %s (pid %d) %s, and no worker outlives it. Close "
+                        "this pool and make a new one.",
+                        context->is_remote ? "gateway" : "supervisor",
+                        (int)supervisor_pid(pool->supervisor),
+                        context->op == VECENV_OP_START ? "ended before the workers had started"
+                                                       : "was killed or failed"));
     }
 }
 
-/* Beyond whatever its deadlines allow, since those show how slow a healthy env may be. */
-static double patience_with(const vecenv_pool *pool, const worker_link *link)
+vecenv_status dispatch_check_usable(vecenv_pool *pool)
 {
-    return discard_patience +
-           link->env_count * (pool->config.step_timeout + pool->config.reset_timeout);
+    if (!is_owner(&pool->context)) {
+        return fail(&pool->context, VECENV_E_CLOSED,
+                    "the pool belongs to process %d; a forked child cannot use it",
+                    (int)pool->context.owner);
+    }
+    dispatch_notices(pool, false);
+    return fail_if_broken(&pool->context);
 }
 
-static void tend_stalled_links(vecenv_pool *pool)
+/* Waiting */
+
+/* A discarded command gets what its deadlines allow and some more, since those show how slow a
+ * healthy env may be. */
+static void kill_overdue_workers(vecenv_pool *pool)
 {
-    double now = clock_now();
-    bool is_due = pool->next_nudge > 0 && now >= pool->next_nudge;
-    if (is_due || pool->next_nudge == 0) {
-        pool->next_nudge = now + nudge_period;
-    }
-    for (uint32_t i = 0; i < pool->config.num_workers; i++) {
-        worker_link *link = &pool->links[i];
-        if (link->state == LINK_BUSY && link->stale &&
-            now - link->stale_since >= patience_with(pool, link)) {
-            link_kill(pool, link, CAUSE_ABANDONED, patience_with(pool, link));
-        } else if (link->owes && is_due) {
-            link_nudge(pool, link);
+    const vecenv_config *config = &pool->context.config;
+    for (uint32_t i = 0; links_count(pool->links, LINK_DISCARDED) > 0 && i < worker_count(pool);
+         i++) {
+        worker_link *link = links_at(pool->links, i);
+        double patience = discard_patience + link_span(link).env_count *
+                                                 (config->step_timeout + config->reset_timeout);
+        if (link_state_of(link) == LINK_DISCARDED &&
+            clock_now() - link_discarded_at(link) >= patience) {
+            link_kill(link, CAUSE_ABANDONED, patience);
         }
     }
 }
 
-/* Asks to be woken by the last reply that it needs, or by the first if one may leave it more to do.
- */
-static void arm(vecenv_pool *pool)
+/* Looks for all that could go wrong without waking the learner. */
+static void look_around(vecenv_pool *pool)
 {
-    bool only_collecting = pool->busy == pool->owing;
-    for (uint32_t i = 0; only_collecting && i < pool->config.num_workers; i++) {
-        only_collecting = !pool->links[i].stale && pool->links[i].queue.size == 0;
-    }
-    uint32_t replies = pool->op == VECENV_OP_SEND ? flow_replies_needed(pool) : pool->owing;
-    link_await_replies(pool, only_collecting ? replies : 1);
+    dispatch_notices(pool, true);
+    kill_overdue_workers(pool);
+    links_repair_if_due(pool->links);
 }
 
-static void sleep_for(vecenv_pool *pool, double seconds)
+bool dispatch_has_failed(const vecenv_pool *pool)
 {
-    uint32_t ticket = eventcount_prepare(&pool->header->learner_wakeup);
-    arm(pool);
-    if (advance(pool) || atomic_load(&pool->header->notices) != pool->notices_seen) {
+    vecenv_op op = pool->context.op;
+    return (op == VECENV_OP_SEND || (op == VECENV_OP_NONE && ready_queue_out(pool->ready) > 0)) &&
+           (ready_queue_failed_job(pool->ready) || faults_are_due(pool->faults));
+}
+
+/* The fewest that could bring the wanted envs; or 1 if a reply may leave the learner more to do. */
+static uint32_t replies_to_await(const vecenv_pool *pool, uint32_t wanted)
+{
+    uint32_t pending = jobs_pending(pool->jobs);
+    bool only_collects =
+        links_count(pool->links, LINK_BUSY) == pending && links_talking(pool->links) == pending;
+    for (uint32_t i = 0; only_collects && i < worker_count(pool); i++) {
+        only_collects = !job_has_queued(jobs_at(pool->jobs, i));
+    }
+    if (!only_collects) {
+        return 1;
+    }
+    uint32_t most_in_one = job_span(jobs_at(pool->jobs, 0)).env_count;
+    uint32_t needed = (wanted - ready_queue_ready(pool->ready) - 1) / most_in_one + 1;
+    return needed < pending ? needed : pending;
+}
+
+static void sleep_for(vecenv_pool *pool, uint32_t wanted, double seconds)
+{
+    eventcount *wakeup = &pool_segment_header(pool->segment)->learner_wakeup;
+    uint32_t ticket = eventcount_prepare(wakeup);
+    links_expect_replies(pool->links, replies_to_await(pool, wanted));
+    if (advance(pool) || supervisor_has_news(pool->supervisor)) {
         return;
     }
     double began = clock_now();
-    bool is_posting = mailbox_has_backlog(&pool->mailbox);
+    const mailbox *outbox = supervisor_mailbox(pool->supervisor);
+    bool is_posting = mailbox_has_backlog(outbox);
     if (is_posting) {
-        mailbox_wait(&pool->mailbox, -1, seconds);
+        mailbox_wait(outbox, -1, seconds);
     } else {
-        eventcount_wait(&pool->header->learner_wakeup, ticket, WAKE_ALL, began + seconds);
+        eventcount_wait(wakeup, ticket, WAKE_ALL, began + seconds);
     }
-    bool ran_out = clock_now() - began >= seconds;
-    dispatch_notices(pool, is_posting || ran_out);
-    if (ran_out) {
-        tend_stalled_links(pool);
+    if (clock_now() - began >= seconds) {
+        look_around(pool);
+    } else {
+        dispatch_notices(pool, is_posting);
     }
 }
 
-/* False if the time ran out first. */
-static bool collect(vecenv_pool *pool, double until)
+static bool collect(vecenv_pool *pool, uint32_t wanted, double until)
 {
     for (;;) {
         dispatch_notices(pool, false);
         bool moved = advance(pool);
-        if (pool->broken || pool->owing == 0 || flow_is_satisfied(pool)) {
-            spinner_done(&pool->spinner);
+        if (pool->context.broken || jobs_pending(pool->jobs) == 0 ||
+            (pool->context.op == VECENV_OP_SEND &&
+             (ready_queue_ready(pool->ready) >= wanted || dispatch_has_failed(pool)))) {
+            links_end_spin(pool->links);
             return true;
         }
         double left = until < 0 ? longest_sleep : until - clock_now();
         if (left <= 0) {
-            dispatch_notices(pool, true);
-            tend_stalled_links(pool);
+            look_around(pool);
             return false;
         }
-        if (!moved && !spinner_spin(&pool->spinner)) {
-            sleep_for(pool, sooner(left, longest_sleep));
+        if (!moved && !links_spin(pool->links)) {
+            sleep_for(pool, wanted, sooner(left, longest_sleep));
         }
     }
 }
 
-static double deadline_after(double timeout)
+bool dispatch_collect(vecenv_pool *pool, double until)
 {
-    return timeout >= 0 ? clock_now() + timeout : VECENV_FOREVER;
-}
-
-static bool is_mid_message(const vecenv_pool *pool)
-{
-    bool any = false;
-    for (uint32_t i = 0; i < pool->config.num_workers && !any; i++) {
-        any = link_is_talking(&pool->links[i]) && stream_is_mid_message(&pool->links[i].stream);
-    }
-    return any;
+    return collect(pool, ALL_ENVS, until);
 }
 
 /* A message that is longer than its ring moves only while the learner is here. With quick envs to
@@ -329,12 +405,12 @@ static void finish_long_messages(vecenv_pool *pool)
     double until = clock_now() + longest_streaming;
     for (double now, moved_at = clock_now();
          (now = clock_now()) < sooner(until, moved_at + streaming_patience);) {
-        pool->has_streamed = false;
+        links_forget_streaming(pool->links);
         advance(pool);
-        if (pool->broken || !is_mid_message(pool)) {
+        if (pool->context.broken || !links_are_mid_message(pool->links)) {
             return;
         }
-        if (pool->has_streamed) {
+        if (links_are_streaming(pool->links)) {
             moved_at = now;
         } else {
             sched_yield();
@@ -342,128 +418,60 @@ static void finish_long_messages(vecenv_pool *pool)
     }
 }
 
-bool dispatch_collect(vecenv_pool *pool, double timeout)
+bool dispatch_collect_ready(vecenv_pool *pool, uint32_t wanted, double until)
 {
     /* While other envs keep the caller busy, no sleep runs out. */
-    if (clock_now() >= pool->next_nudge) {
-        dispatch_notices(pool, true);
-        tend_stalled_links(pool);
+    if (links_repair_if_due(pool->links)) {
+        look_around(pool);
     }
-    bool is_done = collect(pool, deadline_after(timeout));
-    if (is_done && pool->has_streamed) {
+    bool is_done = collect(pool, wanted, until);
+    if (is_done && links_are_streaming(pool->links)) {
         finish_long_messages(pool);
     }
     return is_done;
 }
 
-/* The first start has two rounds: the envs are described, and then the slots are shared out. */
-static void begin_configuring(vecenv_pool *pool)
-{
-    result_collect(pool);
-    const vecenv_bytes *values = pool->result.values;
-    vecenv_status status = pool_lay_out(pool, values ? values[0] : (vecenv_bytes){0});
-    if (status != VECENV_OK) {
-        pool_break(pool, status);
-        return;
-    }
-    for (uint32_t i = 0; i < pool->config.num_workers; i++) {
-        dispatch_owe(pool, &pool->links[i], VECENV_OP_START, 0);
-        link_configure(pool, &pool->links[i], (vecenv_bytes){0});
-    }
-}
+/* Between requests */
 
-static vecenv_status conclude(vecenv_pool *pool)
+uint64_t vecenv_fault_count(vecenv_pool *pool)
 {
-    vecenv_status status = result_collect(pool);
-    if (pool->failed_by) {
-        status = fault_raise(pool, pool->failed_by);
-        if (pool->config.on_fault != VECENV_FAULT_RESTART && pool->flow.out > 0) {
-            flow_discard(pool);
+    const pool_context *context = &pool->context;
+    if (is_owner(context)) {
+        dispatch_notices(pool, false);
+    }
+    /* Lets replacements get on with their start, though the caller waits for nothing. */
+    if (is_owner(context) && pool->has_workers && !context->broken &&
+        context->op != VECENV_OP_START) {
+        for (uint32_t i = 0; i < worker_count(pool); i++) {
+            const worker_link *link = links_at(pool->links, i);
+            while (
+                (link_state_of(link) == LINK_GREETING || link_state_of(link) == LINK_CONFIGURING) &&
+                receive(pool, i)) {
+            }
         }
+        links_flush(pool->links);
     }
-    pool->recovering &= !(pool->op == VECENV_OP_RESET && status == VECENV_OK);
-    if (moves_envs(pool->op)) {
-        (status == VECENV_OK ? result_commit_batch : episodes_forfeit)(pool);
-    } else if (pool->op == VECENV_OP_START) {
-        link_tell_supervisor(pool, &pool->links[0], (notice){.kind = NOTICE_STARTED});
-    }
-    if (mailbox_out_of_memory(&pool->mailbox)) {
-        pool_out_of_memory(pool);
-    }
-    return status;
-}
-
-vecenv_status vecenv_wait(vecenv_pool *pool, double timeout)
-{
-    if (!pool_is_ours(pool)) {
-        return pool_fail(pool, VECENV_E_CLOSED, "a forked child cannot use its parent's pool");
-    }
-    if (pool->op == VECENV_OP_SHUTDOWN) {
-        return shutdown_wait(pool, timeout);
-    }
-    if (pool->is_put_back) {
-        pool->is_put_back = false;
-        return VECENV_OK;
-    }
-    if (pool->op == VECENV_OP_NONE && !pool->broken) {
-        return pool_fail(pool, VECENV_E_NO_REQUEST, "no request is under way");
-    }
-    if (pool->op == VECENV_OP_SEND) {
-        return flow_wait(pool, UINT32_MAX, timeout);
-    }
-    tally_enter(pool);
-    double until = deadline_after(timeout);
-    bool finished = pool->broken || pool->header || remote_await_size(pool, timeout);
-    finished = finished && (pool->broken || collect(pool, until));
-    if (finished && !pool->broken && pool->op == VECENV_OP_START && !pool->data.base) {
-        begin_configuring(pool);
-        finished = collect(pool, until);
-    }
-    if (!finished) {
-        tally_leave(pool, false);
-        pool->abandoned = true;
-        return pool_fail(pool, VECENV_PENDING, "the request is still under way");
-    }
-    vecenv_status status = pool->broken ? pool->broken : conclude(pool);
-    tally_leave(pool, true);
-    if (pool->broken && pool->op == VECENV_OP_START) {
-        shutdown_begin(pool, 0);
-        shutdown_wait(pool, VECENV_FOREVER);
-    }
-    if (status == VECENV_OK && !pool->broken && pool->op != VECENV_OP_START) {
-        pool->finished = pool->op;
-    }
-    pool->op = VECENV_OP_NONE;
-    return pool->broken ? pool_fail(pool, pool->broken, "%s", pool->broken_message) : status;
-}
-
-static bool awaits_replacement(const vecenv_pool *pool)
-{
-    for (uint32_t i = 0; i < pool->config.num_workers; i++) {
-        if (pool->links[i].state == LINK_DOWN) {
-            return !pool->broken;
-        }
-    }
-    return false;
+    return pool->faults ? faults_count(pool->faults) : 0;
 }
 
 void vecenv_worker_pids(vecenv_pool *pool, int32_t *pid_of_env)
 {
+    memset(pid_of_env, 0, pool->context.config.num_envs * sizeof *pid_of_env);
+    if (!pool->has_workers || !is_owner(&pool->context) || pool->context.op == VECENV_OP_SHUTDOWN) {
+        return;
+    }
     /* Longer than any back-off; it runs out only if the supervisor is stopped. */
     double until = clock_now() + 5;
-    bool is_usable = pool->header && pool_is_ours(pool) && pool->op != VECENV_OP_SHUTDOWN;
-    while (is_usable) {
-        dispatch_notices(pool, true);
-        if (!awaits_replacement(pool) || clock_now() > until) {
-            break;
-        }
-        mailbox_wait(&pool->mailbox, -1, longest_sleep);
+    const mailbox *inbox = supervisor_mailbox(pool->supervisor);
+    for (dispatch_notices(pool, true);
+         links_count(pool->links, LINK_DOWN) > 0 && !pool->context.broken && clock_now() < until;
+         dispatch_notices(pool, true)) {
+        mailbox_wait(inbox, -1, longest_sleep);
     }
-    is_usable &= !pool->mailbox.peer_gone;
-    memset(pid_of_env, 0, pool->config.num_envs * sizeof *pid_of_env);
-    for (uint32_t i = 0; is_usable && i < pool->config.num_workers; i++) {
-        for (uint32_t env = 0; env < pool->links[i].env_count; env++) {
-            pid_of_env[pool->links[i].first_env + env] = pool->links[i].pid;
+    for (uint32_t i = 0; !inbox->peer_gone && i < worker_count(pool); i++) {
+        const worker_link *link = links_at(pool->links, i);
+        for (uint32_t env = link_span(link).first_env; env < link_span(link).end_env; env++) {
+            pid_of_env[env] = link_pid(link);
         }
     }
 }

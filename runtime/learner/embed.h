@@ -3,6 +3,7 @@
 #define RUNTIME_LEARNER_EMBED_H
 
 #include "runtime/cuda/embed.h"
+#include "runtime/learner/transport/views.h"
 #include "runtime/monitor/embed.h"
 
 /* vecenv_open is these steps: create, one launch, and vecenv_wait. With config->env NULL, the
@@ -14,7 +15,7 @@ vecenv_status vecenv_launch_program(vecenv_pool *pool, char *const *argv, char *
 /* Starts vecenv-worker; or for a pool with servers, vecenv-gateway. */
 vecenv_status vecenv_launch_native(vecenv_pool *pool, const char *program, char *const *envp);
 
-/* Returns twice. In the child `tether` is filled in, and the pool must not be used again; in the
+/* Returns twice. In the child `fds` is filled in, and the pool must not be used again; in the
  * learner its descriptors are -1. */
 vecenv_status vecenv_launch_fork(vecenv_pool *pool, pid_t (*fork_process)(void),
                                  vecenv_supervisor_fds *fds);
@@ -48,24 +49,17 @@ void vecenv_mark_delivered(vecenv_pool *pool);
 /* It belongs to the pool. NULL while that has no shared memory. */
 vecenv_stats_reader *vecenv_pool_stats(vecenv_pool *pool);
 
-/* A loan is a batch's observations, in memory that stays as it is until the loan is returned. The
- * borrower may write to it, fork, and close the pool. */
-typedef struct vecenv_view vecenv_view;
+/* A view is a batch's observations, in memory that stays as it is until the view is released. Its
+ * holder may write to it, fork, and close the pool. */
 
-/* Before the first wait: reserves spare slots, if the observations are large and memory is ample.
- */
+/* Before the first wait: reserves spare slots, if observations are large and memory is ample. */
 void vecenv_want_views(vecenv_pool *pool);
 
 /* Once for a reset's or a step's result. NULL if it must be copied. */
 vecenv_view *vecenv_take_view(vecenv_pool *pool);
 
-vecenv_bytes vecenv_view_memory(const vecenv_view *loan);
-
-/* Where a leaf's column is in a loan's memory. False for one that is better copied. */
+/* Where a leaf's column is in a view's memory. False for one that is better copied. */
 bool vecenv_view_offset(const vecenv_pool *pool, size_t leaf, size_t *offset);
-
-/* From any thread. */
-void vecenv_view_release(vecenv_view *loan);
 
 /* NULL unless the pool is open and uses a device. */
 vecenv_device_pool *vecenv_device_pool_of(const vecenv_pool *pool);

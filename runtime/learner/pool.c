@@ -1,63 +1,13 @@
 /* Making, describing and freeing a pool. */
 #include "runtime/learner/pool.h"
 
-#include <errno.h>
-#include <limits.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/random.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "envs/min_envs_per_worker.h"
-#include "ipc/clock.h"
 #include "runtime/monitor/stats_reader.h"
 #include "runtime/os/cores.h"
-#include "runtime/os/memory.h"
-
-vecenv_status pool_fail(vecenv_pool *pool, vecenv_status status, const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(pool->message, sizeof pool->message, format, arguments);
-    va_end(arguments);
-    return status;
-}
-
-vecenv_status pool_break(vecenv_pool *pool, vecenv_status status)
-{
-    if (pool->broken == VECENV_OK || status == VECENV_E_CLOSED) {
-        faults_give_up(pool, status);
-        pool->broken = status;
-        memcpy(pool->broken_message, pool->message, sizeof pool->message);
-    }
-    return status;
-}
-
-vecenv_status pool_out_of_memory(vecenv_pool *pool)
-{
-    return pool_break(pool, pool_fail(pool, VECENV_E_NO_MEMORY, "the learner ran out of memory"));
-}
-
-vecenv_status pool_needs_reset(vecenv_pool *pool, uint32_t env)
-{
-    return pool_fail(pool, VECENV_E_RESET_NEEDED,
-                     "env %u needs a reset before it steps again: a request failed or was "
-                     "discarded, and its results were never delivered",
-                     env);
-}
-
-vecenv_status pool_check_usable(vecenv_pool *pool)
-{
-    if (!pool_is_ours(pool)) {
-        return pool_fail(pool, VECENV_E_CLOSED,
-                         "the pool belongs to process %d; a forked child cannot use it",
-                         (int)pool->owner);
-    }
-    dispatch_notices(pool, false);
-    return pool->broken ? pool_fail(pool, pool->broken, "%s", pool->broken_message) : VECENV_OK;
-}
+#include "runtime/protocol/config.h"
 
 bool copy_sized(void *known, size_t known_size, size_t first_size, const void *given)
 {
@@ -75,205 +25,6 @@ bool copy_sized(void *known, size_t known_size, size_t first_size, const void *g
     return true;
 }
 
-static const char *config_problem(const vecenv_config *config)
-{
-    vecenv_bytes options = config->options;
-    vecenv_value header;
-    if (config->num_envs == 0 || config->num_envs > VECENV_MAX_ENVS) {
-        return "num_envs must be from 1 to 16,777,216";
-    }
-    if (config->num_workers > VECENV_MAX_WORKERS) {
-        return "a pool can have 16,384 workers at most; set num_workers to pack the envs";
-    }
-    if (config->batch_size > config->num_envs) {
-        return "batch_size must not be above num_envs";
-    }
-    if ((unsigned)config->autoreset > VECENV_AUTORESET_DISABLED ||
-        (unsigned)config->on_fault > VECENV_FAULT_REPLAY_OR_RAISE) {
-        return "autoreset or on_fault is not one of its enum's values";
-    }
-    if (!(config->start_timeout >= 0 && config->reset_timeout >= 0 && config->step_timeout >= 0 &&
-          config->heartbeat_timeout >= 0 && config->idle_timeout >= 0 &&
-          config->stall_warning >= 0)) {
-        return "a timeout or stall_warning must be a number of seconds, or 0 for none";
-    }
-    if (config->replay && !(config->replay_bytes > 0 && config->replay_seconds > 0)) {
-        return "replay_bytes and replay_seconds must be positive";
-    }
-    if (config->crash_dir && !config->replay) {
-        return "crash_dir needs replay, since a record is made from the journal";
-    }
-    if (config->env && options.size > 0 &&
-        !(is_one_value(options) && read_typed(&options, VECENV_MAP, &header))) {
-        return "the options must be one encoded map";
-    }
-    return config->servers ? remote_config_problem(config) : NULL;
-}
-
-static bool allocate_tables(vecenv_pool *pool)
-{
-    const vecenv_config *config = &pool->config;
-    bool whole = true;
-    for (size_t part = 0; part < VECENV_PART_COUNT; part++) {
-        pool->parts[part] = calloc(config->num_envs, sizeof(vecenv_bytes));
-        whole &= pool->parts[part] != NULL;
-    }
-    pool->fault_capacity = 64 + 8 * (size_t)config->num_workers;
-    pool->faults = calloc(pool->fault_capacity, sizeof *pool->faults);
-    pool->links = calloc(config->num_workers, sizeof *pool->links);
-    pool->states = calloc(config->num_envs, 1);
-    pool->good_slots = calloc(config->num_envs, 1);
-    pool->selected = calloc(config->num_envs, 1);
-    pool->histories = calloc(config->num_envs, sizeof *pool->histories);
-    pool->fault_ids = calloc(config->num_envs, sizeof *pool->fault_ids);
-    return whole && pool->faults && pool->links && pool->states && pool->selected &&
-           pool->good_slots && pool->histories && pool->fault_ids;
-}
-
-/* A container does not refuse memory that it lacks; it kills whoever asks. */
-static bool has_room_for(size_t size)
-{
-    enum { SURE_TO_FIT = 8 << 20 };
-    if (size < SURE_TO_FIT) {
-        return true;
-    }
-    memory_scope scope;
-    memory_scope_find(&scope, "");
-    memory_facts room = memory_headroom(&scope);
-    return room.total == 0 || size <= room.left;
-}
-
-static vecenv_status share(vecenv_pool *pool, size_t offset, size_t size, mapping *map)
-{
-    bool fits = !pool->config.memory_check || has_room_for(size);
-    int error = fits ? segment_reserve(pool->segment, offset, size) : ENOMEM;
-    error = error ? error : segment_map(pool->segment, offset, size, map);
-    if (error == ENOMEM || error == ENOSPC || error == EFBIG) {
-        return pool_fail(pool, VECENV_E_MEMORY_BUDGET,
-                         "%u envs need %.1f MiB of shared memory, which could not be reserved: %s. "
-                         "Use fewer envs or smaller observations.",
-                         pool->config.num_envs, (double)(offset + size) / (1 << 20),
-                         strerror(error));
-    }
-    return error ? pool_fail(pool, VECENV_E_SYSTEM, "could not map shared memory: %s",
-                             strerror(error))
-                 : VECENV_OK;
-}
-
-static bool fill_tables(vecenv_pool *pool)
-{
-    uint32_t workers = pool->config.num_workers;
-    uint32_t envs = pool->config.num_envs;
-    pool->header = (segment_header *)pool->control.base;
-    cores available = cores_find("");
-    snprintf(pool->header->release, sizeof pool->header->release, VECENV_VERSION);
-    snprintf(pool->header->env, sizeof pool->header->env, "%s",
-             pool->config.env ? pool->config.env : "");
-    pool->header->role = pool->is_remote ? ROLE_CLIENT : ROLE_LOCAL;
-    pool->header->cores = cores_usable(available);
-    pool->header->batch_size = pool->config.batch_size ? pool->config.batch_size : envs;
-    pool->header->num_envs = envs;
-    pool->header->num_workers = workers;
-    pool->header->learner = pool->owner;
-    pool->header->spin = cores_spin_style(available, pool->is_remote ? 3 : workers + 1);
-    pool->spinner = spinner_for(pool->header->spin);
-    for (uint32_t i = 0; i < workers; i++) {
-        uint32_t first_env = first_env_of(i, workers, envs);
-        pool->links[i] = (worker_link){.index = i,
-                                       .first_env = first_env,
-                                       .env_count = first_env_of(i + 1, workers, envs) - first_env,
-                                       .channel = channel_at(pool->control, i, workers)};
-        if (!journal_open(pool, &pool->links[i])) {
-            return false;
-        }
-    }
-    pool->entropy = (uint64_t)(clock_now() * 1e9);
-    (void)!getrandom(&pool->entropy, sizeof pool->entropy, GRND_NONBLOCK);
-    for (uint32_t env = 0; env < envs; env++) {
-        pool->histories[env].seed_basis = pool->entropy;
-    }
-    return true;
-}
-
-vecenv_status pool_make_links(vecenv_pool *pool)
-{
-    uint32_t workers = pool->config.num_workers;
-    if (!allocate_tables(pool)) {
-        return pool_out_of_memory(pool);
-    }
-    vecenv_status status = share(pool, 0, channel_offset(workers, workers), &pool->control);
-    return status != VECENV_OK || fill_tables(pool) ? status : pool_out_of_memory(pool);
-}
-
-/* If this fails, so does making the folder itself. */
-static void make_parents(const char *folder)
-{
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s", folder);
-    for (char *slash = path; *path && (slash = strchr(slash + 1, '/')); *slash = '/') {
-        *slash = '\0';
-        mkdir(path, 0777);
-    }
-}
-
-/* Both paths are made absolute, since the caller may change its folder. */
-static vecenv_status prepare_crash_dir(vecenv_pool *pool)
-{
-    const vecenv_config *config = &pool->config;
-    char path[PATH_MAX];
-    make_parents(config->crash_dir);
-    if ((mkdir(config->crash_dir, 0777) != 0 && errno != EEXIST) ||
-        snprintf(path, sizeof path, "%s/.", config->crash_dir) < 0 || access(path, W_OK) != 0 ||
-        !realpath(config->crash_dir, path)) {
-        return pool_fail(pool, VECENV_E_SYSTEM, "cannot write to crash_dir %s: %s",
-                         config->crash_dir, strerror(errno));
-    }
-    pool->crash_dir = strdup(path);
-    const char *env = config->env ? config->env : "";
-    pool->env_name = strdup(realpath(env, path) ? path : env);
-    vecenv_set_recipe(pool, config->env ? config->options : (vecenv_bytes){0});
-    return pool->crash_dir && pool->env_name && !pool->recipe.failed ? VECENV_OK
-                                                                     : pool_out_of_memory(pool);
-}
-
-void vecenv_set_recipe(vecenv_pool *pool, vecenv_bytes recipe)
-{
-    buffer_clear(&pool->recipe);
-    buffer_append(&pool->recipe, recipe.data, recipe.size);
-}
-
-static vecenv_status post_settings(vecenv_pool *pool)
-{
-    const vecenv_config *config = &pool->config;
-    pool_settings settings = {.version = VECENV_VERSION,
-                              .learner = pool->owner,
-                              .num_envs = config->num_envs,
-                              .num_workers = config->num_workers,
-                              .max_restarts = config->max_restarts,
-                              .start_timeout = config->start_timeout,
-                              .reset_timeout = config->reset_timeout,
-                              .step_timeout = config->step_timeout,
-                              .heartbeat_timeout = config->heartbeat_timeout,
-                              .stall_warning = config->stall_warning,
-                              .memory_limit = config->memory_limit,
-                              .memory_check = config->memory_check,
-                              .pin_workers = config->pin_workers,
-                              .has_standbys = pool->has_standbys && config->replay,
-                              .first_generation = pool->first_generation,
-                              .idle_timeout = config->idle_timeout};
-    vecenv_buffer tail = {0};
-    write_name(&tail, config->env ? config->env : "");
-    if (pool->is_remote) {
-        remote_write_options(config, &tail);
-    } else {
-        buffer_append(&tail, config->options.data, config->options.size);
-    }
-    mailbox_post(&pool->mailbox, &settings, sizeof settings, buffer_bytes(&tail));
-    bool failed = tail.failed || mailbox_out_of_memory(&pool->mailbox);
-    vecenv_buffer_free(&tail);
-    return failed ? pool_out_of_memory(pool) : VECENV_OK;
-}
-
 uint32_t vecenv_auto_workers(const char *env, uint32_t num_envs)
 {
     uint32_t worthwhile = num_envs;
@@ -287,16 +38,64 @@ uint32_t vecenv_auto_workers(const char *env, uint32_t num_envs)
     return usable < worthwhile ? usable : worthwhile;
 }
 
-static vecenv_status build(vecenv_pool *pool, const vecenv_config *given)
+static bool add_recoveries(vecenv_pool *pool)
 {
-    vecenv_config *config = &pool->config;
+    uint32_t count = pool->context.config.num_workers;
+    uint64_t entropy = (uint64_t)(clock_now() * 1e9);
+    (void)!getrandom(&entropy, sizeof entropy, GRND_NONBLOCK);
+    pool->recoveries = calloc(count, sizeof(recovery *));
+    for (uint32_t i = 0; pool->recoveries && i < count; i++) {
+        recovery_parts parts = {.context = &pool->context,
+                                .slots = pool->slots,
+                                .selected = jobs_selected(pool->jobs),
+                                .episodes = pool->episodes,
+                                .result = pool->result,
+                                .faults = pool->faults,
+                                .crash_saver = pool->crash_saver,
+                                .link = links_at(pool->links, i),
+                                .job = jobs_at(pool->jobs, i)};
+        pool->recoveries[i] = recovery_new(parts, entropy);
+        if (!pool->recoveries[i]) {
+            return false;
+        }
+    }
+    return pool->recoveries != NULL;
+}
+
+vecenv_status pool_add_workers(vecenv_pool *pool)
+{
+    pool_context *context = &pool->context;
+    vecenv_status status = pool_segment_make_channels(pool->segment, context->config.env);
+    if (status != VECENV_OK) {
+        return break_pool(context, status);
+    }
+    pool->crash_saver =
+        context->config.crash_dir ? crash_saver_new(context, &context->config) : NULL;
+    if (context->broken) {
+        return context->broken;
+    }
+    pool->links = links_new(context, pool->segment, pool->supervisor);
+    pool->jobs = pool->links ? jobs_new(context) : NULL;
+    pool->result = pool->jobs ? result_new(context, pool->slots, pool->jobs, &pool->shown) : NULL;
+    pool->episodes =
+        pool->result ? episodes_new(context, pool->slots, pool->jobs, pool->result) : NULL;
+    pool->ready =
+        pool->episodes ? ready_queue_new(context, pool->jobs, pool->episodes, pool->result) : NULL;
+    pool->faults = pool->ready ? faults_new(context, pool->result) : NULL;
+    pool->has_workers = pool->faults && add_recoveries(pool);
+    return pool->has_workers ? VECENV_OK : break_out_of_memory(context);
+}
+
+static vecenv_status adopt_config(pool_context *context, const vecenv_config *given)
+{
+    vecenv_config *config = &context->config;
     *config = vecenv_default_config();
     if (!given ||
         !copy_sized(config, sizeof *config, offsetof(vecenv_config, idle_timeout), given)) {
-        return pool_fail(pool, VECENV_E_INVALID,
-                         "the config is not one that libvecenv %s knows; start from "
-                         "vecenv_default_config()",
-                         VECENV_VERSION);
+        return fail(context, VECENV_E_INVALID,
+                    "the config is not one that libvecenv %s knows; start from "
+                    "vecenv_default_config()",
+                    VECENV_VERSION);
     }
     if (config->num_workers == 0 && !config->servers) {
         config->num_workers = vecenv_auto_workers(config->env, config->num_envs);
@@ -304,29 +103,28 @@ static vecenv_status build(vecenv_pool *pool, const vecenv_config *given)
     if (config->num_workers > config->num_envs) {
         config->num_workers = config->num_envs;
     }
-    const char *problem = config_problem(config);
-    if (problem) {
-        return pool_fail(pool, VECENV_E_INVALID, "%s", problem);
-    }
-    pool->is_native = config->env != NULL;
-    pool->is_remote = config->servers != NULL;
-    pool->segment = segment_create(SEGMENT_LABEL);
-    int error =
-        pool->segment < 0 ? errno : mailbox_pair(&pool->mailbox.socket, &pool->supervisor_socket);
-    if (error) {
-        return pool_fail(pool, VECENV_E_SYSTEM, "could not create the pool's descriptors: %s",
-                         strerror(error));
-    }
-    vecenv_status status = pool->is_remote ? VECENV_OK : pool_make_links(pool);
-    if (status == VECENV_OK && config->crash_dir) {
-        status = prepare_crash_dir(pool);
-    }
-    return status == VECENV_OK ? post_settings(pool) : status;
+    context->is_native = config->env != NULL;
+    context->is_remote = config->servers != NULL;
+    text problem = {0};
+    return config_check(config, &problem) ? VECENV_OK
+                                          : fail(context, VECENV_E_INVALID, "%s", problem.data);
 }
 
-vecenv_status vecenv_create(const vecenv_config *config, vecenv_pool **out)
+static vecenv_status build(vecenv_pool *pool, launch_header header)
 {
-    return pool_create(config, 0, true, out);
+    pool_context *context = &pool->context;
+    pool->segment = pool_segment_new(context);
+    pool->supervisor = pool->segment ? supervisor_process_new(context, pool->segment) : NULL;
+    if (!pool->supervisor) {
+        return context->broken;
+    }
+    pool->slots = slots_new(context, pool->segment);
+    pool->timing = timing_new(context, pool->segment);
+    if (!pool->slots || !pool->timing ||
+        !config_send(supervisor_mailbox(pool->supervisor), header, &context->config)) {
+        return break_out_of_memory(context);
+    }
+    return context->is_remote ? VECENV_OK : pool_add_workers(pool);
 }
 
 vecenv_status pool_create(const vecenv_config *config, uint32_t first_generation, bool may_fork,
@@ -337,133 +135,49 @@ vecenv_status pool_create(const vecenv_config *config, uint32_t first_generation
     if (!pool) {
         return VECENV_E_NO_MEMORY;
     }
-    pool->owner = own_pid();
-    pool->first_generation = first_generation;
-    pool->has_standbys = may_fork;
+    pool->context.owner = own_pid();
     pool->remote_seed = (uint32_t)(uint64_t)(clock_now() * 1e9);
-    pool->lender.pagemap = pool->segment = pool->supervisor_socket = pool->mailbox.socket = -1;
-    vecenv_status status = build(pool, config);
-    pool->config.env = pool->config.worker_program = pool->config.crash_dir = NULL;
-    pool->config.servers = pool->config.key_file = pool->config.server_key_file = NULL;
-    pool->config.options = (vecenv_bytes){0};
-    return status == VECENV_OK ? status : pool_break(pool, status);
-}
-
-/* Spare slots are a luxury, so they may take only a small share of the memory that is left. */
-static vecenv_status share_slots(vecenv_pool *pool, size_t size)
-{
-    enum { AMPLE = 4 };
-    size_t offset = pool->control.size;
-    pool->slot_count = MAX_SLOTS;
-    if (size < SIZE_MAX / AMPLE / MAX_SLOTS && loans_are_worthwhile(pool) &&
-        has_room_for(AMPLE * (MAX_SLOTS * size))) {
-        if (share(pool, offset, MAX_SLOTS * size, &pool->data) == VECENV_OK) {
-            loans_open(pool);
-            return VECENV_OK;
-        }
-        segment_release(pool->segment, offset, MAX_SLOTS * size);
-    }
-    pool->slot_count = MIN_SLOTS;
-    return share(pool, offset, MIN_SLOTS * size, &pool->data);
-}
-
-vecenv_status pool_lay_out(vecenv_pool *pool, vecenv_bytes description)
-{
-    buffer_append(&pool->description, description.data, description.size);
-    vecenv_status status = space_parse(&pool->observation, description, "observation_space");
+    vecenv_config *own = &pool->context.config;
+    vecenv_status status = adopt_config(&pool->context, config);
     if (status == VECENV_OK) {
-        status = space_parse(&pool->action, description, "action_space");
+        status = build(pool, (launch_header){.learner = own_pid(),
+                                             .has_standbys = may_fork && own->replay,
+                                             .first_generation = first_generation});
     }
-    if (status == VECENV_E_NO_MEMORY || pool->description.failed) {
-        return pool_out_of_memory(pool);
-    }
-    if (status != VECENV_OK) {
-        return pool_fail(pool, status,
-                         "env 0's spaces are malformed, nested more than %d deep, or have more "
-                         "than %d axes",
-                         SPACE_MAX_DEPTH, VECENV_MAX_DIMS - 1);
-    }
-    size_t size = slot_size(&pool->observation, pool->config.num_envs);
-    status = share_slots(pool, size == SIZE_MAX ? SIZE_MAX / 2 / MIN_SLOTS : size);
-    /* The supervisor has the descriptor. Kept here, it would leak into the learner's children. */
-    descriptor_close(&pool->segment);
-    if (status == VECENV_OK && !slots_locate(pool->slots, pool->slot_count, pool->data.base,
-                                             &pool->observation, pool->config.num_envs, 0)) {
-        return pool_out_of_memory(pool);
-    }
-    return status;
+    /* The caller may free what these point to. */
+    own->env = own->worker_program = own->crash_dir = NULL;
+    own->servers = own->key_file = own->server_key_file = NULL;
+    own->options = (vecenv_bytes){0};
+    return status == VECENV_OK ? status : break_pool(&pool->context, status);
 }
 
-void pool_release_shared(vecenv_pool *pool)
+vecenv_status vecenv_create(const vecenv_config *config, vecenv_pool **out)
 {
-    delivery_close(pool);
-    loans_close(pool);
-    /* A forked child never had the mappings, and may have its own at those addresses by now. */
-    if (pool_is_ours(pool)) {
-        segment_unmap(&pool->control);
-        segment_unmap(&pool->data);
-    }
-    pool->header = NULL;
-    descriptor_close(&pool->segment);
-    descriptor_close(&pool->supervisor_socket);
-    mailbox_close(&pool->mailbox);
+    return pool_create(config, 0, true, out);
 }
 
-static void free_tables(vecenv_pool *pool)
+void pool_free(vecenv_pool *pool)
 {
-    for (uint32_t i = 0; pool->links && i < pool->config.num_workers; i++) {
-        worker_link *link = &pool->links[i];
-        stream_free(&link->stream);
-        vecenv_buffer_free(&link->queue);
-        vecenv_buffer_free(&link->command);
-        vecenv_buffer_free(&link->records);
-        vecenv_buffer_free(&link->start_error);
-        vecenv_buffer_free(&link->server);
-        vecenv_buffer_free(&link->stale_command);
-        vecenv_buffer_free(&link->recovery.verdict.truncated);
-        journal_free(&link->journal);
+    for (uint32_t i = 0; pool->recoveries && i < pool->context.config.num_workers; i++) {
+        recovery_free(pool->recoveries[i]);
     }
-    for (uint32_t env = 0; pool->histories && env < pool->config.num_envs; env++) {
-        vecenv_buffer_free(&pool->histories[env].sticky_calls);
-        vecenv_buffer_free(&pool->histories[env].objects);
-        vecenv_buffer_free(&pool->histories[env].records);
-    }
-    for (size_t part = 0; part < VECENV_PART_COUNT; part++) {
-        free(pool->parts[part]);
-    }
-    faults_free(pool);
-    vecenv_stats_close(pool->stats_reader);
-    free(pool->links);
-    free(pool->states);
-    free(pool->selected);
-    free(pool->good_slots);
-    flow_free(&pool->flow);
-    free(pool->histories);
-    free(pool->fault_ids);
-}
-
-void vecenv_close(vecenv_pool *pool)
-{
-    if (!pool) {
-        return;
-    }
-    if (pool_is_ours(pool)) {
-        if (pool->op != VECENV_OP_SHUTDOWN) {
-            shutdown_begin(pool, 0);
-        }
-        shutdown_wait(pool, VECENV_FOREVER);
-    }
-    pool_release_shared(pool);
-    free_tables(pool);
-    slots_free(pool->slots, MAX_SLOTS);
-    space_free(&pool->observation);
-    space_free(&pool->action);
-    vecenv_buffer_free(&pool->description);
-    vecenv_buffer_free(&pool->recipe);
-    free(pool->crash_dir);
-    free(pool->env_name);
+    free((void *)pool->recoveries);
+    vecenv_stats_close(pool->stats);
+    faults_free(pool->faults);
+    ready_queue_free(pool->ready);
+    episodes_free(pool->episodes);
+    result_free(pool->result);
+    jobs_free(pool->jobs);
+    links_free(pool->links);
+    crash_saver_free(pool->crash_saver);
+    free(pool->timing);
+    slots_delete(pool->slots);
+    supervisor_process_free(pool->supervisor);
+    pool_segment_free(pool->segment);
     free(pool);
 }
+
+/* What needs no request */
 
 const char *vecenv_version(void)
 {
@@ -472,52 +186,95 @@ const char *vecenv_version(void)
 
 const char *vecenv_error_message(const vecenv_pool *pool)
 {
-    return pool ? pool->message : "the learner ran out of memory";
+    return pool ? pool->context.message : "the learner ran out of memory";
 }
 
 uint32_t vecenv_num_envs(const vecenv_pool *pool)
 {
-    return pool->config.num_envs;
+    return pool->context.config.num_envs;
 }
 
 uint32_t vecenv_num_workers(const vecenv_pool *pool)
 {
-    return pool->config.num_workers;
+    return pool->context.config.num_workers;
+}
+
+static const vecenv_leaf *leaf_of(const space *whole, size_t index)
+{
+    return index < whole->leaf_count ? &whole->leaves[index] : NULL;
 }
 
 const vecenv_leaf *vecenv_observation_leaf(const vecenv_pool *pool, size_t index)
 {
-    return index < pool->observation.leaf_count ? &pool->observation.leaves[index] : NULL;
+    return pool->slots ? leaf_of(slots_observation(pool->slots), index) : NULL;
 }
 
 const vecenv_leaf *vecenv_action_leaf(const vecenv_pool *pool, size_t index)
 {
-    return index < pool->action.leaf_count ? &pool->action.leaves[index] : NULL;
+    return pool->slots ? leaf_of(slots_action(pool->slots), index) : NULL;
 }
 
 vecenv_bytes vecenv_description(const vecenv_pool *pool)
 {
-    return buffer_bytes(&pool->description);
+    return pool->slots ? slots_description(pool->slots) : (vecenv_bytes){0};
 }
 
 vecenv_op vecenv_pending(const vecenv_pool *pool)
 {
-    return pool->is_put_back ? pool->finished : pool->op;
+    return pool->is_put_back ? pool->finished : pool->context.op;
 }
 
 const vecenv_result *vecenv_get_result(const vecenv_pool *pool)
 {
-    return &pool->result;
+    return &pool->shown;
+}
+
+const vecenv_fault *vecenv_get_fault(const vecenv_pool *pool, uint64_t id)
+{
+    return pool->faults ? faults_get(pool->faults, id) : NULL;
 }
 
 vecenv_stats_reader *vecenv_pool_stats(vecenv_pool *pool)
 {
-    if (!pool->header || !pool_is_ours(pool)) {
+    if (!pool->has_workers || !is_owner(&pool->context)) {
         return NULL;
     }
-    if (!pool->stats_reader) {
-        pool->stats_reader = stats_reader_new(pool->control, pool->supervisor,
-                                              pool->config.num_envs, pool->config.num_workers);
+    if (!pool->stats) {
+        pool->stats =
+            stats_reader_new(pool_segment_control(pool->segment), supervisor_pid(pool->supervisor),
+                             vecenv_num_envs(pool), vecenv_num_workers(pool));
     }
-    return pool->stats_reader;
+    return pool->stats;
+}
+
+void vecenv_set_recipe(vecenv_pool *pool, vecenv_bytes recipe)
+{
+    if (pool->crash_saver) {
+        crash_saver_set_recipe(pool->crash_saver, recipe);
+    }
+}
+
+void vecenv_mark_delivered(vecenv_pool *pool)
+{
+    timing_extend(pool->timing);
+}
+
+void vecenv_gather(const vecenv_pool *pool, size_t leaf, void *out)
+{
+    slots_gather(pool->slots, leaf, pool->shown.env_ids, pool->shown.count, out);
+}
+
+void vecenv_want_views(vecenv_pool *pool)
+{
+    slots_want_views(pool->slots);
+}
+
+vecenv_view *vecenv_take_view(vecenv_pool *pool)
+{
+    return pool->shown.observations && !pool->shown.env_ids ? slots_take_view(pool->slots) : NULL;
+}
+
+bool vecenv_view_offset(const vecenv_pool *pool, size_t leaf, size_t *offset)
+{
+    return slots_view_offset(pool->slots, leaf, offset);
 }

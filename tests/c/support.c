@@ -168,7 +168,7 @@ static pid_t other_process(vecenv_pool *pool, const char *start)
     pid_t worker = pid_of(pool, 0);
     pid_t found = 0;
     vecenv_buffer all = {0};
-    list_descendants(pool->supervisor, &all);
+    list_descendants(supervisor_pid(pool->supervisor), &all);
     for (size_t i = 0; i < pid_count(&all); i++) {
         char name[32];
         if (pid_at(&all, i) != worker &&

@@ -51,7 +51,7 @@ Test(lifetime, a_killed_supervisor_is_an_error_and_leaves_no_worker)
     vecenv_pool *pool = open_pool(synthetic(2, 2, "failure=hang"));
     EXPECT_OK(pool, vecenv_reset(pool, 0));
     EXPECT_OK(pool, submit_step(pool));
-    kill(pool->supervisor, SIGKILL);
+    kill(supervisor_pid(pool->supervisor), SIGKILL);
     EXPECT_STATUS(pool, vecenv_wait(pool, VECENV_FOREVER), VECENV_E_SUPERVISOR_LOST);
     vecenv_close(pool);
     end_leak_check(descriptors);

@@ -184,7 +184,7 @@ Test(requests, a_config_from_the_first_release_gets_the_default_idle_timeout)
     config.idle_timeout = -1;
     vecenv_pool *pool;
     EXPECT_OK(pool, vecenv_open(&config, &pool));
-    cr_assert_eq(pool->config.idle_timeout, 600);
+    cr_assert_eq(pool->context.config.idle_timeout, 600);
     vecenv_close(pool);
     config.size -= sizeof(double);
     expect_refusal(config, VECENV_E_INVALID, "not one that");

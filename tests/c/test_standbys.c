@@ -147,7 +147,7 @@ Test(standbys, none_outlives_a_closed_pool_or_a_killed_supervisor)
         if (i >= 2) {
             pid_t standby = standby_of(pool);
             cr_assert_gt(standby, 0);
-            kill(pool->supervisor, SIGKILL);
+            kill(supervisor_pid(pool->supervisor), SIGKILL);
             WAIT_UNTIL(is_gone(standby));
         }
         vecenv_close(pool);
@@ -162,7 +162,7 @@ Test(standbys, none_outlives_a_killed_learner)
         pid_t learner = fork();
         if (learner == 0) {
             vecenv_pool *pool = pool_with_standby(i % 2 ? SIGSTOP : 0);
-            kill(pool->supervisor, i >= 2 ? SIGKILL : 0);
+            kill(supervisor_pid(pool->supervisor), i >= 2 ? SIGKILL : 0);
             raise(SIGKILL);
         }
         int status;

@@ -1,5 +1,5 @@
 /* The table that decides how much an env gives up with each death. */
-#include "runtime/learner/pool.h"
+#include "runtime/learner/recovery/trust.h"
 #include "tests/c/support.h"
 
 TestSuite(trust, .timeout = TIME_LIMIT);

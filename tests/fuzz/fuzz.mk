@@ -2,12 +2,13 @@
 
 FUZZ ?= -seed=1 -runs=300000
 FUZZED_SOURCES := tests/fuzz/decoder.c tests/fuzz/notes.c net/wire/keys.c net/wire/wire.c \
-	net/server/validation.c runtime/learner/recovery/journal.c runtime/os/text.c \
+	net/server/validation.c runtime/os/text.c \
+	$(addprefix runtime/learner/,recovery/journal.c transport/reply.c) \
 	$(addprefix runtime/protocol/,describe.c replay_log.c space.c) \
 	$(addprefix ipc/,buffer.c container.c segment.c value.c)
 
 # The rest of the pool is left out of the link. A call into it would crash, and so be seen.
-build/fuzz/decoder: $(FUZZED_SOURCES) runtime/learner/transport/link.c $(shell find net runtime ipc -name '*.h') | zeromq
+build/fuzz/decoder: $(FUZZED_SOURCES) $(shell find net runtime ipc -name '*.h') | zeromq
 	@scripts/system-packages clang libclang-rt-dev
 	@mkdir -p $(@D)
 	clang $(LANGUAGE) -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \

@@ -1,17 +1,17 @@
-/* The learner's reading of a reply's notes, which a gateway passes on as the server sent them. */
+/* The learner's reading of a reply, which a gateway passes on as the server sent it. */
 #include "tests/fuzz/notes.h"
 
-#include "runtime/learner/transport/link.c" /* NOLINT(bugprone-suspicious-include): its checks are static */
+#include "runtime/learner/recovery/journal.h"
 
 void read_as_learner(vecenv_buffer records, uint32_t env_count, bool is_native)
 {
-    static vecenv_pool pool = {.config = {.replay = true}};
-    worker_link link = {.env_count = env_count,
-                        .stream = {.frame = {.kind = REPLY_DONE}, .message = records}};
-    link_reply answer;
-    pool.is_native = is_native;
-    if (journal_open(&pool, &link) && read_reply(&link, &answer)) {
-        journal_take_notes(&link.journal, answer.step_records);
+    static pool_context context = {.config = {.replay = true}};
+    context.is_native = is_native;
+    worker_span span = {.end_env = env_count, .env_count = env_count};
+    journal *log = journal_new(&context, span, 0);
+    worker_reply reply;
+    if (log && reply_read(buffer_bytes(&records), env_count, units_in(&context, span), &reply)) {
+        journal_add_step_records(log, reply.step_records);
     }
-    journal_free(&link.journal);
+    journal_free(log);
 }

@@ -1,269 +1,295 @@
-/* Each env's place in its episode: what it is to do next, and what its worker's death costs it. */
-#include "runtime/learner/pool.h"
+#include "runtime/learner/batch/episodes.h"
 
-enum { STEPS_TO_PROVE_HEALTH = 100 };
+#include <stdlib.h>
 
-static bool resets_next_step(const vecenv_pool *pool)
+typedef enum env_state {
+    ENV_FRESH, /* never reset */
+    ENV_RUNNING,
+    ENV_DONE,    /* next-step autoreset: its next step is a reset */
+    ENV_CUT,     /* its worker died mid-episode: report a truncation */
+    ENV_ENDED,   /* its worker ended between the episode's last step and its same-step reset */
+    ENV_STEPPED, /* its worker retired after this job's step, whose results stand */
+    ENV_UNSEEN,  /* it may have moved on from what the caller saw: only a reset will do */
+} env_state;
+
+struct episode_table {
+    pool_context *context;
+    const slot_set *slots;
+    const result_builder *result;
+    const uint8_t *selected;
+    /* For each worker: whether an env of its may be cut, ended or stepped. Steps without any have
+     * loops of their own, which the compiler turns into vector code. */
+    bool *is_irregular;
+    uint8_t states[]; /* an env_state for each env */
+};
+
+episode_table *episodes_new(pool_context *context, const slot_set *slots, const job_set *jobs,
+                            const result_builder *result)
 {
-    return pool->config.autoreset == VECENV_AUTORESET_NEXT_STEP;
+    episode_table *self = calloc(1, sizeof *self + context->config.num_envs);
+    bool *is_irregular = self ? calloc(context->config.num_workers, sizeof(bool)) : NULL;
+    if (!is_irregular) {
+        free(self);
+        return NULL;
+    }
+    *self = (episode_table){context, slots, result, jobs_selected(jobs), is_irregular};
+    return self;
 }
 
-static bool resets_same_step(const vecenv_pool *pool)
+void episodes_free(episode_table *self)
 {
-    return pool->config.autoreset == VECENV_AUTORESET_SAME_STEP;
+    if (self) {
+        free(self->is_irregular);
+    }
+    free(self);
 }
 
-static bool has_finished(const vecenv_pool *pool, const worker_link *link, uint32_t env)
+static bool resets_next_step(const episode_table *self)
 {
-    const slot *out = &pool->slots[link->slot];
+    return self->context->config.autoreset == VECENV_AUTORESET_NEXT_STEP;
+}
+
+static bool resets_same_step(const episode_table *self)
+{
+    return self->context->config.autoreset == VECENV_AUTORESET_SAME_STEP;
+}
+
+static bool is_plain_step(const episode_table *self, const job *work)
+{
+    return job_op(work) == VECENV_OP_STEP && !self->is_irregular[job_span(work).worker];
+}
+
+bool episodes_is_cut(const episode_table *self, uint32_t env)
+{
+    return self->states[env] == ENV_CUT;
+}
+
+bool episodes_has_stepped(const episode_table *self, uint32_t env)
+{
+    return self->states[env] == ENV_ENDED || self->states[env] == ENV_STEPPED;
+}
+
+bool episodes_has_finished(const episode_table *self, const job *work, uint32_t env)
+{
+    const slot *out = slots_at(self->slots, job_slot(work));
     return out->terminated[env] || out->truncated[env];
 }
 
-/* In the request under way, though by a worker that is gone. */
-static bool has_stepped(const vecenv_pool *pool, uint32_t env)
-{
-    return pool->states[env] == ENV_ENDED || pool->states[env] == ENV_STEPPED;
-}
+/* Before a command */
 
-static enum env_task task_of(const vecenv_pool *pool, const worker_link *link, uint32_t env)
+static enum env_task task_of(const episode_table *self, vecenv_op op, uint32_t env)
 {
-    if (!pool->selected[env]) {
+    if (!self->selected[env]) {
         return TASK_SKIP;
     }
-    if (link->op != VECENV_OP_STEP) {
-        return link->op == VECENV_OP_RESET ? TASK_RESET : TASK_RUN;
+    if (op != VECENV_OP_STEP) {
+        return op == VECENV_OP_RESET ? TASK_RESET : TASK_RUN;
     }
-    switch (pool->states[env]) {
+    switch (self->states[env]) {
     case ENV_DONE:
         return TASK_RESET;
     case ENV_STEPPED:
         return TASK_SKIP;
-    case ENV_LOST:
+    case ENV_CUT:
     case ENV_ENDED:
-        return resets_same_step(pool) ? TASK_REOPEN : TASK_SKIP;
+        return resets_same_step(self) ? TASK_REOPEN : TASK_SKIP;
     default:
         return TASK_RUN;
     }
 }
 
-/* The usual case has loops of its own, which the compiler turns into vector code. */
-static bool is_plain_step(const worker_link *link)
+bool episodes_plan(const episode_table *self, const job *work)
 {
-    return link->op == VECENV_OP_STEP && !link->disturbed;
-}
-
-bool episodes_plan(vecenv_pool *pool, worker_link *link)
-{
-    uint8_t *restrict tasks = link_tasks(link);
-    const uint8_t *states = pool->states + link->first_env;
-    const uint8_t *selected = pool->selected + link->first_env;
-    if (is_plain_step(link)) {
-        for (size_t i = 0, count = link->env_count; i < count; i++) {
+    worker_span span = job_span(work);
+    uint8_t *restrict tasks = job_tasks(work);
+    if (is_plain_step(self, work)) {
+        const uint8_t *states = self->states + span.first_env;
+        const uint8_t *selected = self->selected + span.first_env;
+        for (size_t i = 0; i < span.env_count; i++) {
             uint8_t task = states[i] == ENV_DONE ? TASK_RESET : TASK_RUN;
             tasks[i] = selected[i] ? task : TASK_SKIP;
         }
         return true;
     }
     bool any = false;
-    for (uint32_t i = 0; i < link->env_count; i++) {
-        tasks[i] = (uint8_t)task_of(pool, link, link->first_env + i);
+    for (uint32_t i = 0; i < span.env_count; i++) {
+        tasks[i] = (uint8_t)task_of(self, job_op(work), span.first_env + i);
         any |= tasks[i] != TASK_SKIP;
     }
     return any;
 }
 
+/* After it */
+
 /* Finishes a row that its worker did not step, from the last good slot. */
-static void carry_over(vecenv_pool *pool, const worker_link *link, uint32_t env,
+static void carry_over(const episode_table *self, const job *work, uint32_t env,
                        bool with_observation, bool truncated)
 {
-    const slot *out = &pool->slots[link->slot];
+    const slot *out = slots_at(self->slots, job_slot(work));
     if (with_observation) {
-        slots_copy_observation(pool, env, link->slot);
+        slots_copy_observation(self->slots, env, job_slot(work));
     }
     out->rewards[env] = 0;
     out->terminated[env] = 0;
     out->truncated[env] = truncated;
 }
 
-static void add_final_records(vecenv_pool *pool, worker_link *link, uint32_t env)
+static void add_final_records(const episode_table *self, job *work, uint32_t env)
 {
-    vecenv_buffer *out = &link->records;
-    size_t mark = record_begin(out, env - link->first_env, VECENV_PART_FINAL_OBSERVATION);
-    space_write_row(&pool->observation, pool->slots[pool->good_slots[env]].observations, env,
-                    buffer_bytes(&pool->histories[env].objects), out);
+    vecenv_buffer *out = job_records(work);
+    uint32_t own_index = env - job_span(work).first_env;
+    const slot *last = slots_at(self->slots, slots_last_good(self->slots, env));
+    size_t mark = record_begin(out, own_index, VECENV_PART_FINAL_OBSERVATION);
+    space_write_row(slots_observation(self->slots), last->observations, env,
+                    result_last_objects(self->result, env), out);
     record_end(out, mark);
-    mark = record_begin(out, env - link->first_env, VECENV_PART_FINAL_INFO);
+    mark = record_begin(out, own_index, VECENV_PART_FINAL_INFO);
     write_header(out, VECENV_MAP, 0);
     record_end(out, mark);
     if (out->failed) {
-        pool_out_of_memory(pool);
+        break_out_of_memory(self->context);
     }
 }
 
-static env_state truncate_lost(vecenv_pool *pool, worker_link *link, uint32_t env)
+static env_state report_cut(const episode_table *self, job *work, uint32_t env)
 {
-    carry_over(pool, link, env, !resets_same_step(pool), true);
-    if (resets_same_step(pool)) {
-        add_final_records(pool, link, env);
+    carry_over(self, work, env, !resets_same_step(self), true);
+    if (resets_same_step(self)) {
+        add_final_records(self, work, env);
         return ENV_RUNNING;
     }
     /* With no autoreset, it goes on reporting the truncation until the caller resets it. */
-    return resets_next_step(pool) ? ENV_DONE : ENV_LOST;
+    return resets_next_step(self) ? ENV_DONE : ENV_CUT;
 }
 
-static void settle_env(vecenv_pool *pool, worker_link *link, uint32_t env)
+static void advance_env(episode_table *self, job *work, uint32_t env)
 {
-    if (!pool->selected[env]) {
-        if (pool->op != VECENV_OP_SEND) {
-            carry_over(pool, link, env, true, false);
+    if (!self->selected[env]) {
+        /* A lock-step result has a row for every env. */
+        if (self->context->op != VECENV_OP_SEND) {
+            carry_over(self, work, env, true, false);
         }
-        return;
-    }
-    env_history *history = &pool->histories[env];
-    if (link_tasks(link)[env - link->first_env] != TASK_SKIP || has_stepped(pool, env)) {
-        bool has_progressed =
-            link->op == VECENV_OP_STEP && pool->states[env] != ENV_LOST &&
-            (has_finished(pool, link, env) || ++history->new_steps >= STEPS_TO_PROVE_HEALTH);
-        history->trust = trust_after(history->trust, has_progressed ? ON_PROGRESS : ON_ANSWERED);
-    }
-    if (link->op == VECENV_OP_STEP && pool->states[env] == ENV_LOST) {
-        pool->states[env] = (uint8_t)truncate_lost(pool, link, env);
+    } else if (job_op(work) == VECENV_OP_STEP && self->states[env] == ENV_CUT) {
+        self->states[env] = (uint8_t)report_cut(self, work, env);
     } else {
-        bool is_done = resets_next_step(pool) && has_finished(pool, link, env);
-        pool->states[env] = is_done ? ENV_DONE : ENV_RUNNING;
+        bool is_done = resets_next_step(self) && episodes_has_finished(self, work, env);
+        self->states[env] = is_done ? ENV_DONE : ENV_RUNNING;
     }
-    history->is_lost = false;
-    history->told_fault = history->untold_fault;
-    history->untold_fault = 0;
-    pool->faults_to_tell += history->told_fault != 0;
 }
 
-static void settle_plain_step(vecenv_pool *pool, const worker_link *link)
+static void advance_plain_step(episode_table *self, const job *work)
 {
-    const slot *out = &pool->slots[link->slot];
-    const uint8_t *terminated = out->terminated + link->first_env;
-    const uint8_t *truncated = out->truncated + link->first_env;
-    uint8_t *restrict states = pool->states + link->first_env;
-    const uint8_t *selected = pool->selected + link->first_env;
-    uint8_t after_finish = resets_next_step(pool) ? ENV_DONE : ENV_RUNNING;
-    for (size_t i = 0, count = link->env_count; i < count; i++) {
+    worker_span span = job_span(work);
+    const slot *out = slots_at(self->slots, job_slot(work));
+    const uint8_t *terminated = out->terminated + span.first_env;
+    const uint8_t *truncated = out->truncated + span.first_env;
+    uint8_t *restrict states = self->states + span.first_env;
+    const uint8_t *selected = self->selected + span.first_env;
+    uint8_t after_finish = resets_next_step(self) ? ENV_DONE : ENV_RUNNING;
+    for (size_t i = 0; i < span.env_count; i++) {
         uint8_t before = states[i];
         uint8_t after = (terminated[i] | truncated[i]) ? after_finish : ENV_RUNNING;
         states[i] = selected[i] ? after : before;
     }
 }
 
-/* A finished episode or a run of steps shows that a replacement is not in a crash loop. */
-static void note_progress(vecenv_pool *pool, worker_link *link)
+void episodes_advance(episode_table *self, job *work)
 {
-    bool stepped = false;
-    for (uint32_t i = 0; i < link->env_count; i++) {
-        if (link_tasks(link)[i] == TASK_RUN || has_stepped(pool, link->first_env + i)) {
-            stepped = true;
-            link->proved |= has_finished(pool, link, link->first_env + i);
-        }
-    }
-    link->new_steps += stepped;
-    link->proved |= link->new_steps >= STEPS_TO_PROVE_HEALTH;
-    if (link->proved) {
-        link_tell_supervisor(pool, link, (notice){.kind = NOTICE_HEALTHY});
-    }
-}
-
-void episodes_settle(vecenv_pool *pool, worker_link *link)
-{
-    if (!link->proved && link->op == VECENV_OP_STEP) {
-        note_progress(pool, link);
-    }
-    if (is_plain_step(link)) {
-        settle_plain_step(pool, link);
+    if (is_plain_step(self, work)) {
+        advance_plain_step(self, work);
         return;
     }
-    link->disturbed = false;
-    for (uint32_t env = link->first_env; env < link_end(link); env++) {
-        settle_env(pool, link, env);
-        const env_history *history = &pool->histories[env];
-        link->disturbed |=
-            pool->states[env] == ENV_LOST || history->untold_fault || history->trust != TRUSTED;
+    worker_span span = job_span(work);
+    bool any_cut = false;
+    for (uint32_t env = span.first_env; env < span.end_env; env++) {
+        advance_env(self, work, env);
+        any_cut |= self->states[env] == ENV_CUT;
     }
+    self->is_irregular[span.worker] = any_cut;
 }
 
-void episodes_note_call(vecenv_pool *pool, const worker_link *link)
+/* When a process ends */
+
+void episodes_pause(episode_table *self, job *work)
 {
-    for (uint32_t env = link->first_env; link->disturbed && env < link_end(link); env++) {
-        env_history *history = &pool->histories[env];
-        if (!history->is_lost) {
-            history->trust = trust_after(history->trust, ON_ANSWERED);
+    worker_span span = job_span(work);
+    for (uint32_t env = span.first_env; env < span.end_env; env++) {
+        if (job_tasks(work)[env - span.first_env] == TASK_RUN) {
+            bool has_ended = resets_same_step(self) && episodes_has_finished(self, work, env);
+            self->states[env] = has_ended ? ENV_ENDED : ENV_STEPPED;
         }
     }
+    self->is_irregular[span.worker] = true;
+    job_set_state(work, JOB_UNPLANNED);
 }
 
-void episodes_pause(vecenv_pool *pool, worker_link *link)
+static env_state state_after_loss(const episode_table *self, const job *work, uint32_t env)
 {
-    for (uint32_t env = link->first_env; env < link_end(link); env++) {
-        if (link_tasks(link)[env - link->first_env] == TASK_RUN) {
-            bool has_ended = resets_same_step(pool) && has_finished(pool, link, env);
-            pool->states[env] = has_ended ? ENV_ENDED : ENV_STEPPED;
-        }
-    }
-    link->disturbed = true;
-    link->planned = false;
-}
-
-/* Of a half-answered step, only those envs' records hold that will not step again. */
-static void keep_stepped_records(const vecenv_pool *pool, worker_link *link)
-{
-    vecenv_bytes in = buffer_bytes(&link->records);
-    size_t kept = 0;
-    for (record next; record_take(&in, &next);) {
-        if (has_stepped(pool, link->first_env + next.env)) {
-            size_t size = sizeof(record_head) + next.value.size;
-            memmove(link->records.data + kept, in.data - size, size);
-            kept += size;
-        }
-    }
-    link->records.size = kept;
-}
-
-static env_state state_after_loss(const vecenv_pool *pool, const worker_link *link, uint32_t env)
-{
-    env_state state = (env_state)pool->states[env];
-    bool was_stepping = link->op == VECENV_OP_STEP && link->owes && link->planned &&
-                        link_tasks(link)[env - link->first_env] == TASK_RUN;
+    env_state state = (env_state)self->states[env];
+    bool was_stepping = job_op(work) == VECENV_OP_STEP && job_state_of(work) >= JOB_PLANNED &&
+                        job_tasks(work)[env - job_span(work).first_env] == TASK_RUN;
     if (state == ENV_FRESH && !was_stepping) {
         return state;
     }
-    if (pool->config.on_fault != VECENV_FAULT_RESTART) {
+    if (self->context->config.on_fault != VECENV_FAULT_RESTART) {
         return ENV_UNSEEN;
     }
-    if (was_stepping && link->stepped && has_finished(pool, link, env)) {
+    if (was_stepping && job_state_of(work) == JOB_STEPPED &&
+        episodes_has_finished(self, work, env)) {
         return ENV_ENDED;
     }
-    bool was_mid_episode =
-        state == ENV_FRESH || state == ENV_RUNNING ||
-        (state == ENV_STEPPED && !(resets_next_step(pool) && has_finished(pool, link, env)));
-    return was_mid_episode ? ENV_LOST : state;
+    bool was_mid_episode = state == ENV_FRESH || state == ENV_RUNNING ||
+                           (state == ENV_STEPPED &&
+                            !(resets_next_step(self) && episodes_has_finished(self, work, env)));
+    return was_mid_episode ? ENV_CUT : state;
 }
 
-void episodes_resume(vecenv_pool *pool, worker_link *link)
+void episodes_lose(episode_table *self, const job *work, uint32_t env)
 {
-    for (uint32_t env = link->first_env; env < link_end(link); env++) {
-        if (pool->histories[env].is_lost) {
-            pool->states[env] = (uint8_t)state_after_loss(pool, link, env);
-        }
+    self->states[env] = (uint8_t)state_after_loss(self, work, env);
+    self->is_irregular[job_span(work).worker] = true;
+}
+
+void episodes_resume(episode_table *self, job *work)
+{
+    if (job_state_of(work) == JOB_NONE) {
+        return;
     }
-    link->planned = link->stepped = false;
-    if (link->owes) {
-        keep_stepped_records(pool, link);
+    job_set_state(work, JOB_UNPLANNED);
+    /* Of a half-answered step, only the records of envs that will not step again still hold. */
+    vecenv_buffer *records = job_records(work);
+    vecenv_bytes in = buffer_bytes(records);
+    records->size = 0;
+    for (record next; record_take(&in, &next);) {
+        if (episodes_has_stepped(self, job_span(work).first_env + next.env)) {
+            size_t size = sizeof(record_head) + next.value.size;
+            memmove(records->data + records->size, in.data - size, size);
+            records->size += size;
+        }
     }
 }
 
-void episodes_forfeit(vecenv_pool *pool)
+/* When results are not delivered */
+
+void episodes_forfeit_env(episode_table *self, uint32_t env)
 {
-    result_drop_faults(pool);
-    for (uint32_t env = 0; env < pool->config.num_envs; env++) {
-        if (pool->selected[env]) {
-            pool->states[env] = ENV_UNSEEN;
-        }
+    self->states[env] = ENV_UNSEEN;
+}
+
+void episodes_forfeit_selected(episode_table *self)
+{
+    for (uint32_t env = 0; env < self->context->config.num_envs; env++) {
+        self->states[env] = self->selected[env] ? ENV_UNSEEN : self->states[env];
     }
+}
+
+vecenv_status episodes_check_steppable(const episode_table *self, uint32_t first_env,
+                                       uint32_t count)
+{
+    const uint8_t *unseen = memchr(self->states + first_env, ENV_UNSEEN, count);
+    return !unseen ? VECENV_OK
+                   : fail(self->context, VECENV_E_RESET_NEEDED,
+                          "env %u needs a reset before it steps again: a request failed or was "
+                          "discarded, and its results were never delivered",
+                          (uint32_t)(unseen - self->states));
 }

@@ -1,63 +1,98 @@
+#include "runtime/learner/batch/ready_queue.h"
+
 #include <stdlib.h>
 
-#include "runtime/learner/pool.h"
+struct ready_queue {
+    pool_context *context;
+    job_set *jobs;
+    episode_table *episodes;
+    result_builder *result;
 
-void flow_free(flow *self)
+    /* A cell for each env. They are made at the first send. */
+    uint8_t *is_out;
+    uint32_t *row_of; /* in the request that is being sent; otherwise NO_ROW */
+    uint32_t *ring;
+    uint32_t *batch; /* the envs of the result */
+
+    /* A cell for each worker */
+    uint32_t *workers; /* that the request is for */
+    bool *is_listed;   /* among those */
+
+    uint32_t ring_start;
+    uint32_t ring_size;
+    uint32_t out;
+    uint32_t ready;
+    const job *failed_job;
+};
+
+ready_queue *ready_queue_new(pool_context *context, job_set *jobs, episode_table *episodes,
+                             result_builder *result)
+{
+    ready_queue *self = calloc(1, sizeof *self);
+    if (self) {
+        *self =
+            (ready_queue){.context = context, .jobs = jobs, .episodes = episodes, .result = result};
+    }
+    return self;
+}
+
+static void free_tables(ready_queue *self)
 {
     free(self->is_out);
     free(self->row_of);
-    free(self->line);
+    free(self->ring);
     free(self->batch);
-    free(self->links);
-    free(self->row_memory);
-    slots_free(&self->rows, 1);
-    *self = (flow){0};
+    free(self->workers);
+    free(self->is_listed);
+    *self = (ready_queue){.context = self->context,
+                          .jobs = self->jobs,
+                          .episodes = self->episodes,
+                          .result = self->result};
 }
 
-static bool make_tables(vecenv_pool *pool)
+void ready_queue_free(ready_queue *self)
 {
-    flow *self = &pool->flow;
-    uint32_t count = pool->config.num_envs;
-    *self = (flow){.is_out = calloc(count, 1),
-                   .row_of = calloc(count, sizeof *self->row_of),
-                   .line = calloc(count, sizeof *self->line),
-                   .batch = calloc(count, sizeof *self->batch),
-                   .links = calloc(pool->config.num_workers, sizeof *self->links),
-                   .row_memory = malloc(slot_size(&pool->observation, count))};
-    if (!self->is_out || !self->row_of || !self->line || !self->batch || !self->links ||
-        !self->row_memory ||
-        !slots_locate(&self->rows, 1, self->row_memory, &pool->observation, count, 0)) {
-        flow_free(self);
+    if (self) {
+        free_tables(self);
+    }
+    free(self);
+}
+
+static bool make_tables(ready_queue *self)
+{
+    const vecenv_config *config = &self->context->config;
+    self->is_out = calloc(config->num_envs, 1);
+    self->row_of = calloc(config->num_envs, sizeof *self->row_of);
+    self->ring = calloc(config->num_envs, sizeof *self->ring);
+    self->batch = calloc(config->num_envs, sizeof *self->batch);
+    self->workers = calloc(config->num_workers, sizeof *self->workers);
+    self->is_listed = calloc(config->num_workers, sizeof *self->is_listed);
+    if (!self->is_out || !self->row_of || !self->ring || !self->batch || !self->workers ||
+        !self->is_listed || !result_reserve_rows(self->result)) {
+        free_tables(self);
         return false;
     }
-    memset(self->row_of, 0xff, count * sizeof *self->row_of);
+    memset(self->row_of, 0xff, config->num_envs * sizeof *self->row_of);
     return true;
 }
 
 /* A recv then takes all that are out, and so can keep the order in which they were sent. */
-static bool waits_for_all(const vecenv_pool *pool)
+static bool waits_for_all(const ready_queue *self)
 {
-    return pool->config.batch_size == 0 || pool->config.batch_size == pool->config.num_envs;
+    const vecenv_config *config = &self->context->config;
+    return config->batch_size == 0 || config->batch_size == config->num_envs;
 }
 
-static uint32_t place_in_line(const vecenv_pool *pool, uint32_t rank)
+static uint32_t place_in_ring(const ready_queue *self, uint32_t rank)
 {
-    uint32_t place = pool->flow.line_start + rank;
-    return place < pool->config.num_envs ? place : place - pool->config.num_envs;
+    uint32_t capacity = self->context->config.num_envs;
+    uint32_t place = self->ring_start + rank;
+    return place < capacity ? place : place - capacity;
 }
 
-static void join_line(vecenv_pool *pool, uint32_t env)
+static void push(ready_queue *self, uint32_t env)
 {
-    pool->flow.line[place_in_line(pool, pool->flow.line_size++)] = env;
-}
-
-static void start_next(vecenv_pool *pool, worker_link *link)
-{
-    vecenv_op op = link->owes || pool->flow.raiser ? VECENV_OP_NONE : command_dequeue(pool, link);
-    if (op != VECENV_OP_NONE) {
-        buffer_clear(&link->records);
-        dispatch_owe(pool, link, op, NO_SLOT);
-    }
+    self->ring[place_in_ring(self, self->ring_size++)] = env;
 }
 
 /* Sending */
@@ -67,53 +102,53 @@ static uint32_t env_at(const vecenv_request *request, size_t row)
     return request->env_ids ? request->env_ids[row] : (uint32_t)row;
 }
 
-static vecenv_status check_env(vecenv_pool *pool, const vecenv_request *request, uint32_t env)
+static vecenv_status check_env(const ready_queue *self, const vecenv_request *request, uint32_t env)
 {
-    const flow *self = &pool->flow;
-    if (env >= pool->config.num_envs) {
-        return pool_fail(pool, VECENV_E_INVALID, "there is no env %d; the ids run from 0 to %u",
-                         (int32_t)env, pool->config.num_envs - 1);
+    pool_context *context = self->context;
+    if (env >= context->config.num_envs) {
+        return fail(context, VECENV_E_INVALID, "there is no env %d; the ids run from 0 to %u",
+                    (int32_t)env, context->config.num_envs - 1);
     }
     if (self->row_of[env] != NO_ROW) {
-        return pool_fail(pool, VECENV_E_INVALID, "env %u is named more than once", env);
+        return fail(context, VECENV_E_INVALID, "env %u is named more than once", env);
     }
     if (self->is_out[env]) {
-        return pool_fail(pool, VECENV_E_INVALID, "env %u is still busy: recv has yet to return it",
-                         env);
+        return fail(context, VECENV_E_INVALID, "env %u is still busy: recv has yet to return it",
+                    env);
     }
-    return request->op == VECENV_OP_SEND && pool->states[env] == ENV_UNSEEN
-               ? pool_needs_reset(pool, env)
-               : VECENV_OK;
+    return request->op == VECENV_OP_SEND ? episodes_check_steppable(self->episodes, env, 1)
+                                         : VECENV_OK;
 }
 
-/* Returns how many links the request is for. */
-static size_t list_links(vecenv_pool *pool, const vecenv_request *request)
+static size_t list_workers(ready_queue *self, const vecenv_request *request)
 {
+    const vecenv_config *config = &self->context->config;
     size_t count = 0;
-    worker_link *link = pool->links;
+    worker_span span = {0};
     for (size_t row = 0; row < request->env_count; row++) {
         uint32_t env = env_at(request, row);
-        if (env - link->first_env >= link->env_count) {
-            link = &pool->links[worker_of(env, pool->config.num_workers, pool->config.num_envs)];
+        if (env - span.first_env >= span.env_count) {
+            span = job_span(
+                jobs_at(self->jobs, worker_of(env, config->num_workers, config->num_envs)));
         }
-        if (!link->is_listed) {
-            link->is_listed = true;
-            pool->flow.links[count++] = link->index;
+        if (!self->is_listed[span.worker]) {
+            self->is_listed[span.worker] = true;
+            self->workers[count++] = span.worker;
         }
     }
     for (size_t i = 0; i < count; i++) {
-        pool->links[pool->flow.links[i]].is_listed = false;
+        self->is_listed[self->workers[i]] = false;
     }
     return count;
 }
 
-static bool queue_all(vecenv_pool *pool, const vecenv_request *request, size_t link_count)
+/* All or none. */
+static bool enqueue(const ready_queue *self, const vecenv_request *request, size_t worker_count)
 {
-    const flow *self = &pool->flow;
-    for (size_t i = 0; i < link_count; i++) {
-        if (!command_queue(pool, &pool->links[self->links[i]], request, self->row_of)) {
+    for (size_t i = 0; i < worker_count; i++) {
+        if (!job_enqueue(jobs_at(self->jobs, self->workers[i]), request, self->row_of)) {
             while (i-- > 0) {
-                command_take_back(&pool->links[self->links[i]]);
+                job_take_back_queued(jobs_at(self->jobs, self->workers[i]));
             }
             return false;
         }
@@ -121,255 +156,143 @@ static bool queue_all(vecenv_pool *pool, const vecenv_request *request, size_t l
     return true;
 }
 
-static void hand_over(vecenv_pool *pool, const vecenv_request *request, size_t link_count)
+static void mark_out(ready_queue *self, const vecenv_request *request)
 {
-    flow *self = &pool->flow;
-    bool has_seeds = request->op == VECENV_OP_ASYNC_RESET && request->argument_count > 0;
     for (size_t row = 0; row < request->env_count; row++) {
         uint32_t env = env_at(request, row);
         self->is_out[env] = true;
-        if (self->has_records) {
-            buffer_clear(&pool->histories[env].records);
-        }
-        if (waits_for_all(pool)) {
-            join_line(pool, env);
-        }
-        if (has_seeds) {
-            orders_note_seed(pool, env, request->arguments[request->argument_count > 1 ? row : 0]);
+        result_forget_env(self->result, env);
+        if (waits_for_all(self)) {
+            push(self, env);
         }
     }
     self->out += (uint32_t)request->env_count;
-    pool->recovering &= request->op != VECENV_OP_SEND;
-    pool->op = link_count > 0 ? VECENV_OP_SEND : pool->op;
-    for (size_t i = 0; i < link_count; i++) {
-        command_merge_queued(&pool->links[self->links[i]]);
-        start_next(pool, &pool->links[self->links[i]]);
-    }
-    dispatch_push(pool, self->links, link_count);
 }
 
-vecenv_status flow_send(vecenv_pool *pool, const vecenv_request *request)
+vecenv_status ready_queue_send(ready_queue *self, const vecenv_request *request,
+                               const uint32_t **workers, size_t *count)
 {
-    pool->abandoned &= pool->op == VECENV_OP_SEND;
-    flow *self = &pool->flow;
-    if (!self->is_out && !make_tables(pool)) {
-        return command_too_large(pool);
+    if (!self->is_out && !make_tables(self)) {
+        return fail_too_large(self->context);
     }
     vecenv_status status = VECENV_OK;
     size_t checked = 0;
     while (checked < request->env_count &&
-           (status = check_env(pool, request, env_at(request, checked))) == VECENV_OK) {
+           (status = check_env(self, request, env_at(request, checked))) == VECENV_OK) {
         self->row_of[env_at(request, checked)] = (uint32_t)checked;
         checked++;
     }
-    size_t link_count = status == VECENV_OK ? list_links(pool, request) : 0;
-    if (!queue_all(pool, request, link_count)) {
-        status = command_too_large(pool);
+    *workers = self->workers;
+    *count = status == VECENV_OK ? list_workers(self, request) : 0;
+    if (!enqueue(self, request, *count)) {
+        status = fail_too_large(self->context);
     }
     while (checked-- > 0) {
         self->row_of[env_at(request, checked)] = NO_ROW;
     }
-    if (status == VECENV_OK) {
-        hand_over(pool, request, link_count);
-        result_clear(pool);
+    if (status != VECENV_OK) {
+        return status;
     }
-    return status;
+    mark_out(self, request);
+    for (size_t i = 0; i < *count; i++) {
+        job *own = jobs_at(self->jobs, self->workers[i]);
+        job_confirm_queued(own);
+        job_start_queued(own);
+    }
+    return VECENV_OK;
 }
 
 /* Receiving */
 
-static bool has_error(const worker_link *link)
+static bool has_error(vecenv_bytes records)
 {
-    vecenv_bytes in = buffer_bytes(&link->records);
     bool any = false;
-    for (record next; record_take(&in, &next);) {
+    for (record next; record_take(&records, &next);) {
         any |= next.part == VECENV_PART_ERROR;
     }
     return any;
 }
 
-static void keep_record(vecenv_pool *pool, uint32_t env, const record *part)
+void ready_queue_add(ready_queue *self, job *finished)
 {
-    if (part->part == VECENV_PART_OBJECTS) {
-        result_keep_objects(pool, env, part->value);
-        return;
-    }
-    vecenv_buffer *kept = &pool->histories[env].records;
-    pool->flow.has_records = true;
-    record_append(kept, 0, part->part, part->value);
-    if (kept->failed) {
-        pool_out_of_memory(pool);
-    }
-}
-
-void flow_take_results(vecenv_pool *pool, worker_link *link)
-{
-    flow *self = &pool->flow;
     /* An error cuts a command short, so none of its rows can be trusted. */
-    if (self->raiser || has_error(link)) {
-        self->raiser = self->raiser ? self->raiser : link;
+    if (self->failed_job || has_error(buffer_bytes(job_records(finished)))) {
+        self->failed_job = self->failed_job ? self->failed_job : finished;
         return;
     }
-    vecenv_bytes in = buffer_bytes(&link->records);
-    for (record next; record_take(&in, &next);) {
-        if (pool->selected[link->first_env + next.env]) {
-            keep_record(pool, link->first_env + next.env, &next);
+    result_keep_job(self->result, finished);
+    worker_span span = job_span(finished);
+    const uint8_t *selected = jobs_selected(self->jobs);
+    for (uint32_t env = span.first_env; env < span.end_env; env++) {
+        self->ready += selected[env];
+        if (selected[env] && !waits_for_all(self)) {
+            push(self, env);
         }
     }
-    for (uint32_t env = link->first_env; env < link_end(link); env++) {
-        if (pool->selected[env]) {
-            pool->good_slots[env] = (uint8_t)link->slot;
-            self->ready++;
-            if (!waits_for_all(pool)) {
-                join_line(pool, env);
-            }
-        }
+    job_start_queued(finished);
+}
+
+uint32_t ready_queue_out(const ready_queue *self)
+{
+    return self->out;
+}
+
+uint32_t ready_queue_ready(const ready_queue *self)
+{
+    return self->ready;
+}
+
+const job *ready_queue_failed_job(const ready_queue *self)
+{
+    return self->failed_job;
+}
+
+uint32_t ready_queue_batch_size(const ready_queue *self)
+{
+    uint32_t wanted = self->context->config.batch_size;
+    return waits_for_all(self) || self->out < wanted ? self->out : wanted;
+}
+
+void ready_queue_pop(ready_queue *self, uint32_t count)
+{
+    for (uint32_t row = 0; row < count; row++) {
+        self->batch[row] = self->ring[place_in_ring(self, row)];
+        self->is_out[self->batch[row]] = false;
     }
-    start_next(pool, link);
+    self->ring_start = place_in_ring(self, count);
+    self->ring_size -= count;
+    self->ready -= count;
+    self->out -= count;
+    result_show_envs(self->result, self->batch, count);
 }
 
-static bool has_failed(const vecenv_pool *pool)
+void ready_queue_put_back(ready_queue *self, uint32_t count)
 {
-    return (pool->op == VECENV_OP_SEND || (pool->op == VECENV_OP_NONE && pool->flow.out > 0)) &&
-           (pool->flow.raiser || pool->failed_by);
+    self->ring_start = place_in_ring(self, self->context->config.num_envs - count);
+    for (uint32_t row = 0; row < count; row++) {
+        self->ring[place_in_ring(self, row)] = self->batch[row];
+        self->is_out[self->batch[row]] = true;
+    }
+    self->ring_size += count;
+    self->ready += count;
+    self->out += count;
+    result_take_back(self->result);
 }
 
-bool flow_is_satisfied(const vecenv_pool *pool)
+void ready_queue_discard(ready_queue *self)
 {
-    return pool->op == VECENV_OP_SEND &&
-           (pool->flow.ready >= pool->flow.wanted || has_failed(pool));
-}
-
-uint32_t flow_replies_needed(const vecenv_pool *pool)
-{
-    uint32_t most_in_one = (pool->config.num_envs - 1) / pool->config.num_workers + 1;
-    uint32_t replies = (pool->flow.wanted - pool->flow.ready - 1) / most_in_one + 1;
-    return replies < pool->owing ? replies : pool->owing;
-}
-
-void flow_discard(vecenv_pool *pool)
-{
-    flow *self = &pool->flow;
-    for (uint32_t env = 0; env < pool->config.num_envs && self->out > 0; env++) {
+    const vecenv_config *config = &self->context->config;
+    for (uint32_t env = 0; env < config->num_envs && self->out > 0; env++) {
         if (self->is_out[env]) {
-            pool->states[env] = ENV_UNSEEN;
+            episodes_forfeit_env(self->episodes, env);
             self->is_out[env] = false;
             self->out--;
         }
     }
-    for (uint32_t i = 0; i < pool->config.num_workers; i++) {
-        buffer_clear(&pool->links[i].queue);
+    for (uint32_t i = 0; i < config->num_workers; i++) {
+        job_drop_queued(jobs_at(self->jobs, i));
     }
-    self->line_size = self->ready = 0;
-    self->raiser = NULL;
-    result_drop_faults(pool);
-    dispatch_discard(pool);
-}
-
-vecenv_status flow_take_failure(vecenv_pool *pool)
-{
-    if (!has_failed(pool)) {
-        return VECENV_OK;
-    }
-    result_clear(pool);
-    for (uint32_t i = 0; i < pool->config.num_workers; i++) {
-        if (&pool->links[i] != pool->flow.raiser) {
-            buffer_clear(&pool->links[i].records);
-        }
-    }
-    vecenv_status status =
-        pool->failed_by ? fault_raise(pool, pool->failed_by) : result_collect(pool);
-    flow_discard(pool);
-    return status;
-}
-
-vecenv_status flow_wait(vecenv_pool *pool, uint32_t wanted, double timeout)
-{
-    result_clear(pool);
-    pool->finished = VECENV_OP_NONE;
-    pool->flow.wanted = wanted;
-    tally_enter(pool);
-    bool is_done = pool->broken || dispatch_collect(pool, timeout);
-    tally_leave(pool, is_done);
-    pool->abandoned = !is_done;
-    if (pool->broken) {
-        pool->op = VECENV_OP_NONE;
-        return pool_fail(pool, pool->broken, "%s", pool->broken_message);
-    }
-    vecenv_status status = flow_take_failure(pool);
-    if (status == VECENV_OK && pool->owing == 0) {
-        pool->op = VECENV_OP_NONE;
-        pool->recovering = false;
-    }
-    return is_done || status != VECENV_OK
-               ? status
-               : pool_fail(pool, VECENV_PENDING, "the envs are still at work");
-}
-
-vecenv_status vecenv_recv_in_place(vecenv_pool *pool, double timeout)
-{
-    flow *self = &pool->flow;
-    vecenv_status status = pool_check_usable(pool);
-    if (status != VECENV_OK) {
-        return status;
-    }
-    if (vecenv_pending(pool) != VECENV_OP_NONE && pool->op != VECENV_OP_SEND) {
-        return pool_fail(pool, VECENV_E_BUSY, "cannot recv while another request is under way");
-    }
-    if (self->out == 0) {
-        return pool_fail(pool, VECENV_E_NO_REQUEST,
-                         "there is nothing to recv; start with async_reset or send");
-    }
-    uint32_t count = waits_for_all(pool) || self->out < pool->config.batch_size
-                         ? self->out
-                         : pool->config.batch_size;
-    status = flow_wait(pool, count, timeout);
-    if (status != VECENV_OK) {
-        return status;
-    }
-    for (uint32_t row = 0; row < count; row++) {
-        self->batch[row] = self->line[place_in_line(pool, row)];
-        self->is_out[self->batch[row]] = false;
-    }
-    self->line_start = place_in_line(pool, count);
-    self->line_size -= count;
-    self->ready -= count;
-    self->out -= count;
-    result_of_rows(pool, self->batch, count);
-    return VECENV_OK;
-}
-
-void flow_put_back(vecenv_pool *pool)
-{
-    flow *self = &pool->flow;
-    const vecenv_result *result = &pool->result;
-    uint32_t count = (uint32_t)result->count;
-    self->line_start = place_in_line(pool, pool->config.num_envs - count);
-    for (uint32_t row = 0; row < count; row++) {
-        uint32_t env = self->batch[row];
-        self->line[place_in_line(pool, row)] = env;
-        self->is_out[env] = true;
-        pool->histories[env].told_fault = result->fault_ids ? result->fault_ids[row] : 0;
-        pool->faults_to_tell += pool->histories[env].told_fault != 0;
-    }
-    self->line_size += count;
-    self->ready += count;
-    self->out += count;
-    result_clear(pool);
-}
-
-void vecenv_gather(const vecenv_pool *pool, size_t leaf, void *out)
-{
-    slots_gather(pool, leaf, pool->result.env_ids, pool->result.count, out);
-}
-
-vecenv_status vecenv_recv(vecenv_pool *pool, double timeout)
-{
-    vecenv_status status = vecenv_recv_in_place(pool, timeout);
-    void **columns = pool->flow.rows.observations;
-    for (size_t leaf = 0; status == VECENV_OK && leaf < pool->observation.leaf_count; leaf++) {
-        vecenv_gather(pool, leaf, columns[leaf]);
-        pool->result.observations = (const void *const *)columns;
-    }
-    return status;
+    self->ring_size = self->ready = 0;
+    self->failed_job = NULL;
+    result_drop_faults(self->result);
 }

@@ -1,53 +1,40 @@
-/* First-ready stepping. Each link works through a queue of its own, and envs wait in one line to
- * be received, so none is passed over. */
+/* First-ready stepping. An env is out from its send until it is received. Each worker goes through
+ * its own queue of jobs, and finished envs wait in one queue, so that none is passed over. */
 #ifndef RUNTIME_LEARNER_BATCH_READY_QUEUE_H
 #define RUNTIME_LEARNER_BATCH_READY_QUEUE_H
 
-#include "runtime/protocol/space.h"
+#include "runtime/learner/batch/episodes.h"
 
-#define NO_ROW UINT32_MAX
+typedef struct ready_queue ready_queue;
 
-struct worker_link;
+/* NULL without memory. */
+ready_queue *ready_queue_new(pool_context *context, job_set *jobs, episode_table *episodes,
+                             result_builder *result);
+void ready_queue_free(ready_queue *self);
 
-typedef struct flow {
-    /* An entry for each env; made at the first send */
-    uint8_t *is_out;
-    uint32_t *row_of; /* in the request that is being sent; otherwise NO_ROW */
-    uint32_t *line;   /* a ring */
-    uint32_t *batch;  /* the envs of the result */
-    uint32_t *links;  /* that the request is for */
-    slot rows;        /* of the result; its memory is touched only as far as it is used */
-    void *row_memory;
+/* Checks a request's envs, and queues a job for each of their workers, which it lists. */
+vecenv_status ready_queue_send(ready_queue *self, const vecenv_request *request,
+                               const uint32_t **workers, size_t *count);
 
-    uint32_t line_start;
-    uint32_t line_size;
-    uint32_t out;
-    uint32_t ready;
-    uint32_t wanted;
-    bool has_records;           /* some env has had one */
-    struct worker_link *raiser; /* the first whose reply held an env's error */
-} flow;
+/* Its envs are ready, and the worker's next job starts. */
+void ready_queue_add(ready_queue *self, job *finished);
 
-void flow_free(flow *self);
+uint32_t ready_queue_out(const ready_queue *self);
+uint32_t ready_queue_ready(const ready_queue *self);
 
-/* Checks the envs of a request, and then queues it. */
-vecenv_status flow_send(vecenv_pool *pool, const vecenv_request *request);
+/* How many envs the next recv returns. */
+uint32_t ready_queue_batch_size(const ready_queue *self);
 
-/* Until `wanted` envs are ready, or none is at work. */
-vecenv_status flow_wait(vecenv_pool *pool, uint32_t wanted, double timeout);
+/* Makes the result of that many. */
+void ready_queue_pop(ready_queue *self, uint32_t count);
 
-/* For dispatch.c */
-void flow_take_results(vecenv_pool *pool, struct worker_link *link);
-bool flow_is_satisfied(const vecenv_pool *pool);
-uint32_t flow_replies_needed(const vecenv_pool *pool);
+/* Returns the envs of the result to the head of the queue. */
+void ready_queue_put_back(ready_queue *self, uint32_t count);
 
-/* If an env has raised or a fault is to be raised: discards the flow, and returns the failure. */
-vecenv_status flow_take_failure(vecenv_pool *pool);
-
-/* Returns the envs of the result to the head of the line. */
-void flow_put_back(vecenv_pool *pool);
+/* The first job in which an env raised, or NULL. No more are started after it. */
+const job *ready_queue_failed_job(const ready_queue *self);
 
 /* The caller will never see the envs that are out. */
-void flow_discard(vecenv_pool *pool);
+void ready_queue_discard(ready_queue *self);
 
 #endif

@@ -1,17 +1,82 @@
-/* Saves a crash that repeats, for `vecenv replay`. */
+#include "runtime/learner/recovery/crash_record.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
-#include "runtime/learner/pool.h"
 #include "runtime/protocol/crash_record.h"
 #include "runtime/protocol/digest.h"
 
 enum { MAX_RECORDS = 20 };
+
+struct crash_saver {
+    const pool_context *context;
+    /* Both are absolute, since the caller may change its folder. */
+    char folder[PATH_MAX];
+    char env_name[PATH_MAX];
+    vecenv_buffer recipe;
+    uint32_t saved;
+};
+
+/* If this fails, so does making the folder itself. */
+static void make_parents(const char *folder)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s", folder);
+    for (char *slash = path; *path && (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = '\0';
+        mkdir(path, 0777);
+    }
+}
+
+crash_saver *crash_saver_new(pool_context *context, const vecenv_config *config)
+{
+    crash_saver *self = calloc(1, sizeof *self);
+    if (!self) {
+        break_out_of_memory(context);
+        return NULL;
+    }
+    self->context = context;
+    char inside[PATH_MAX];
+    snprintf(inside, sizeof inside, "%s/.", config->crash_dir);
+    make_parents(config->crash_dir);
+    if ((mkdir(config->crash_dir, 0777) != 0 && errno != EEXIST) || access(inside, W_OK) != 0 ||
+        !realpath(config->crash_dir, self->folder)) {
+        break_pool(context, fail(context, VECENV_E_SYSTEM, "cannot write to crash_dir %s: %s",
+                                 config->crash_dir, strerror(errno)));
+        free(self);
+        return NULL;
+    }
+    if (config->env) {
+        if (!realpath(config->env, self->env_name)) {
+            snprintf(self->env_name, sizeof self->env_name, "%s", config->env);
+        }
+        crash_saver_set_recipe(self, config->options);
+    }
+    if (self->recipe.failed) {
+        break_out_of_memory(context);
+    }
+    return self;
+}
+
+void crash_saver_free(crash_saver *self)
+{
+    if (self) {
+        vecenv_buffer_free(&self->recipe);
+    }
+    free(self);
+}
+
+void crash_saver_set_recipe(crash_saver *self, vecenv_bytes recipe)
+{
+    buffer_clear(&self->recipe);
+    buffer_append(&self->recipe, recipe.data, recipe.size);
+}
 
 static void write_count(vecenv_buffer *out, const char *key, uint32_t count)
 {
@@ -19,32 +84,28 @@ static void write_count(vecenv_buffer *out, const char *key, uint32_t count)
     write_integer(out, count);
 }
 
-static void write_body(const vecenv_pool *pool, const worker_link *link, const char *message,
-                       vecenv_buffer *out)
+static void write_body(const crash_saver *self, const worker_link *link, vecenv_bytes description,
+                       const vecenv_buffer *replay_log, const char *message, vecenv_buffer *out)
 {
+    worker_span span = link_span(link);
     write_header(out, VECENV_MAP, 11);
     write_string(out, "written_by");
     write_string(out, VECENV_VERSION);
     write_string(out, "message");
     write_name(out, message);
     write_string(out, "env");
-    write_name(out, pool->env_name);
+    write_name(out, self->env_name);
     write_string(out, "recipe");
-    write_encoded(out, buffer_bytes(&pool->recipe));
-    write_count(out, "worker", link->index);
-    write_count(out, "num_workers", pool->config.num_workers);
-    write_count(out, "first_env", link->first_env);
-    write_count(out, "env_count", link->env_count);
-    write_count(out, "restarts", link->generation);
+    write_encoded(out, buffer_bytes(&self->recipe));
+    write_count(out, "worker", span.worker);
+    write_count(out, "num_workers", self->context->config.num_workers);
+    write_count(out, "first_env", span.first_env);
+    write_count(out, "env_count", span.env_count);
+    write_count(out, "restarts", link_generation(link));
     write_string(out, "description");
-    write_encoded(out, buffer_bytes(&pool->description));
+    write_encoded(out, description);
     write_string(out, "past");
-    journal_entry last;
-    bool has_last = link->sent != COMMAND_CONFIGURE && link->owes && link->planned &&
-                    entry_of_command(link->sent, link_command(link), link->env_count, &last);
-    last.number = link->journal.end.number;
-    replay_choice choice = {recovery_source_without_standby(&link->journal), 0, true};
-    journal_write_past(pool, link, choice, has_last ? &last : NULL, out);
+    buffer_append(out, replay_log->data, replay_log->size);
 }
 
 /* Returns an errno. */
@@ -67,26 +128,22 @@ static int write_file(const char *path, vecenv_bytes content)
     return error;
 }
 
-char *crash_record_save(vecenv_pool *pool, const worker_link *link, const char *message,
-                        text *outcome)
+char *crash_saver_save(crash_saver *self, const worker_link *link, vecenv_bytes description,
+                       const vecenv_buffer *replay_log, const char *message, text *outcome)
 {
-    if (pool->records_saved >= MAX_RECORDS) {
+    if (self->saved >= MAX_RECORDS) {
         say(outcome, " Not saved: this pool has saved its %d crash records.", MAX_RECORDS);
-        return NULL;
-    }
-    if (!link->journal.is_whole && !link->journal.has_checkpoints) {
-        say(outcome, " Not saved: the journal no longer reaches back to a checkpoint.");
         return NULL;
     }
     crash_record_head head = {.version = CRASH_RECORD_VERSION};
     vecenv_buffer content = {0};
     buffer_extend(&content, sizeof head);
-    write_body(pool, link, message, &content);
+    write_body(self, link, description, replay_log, message, &content);
     char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/crash-%lld-%d.vecenv", pool->crash_dir, (long long)time(NULL),
-             (int)link->pid);
+    snprintf(path, sizeof path, "%s/crash-%lld-%d.vecenv", self->folder, (long long)time(NULL),
+             (int)link_pid(link));
     int error = ENOMEM;
-    if (!content.failed && !pool->recipe.failed) {
+    if (!content.failed && !self->recipe.failed && !replay_log->failed) {
         memcpy(head.magic, CRASH_RECORD_MAGIC, sizeof head.magic);
         head.size = content.size - sizeof head;
         head.digest = digest_bytes(0, content.data + sizeof head, head.size);
@@ -98,7 +155,7 @@ char *crash_record_save(vecenv_pool *pool, const worker_link *link, const char *
         say(outcome, " Its record could not be saved in crash_dir: %s.", strerror(error));
         return NULL;
     }
-    pool->records_saved++;
+    self->saved++;
     say(outcome, " To reproduce it, run `vecenv replay %s`.", path);
     return strdup(path);
 }

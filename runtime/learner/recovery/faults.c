@@ -1,204 +1,35 @@
-/* Turns a death into a fault. Its message gives the fact, the evidence, and what to do. */
-#include <signal.h>
+#include "runtime/learner/recovery/faults.h"
+
 #include <stdlib.h>
-#include <unistd.h>
 
-#include "runtime/learner/pool.h"
+#include "runtime/learner/recovery/fault_message.h"
+#include "runtime/protocol/describe.h"
 
-static void say_own_end(text *out, const notice *death)
+typedef struct kept_fault {
+    vecenv_fault fault;
+    notice death;
+    size_t facts_size; /* of the message; the rest follows from the recovery */
+    bool wants_crash_dir;
+} kept_fault;
+
+struct fault_log {
+    pool_context *context;
+    result_builder *result;
+    uint64_t count;
+    uint64_t due;
+    bool awaits_reset;
+    size_t capacity;
+    kept_fault ring[]; /* indexed by id */
+};
+
+fault_log *faults_new(pool_context *context, result_builder *result)
 {
-    signal_facts facts = facts_of_signal(death->signal);
-    if (death->signal) {
-        say(out, facts.is_own ? "crashed with %s (%d)" : "was killed by %s (%d)", facts.name,
-            facts.number);
-    } else {
-        say(out, "exited with code %d", death->exit_code);
+    size_t capacity = 64 + 8 * (size_t)context->config.num_workers;
+    fault_log *self = calloc(1, sizeof *self + capacity * sizeof(kept_fault));
+    if (self) {
+        *self = (fault_log){.context = context, .result = result, .capacity = capacity};
     }
-}
-
-static void say_fact(text *out, const notice *death, vecenv_phase phase)
-{
-    switch (death->cause) {
-    case CAUSE_DEADLINE:
-        say(out, "ran past %s%s (%g s)",
-            phase == VECENV_PHASE_REPLAY ? "a " : vecenv_phase_name(phase),
-            phase == VECENV_PHASE_REPLAY ? "deadline" : "_timeout", death->seconds);
-        break;
-    case CAUSE_ABANDONED:
-        say(out, "was still busy %g s after its request was discarded,", death->seconds);
-        break;
-    case CAUSE_IDLE:
-        say(out, "used no processor time for idle_timeout (%g s)", death->seconds);
-        break;
-    case CAUSE_SILENT:
-        say(out, "showed no sign of life for %g s", death->seconds);
-        break;
-    case CAUSE_CORRUPT:
-        say(out, "corrupted its shared memory");
-        break;
-    case CAUSE_RAISED:
-        say(out, "raised an exception that is in restart_on");
-        break;
-    case CAUSE_BAD_START:
-        say(out, "could not rebuild its envs");
-        break;
-    case CAUSE_BAD_RESTORE:
-        say(out, "raised an exception soon after its checkpoint was restored,");
-        break;
-    case CAUSE_NO_FORK:
-        say(out, "could not be forked (%s)", strerror(death->exit_code));
-        break;
-    case CAUSE_KERNEL_OOM:
-        say(out, "was killed by the kernel for lack of memory");
-        break;
-    case CAUSE_MEMORY_LIMIT:
-        say(out, "passed its memory_limit");
-        break;
-    case CAUSE_RECYCLED:
-        say(out, "was recycled for its memory");
-        break;
-    case CAUSE_SERVER_LOST:
-        say(out, "was lost with its server");
-        break;
-    default:
-        say_own_end(out, death);
-    }
-}
-
-/* It came through shared memory. */
-static vecenv_phase phase_of(const notice *news)
-{
-    if (news->cause == CAUSE_BAD_START) {
-        return VECENV_PHASE_START;
-    }
-    return news->phase <= VECENV_PHASE_REPLAY ? (vecenv_phase)news->phase : VECENV_PHASE_IDLE;
-}
-
-void say_worker(text *out, const worker_link *link, pid_t pid)
-{
-    say(out, "worker %u (pid %d", link->index, (int)pid);
-    if (link->server.size > 0) {
-        say(out, " on %.*s", (int)link->server.size, (const char *)link->server.data);
-    }
-    say(out, ", env%s %u", plural(link->env_count), link->first_env);
-    if (link->env_count > 1) {
-        say(out, " to %u", link_end(link) - 1);
-    }
-    say(out, ")");
-}
-
-void say_where(text *out, const worker_link *link, const notice *news)
-{
-    static const char *const places[] = {"while starting", "while idle", "in a reset",
-                                         "in a step",      "in a call",  "while closing",
-                                         "in a replay"};
-    if (phase_of(news) == VECENV_PHASE_STEP) {
-        say(out, " in step %llu", (unsigned long long)link->steps);
-    } else {
-        say(out, " %s", places[phase_of(news)]);
-    }
-    if (link->env_count > 1 && (uint32_t)news->env < link->env_count) {
-        say(out, ", at env %u", link->first_env + (uint32_t)news->env);
-    }
-}
-
-void say_pressure(text *out, const vecenv_pool *pool, const memory_facts *memory)
-{
-    if (memory->total > 0) {
-        say(out, ", with ");
-        say_bytes(out, (double)memory->left);
-        say(out, " left; ");
-        say_capacity(out, memory);
-    } else {
-        say(out, "; memory_limit is ");
-        say_bytes(out, (double)pool->config.memory_limit);
-    }
-}
-
-static void say_memory(text *out, const vecenv_pool *pool, const notice *death)
-{
-    const memory_facts *memory = &death->memory;
-    bool is_limited = death->cause == CAUSE_MEMORY_LIMIT || death->cause == CAUSE_RECYCLED;
-    say(out, is_limited ? " It held " : " It held up to ");
-    say_bytes(out, (double)(is_limited ? memory->held : death->rss_bytes));
-    if (fault_status_of(death) == VECENV_E_WORKER_OOM && memory->growth >= 1024) {
-        say(out, ", growing ");
-        say_bytes(out, memory->growth);
-        say(out, " a second");
-    }
-    if (is_limited) {
-        say_pressure(out, pool, memory);
-    } else if (death->cause == CAUSE_KERNEL_OOM && memory->total > 0) {
-        say(out, "; ");
-        say_capacity(out, memory);
-    }
-    say(out, ".");
-}
-
-static void say_facts(text *out, const vecenv_pool *pool, const worker_link *link,
-                      const notice *death)
-{
-    say_worker(out, link, death->pid);
-    say(out, " ");
-    say_fact(out, death, phase_of(death));
-    say_where(out, link, death);
-    if (link->start_error.size > 0) {
-        say(out, " (");
-        say_error(out, buffer_bytes(&link->start_error));
-        say(out, ")");
-    }
-    say(out, ".");
-    if (death->cause != CAUSE_SERVER_LOST) {
-        say_memory(out, pool, death);
-    }
-}
-
-static void say_hint(text *out, const vecenv_pool *pool, const kept_fault *kept)
-{
-    const notice *death = &kept->death;
-    if (death->cause == CAUSE_DEADLINE && kept->fault.phase != VECENV_PHASE_REPLAY) {
-        say(out, " If the env is slow and not stuck, raise %s_timeout.",
-            vecenv_phase_name(kept->fault.phase));
-    } else if (death->cause == CAUSE_IDLE) {
-        say(out, " Look for a deadlock. If the env is meant to wait so long, raise idle_timeout.");
-    } else if (death->cause == CAUSE_SILENT) {
-        say(out, " Look for what stopped it.");
-    } else if (death->cause == CAUSE_CORRUPT) {
-        say(out, " Look for a stray write in the env's native code.");
-    } else if (death->cause == CAUSE_KERNEL_OOM) {
-        say(out, " If it leaks, set memory_limit to recycle it sooner; if not, lower num_workers "
-                 "so that envs share memory.");
-    } else if (kept->fault.status == VECENV_E_WORKER_OOM) {
-        say(out, " Look for a leak in the env, or give it more memory.");
-    } else if (kept->fault.status == VECENV_E_WORKER_KILLED) {
-        say(out, " Look for what sent the signal.");
-    } else if (*kept->fault.stack) {
-        say(out, " Its stack shows where.");
-    }
-    if (kept->is_repeat && !pool->crash_dir && !pool->is_remote) {
-        say(out, " Set crash_dir to save such a crash for `vecenv replay`.");
-    }
-}
-
-/* The message keeps its address, and has room for any text. */
-static void finish_message(const vecenv_pool *pool, kept_fault *kept, text *message)
-{
-    say_hint(message, pool, kept);
-    memcpy((char *)kept->fault.message, message->data, message->size + 1);
-}
-
-static void write_message(const vecenv_pool *pool, kept_fault *kept, text *facts)
-{
-    kept->facts_size = facts->size;
-    say_outcome(facts, pool, &pool->links[kept->fault.worker].recovery.verdict, &kept->fault);
-    finish_message(pool, kept, facts);
-}
-
-static text facts_of_fault(const kept_fault *kept)
-{
-    text facts = {0};
-    say(&facts, "%.*s", (int)kept->facts_size, kept->fault.message);
-    return facts;
+    return self;
 }
 
 static void forget(kept_fault *kept)
@@ -216,35 +47,107 @@ static void forget(kept_fault *kept)
     *kept = (kept_fault){0};
 }
 
-static kept_fault *find_fault(const vecenv_pool *pool, uint64_t id)
+void faults_free(fault_log *self)
 {
-    kept_fault *kept = id && pool->faults ? &pool->faults[id % pool->fault_capacity] : NULL;
-    return kept && kept->fault.id == id ? kept : NULL;
+    for (size_t i = 0; self && i < self->capacity; i++) {
+        forget(&self->ring[i]);
+    }
+    free(self);
 }
 
-uint64_t fault_record(vecenv_pool *pool, const worker_link *link, const notice *death,
-                      vecenv_bytes stack)
+/* Messages */
+
+static text facts_of_fault(const kept_fault *kept)
 {
+    text facts = {0};
+    say(&facts, "%.*s", (int)kept->facts_size, kept->fault.message);
+    return facts;
+}
+
+/* The message keeps its address, and has room for any text. */
+static void finish_message(kept_fault *kept, text *message)
+{
+    say_hint(message, &kept->death, &kept->fault);
+    if (kept->wants_crash_dir) {
+        say(message, " Set crash_dir to save such a crash for `vecenv replay`.");
+    }
+    memcpy((char *)kept->fault.message, message->data, message->size + 1);
+}
+
+static void write_message(const fault_log *self, kept_fault *kept, text *facts,
+                          const recovery_verdict *verdict)
+{
+    kept->facts_size = facts->size;
+    say_outcome(facts, self->context, verdict, &kept->fault);
+    finish_message(kept, facts);
+}
+
+static void give_up(const pool_context *context, kept_fault *kept)
+{
+    text message = facts_of_fault(kept);
+    if (context->first_broken == VECENV_E_CLOSED) {
+        say(&message, " The pool was closed before its envs were back.");
+    } else if (context->first_broken == VECENV_E_SUPERVISOR_LOST) {
+        say(&message, " The %s was lost before its envs were back.",
+            context->is_remote ? "gateway" : "supervisor");
+    } else {
+        say(&message, " No replacement brought its envs back.");
+    }
+    kept->fault.recovery = VECENV_RECOVERY_NONE;
+    finish_message(kept, &message);
+}
+
+/* The log */
+
+/* No recovery goes on in a broken pool, so none of its faults is ever seen as pending. */
+static kept_fault *find(fault_log *self, uint64_t id)
+{
+    kept_fault *kept = &self->ring[id % self->capacity];
+    if (id == 0 || kept->fault.id != id) {
+        return NULL;
+    }
+    if (self->context->broken && kept->fault.recovery == VECENV_RECOVERY_PENDING) {
+        give_up(self->context, kept);
+    }
+    return kept;
+}
+
+uint64_t faults_count(const fault_log *self)
+{
+    return self->count;
+}
+
+const vecenv_fault *faults_get(fault_log *self, uint64_t id)
+{
+    const kept_fault *kept = find(self, id);
+    return kept ? &kept->fault : NULL;
+}
+
+uint64_t faults_add(fault_log *self, const worker_link *link, const job *work, const notice *death,
+                    vecenv_bytes stack, vecenv_bytes start_error)
+{
+    const pool_context *context = self->context;
+    worker_span span = link_span(link);
     vecenv_value traceback;
-    if (find_typed(buffer_bytes(&link->start_error), "traceback", VECENV_STRING, &traceback)) {
+    if (find_typed(start_error, "traceback", VECENV_STRING, &traceback)) {
         stack = (vecenv_bytes){traceback.data, traceback.size};
     }
     text facts = {0};
-    say_facts(&facts, pool, link, death);
+    say_death(&facts, context, link, work, death, start_error);
     if (death->cause == CAUSE_SERVER_LOST) {
         say(&facts, " %.*s", (int)stack.size, (const char *)stack.data);
         stack = (vecenv_bytes){0};
     }
-    bool is_restarted = !death->gave_up && pool->op != VECENV_OP_START;
-    bool recovers = is_restarted && pool->config.on_fault != VECENV_FAULT_RAISE;
+    bool is_restarted = !death->gave_up && context->op != VECENV_OP_START;
+    bool recovers = is_restarted && context->config.on_fault != VECENV_FAULT_RAISE;
     kept_fault kept = {.death = *death};
     kept.fault = (vecenv_fault){
-        .id = pool->fault_count + 1,
+        .id = self->count + 1,
         .status = fault_status_of(death),
         .phase = phase_of(death),
-        .worker = link->index,
-        .first_env = link->first_env,
-        .env_count = link->env_count,
+        .worker = span.worker,
+        .first_env = span.first_env,
+        .env_count = span.env_count,
         .pid = death->pid,
         .signal = death->signal,
         .exit_code = death->cause == CAUSE_NO_FORK ? -1 : death->exit_code,
@@ -261,25 +164,26 @@ uint64_t fault_record(vecenv_pool *pool, const worker_link *link, const notice *
         forget(&kept);
         return 0;
     }
-    write_message(pool, &kept, &facts);
-    kept_fault *place = &pool->faults[kept.fault.id % pool->fault_capacity];
+    write_message(self, &kept, &facts, NULL);
+    kept_fault *place = &self->ring[kept.fault.id % self->capacity];
     forget(place);
     *place = kept;
-    return ++pool->fault_count;
+    return ++self->count;
 }
 
-void fault_note_repeat(vecenv_pool *pool, const worker_link *link)
+text faults_facts(fault_log *self, uint64_t id)
 {
-    kept_fault *kept = find_fault(pool, link->fault);
+    return facts_of_fault(find(self, id));
+}
+
+void faults_add_record(fault_log *self, uint64_t id, char *path, const text *sentence)
+{
+    kept_fault *kept = find(self, id);
     text facts = facts_of_fault(kept);
-    kept->is_repeat = true;
-    if (pool->crash_dir) {
-        text outcome = {0};
-        char *path = crash_record_save(pool, link, facts.data, &outcome);
-        kept->fault.record = path ? path : "";
-        say(&facts, "%s", outcome.data);
-    }
-    write_message(pool, kept, &facts);
+    kept->fault.record = path ? path : "";
+    kept->wants_crash_dir = sentence->size == 0 && !self->context->is_remote;
+    say(&facts, "%s", sentence->data);
+    write_message(self, kept, &facts, &(recovery_verdict){0});
 }
 
 /* NULL without memory. */
@@ -293,89 +197,79 @@ static const char *lines_of(const name_list *names)
     return names->size ? lines : "";
 }
 
-void fault_settle(vecenv_pool *pool, const worker_link *link, uint64_t id)
+void faults_settle(fault_log *self, uint64_t id, uint32_t worker, const recovery_verdict *verdict)
 {
-    kept_fault *kept = find_fault(pool, id);
-    if (!kept || kept->fault.worker != link->index ||
-        kept->fault.recovery != VECENV_RECOVERY_PENDING) {
+    kept_fault *kept = find(self, id);
+    if (!kept || kept->fault.worker != worker || kept->fault.recovery != VECENV_RECOVERY_PENDING) {
         return;
     }
-    const recovery_verdict *outcome = &link->recovery.verdict;
     vecenv_fault *fault = &kept->fault;
-    fault->exact = !outcome->is_inexact;
-    fault->recovery = outcome->lost_count ? VECENV_RECOVERY_TRUNCATED : VECENV_RECOVERY_REPLAYED;
-    if (!fault->exact && pool->config.on_fault != VECENV_FAULT_RESTART) {
+    fault->exact = !verdict->is_inexact;
+    fault->recovery = verdict->lost_count ? VECENV_RECOVERY_TRUNCATED : VECENV_RECOVERY_REPLAYED;
+    if (!fault->exact && self->context->config.on_fault != VECENV_FAULT_RESTART) {
         fault->recovery = VECENV_RECOVERY_NONE;
     }
-    fault->source = pool->config.replay ? source_name(outcome->source) : "";
-    fault->steps_compared = outcome->steps_compared;
-    const char *lost_state = lines_of(&outcome->missing);
+    fault->source = self->context->config.replay ? source_name(verdict->source) : "";
+    fault->steps_compared = verdict->steps_compared;
+    const char *lost_state = lines_of(&verdict->missing);
     fault->lost_state = lost_state ? lost_state : "";
     vecenv_buffer truncated = {0};
-    buffer_append(&truncated, outcome->truncated.data, outcome->truncated.size);
+    buffer_append(&truncated, verdict->truncated.data, verdict->truncated.size);
     fault->truncated_envs = (const uint32_t *)truncated.data;
     fault->truncated_count = (uint32_t)(truncated.size / sizeof(uint32_t));
     text facts = facts_of_fault(kept);
-    write_message(pool, kept, &facts);
-    if (truncated.failed || outcome->truncated.failed || !lost_state) {
-        pool_out_of_memory(pool);
+    write_message(self, kept, &facts, verdict);
+    if (truncated.failed || verdict->truncated.failed || !lost_state) {
+        break_out_of_memory(self->context);
     }
 }
 
-void faults_give_up(vecenv_pool *pool, vecenv_status reason)
+/* Raising */
+
+void faults_fail_request(fault_log *self, uint64_t id)
 {
-    const char *outcome =
-        reason == VECENV_E_CLOSED ? "The pool was closed before its envs were back."
-        : reason == VECENV_E_SUPERVISOR_LOST
-            ? (pool->is_remote ? "The gateway was lost before its envs were back."
-                               : "The supervisor was lost before its envs were back.")
-            : "No replacement brought its envs back.";
-    for (size_t i = 0; pool->faults && i < pool->fault_capacity; i++) {
-        kept_fault *kept = &pool->faults[i];
-        if (kept->fault.recovery == VECENV_RECOVERY_PENDING) {
-            kept->fault.recovery = VECENV_RECOVERY_NONE;
-            text message = facts_of_fault(kept);
-            say(&message, " %s", outcome);
-            finish_message(pool, kept, &message);
-        }
-    }
+    self->due = self->due ? self->due : id;
 }
 
-vecenv_status fault_raise(vecenv_pool *pool, uint64_t id)
+bool faults_are_due(const fault_log *self)
 {
-    const vecenv_fault *fault = vecenv_get_fault(pool, id);
-    fault = fault ? fault : vecenv_get_fault(pool, pool->fault_count);
-    pool->failed_by = 0;
-    pool->recovering = true;
-    pool->result.failed_by = fault->id;
-    if (fault->restarted || pool->op == VECENV_OP_START || fault->status == VECENV_E_SERVER_LOST) {
-        return pool_fail(pool, fault->status, "%s", fault->message);
-    }
-    return pool_fail(pool, VECENV_E_RESTART_LIMIT,
-                     "worker %u has used up max_restarts=%u with no finished episode or 100 steps "
-                     "between its deaths. Fix the env, or raise max_restarts. The last fault: %s",
-                     fault->worker, pool->config.max_restarts, fault->message);
+    return self->due != 0;
 }
 
-void faults_free(vecenv_pool *pool)
+void faults_forgive(fault_log *self)
 {
-    for (size_t i = 0; pool->faults && i < pool->fault_capacity; i++) {
-        forget(&pool->faults[i]);
-    }
-    free(pool->faults);
+    self->due = 0;
 }
 
-uint64_t vecenv_fault_count(vecenv_pool *pool)
+vecenv_status faults_raise(fault_log *self, uint64_t id)
 {
-    if (pool_is_ours(pool)) {
-        dispatch_notices(pool, false);
-        recovery_advance(pool);
+    pool_context *context = self->context;
+    const vecenv_fault *fault = faults_get(self, id);
+    fault = fault ? fault : faults_get(self, self->count);
+    self->due = 0;
+    self->awaits_reset = true;
+    result_set_failed_by(self->result, fault->id);
+    if (fault->restarted || context->op == VECENV_OP_START ||
+        fault->status == VECENV_E_SERVER_LOST) {
+        return fail(context, fault->status, "%s", fault->message);
     }
-    return pool->fault_count;
+    return fail(context, VECENV_E_RESTART_LIMIT,
+                "worker %u has used up max_restarts=%u with no finished episode or 100 steps "
+                "between its deaths. Fix the env, or raise max_restarts. The last fault: %s",
+                fault->worker, context->config.max_restarts, fault->message);
 }
 
-const vecenv_fault *vecenv_get_fault(const vecenv_pool *pool, uint64_t id)
+vecenv_status faults_raise_due(fault_log *self)
 {
-    const kept_fault *kept = find_fault(pool, id);
-    return kept ? &kept->fault : NULL;
+    return faults_raise(self, self->due);
+}
+
+bool faults_await_reset(const fault_log *self)
+{
+    return self->awaits_reset;
+}
+
+void faults_end_wait(fault_log *self)
+{
+    self->awaits_reset = false;
 }

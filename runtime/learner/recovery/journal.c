@@ -1,9 +1,9 @@
-/* Each worker's checkpoints and commands. They are the learner's own memory, out of a dying
- * worker's reach. */
+#include "runtime/learner/recovery/journal.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "runtime/learner/pool.h"
+#include "runtime/learner/recovery/journal_private.h"
 #include "runtime/os/resources.h"
 
 static const double longest_command = 1e6;
@@ -13,78 +13,82 @@ static const double whole_share_with_standby = 1.0 / 32;
 
 enum { MAX_METHODS = 32 };
 
-typedef struct called_method {
-    char name[64];
-    uint64_t first;        /* the number of its first call */
-    uint64_t after_unkept; /* the position after its last call that was left out, or 0 */
-} called_method;
-
-bool journal_open(const vecenv_pool *pool, worker_link *link)
+journal *journal_new(pool_context *context, worker_span span, uint64_t entropy)
 {
-    journal *self = &link->journal;
-    uint32_t count = pool->is_native ? 1 : link->env_count;
-    self->units = calloc(count, sizeof *self->units);
-    self->unit_count = self->units ? count : 0;
-    self->is_whole = self->has_checkpoints = pool->config.replay;
-    link->recovery.choice.source = SOURCE_COMPLETE;
-    for (uint32_t i = 0; i < self->unit_count; i++) {
-        self->units[i].loss = pool->config.replay ? LOSS_NONE : LOSS_UNWANTED;
+    journal *self = calloc(1, sizeof *self);
+    if (!self) {
+        return NULL;
     }
-    return self->units != NULL;
+    bool is_on = context->config.replay;
+    *self = (journal){.context = context,
+                      .span = span,
+                      .pool_entropy = entropy,
+                      .envs = calloc(span.env_count, sizeof *self->envs),
+                      .units = calloc(units_in(context, span), sizeof *self->units),
+                      .unit_count = units_in(context, span),
+                      .is_whole = is_on,
+                      .has_checkpoints = is_on};
+    if (!self->envs || !self->units) {
+        journal_free(self);
+        return NULL;
+    }
+    for (uint32_t i = 0; i < self->unit_count; i++) {
+        self->units[i].loss = is_on ? LOSS_NONE : LOSS_UNWANTED;
+    }
+    for (uint32_t i = 0; i < span.env_count; i++) {
+        self->envs[i].seed_basis = entropy;
+    }
+    return self;
 }
 
 void journal_free(journal *self)
 {
-    for (uint32_t i = 0; i < self->unit_count; i++) {
+    if (!self) {
+        return;
+    }
+    for (uint32_t i = 0; self->units && i < self->unit_count; i++) {
         vecenv_buffer_free(&self->units[i].checkpoint);
     }
+    for (uint32_t i = 0; self->envs && i < self->span.env_count; i++) {
+        vecenv_buffer_free(&self->envs[i].calls);
+    }
     free(self->units);
+    free(self->envs);
     vecenv_buffer_free(&self->entries);
     vecenv_buffer_free(&self->calls);
+    free(self);
+}
+
+void journal_add_seed(journal *self, uint32_t env, vecenv_bytes seed)
+{
+    sticky_set_seed(&self->envs[env - self->span.first_env], seed);
 }
 
 /* Limits */
 
-uint64_t journal_byte_limit(const vecenv_pool *pool)
-{
-    return pool->config.replay_bytes / pool->config.num_workers;
-}
-
 /* Which limit the commands since `start` have passed, with each scaled by `share`. */
-static loss limit_passed(const vecenv_pool *pool, const journal *self, journal_mark start,
-                         double share)
+static loss limit_passed(const journal *self, journal_mark start, double share)
 {
-    if (self->entries.failed || (double)(self->end.bytes - start.bytes) * pool->config.num_workers >
-                                    share * (double)pool->config.replay_bytes) {
+    if (self->entries.failed ||
+        (double)(self->end.bytes - start.bytes) * self->context->config.num_workers >
+            share * (double)self->context->config.replay_bytes) {
         return LOSS_BYTES;
     }
-    bool is_long = self->end.seconds - start.seconds > share * pool->config.replay_seconds;
+    bool is_long = self->end.seconds - start.seconds > share * self->context->config.replay_seconds;
     return is_long ? LOSS_SECONDS : LOSS_NONE;
 }
 
-void journal_ask(const vecenv_pool *pool, const journal *self, command_head *head)
+void journal_ask(const journal *self, command_head *head)
 {
-    head->wants_standby =
-        self->has_standby && limit_passed(pool, self, self->standby, filling_share);
+    head->wants_standby = self->has_standby && limit_passed(self, self->standby, filling_share);
     head->wants_checkpoints =
-        pool->config.replay && (!self->has_checkpoints ||
-                                limit_passed(pool, self, self->oldest_checkpoint, filling_share));
+        self->context->config.replay &&
+        (!self->has_checkpoints || limit_passed(self, self->oldest_checkpoint, filling_share));
 }
 
 static bool is_needed(const journal *self)
 {
     return self->is_whole || self->has_standby || self->has_checkpoints;
-}
-
-static journal_mark older(journal_mark one, journal_mark other)
-{
-    return other.number < one.number ? other : one;
-}
-
-static vecenv_bytes entries_from(const journal *self, journal_mark start)
-{
-    size_t size = self->end.bytes - start.bytes;
-    return (vecenv_bytes){size ? self->entries.data + self->entries.size - size : NULL, size};
 }
 
 void journal_trim(journal *self)
@@ -112,35 +116,30 @@ void journal_trim(journal *self)
     }
 }
 
-static void enforce_limits(const vecenv_pool *pool, journal *self)
+static void enforce_limits(journal *self)
 {
     double share = self->is_whole && self->has_standby ? whole_share_with_standby : 1;
-    if (!limit_passed(pool, self, self->oldest, share)) {
+    if (!limit_passed(self, self->oldest, share)) {
         return;
     }
     self->is_whole = false;
-    self->has_standby &= !limit_passed(pool, self, self->standby, 1);
+    self->has_standby &= !limit_passed(self, self->standby, 1);
     for (journal_unit *unit = self->units; unit < self->units + self->unit_count; unit++) {
-        unit->loss = unit->loss ? unit->loss : limit_passed(pool, self, unit->start, 1);
+        unit->loss = unit->loss ? unit->loss : limit_passed(self, unit->start, 1);
     }
     journal_trim(self);
 }
 
-bool journal_reaches(const journal *self, uint64_t position)
-{
-    return position >= self->oldest.number && position <= self->end.number + 1;
-}
+/* Step records */
 
-/* Notes */
-
-static bool take_standby_report(journal *self, vecenv_bytes note)
+static bool take_standby_report(journal *self, vecenv_bytes item)
 {
     standby_report report;
-    memcpy(&report, bytes_take(&note, sizeof report), sizeof report);
+    memcpy(&report, bytes_take(&item, sizeof report), sizeof report);
     self->has_grown = report.has_grown;
     snprintf(self->obstacle, sizeof self->obstacle, "%.*s",
-             (int)(note.size < sizeof self->obstacle ? note.size : sizeof self->obstacle),
-             (const char *)note.data);
+             (int)(item.size < sizeof self->obstacle ? item.size : sizeof self->obstacle),
+             (const char *)item.data);
     if (report.position == self->end.number) {
         self->has_standby = true;
         self->standby = self->end;
@@ -153,47 +152,47 @@ static void take_starts(journal *self, vecenv_bytes step_records, enum step_reco
 {
     bool any = false;
     journal_unit *unit = NULL;
-    for (record note; record_take(&step_records, &note);) {
-        if (note.part == RECORD_COMPLETE && unit) {
+    for (record item; record_take(&step_records, &item);) {
+        if (item.part == RECORD_COMPLETE && unit) {
             unit->is_complete = !unit->checkpoint.failed;
         }
-        unit = note.part == saved ? &self->units[note.env] : NULL;
+        unit = item.part == saved ? &self->units[item.env] : NULL;
         if (unit) {
             buffer_clear(&unit->checkpoint);
-            buffer_append(&unit->checkpoint, note.value.data, note.value.size);
+            buffer_append(&unit->checkpoint, item.value.data, item.value.size);
             unit->start = self->end;
             unit->starts_at_reset = saved == RECORD_SAVED_AT_RESET;
             unit->is_complete = false;
             unit->loss = unit->checkpoint.failed ? LOSS_BYTES : LOSS_NONE;
         }
-        any |= unit || (note.part == RECORD_STANDBY && take_standby_report(self, note.value));
+        any |= unit || (item.part == RECORD_STANDBY && take_standby_report(self, item.value));
     }
     if (any) {
         journal_trim(self);
     }
 }
 
-void journal_take_notes(journal *self, vecenv_bytes step_records)
+void journal_add_step_records(journal *self, vecenv_bytes step_records)
 {
     self->end.at = clock_now();
     for (uint32_t i = 0; self->end.number == 0 && i < self->unit_count; i++) {
         self->oldest = self->units[i].start = self->end;
     }
     take_starts(self, step_records, RECORD_SAVED_AT_END);
-    for (record note; record_take(&step_records, &note);) {
-        if (note.part == RECORD_FORBIDDEN) {
-            self->units[note.env].is_forbidden = true;
+    for (record item; record_take(&step_records, &item);) {
+        if (item.part == RECORD_FORBIDDEN) {
+            self->units[item.env].is_forbidden = true;
         }
     }
 }
 
 /* Commands */
 
-static bool has_note(vecenv_bytes step_records, uint32_t kind)
+static bool has_record(vecenv_bytes step_records, uint32_t kind)
 {
-    record note;
-    while (record_take(&step_records, &note)) {
-        if (note.part == kind) {
+    record item;
+    while (record_take(&step_records, &item)) {
+        if (item.part == kind) {
             return true;
         }
     }
@@ -215,49 +214,33 @@ static called_method *method_named(journal *self, const char *name)
     return self->calls.failed ? NULL : (called_method *)(self->calls.data + self->calls.size) - 1;
 }
 
-static void note_call(journal *self, const journal_entry *entry, vecenv_bytes step_records)
+static void add_call(journal *self, const journal_entry *entry, vecenv_bytes step_records)
 {
     vecenv_bytes operands = entry->operands;
     const char *name = read_name(&operands);
     called_method *method =
-        has_note(step_records, RECORD_METHOD) && strcmp(name, RENDER_METHOD) != 0
+        has_record(step_records, RECORD_METHOD) && strcmp(name, RENDER_METHOD) != 0
             ? method_named(self, name)
             : NULL;
-    if (method && has_note(step_records, RECORD_WROTE)) {
+    if (method && has_record(step_records, RECORD_WROTE)) {
         method->after_unkept = self->end.number + 1;
         memset((uint8_t *)entry->tasks.data, TASK_SKIP, entry->tasks.size);
     }
 }
 
-void journal_name_missing_calls(const journal *self, replay_choice choice, name_list *names)
-{
-    uint64_t start = choice.source == SOURCE_STANDBY  ? choice.position
-                     : choice.source == SOURCE_REPEAT ? 0
-                                                      : self->oldest_checkpoint.number;
-    FOR_EACH (const called_method, method, &self->calls) {
-        if (method->after_unkept > start ||
-            (choice.source == SOURCE_PARTIAL && method->first < start)) {
-            char name[sizeof method->name + sizeof "call('')"];
-            snprintf(name, sizeof name, "call('%s')", method->name);
-            names_add(names, name);
-        }
-    }
-}
-
-static void note_set_attr(vecenv_pool *pool, const worker_link *link, const journal_entry *entry,
-                          vecenv_bytes records)
+static void add_set_attr(journal *self, const journal_entry *entry, vecenv_bytes records)
 {
     uint8_t *tasks = (uint8_t *)entry->tasks.data;
     for (record next; record_take(&records, &next);) {
         tasks[next.env] = next.part == VECENV_PART_ERROR ? TASK_SKIP : tasks[next.env];
     }
     vecenv_bytes in = entry->operands;
-    sticky_call order = {.number = entry->number, .kind = entry->kind, .name = read_name(&in)};
-    vecenv_take(&in, &order.value);
-    for (uint32_t i = 0; i < link->env_count && vecenv_take(&in, &order.value); i++) {
-        uint32_t env = link->first_env + i;
-        if (tasks[i] == TASK_RUN) {
-            orders_add(pool, env, &order, unit_of_env(link, env)->start.number);
+    sticky_call call = {.number = entry->number, .kind = entry->kind, .name = read_name(&in)};
+    vecenv_take(&in, &call.value);
+    for (uint32_t i = 0; i < self->span.env_count && vecenv_take(&in, &call.value); i++) {
+        if (tasks[i] == TASK_RUN &&
+            !sticky_add(&self->envs[i], &call, unit_of(self, i)->start.number)) {
+            break_out_of_memory(self->context);
         }
     }
 }
@@ -266,37 +249,37 @@ static void note_set_attr(vecenv_pool *pool, const worker_link *link, const jour
 static double read_outcome(vecenv_bytes step_records, journal_entry *entry, bool *has_starts)
 {
     double seconds = -1;
-    for (record note; record_take(&step_records, &note);) {
-        if (note.part == RECORD_OUTCOME) {
-            memcpy(&seconds, note.value.data, sizeof seconds);
+    for (record item; record_take(&step_records, &item);) {
+        if (item.part == RECORD_OUTCOME) {
+            memcpy(&seconds, item.value.data, sizeof seconds);
             seconds = seconds >= 0 && seconds < longest_command ? seconds : 0;
-            entry->digests = note.value;
+            entry->digests = item.value;
             bytes_take(&entry->digests, sizeof seconds);
-        } else if (note.part == RECORD_DRAWS) {
-            entry->draws = note.value;
+        } else if (item.part == RECORD_DRAWS) {
+            entry->draws = item.value;
         } else {
-            *has_starts |= note.part != RECORD_RESETS;
+            *has_starts |= item.part != RECORD_RESETS;
         }
     }
     return seconds;
 }
 
-void journal_add(vecenv_pool *pool, worker_link *link, vecenv_bytes records,
-                 vecenv_bytes step_records)
+void journal_add(journal *self, enum message_kind kind, vecenv_bytes command,
+                 const worker_reply *reply)
 {
-    journal *self = &link->journal;
+    vecenv_bytes step_records = reply->step_records;
     journal_entry entry;
-    entry_of_command(link->sent, link_command(link), link->env_count, &entry);
+    entry_of_command(kind, command, self->span.env_count, &entry);
     entry.number = self->end.number;
     bool has_starts = false;
     double seconds = read_outcome(step_records, &entry, &has_starts);
     if (seconds < 0) {
         return;
     }
-    if (link->sent == COMMAND_CALL) {
-        note_call(self, &entry, step_records);
-    } else if (link->sent == COMMAND_SET_ATTR) {
-        note_set_attr(pool, link, &entry, records);
+    if (kind == COMMAND_CALL) {
+        add_call(self, &entry, step_records);
+    } else if (kind == COMMAND_SET_ATTR) {
+        add_set_attr(self, &entry, reply->records);
     }
     if (has_starts) {
         take_starts(self, step_records, RECORD_SAVED_AT_RESET);
@@ -309,7 +292,7 @@ void journal_add(vecenv_pool *pool, worker_link *link, vecenv_bytes records,
     self->end.bytes += self->entries.size - before;
     self->end.seconds += seconds;
     if (is_needed(self)) {
-        enforce_limits(pool, self);
+        enforce_limits(self);
     } else {
         self->oldest = self->end;
     }
@@ -319,68 +302,5 @@ void journal_add(vecenv_pool *pool, worker_link *link, vecenv_bytes records,
     }
     if (has_starts) {
         take_starts(self, step_records, RECORD_SAVED_AT_END);
-    }
-}
-
-/* Pasts */
-
-static void write_unit(const journal_unit *unit, replay_choice choice, vecenv_buffer *out)
-{
-    bool is_wanted = journal_loss(unit, choice.source) == LOSS_NONE;
-    bool is_restored =
-        choice.source > SOURCE_REPEAT || (choice.source == SOURCE_REPEAT && !is_wanted);
-    write_header(out, VECENV_LIST, UNIT_FIELDS);
-    write_integer(out, (int64_t)(is_restored ? unit->start.number : choice.position));
-    write_boolean(out, is_restored && unit->starts_at_reset);
-    write_boolean(out, is_wanted);
-    write_encoded(out, is_restored ? buffer_bytes(&unit->checkpoint) : (vecenv_bytes){0});
-}
-
-/* The last mark that is not after the first command to replay, whose number goes to `first`. */
-static journal_mark find_start(const journal *self, replay_choice choice, uint64_t *first)
-{
-    journal_mark start = self->end;
-    for (const journal_unit *unit = self->units; unit < self->units + self->unit_count; unit++) {
-        if (journal_loss(unit, choice.source) == LOSS_NONE) {
-            start = older(start, choice.source > SOURCE_REPEAT ? unit->start : self->oldest);
-        }
-    }
-    *first = start.number;
-    if (choice.source == SOURCE_STANDBY && choice.position > start.number) {
-        *first = choice.position < self->end.number ? choice.position : self->end.number;
-        bool is_nearer = self->has_standby && self->standby.number <= *first &&
-                         self->standby.number > start.number;
-        start = is_nearer ? self->standby : start;
-    }
-    return start;
-}
-
-void journal_write_past(const vecenv_pool *pool, const worker_link *link, replay_choice choice,
-                        const journal_entry *last, vecenv_buffer *out)
-{
-    const journal *self = &link->journal;
-    uint64_t first;
-    journal_mark start = find_start(self, choice, &first);
-    write_header(out, VECENV_LIST, 3 + choice.has_plan);
-    if (choice.has_plan) {
-        plan_write(out, &(replay_plan){choice.source, self->end.number, self->entropy,
-                                       (uint64_t)(1e6 * (clock_now() - start.at))});
-    }
-    write_header(out, VECENV_LIST, self->unit_count);
-    for (uint32_t i = 0; i < self->unit_count; i++) {
-        write_unit(&self->units[i], choice, out);
-    }
-    write_header(out, VECENV_LIST, link->env_count);
-    for (uint32_t env = link->first_env; env < link_end(link); env++) {
-        orders_write_env(pool, link, env, choice.position, out);
-    }
-    vecenv_bytes entries = entries_from(self, start);
-    for (uint64_t number = start.number; number < first; number++) {
-        vecenv_take(&entries, &(vecenv_bytes){0});
-    }
-    write_header(out, VECENV_LIST, self->end.number - first + (last != NULL));
-    buffer_append(out, entries.data, entries.size);
-    if (last) {
-        entry_write(out, last);
     }
 }

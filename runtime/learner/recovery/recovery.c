@@ -1,77 +1,85 @@
-/* From a worker's death to the answer to what it cost. */
+#include "runtime/learner/recovery/recovery.h"
+
 #include <stdio.h>
+#include <stdlib.h>
 
-#include "runtime/learner/pool.h"
+#include "runtime/learner/recovery/events.h"
+#include "runtime/learner/recovery/recovery_private.h"
+#include "runtime/protocol/describe.h"
 
-/* clang-format off */
-static const uint8_t transitions[TRUST_COUNT][EVENT_COUNT] = {
-/*                  bystander      interrupted    failed         starved        bad restore    answered  progress */
-[TRUSTED]       = {RETRY,         RETRY,         CUT,           STARVED,       WRAPPERS_ONLY, TRUSTED,  TRUSTED},
-[STARVED]       = {RETRY,         RETRY,         CUT,           CUT,           WRAPPERS_ONLY, STARVED,  TRUSTED},
-[RETRY]         = {LAST_RETRY,    CUT,           CUT,           CUT,           WRAPPERS_ONLY, TRUSTED,  TRUSTED},
-[LAST_RETRY]    = {CUT,           CUT,           CUT,           CUT,           WRAPPERS_ONLY, TRUSTED,  TRUSTED},
-[CUT]           = {CUT,           WRAPPERS_ONLY, WRAPPERS_ONLY, WRAPPERS_ONLY, WRAPPERS_ONLY, SUSPECT,  TRUSTED},
-[SUSPECT]       = {RETRY,         SUSPECT_RETRY, WRAPPERS_ONLY, WRAPPERS_ONLY, WRAPPERS_ONLY, SUSPECT,  TRUSTED},
-[SUSPECT_RETRY] = {LAST_RETRY,    WRAPPERS_ONLY, WRAPPERS_ONLY, WRAPPERS_ONLY, WRAPPERS_ONLY, SUSPECT,  TRUSTED},
-[WRAPPERS_ONLY] = {WRAPPERS_ONLY, BLANK,         BLANK,         BLANK,         BLANK,         STRIPPED, TRUSTED},
-[STRIPPED]      = {RETRY,         BLANK,         BLANK,         BLANK,         BLANK,         STRIPPED, TRUSTED},
-[BLANK]         = {BLANK,         BLANK,         BLANK,         BLANK,         BLANK,         STRIPPED, TRUSTED},
-};
-/* clang-format on */
+/* So many steps, or a finished episode, show that an env is not in a crash loop. */
+enum { STEPS_TO_PROVE_HEALTH = 100 };
 
-trust trust_after(trust before, trust_event event)
+recovery *recovery_new(recovery_parts parts, uint64_t entropy)
 {
-    return (trust)transitions[before][event];
+    worker_span span = link_span(parts.link);
+    recovery *self = calloc(1, sizeof *self + span.env_count * sizeof(env_standing));
+    journal *log = self ? journal_new(parts.context, span, entropy) : NULL;
+    if (!log) {
+        free(self);
+        return NULL;
+    }
+    self->parts = parts;
+    self->span = span;
+    self->log = log;
+    self->choice.source = SOURCE_COMPLETE;
+    return self;
 }
 
-static bool needs_rebuilding(trust state)
+void recovery_free(recovery *self)
 {
-    return state == WRAPPERS_ONLY || state == BLANK;
+    if (self) {
+        journal_free(self->log);
+        vecenv_buffer_free(&self->start_error);
+        vecenv_buffer_free(&self->verdict.truncated);
+    }
+    free(self);
 }
 
-static bool raises(const vecenv_pool *pool)
+journal *recovery_journal(const recovery *self)
 {
-    return pool->config.on_fault == VECENV_FAULT_RAISE;
+    return self->log;
 }
 
-static void copy_text(char *out, size_t size, vecenv_bytes words)
+bool recovery_is_awaited(const recovery *self)
 {
-    snprintf(out, size, "%.*s", (int)(words.size < size ? words.size : size),
-             words.size ? (const char *)words.data : "");
+    return self->phase != PHASE_SETTLED;
 }
 
-/* The env's episode is over. Only the first reason is told. */
-static void lose_env(vecenv_pool *pool, worker_link *link, uint32_t env, replay_verdict why,
-                     vecenv_bytes detail)
+/* Only the first reason is told. */
+static void lose_env(recovery *self, uint32_t env, replay_verdict why, vecenv_bytes detail)
 {
-    recovery_verdict *outcome = &link->recovery.verdict;
-    pool->histories[env].is_lost = true;
-    if (outcome->loss.loss == LOSS_NONE) {
-        outcome->first_lost = env;
-        outcome->loss = why;
-        copy_text(outcome->detail, sizeof outcome->detail, detail);
+    recovery_verdict *verdict = &self->verdict;
+    self->envs[env].is_lost = true;
+    if (verdict->loss.loss == LOSS_NONE) {
+        verdict->first_lost = self->span.first_env + env;
+        verdict->loss = why;
+        size_t size = detail.size < sizeof verdict->detail ? detail.size : sizeof verdict->detail;
+        snprintf(verdict->detail, sizeof verdict->detail, "%.*s", (int)size,
+                 size ? (const char *)detail.data : "");
     }
 }
 
-static void lose_unit(vecenv_pool *pool, worker_link *link, uint32_t unit, replay_verdict why,
-                      vecenv_bytes detail)
+void recovery_lose_unit(recovery *self, uint32_t unit, replay_verdict why, vecenv_bytes detail)
 {
-    uint32_t end = link->journal.unit_count > 1 ? link->first_env + unit + 1 : link_end(link);
-    for (uint32_t env = link->first_env + unit; env < end; env++) {
-        lose_env(pool, link, env, why, detail);
+    uint32_t end = self->parts.context->is_native ? self->span.env_count : unit + 1;
+    for (uint32_t env = unit; env < end; env++) {
+        lose_env(self, env, why, detail);
     }
 }
 
 /* Deaths */
 
-static bool was_at_work(const worker_link *link, const notice *death)
+static bool was_at_work(const recovery *self, const notice *death)
 {
-    return (link->state == LINK_BUSY || link->state == LINK_DOOMED) && !link->stale && link->owes &&
-           link->planned && death->phase >= VECENV_PHASE_RESET && death->phase <= VECENV_PHASE_CALL;
+    link_state state = link_state_of(self->parts.link);
+    return (state == LINK_BUSY || state == LINK_KILLING) &&
+           job_state_of(self->parts.job) >= JOB_PLANNED && death->phase >= VECENV_PHASE_RESET &&
+           death->phase <= VECENV_PHASE_CALL;
 }
 
 /* What a death means for the env that was at work. EVENT_COUNT if it counts against nobody. */
-static trust_event event_of(const vecenv_pool *pool, const worker_link *link, const notice *death)
+static trust_event event_of(const recovery *self, const notice *death)
 {
     vecenv_status status = fault_status_of(death);
     bool is_from_outside = status == VECENV_E_WORKER_KILLED || status == VECENV_E_WORKER_FROZEN ||
@@ -85,459 +93,359 @@ static trust_event event_of(const vecenv_pool *pool, const worker_link *link, co
     if (death->phase == VECENV_PHASE_REPLAY) {
         return is_from_outside ? ON_BYSTANDER : ON_FAILED;
     }
-    if (!was_at_work(link, death)) {
+    if (!was_at_work(self, death)) {
         return EVENT_COUNT;
     }
-    uint32_t env = (uint32_t)death->env < link->env_count ? (uint32_t)death->env : 0;
-    bool has_retry = !raises(pool) && !unit_of_env(link, link->first_env + env)->is_forbidden;
+    uint32_t env = (uint32_t)death->env < self->span.env_count ? (uint32_t)death->env : 0;
+    bool has_retry = !raises_faults(self) && !sources_forbid_replay(self->log, env);
     return has_retry || is_from_outside ? ON_INTERRUPTED : ON_FAILED;
 }
 
-static void judge_death(vecenv_pool *pool, worker_link *link, const notice *death)
+static char *save_crash(recovery *self, text *outcome)
 {
-    trust_event event = event_of(pool, link, death);
+    const recovery_parts *parts = &self->parts;
+    if (!sources_can_rebuild(self->log)) {
+        say(outcome, " Not saved: the journal no longer reaches back to a checkpoint.");
+        return NULL;
+    }
+    enum message_kind sent = link_sent(parts->link);
+    journal_entry last;
+    bool has_last =
+        sent != COMMAND_CONFIGURE && job_state_of(parts->job) >= JOB_PLANNED &&
+        entry_of_command(sent, buffer_bytes(job_command(parts->job)), self->span.env_count, &last);
+    vecenv_buffer replay_log = {0};
+    sources_write_log(self->log, (replay_choice){sources_best_rebuild(self->log), 0, true},
+                      link_generation(parts->link), self->envs, has_last ? &last : NULL,
+                      &replay_log);
+    text facts = faults_facts(parts->faults, self->last_fault);
+    char *path = crash_saver_save(parts->crash_saver, parts->link, slots_description(parts->slots),
+                                  &replay_log, facts.data, outcome);
+    vecenv_buffer_free(&replay_log);
+    return path;
+}
+
+static void note_repeated_crash(recovery *self)
+{
+    text outcome = {0};
+    char *path = self->parts.crash_saver ? save_crash(self, &outcome) : NULL;
+    faults_add_record(self->parts.faults, self->last_fault, path, &outcome);
+}
+
+static void judge_death(recovery *self, const notice *death)
+{
+    trust_event event = event_of(self, death);
     bool is_in_replay = death->phase == VECENV_PHASE_REPLAY;
-    bool has_culprit = (uint32_t)death->env < link->env_count && event != ON_STARVED;
-    bool is_repeat = false;
-    link->recovery.is_retrying |= was_at_work(link, death);
-    for (uint32_t i = 0; event != EVENT_COUNT && i < link->env_count; i++) {
-        uint32_t env = link->first_env + i;
-        env_history *history = &pool->histories[env];
-        bool is_bystander = has_culprit && i != (uint32_t)death->env;
+    bool has_culprit = (uint32_t)death->env < self->span.env_count && event != ON_STARVED;
+    loss reason = event == ON_BAD_RESTORE ? LOSS_BAD_RESTORE
+                  : is_in_replay          ? LOSS_DIED_IN_REPLAY
+                                          : LOSS_DIED_AGAIN;
+    bool may_save = event != ON_BAD_RESTORE;
+    self->is_retrying |= was_at_work(self, death);
+    for (uint32_t env = 0; event != EVENT_COUNT && env < self->span.env_count; env++) {
+        env_standing *own = &self->envs[env];
+        bool is_bystander = has_culprit && env != (uint32_t)death->env;
         if (is_bystander && event == ON_BYSTANDER) {
             continue;
         }
-        history->trust = trust_after(history->trust, is_bystander ? ON_BYSTANDER : event);
-        history->new_steps = 0;
-        if (history->trust != CUT && !needs_rebuilding(history->trust)) {
+        own->trust = trust_after(own->trust, is_bystander ? ON_BYSTANDER : event);
+        own->new_steps = 0;
+        if (own->trust != CUT && !needs_rebuilding(own->trust)) {
             continue;
         }
-        if (!is_repeat && event != ON_BAD_RESTORE) {
-            is_repeat = true;
-            fault_note_repeat(pool, link);
+        if (may_save) {
+            may_save = false;
+            note_repeated_crash(self);
         }
-        loss reason = event == ON_BAD_RESTORE ? LOSS_BAD_RESTORE
-                      : is_in_replay          ? LOSS_DIED_IN_REPLAY
-                                              : LOSS_DIED_AGAIN;
-        lose_env(pool, link, env, (replay_verdict){.loss = reason}, (vecenv_bytes){0});
+        lose_env(self, env, (replay_verdict){.loss = reason}, (vecenv_bytes){0});
         /* Otherwise it is still replayed, so that its next episode starts from its latest state. */
-        if (is_in_replay || event == ON_STARVED || history->trust != CUT) {
-            unit_of_env(link, env)->refusal = reason;
+        if (is_in_replay || event == ON_STARVED || own->trust != CUT) {
+            sources_refuse(self->log, env, reason);
         }
-        if (history->trust == BLANK) {
-            vecenv_buffer_free(&unit_of_env(link, env)->checkpoint);
+        if (own->trust == BLANK) {
+            sources_drop_checkpoint(self->log, env);
         }
     }
 }
 
-/* A thread's deed may be put down to the wrong env, so a second time all are refused. */
-static void refuse_unsafe(vecenv_pool *pool, worker_link *link, const notice *death,
-                          vecenv_bytes deed)
+/* The guard stopped a replay. What a thread does may be put down to the wrong env, so the second
+ * time all of them are refused. */
+static void refuse_unsafe(recovery *self, const notice *death, vecenv_bytes effect)
 {
-    journal *log = &link->journal;
-    bool is_only_one = (uint32_t)death->env < log->unit_count && !log->units[death->env].refusal &&
-                       link->recovery.verdict.loss.loss != LOSS_UNSAFE;
-    for (uint32_t i = 0; i < log->unit_count; i++) {
-        is_only_one &= log->units[i].refusal != LOSS_UNSAFE;
+    uint32_t units = units_in(self->parts.context, self->span);
+    uint32_t culprit = (uint32_t)death->env;
+    bool is_only_one = culprit < units && !sources_refusal(self->log, culprit) &&
+                       self->verdict.loss.loss != LOSS_UNSAFE;
+    for (uint32_t i = 0; i < units; i++) {
+        is_only_one &= sources_refusal(self->log, i) != LOSS_UNSAFE;
     }
-    for (uint32_t i = 0; i < log->unit_count; i++) {
-        if (!is_only_one || i == (uint32_t)death->env) {
-            log->units[i].refusal = LOSS_UNSAFE;
-            lose_unit(pool, link, i, (replay_verdict){.loss = LOSS_UNSAFE}, deed);
+    for (uint32_t i = 0; i < units; i++) {
+        if (!is_only_one || i == culprit) {
+            sources_refuse(self->log, i, LOSS_UNSAFE);
+            recovery_lose_unit(self, i, (replay_verdict){.loss = LOSS_UNSAFE}, effect);
         }
     }
 }
 
-/* Rules out what this death shows to be no good, and says why if that includes the standby. */
-static void rule_out_sources(const vecenv_pool *pool, worker_link *link, const notice *death)
-{
-    journal *log = &link->journal;
-    recovery_verdict *outcome = &link->recovery.verdict;
-    bool is_starved = fault_status_of(death) == VECENV_E_WORKER_OOM;
-    if (is_starved || death->cause == CAUSE_SERVER_LOST) {
-        snprintf(outcome->no_standby, sizeof outcome->no_standby, "%s",
-                 is_starved ? "one would have held the same memory" : "its server was lost");
-    }
-    /* Every command would leak again, and the same random numbers would make the same names. */
-    if (death->cause == CAUSE_RECYCLED || death->cause == CAUSE_BAD_START ||
-        (is_starved && log->has_grown)) {
-        log->is_whole = false;
-    }
-    for (journal_unit *unit = log->units; unit < log->units + log->unit_count; unit++) {
-        unit->is_complete &= death->cause != CAUSE_BAD_START || pool->is_native;
-        bool is_at_rest = death->cause == CAUSE_RECYCLED && unit->start.number == log->end.number;
-        if (unit->is_forbidden && !is_at_rest) {
-            unit->refusal = LOSS_FORBIDDEN;
-        }
-    }
-}
-
-static bool fails_request(const vecenv_pool *pool, const notice *death)
+static bool fails_request(const recovery *self, const notice *death)
 {
     /* Workers that die together are reported one by one. The reset that answers the first must
      * not fail for the rest, but only for a death that it brought about itself. */
+    vecenv_op op = self->parts.context->op;
     bool is_more_of_the_same =
-        pool->recovering && death->phase != VECENV_PHASE_RESET &&
-        (pool->op == VECENV_OP_NONE || pool->op == VECENV_OP_RESET || pool->op == VECENV_OP_SEND);
-    return raises(pool) && !is_more_of_the_same;
+        faults_await_reset(self->parts.faults) && death->phase != VECENV_PHASE_RESET &&
+        (op == VECENV_OP_NONE || op == VECENV_OP_RESET || op == VECENV_OP_SEND);
+    return raises_faults(self) && !is_more_of_the_same;
 }
 
-static bool record_fault(vecenv_pool *pool, worker_link *link, const notice *death,
-                         vecenv_bytes stack)
+static bool add_fault(recovery *self, const notice *death, vecenv_bytes stack)
 {
-    recovery *self = &link->recovery;
-    link->fault = fault_record(pool, link, death, stack);
-    if (!link->fault) {
-        pool_out_of_memory(pool);
+    const recovery_parts *parts = &self->parts;
+    self->last_fault = faults_add(parts->faults, parts->link, parts->job, death, stack,
+                                  buffer_bytes(&self->start_error));
+    if (!self->last_fault) {
+        break_out_of_memory(parts->context);
         return false;
     }
-    self->first_fault = self->first_fault ? self->first_fault : link->fault;
-    self->is_recycling = link->fault_raised = false;
-    for (uint32_t env = link->first_env; env < link_end(link) && !fails_request(pool, death);
-         env++) {
-        pool->histories[env].untold_fault = link->fault;
+    self->first_fault = self->first_fault ? self->first_fault : self->last_fault;
+    for (uint32_t env = 0; env < self->span.env_count && !fails_request(self, death); env++) {
+        self->envs[env].untold_fault = self->last_fault;
     }
     return true;
 }
 
 /* Outcomes */
 
-static void count_losses(vecenv_pool *pool, worker_link *link)
+static void count_losses(recovery *self)
 {
-    recovery_verdict *outcome = &link->recovery.verdict;
-    outcome->lost_count = 0;
-    for (uint32_t env = link->first_env; env < link_end(link); env++) {
-        const env_history *history = &pool->histories[env];
-        if (history->is_lost) {
-            lose_env(pool, link, env, (replay_verdict){.loss = LOSS_EARLIER}, (vecenv_bytes){0});
-            outcome->lost_count++;
-            outcome->is_inexact = true;
+    recovery_verdict *verdict = &self->verdict;
+    verdict->lost_count = 0;
+    for (uint32_t env = 0; env < self->span.env_count; env++) {
+        const env_standing *own = &self->envs[env];
+        if (own->is_lost) {
+            lose_env(self, env, (replay_verdict){.loss = LOSS_EARLIER}, (vecenv_bytes){0});
+            verdict->lost_count++;
+            verdict->is_inexact = true;
         }
-        if (needs_rebuilding(history->trust) && history->trust > outcome->least_trust) {
-            outcome->least_trust = history->trust;
+        if (needs_rebuilding(own->trust) && own->trust > verdict->least_trust) {
+            verdict->least_trust = own->trust;
         }
     }
 }
 
-static void list_truncated(const vecenv_pool *pool, worker_link *link)
+static void end_lost_episodes(recovery *self)
 {
-    vecenv_buffer *truncated = &link->recovery.verdict.truncated;
-    bool is_resetting = link->op == VECENV_OP_RESET && link->owes;
+    const recovery_parts *parts = &self->parts;
+    vecenv_buffer *truncated = &self->verdict.truncated;
+    bool is_resetting =
+        job_op(parts->job) == VECENV_OP_RESET && job_state_of(parts->job) != JOB_NONE;
     buffer_clear(truncated);
-    for (uint32_t env = link->first_env; env < link_end(link); env++) {
-        if (pool->histories[env].is_lost && pool->states[env] == ENV_LOST &&
-            !(is_resetting && pool->selected[env])) {
-            buffer_append(truncated, &env, sizeof env);
-        }
-    }
-}
-
-/* It is now known which envs are back. `death` is NULL if its fault has been dealt with. */
-static void decide(vecenv_pool *pool, worker_link *link, const notice *death)
-{
-    recovery *self = &link->recovery;
-    self->is_awaited = false;
-    count_losses(pool, link);
-    if (self->is_recycling && !self->verdict.is_inexact) {
-        self->is_recycling = false;
-        event_recycled(pool, link);
-    } else if (self->is_recycling) {
-        death =
-            record_fault(pool, link, &self->recycled, (vecenv_bytes){0}) ? &self->recycled : NULL;
-    }
-    bool refuses_loss =
-        pool->config.on_fault != VECENV_FAULT_RESTART && self->verdict.is_inexact && !pool->broken;
-    for (uint32_t env = link->first_env; refuses_loss && env < link_end(link); env++) {
-        env_history *history = &pool->histories[env];
-        history->is_lost |= self->verdict.lost_count == 0;
-        history->untold_fault = raises(pool) ? history->untold_fault : 0;
-    }
-    episodes_resume(pool, link);
-    list_truncated(pool, link);
-    bool is_calling = pool->op == VECENV_OP_CALL && link->owes;
-    if ((refuses_loss && !raises(pool)) || (death && fails_request(pool, death)) ||
-        (is_calling && recovery_blocks_call(pool, link, pool->selected))) {
-        link->fault_raised = true;
-        pool->failed_by = pool->failed_by ? pool->failed_by : link->fault;
-        dispatch_release(pool, link);
-    }
-    recovery_conclude(pool, link);
-}
-
-void recovery_begin(vecenv_pool *pool, worker_link *link, const notice *death, vecenv_bytes stack)
-{
-    recovery *self = &link->recovery;
-    bool is_final = pool->op == VECENV_OP_START || death->gave_up;
-    bool is_attempt = is_failed_attempt(death->cause) && !is_final && link->state != LINK_BUSY &&
-                      link->state != LINK_IDLE;
-    if (!self->first_fault && !self->is_recycling && !is_attempt) {
-        self->verdict = (recovery_verdict){.truncated = self->verdict.truncated};
-    }
-    if (is_attempt) {
-        if (death->cause == CAUSE_UNSAFE_REPLAY) {
-            refuse_unsafe(pool, link, death, stack);
-        }
-    } else if (death->cause == CAUSE_RECYCLED && !is_final) {
-        self->is_recycling = true;
-        self->recycled = *death;
-        self->recycled.phase = link->sent == COMMAND_STEP ? VECENV_PHASE_STEP : VECENV_PHASE_RESET;
-    } else if (record_fault(pool, link, death, stack) && pool->config.replay &&
-               pool->op != VECENV_OP_START) {
-        judge_death(pool, link, death);
-    }
-    link_set_state(pool, link, death->gave_up ? LINK_GONE : LINK_DOWN);
-    buffer_clear(&link->start_error);
-    link->pid = 0;
-    link->stale = false;
-    if (is_attempt) {
-        return;
-    }
-    rule_out_sources(pool, link, death);
-    link->disturbed = self->is_awaited = true;
-    if (is_final && !pool->broken) {
-        faults_give_up(pool, VECENV_E_RESTART_LIMIT);
-        pool_break(pool, fault_raise(pool, link->fault));
-    }
-    if (is_final || (raises(pool) && !self->is_recycling)) {
-        for (uint32_t i = 0; i < link->journal.unit_count; i++) {
-            lose_unit(pool, link, i, (replay_verdict){.loss = LOSS_UNWANTED}, (vecenv_bytes){0});
-        }
-        decide(pool, link, is_final ? NULL : death);
-    }
-}
-
-/* Replacements */
-
-replay_source recovery_source_without_standby(const journal *log)
-{
-    bool all_complete = true;
-    bool any_wanted = false;
-    for (const journal_unit *unit = log->units; unit < log->units + log->unit_count; unit++) {
-        all_complete &= unit->is_complete;
-        any_wanted |= !unit->refusal;
-    }
-    return log->is_whole && any_wanted ? SOURCE_REPEAT
-           : all_complete              ? SOURCE_COMPLETE
-                                       : SOURCE_PARTIAL;
-}
-
-static bool can_use_standby(const vecenv_pool *pool, worker_link *link, uint64_t position)
-{
-    const char *problem = journal_reaches(&link->journal, position)
-                              ? NULL
-                              : "the journal no longer reached back to it";
-    for (uint32_t env = link->first_env; env < link_end(link); env++) {
-        problem = needs_rebuilding(pool->histories[env].trust) ? "its state kept leading to a death"
-                                                               : problem;
-    }
-    recovery_verdict *outcome = &link->recovery.verdict;
-    if (problem && !*link->journal.obstacle) {
-        snprintf(outcome->no_standby, sizeof outcome->no_standby, "%s", problem);
-    }
-    return !problem;
-}
-
-/* A server takes a past in one message. The commands go first, since the checkpoints alone still
- * bring back the wrappers' state. */
-static void fit_past(const vecenv_pool *pool, worker_link *link)
-{
-    journal *log = &link->journal;
-    replay_choice *choice = &link->recovery.choice;
-    for (int round = 0; round < 2 && !remote_can_send_past(pool, link); round++) {
-        for (journal_unit *unit = log->units; unit < log->units + log->unit_count; unit++) {
-            unit->refusal = LOSS_UNSENDABLE;
-            if (round > 0) {
-                vecenv_buffer_free(&unit->checkpoint);
-                link->recovery.verdict.least_trust = BLANK;
+    for (uint32_t env = self->span.first_env; env < self->span.end_env; env++) {
+        if (self->envs[env - self->span.first_env].is_lost) {
+            episodes_lose(parts->episodes, parts->job, env);
+            if (episodes_is_cut(parts->episodes, env) && !(is_resetting && parts->selected[env])) {
+                buffer_append(truncated, &env, sizeof env);
             }
         }
-        choice->source = choice->source == SOURCE_STANDBY ? SOURCE_STANDBY : SOURCE_PARTIAL;
     }
+    episodes_resume(parts->episodes, parts->job);
 }
 
-/* False if the replacement is not of the origin that its envs need. */
-static bool choose_source(vecenv_pool *pool, worker_link *link, const origin *from)
+static bool blocks_call(const recovery *self, const uint8_t *mask)
 {
-    journal *log = &link->journal;
-    replay_choice *choice = &link->recovery.choice;
-    if (from && from->kind == ORIGIN_STANDBY) {
-        *choice = (replay_choice){SOURCE_STANDBY, from->position, true};
-        return can_use_standby(pool, link, from->position);
-    }
-    /* Nothing would be gained by the time that a replay takes. */
-    for (uint32_t i = 0; raises(pool) && !link->recovery.is_recycling && i < log->unit_count; i++) {
-        log->units[i].refusal = LOSS_UNWANTED;
-    }
-    log->has_standby = false;
-    *choice = (replay_choice){recovery_source_without_standby(log), 0, from != NULL};
-    /* Factories that draw what they drew before would have the envs repeat their old episodes. */
-    if (choice->source == SOURCE_PARTIAL && from && !pool->is_native) {
-        log->entropy = link->generation;
-        log->is_whole = false;
-        for (uint32_t i = 0; i < log->unit_count; i++) {
-            log->units[i].is_complete = false;
-        }
-    }
-    return !from || from->kind == ORIGIN_UNBUILT || log->entropy == 0;
-}
-
-void recovery_take_greeting(vecenv_pool *pool, worker_link *link, vecenv_bytes step_records)
-{
-    origin from;
-    bool has_origin = false;
-    for (record note; record_take(&step_records, &note);) {
-        if (note.part == RECORD_ORIGIN) {
-            memcpy(&from, note.value.data, sizeof from);
-            has_origin = true;
-        }
-    }
-    if (!choose_source(pool, link, has_origin ? &from : NULL)) {
-        link_kill(pool, link, CAUSE_UNFIT, 0);
-        return;
-    }
-    if (pool->is_remote) {
-        fit_past(pool, link);
-    }
-    link_configure(pool, link, (vecenv_bytes){0});
-}
-
-static void add_name(name_list *names, vecenv_bytes name)
-{
-    char copy[NAME_LIST_SIZE / 2];
-    copy_text(copy, sizeof copy, name);
-    names_add(names, copy);
-}
-
-/* Something long ago may have come out differently, such as a download or a date. */
-static bool may_checkpoints_do_better(const worker_link *link, vecenv_bytes step_records)
-{
-    for (record note;
-         link->recovery.choice.source == SOURCE_REPEAT && record_take(&step_records, &note);) {
-        replay_verdict found = {0};
-        if (note.part == RECORD_VERDICT) {
-            memcpy(&found, note.value.data, sizeof found);
-        }
-        if (found.loss && found.loss <= LOSS_RAISED && link->journal.units[note.env].start.number) {
+    bool may_block = self->has_marked_env && self->raised_fault != self->last_fault &&
+                     !recovery_is_awaited(self);
+    for (uint32_t env = 0; may_block && env < self->span.env_count; env++) {
+        const env_standing *own = &self->envs[env];
+        if ((!mask || mask[self->span.first_env + env]) && own->is_lost && own->untold_fault) {
             return true;
         }
     }
     return false;
 }
 
-static void take_findings(vecenv_pool *pool, worker_link *link, vecenv_bytes step_records)
+static void raise_fault(recovery *self)
 {
-    recovery_verdict *outcome = &link->recovery.verdict;
-    outcome->steps_compared = 0;
-    for (record note; record_take(&step_records, &note);) {
-        replay_verdict found;
-        if (note.part == RECORD_MISSING) {
-            add_name(&outcome->missing, note.value);
-        } else if (note.part == RECORD_VERDICT) {
-            memcpy(&found, bytes_take(&note.value, sizeof found), sizeof found);
-            outcome->steps_compared += found.steps;
-            if (found.loss > LOSS_UNGUARDED) {
-                found.loss = LOSS_OBSERVATION;
-            }
-            if (found.loss != LOSS_NONE) {
-                lose_unit(pool, link, note.env, found, note.value);
-            }
-        }
+    self->raised_fault = self->last_fault;
+    faults_fail_request(self->parts.faults, self->last_fault);
+}
+
+void recovery_check_call(recovery *self, const uint8_t *mask)
+{
+    if (blocks_call(self, mask)) {
+        raise_fault(self);
     }
 }
 
-static void take_source(vecenv_pool *pool, worker_link *link)
+/* Gives the pending faults their outcome, unless a retry may yet change it. */
+static void conclude(recovery *self)
 {
-    journal *log = &link->journal;
-    recovery_verdict *outcome = &link->recovery.verdict;
-    replay_choice choice = link->recovery.choice;
-    outcome->source = choice.source > outcome->source ? choice.source : outcome->source;
-    journal_name_missing_calls(log, choice, &outcome->missing);
-    outcome->is_inexact |= choice.source == SOURCE_PARTIAL || outcome->missing.size > 0;
-    if (choice.source != SOURCE_STANDBY && !*outcome->no_standby) {
-        snprintf(outcome->no_standby, sizeof outcome->no_standby, "%s",
-                 *log->obstacle ? log->obstacle : "it was gone too");
-    }
-    for (uint32_t i = 0; i < log->unit_count; i++) {
-        loss reason = journal_loss(&log->units[i], choice.source);
-        if (reason != LOSS_NONE) {
-            lose_unit(pool, link, i, (replay_verdict){.loss = reason}, (vecenv_bytes){0});
-        }
-        log->units[i].refusal = LOSS_NONE;
-    }
-    log->is_whole &= choice.source <= SOURCE_REPEAT;
-    /* The journal holds no fresh start, so it is of no use until the next standby or checkpoint. */
-    for (uint32_t env = link->first_env; env < link_end(link); env++) {
-        if (pool->histories[env].is_lost) {
-            journal_unit *unit = unit_of_env(link, env);
-            unit->loss = unit->loss == LOSS_UNWANTED ? LOSS_UNWANTED : LOSS_EARLIER;
-            log->is_whole = log->has_standby = false;
-        }
-    }
-    journal_trim(log);
-}
-
-bool recovery_take_verdicts(vecenv_pool *pool, worker_link *link, vecenv_bytes step_records)
-{
-    recovery *self = &link->recovery;
-    vecenv_bytes in = step_records;
-    for (record note; record_take(&in, &note);) {
-        if (note.part == RECORD_KEPT) {
-            add_name(&self->verdict.kept, note.value);
-        }
-    }
-    if (self->choice.has_plan && may_checkpoints_do_better(link, step_records)) {
-        link->journal.is_whole = false;
-        link_kill(pool, link, CAUSE_UNFIT, 0);
-        return false;
-    }
-    take_findings(pool, link, step_records);
-    take_source(pool, link);
-    if (self->is_awaited) {
-        decide(pool, link, NULL);
-    } else if (self->verdict.kept.size > 0) {
-        event_files_kept(pool, link);
-    }
-    return true;
-}
-
-void recovery_conclude(vecenv_pool *pool, worker_link *link)
-{
-    recovery *self = &link->recovery;
-    if (!self->first_fault || self->is_awaited ||
-        (self->is_retrying && self->verdict.lost_count < link->env_count)) {
+    if (!self->first_fault || recovery_is_awaited(self) ||
+        (self->is_retrying && self->verdict.lost_count < self->span.env_count)) {
         return;
     }
-    for (uint64_t id = self->first_fault; id <= link->fault; id++) {
-        fault_settle(pool, link, id);
+    for (uint64_t id = self->first_fault; id <= self->last_fault; id++) {
+        faults_settle(self->parts.faults, id, self->span.worker, &self->verdict);
     }
     self->first_fault = 0;
 }
 
-void recovery_advance(vecenv_pool *pool)
+void recovery_end_job(recovery *self)
 {
-    if (pool->broken || !pool->header || pool->op == VECENV_OP_START) {
-        return;
-    }
-    for (uint32_t i = 0; i < pool->config.num_workers; i++) {
-        worker_link *link = &pool->links[i];
-        while ((link->state == LINK_GREETING || link->state == LINK_CONFIGURING) &&
-               link_pump(pool, link) != LINK_QUIET) {
-        }
-    }
-    link_wake_workers(pool);
+    job_set_state(self->parts.job, JOB_NONE);
+    self->is_retrying = false;
+    conclude(self);
 }
 
-uint64_t recovery_blocks_call(vecenv_pool *pool, worker_link *link, const uint8_t *mask)
+/* `death` is that of a fault which may yet have to fail the request, or NULL. */
+static void decide(recovery *self, const notice *death)
 {
-    if (!link->disturbed || link->fault_raised || link->recovery.is_awaited) {
-        return 0;
+    const recovery_parts *parts = &self->parts;
+    const pool_context *context = parts->context;
+    bool was_recycled = self->phase == PHASE_RECYCLING;
+    self->phase = PHASE_SETTLED;
+    count_losses(self);
+    if (was_recycled && !self->verdict.is_inexact) {
+        event_recycled(context, parts->link, &self->recycled, &self->verdict);
+    } else if (was_recycled) {
+        death = add_fault(self, &self->recycled, (vecenv_bytes){0}) ? &self->recycled : NULL;
     }
-    for (uint32_t env = link->first_env; env < link_end(link); env++) {
-        const env_history *history = &pool->histories[env];
-        if ((!mask || mask[env]) && history->is_lost && history->untold_fault) {
-            link->fault_raised = true;
-            return link->fault;
+    bool refuses_loss = context->config.on_fault != VECENV_FAULT_RESTART &&
+                        self->verdict.is_inexact && !context->broken;
+    for (uint32_t env = 0; refuses_loss && env < self->span.env_count; env++) {
+        self->envs[env].is_lost |= self->verdict.lost_count == 0;
+        self->envs[env].untold_fault = raises_faults(self) ? self->envs[env].untold_fault : 0;
+    }
+    end_lost_episodes(self);
+    bool is_calling = context->op == VECENV_OP_CALL && job_state_of(parts->job) != JOB_NONE;
+    if ((refuses_loss && !raises_faults(self)) || (death && fails_request(self, death)) ||
+        (is_calling && blocks_call(self, parts->selected))) {
+        raise_fault(self);
+        recovery_end_job(self);
+    }
+    conclude(self);
+}
+
+void recovery_decide(recovery *self)
+{
+    decide(self, NULL);
+}
+
+static void rule_out_sources(recovery *self, const notice *death)
+{
+    bool is_starved = fault_status_of(death) == VECENV_E_WORKER_OOM;
+    if (is_starved || death->cause == CAUSE_SERVER_LOST) {
+        snprintf(self->verdict.no_standby, sizeof self->verdict.no_standby, "%s",
+                 is_starved ? "one would have held the same memory" : "its server was lost");
+    }
+    sources_rule_out(self->log, death);
+}
+
+/* The death is a fault, or a recycling. `is_final`: no replacement will come. */
+static void take_death(recovery *self, const notice *death, vecenv_bytes stack, bool is_final)
+{
+    const pool_context *context = self->parts.context;
+    if (!self->first_fault && self->phase != PHASE_RECYCLING) {
+        self->verdict = (recovery_verdict){.truncated = self->verdict.truncated};
+    }
+    self->has_marked_env = true;
+    self->phase = death->cause == CAUSE_RECYCLED && !is_final ? PHASE_RECYCLING : PHASE_REPLACING;
+    if (self->phase == PHASE_RECYCLING) {
+        self->recycled = *death;
+        self->recycled.phase =
+            link_sent(self->parts.link) == COMMAND_STEP ? VECENV_PHASE_STEP : VECENV_PHASE_RESET;
+    } else if (add_fault(self, death, stack) && context->config.replay &&
+               context->op != VECENV_OP_START) {
+        judge_death(self, death);
+    }
+    rule_out_sources(self, death);
+}
+
+void recovery_begin(recovery *self, const notice *death, vecenv_bytes stack)
+{
+    pool_context *context = self->parts.context;
+    link_state state = link_state_of(self->parts.link);
+    bool is_final = context->op == VECENV_OP_START || death->gave_up;
+    bool is_attempt = is_failed_attempt(death->cause) && !is_final && state != LINK_IDLE &&
+                      state != LINK_BUSY && state != LINK_DISCARDED;
+    if (!is_attempt) {
+        take_death(self, death, stack, is_final);
+    } else if (death->cause == CAUSE_UNSAFE_REPLAY) {
+        refuse_unsafe(self, death, stack);
+    }
+    link_mark_dead(self->parts.link, death);
+    buffer_clear(&self->start_error);
+    if (is_final && !context->broken) {
+        break_pool(context, faults_raise(self->parts.faults, self->last_fault));
+    }
+    if (is_final || (raises_faults(self) && !is_attempt && self->phase != PHASE_RECYCLING)) {
+        for (uint32_t env = 0; env < self->span.env_count; env++) {
+            lose_env(self, env, (replay_verdict){.loss = LOSS_UNWANTED}, (vecenv_bytes){0});
+        }
+        decide(self, is_final ? NULL : death);
+    }
+}
+
+/* Healthy again */
+
+void recovery_note_spawn(recovery *self, const notice *spawned)
+{
+    if (self->phase != PHASE_RECYCLING) {
+        self->steps_to_health = spawned->generation > 0 ? STEPS_TO_PROVE_HEALTH : 0;
+    }
+}
+
+static void count_towards_health(recovery *self)
+{
+    const recovery_parts *parts = &self->parts;
+    bool any_stepped = false;
+    bool any_finished = false;
+    for (uint32_t env = self->span.first_env; env < self->span.end_env; env++) {
+        if (job_tasks(parts->job)[env - self->span.first_env] == TASK_RUN ||
+            episodes_has_stepped(parts->episodes, env)) {
+            any_stepped = true;
+            any_finished |= episodes_has_finished(parts->episodes, parts->job, env);
         }
     }
-    return 0;
+    self->steps_to_health = any_finished ? 0 : self->steps_to_health - any_stepped;
+    if (self->steps_to_health == 0) {
+        link_tell_supervisor(parts->link, (notice){.kind = NOTICE_HEALTHY});
+    }
+}
+
+/* The env has a row in the result of a reset or a step. */
+static void note_row(recovery *self, uint32_t env)
+{
+    const recovery_parts *parts = &self->parts;
+    env_standing *own = &self->envs[env - self->span.first_env];
+    if (job_tasks(parts->job)[env - self->span.first_env] != TASK_SKIP ||
+        episodes_has_stepped(parts->episodes, env)) {
+        bool has_progressed = job_op(parts->job) == VECENV_OP_STEP &&
+                              !episodes_is_cut(parts->episodes, env) &&
+                              (episodes_has_finished(parts->episodes, parts->job, env) ||
+                               ++own->new_steps >= STEPS_TO_PROVE_HEALTH);
+        own->trust = trust_after(own->trust, has_progressed ? ON_PROGRESS : ON_ANSWERED);
+    }
+    result_add_fault(parts->result, env, own->untold_fault);
+    own->untold_fault = 0;
+    own->is_lost = false;
+}
+
+void recovery_note_answer(recovery *self)
+{
+    vecenv_op op = job_op(self->parts.job);
+    if (self->steps_to_health > 0 && op == VECENV_OP_STEP) {
+        count_towards_health(self);
+    }
+    bool any_marked = false;
+    for (uint32_t env = self->span.first_env; self->has_marked_env && env < self->span.end_env;
+         env++) {
+        env_standing *own = &self->envs[env - self->span.first_env];
+        if (moves_envs(op) && self->parts.selected[env]) {
+            note_row(self, env);
+        } else if (!moves_envs(op) && !own->is_lost) {
+            own->trust = trust_after(own->trust, ON_ANSWERED);
+        }
+        any_marked |= own->is_lost || own->untold_fault || own->trust != TRUSTED;
+    }
+    self->has_marked_env = any_marked;
 }

@@ -1,73 +1,53 @@
-/* The learner's state for bringing a worker's envs back. recovery.c has the state machine, and
- * verdict.c the words for its outcome. */
+/* One worker's way back from a death:
+ *
+ *   recovery_begin             the death becomes a fault, and each env's trust moves (trust.c)
+ *   replacement_take_reply     its greeting: choose a source, and send the log (replacement.c)
+ *   replacement_take_reply     its verdicts on the replay
+ *   recovery_end_job           the interrupted job is done, and the fault gets its outcome */
 #ifndef RUNTIME_LEARNER_RECOVERY_RECOVERY_H
 #define RUNTIME_LEARNER_RECOVERY_RECOVERY_H
 
+#include "runtime/learner/batch/episodes.h"
+#include "runtime/learner/recovery/crash_record.h"
+#include "runtime/learner/recovery/faults.h"
 #include "runtime/learner/recovery/journal.h"
-#include "runtime/os/text.h"
 
-/* How far an env is trusted. Each death that it may have caused gives up more, so that an env whose
- * past is what kills it still gets a fresh start within the restart budget. */
-typedef enum trust {
-    TRUSTED,
-    STARVED, /* its worker ran out of memory */
-    RETRY,   /* the interrupted command is being tried again */
-    LAST_RETRY,
-    CUT,     /* its episode is given up */
-    SUSPECT, /* it was cut, and has made no progress since */
-    SUSPECT_RETRY,
-    WRAPPERS_ONLY, /* it is built again, and only its wrappers keep their state */
-    STRIPPED,      /* that was done, and it has made no progress since */
-    BLANK,         /* it is built again, with no checkpoint */
-    TRUST_COUNT,
-} trust;
+/* The parts of the pool that a recovery works on. */
+typedef struct recovery_parts {
+    pool_context *context;
+    const slot_set *slots;
+    const uint8_t *selected;
+    episode_table *episodes;
+    result_builder *result;
+    fault_log *faults;
+    crash_saver *crash_saver; /* NULL without crash_dir */
+    worker_link *link;
+    job *job;
+} recovery_parts;
 
-typedef enum trust_event {
-    ON_BYSTANDER,   /* a command or a replay was cut short, by another env or from outside */
-    ON_INTERRUPTED, /* the worker died in this env's part of a command */
-    ON_FAILED,      /* in its replay, or in a command that is not tried again */
-    ON_STARVED,
-    ON_BAD_RESTORE,
-    ON_ANSWERED, /* a command went through */
-    ON_PROGRESS, /* it has finished an episode, or a run of steps */
-    EVENT_COUNT,
-} trust_event;
+typedef struct recovery recovery;
 
-trust trust_after(trust before, trust_event event);
+/* `entropy` is the pool's. NULL without memory. */
+recovery *recovery_new(recovery_parts parts, uint64_t entropy);
+void recovery_free(recovery *self);
+journal *recovery_journal(const recovery *self);
 
-/* What one or more deaths in a row have cost. */
-typedef struct recovery_verdict {
-    replay_source source;
-    bool is_inexact;
-    uint64_t steps_compared;
-    uint32_t lost_count;
-    vecenv_buffer truncated; /* env ids */
-    trust least_trust;
-    name_list missing;
-    name_list kept;
-    char no_standby[240]; /* why there was none, or "" */
+/* Both take the supervisor's notice. */
+void recovery_begin(recovery *self, const notice *death, vecenv_bytes stack);
+void recovery_note_spawn(recovery *self, const notice *spawned);
 
-    /* Of the first env that was lost */
-    uint32_t first_lost;
-    replay_verdict loss;
-    char detail[256];
-} recovery_verdict;
+/* Whether a replacement has yet to say which envs it brought back. */
+bool recovery_is_awaited(const recovery *self);
 
-typedef struct recovery {
-    bool is_awaited;      /* the replacement has yet to say which envs it brought back */
-    bool is_retrying;     /* the request under way was interrupted */
-    uint64_t first_fault; /* the first that is still pending, or 0 */
-    bool is_recycling;
-    notice recycled;
-    replay_choice choice;
-    recovery_verdict verdict;
-} recovery;
+/* The job has been answered. Comes before episodes_advance, and puts any fault in the envs' rows.
+ */
+void recovery_note_answer(recovery *self);
 
-/* verdict.c: sentences for a fault's message */
+/* The request needs nothing more of this worker. */
+void recovery_end_job(recovery *self);
 
-void say_outcome(text *out, const vecenv_pool *pool, const recovery_verdict *self,
-                 const vecenv_fault *fault);
-void say_kept_files(text *out, const recovery_verdict *self);
-const char *source_name(replay_source source);
+/* A fresh env's answer to a call would be wrong. So the first call after an env of the mask was
+ * lost is made to fail with that fault. */
+void recovery_check_call(recovery *self, const uint8_t *mask);
 
 #endif

@@ -1,5 +1,6 @@
-/* Words for what a recovery came to, and for how the next could be exact. */
-#include "runtime/learner/pool.h"
+#include "runtime/learner/recovery/verdict.h"
+
+#include "runtime/protocol/describe.h"
 
 enum { MAX_NAMED = 4 };
 
@@ -28,7 +29,7 @@ void say_kept_files(text *out, const recovery_verdict *self)
     }
 }
 
-static void say_loss(text *out, const vecenv_pool *pool, const recovery_verdict *self)
+static void say_loss(text *out, const pool_context *context, const recovery_verdict *self)
 {
     if (self->loss.loss == LOSS_UNWANTED || self->loss.loss == LOSS_NONE) {
         return;
@@ -44,12 +45,12 @@ static void say_loss(text *out, const vecenv_pool *pool, const recovery_verdict 
         break;
     case LOSS_BYTES:
         say(out, "had outgrown its worker's share of replay_bytes (");
-        say_bytes(out, (double)journal_byte_limit(pool));
+        say_bytes(out, (double)context->config.replay_bytes / context->config.num_workers);
         say(out, ")");
         break;
     case LOSS_SECONDS:
         say(out, "would have taken more than replay_seconds (%g s) to replay",
-            pool->config.replay_seconds);
+            context->config.replay_seconds);
         break;
     case LOSS_DIED_AGAIN:
         say(out, "was given up, since its worker died again");
@@ -74,13 +75,14 @@ static void say_loss(text *out, const vecenv_pool *pool, const recovery_verdict 
     }
 }
 
-static const char *remedy(const vecenv_pool *pool, const recovery_verdict *self)
+static const char *remedy(const pool_context *context, const recovery_verdict *self)
 {
     switch (self->loss.loss) {
     case LOSS_UNSAFE:
     case LOSS_UNGUARDED:
-        return pool->is_native ? "If it may do that again, call host->allow_replay."
-                               : "If it may do that again, set `vecenv_replay = True` on the env.";
+        return context->is_native
+                   ? "If it may do that again, call host->allow_replay."
+                   : "If it may do that again, set `vecenv_replay = True` on the env.";
     case LOSS_OBSERVATION:
     case LOSS_OUTCOME:
     case LOSS_RAISED:
@@ -103,13 +105,13 @@ static const char *remedy(const vecenv_pool *pool, const recovery_verdict *self)
     if (self->source < SOURCE_PARTIAL) {
         return "To be exact, remove what rules out a standby.";
     }
-    return pool->is_native
+    return context->is_native
                ? "To be exact, give the plug-in save and restore."
                : "To be exact, remove what rules out a standby; or keep all state in attributes or "
                  "`vecenv_save`, and set `vecenv_complete = True` on the env and its wrappers.";
 }
 
-static void say_inexactness(text *out, const vecenv_pool *pool, const recovery_verdict *self)
+static void say_inexactness(text *out, const pool_context *context, const recovery_verdict *self)
 {
     if (!self->is_inexact || self->loss.loss == LOSS_UNWANTED) {
         return;
@@ -124,24 +126,24 @@ static void say_inexactness(text *out, const vecenv_pool *pool, const recovery_v
         say(out, " Not restored:");
         say_names(out, &self->missing);
     }
-    const char *advice = remedy(pool, self);
+    const char *advice = remedy(context, self);
     say(out, *advice ? " %s" : "%s", advice);
 }
 
-void say_outcome(text *out, const vecenv_pool *pool, const recovery_verdict *self,
+void say_outcome(text *out, const pool_context *context, const recovery_verdict *self,
                  const vecenv_fault *fault)
 {
     if (fault->recovery == VECENV_RECOVERY_PENDING) {
         say(out, " Restarting.");
         return;
     }
-    if (!fault->restarted || pool->config.on_fault == VECENV_FAULT_RAISE) {
+    if (!fault->restarted || context->config.on_fault == VECENV_FAULT_RAISE) {
         say(out, fault->restarted ? " Reset to go on." : " Not restarted.");
         return;
     }
     if (fault->recovery == VECENV_RECOVERY_NONE) {
         say(out, self->lost_count ? " Restarted, but not replayed" : " Restarted, but not exactly");
-        say_loss(out, pool, self);
+        say_loss(out, context, self);
         say(out, ". Reset to go on.");
     } else if (fault->recovery == VECENV_RECOVERY_REPLAYED) {
         say(out, " Restarted; episode%s replayed, %llu step%s compared; %s.",
@@ -155,7 +157,7 @@ void say_outcome(text *out, const vecenv_pool *pool, const recovery_verdict *sel
             say(out, " Restarted; %u episode%s truncated", fault->truncated_count,
                 plural(fault->truncated_count));
         }
-        say_loss(out, pool, self);
+        say_loss(out, context, self);
         say(out, self->least_trust == BLANK           ? ". Its checkpoint was given up too."
                  : self->least_trust == WRAPPERS_ONLY ? ". Only its wrappers keep their state."
                                                       : ".");
@@ -164,5 +166,5 @@ void say_outcome(text *out, const vecenv_pool *pool, const recovery_verdict *sel
         }
     }
     say_kept_files(out, self);
-    say_inexactness(out, pool, self);
+    say_inexactness(out, context, self);
 }

@@ -1,315 +1,387 @@
-/* The learner's end of one worker's rings. Nothing that comes out of them is trusted. */
-#include "runtime/learner/pool.h"
+#include "runtime/learner/transport/link.h"
 
-void link_set_state(vecenv_pool *pool, worker_link *link, link_state state)
+#include <stdlib.h>
+
+static const double repair_period = 0.5;
+
+struct worker_link {
+    link_set *set;
+    worker_span span;
+    shared_channel *channel;
+    link_state state;
+    uint32_t generation;
+    pid_t pid;
+    vecenv_buffer server;
+    stream stream;
+    enum message_kind sent;
+    double discarded_at;
+    worker_link *next_to_wake; /* NULL unless it is in the set's list */
+};
+
+struct link_set {
+    pool_context *context;
+    segment_header *header;
+    supervisor_process *supervisor;
+    uint32_t counts[LINK_STATE_COUNT];
+    worker_link *to_wake; /* a list, whose last points to itself */
+    spinner spinner;
+    bool has_streamed;
+    double next_repair;
+    uint32_t size;
+    worker_link links[];
+};
+
+/* What a whole reply leads to. In the other states, none is expected. */
+static const link_state after_reply[LINK_STATE_COUNT] = {
+    [LINK_GREETING] = LINK_GREETED,
+    [LINK_CONFIGURING] = LINK_IDLE,
+    [LINK_BUSY] = LINK_IDLE,
+    [LINK_DISCARDED] = LINK_IDLE,
+};
+
+static bool is_talking(link_state state)
 {
-    pool->busy += (uint32_t)(state == LINK_BUSY) - (uint32_t)(link->state == LINK_BUSY);
-    link->state = state;
+    return after_reply[state] != LINK_DOWN;
 }
 
-void link_tell_supervisor(vecenv_pool *pool, const worker_link *link, notice news)
+/* The only place where a state changes:
+ *
+ *   DOWN        -> GREETING       link_admit
+ *   GREETED     -> CONFIGURING    link_configure
+ *   IDLE        -> BUSY           link_send
+ *   BUSY        -> DISCARDED      link_discard
+ *   as after_reply says           link_poll
+ *   any         -> KILLING        link_kill
+ *   any         -> DOWN or GONE   link_mark_dead
+ */
+static void set_state(worker_link *self, link_state state)
 {
-    news.worker = link->index;
-    news.generation = link->generation;
-    mailbox_post(&pool->mailbox, &news, sizeof news, (vecenv_bytes){0});
+    self->set->counts[self->state]--;
+    self->set->counts[state]++;
+    self->state = state;
 }
 
-void link_kill(vecenv_pool *pool, worker_link *link, death_cause cause, double seconds)
+/* The set */
+
+link_set *links_new(pool_context *context, const pool_segment *segment,
+                    supervisor_process *supervisor)
 {
-    link_set_state(pool, link, LINK_DOOMED);
-    link_tell_supervisor(pool, link,
-                         (notice){.kind = NOTICE_KILL, .cause = cause, .seconds = seconds});
+    uint32_t size = context->config.num_workers;
+    link_set *self = calloc(1, sizeof *self + size * sizeof(worker_link));
+    if (!self) {
+        return NULL;
+    }
+    self->context = context;
+    self->header = pool_segment_header(segment);
+    self->supervisor = supervisor;
+    self->spinner = spinner_for(self->header->spin);
+    self->size = self->counts[LINK_DOWN] = size;
+    for (uint32_t i = 0; i < size; i++) {
+        self->links[i] = (worker_link){
+            .set = self, .span = span_of(context, i), .channel = pool_segment_channel(segment, i)};
+    }
+    return self;
 }
 
-void link_wake_later(vecenv_pool *pool, worker_link *link)
+void links_free(link_set *self)
 {
-    if (!link->is_to_wake) {
-        link->is_to_wake = true;
-        link->next_to_wake = pool->to_wake;
-        pool->to_wake = link;
+    for (uint32_t i = 0; self && i < self->size; i++) {
+        stream_free(&self->links[i].stream);
+        vecenv_buffer_free(&self->links[i].server);
+    }
+    free(self);
+}
+
+worker_link *links_at(link_set *self, uint32_t worker)
+{
+    return &self->links[worker];
+}
+
+uint32_t links_count(const link_set *self, link_state state)
+{
+    return self->counts[state];
+}
+
+uint32_t links_talking(const link_set *self)
+{
+    uint32_t count = 0;
+    for (link_state state = 0; state < LINK_STATE_COUNT; state++) {
+        count += is_talking(state) ? self->counts[state] : 0;
+    }
+    return count;
+}
+
+static void wake_later(worker_link *self)
+{
+    if (!self->next_to_wake) {
+        self->next_to_wake = self->set->to_wake ? self->set->to_wake : self;
+        self->set->to_wake = self;
     }
 }
 
 /* One fence for all, so that the writes to many workers' cache lines overlap. */
-void link_wake_workers(vecenv_pool *pool)
+void links_flush(link_set *self)
 {
-    if (!pool->to_wake) {
+    if (!self->to_wake) {
         return;
     }
     eventcount_fence();
     uint32_t groups = 0;
-    int32_t core = publish_core(&pool->header->learner_core);
-    pool->spinner.shares_core = false;
-    for (worker_link *link; (link = pool->to_wake); pool->to_wake = link->next_to_wake) {
-        link->is_to_wake = false;
-        pool->spinner.shares_core |=
+    int32_t core = publish_core(&self->header->learner_core);
+    self->spinner.shares_core = false;
+    for (worker_link *link; (link = self->to_wake);) {
+        self->to_wake = link->next_to_wake == link ? NULL : link->next_to_wake;
+        link->next_to_wake = NULL;
+        self->spinner.shares_core |=
             atomic_load_explicit(&link->channel->worker_core, memory_order_relaxed) == core;
         if (atomic_load_explicit(&link->channel->worker_asleep, memory_order_relaxed)) {
-            groups |= wake_group(link->index);
+            groups |= wake_group(link->span.worker);
         }
     }
     if (groups) {
-        eventcount_notify(&pool->header->workers, groups);
+        eventcount_notify(&self->header->workers, groups);
     }
 }
 
-void link_admit(vecenv_pool *pool, worker_link *link, uint32_t generation, pid_t pid)
+bool links_spin(link_set *self)
+{
+    return spinner_spin(&self->spinner);
+}
+
+void links_end_spin(link_set *self)
+{
+    spinner_done(&self->spinner);
+}
+
+void links_expect_replies(link_set *self, uint32_t count)
+{
+    atomic_store(&self->header->awaited, (int32_t)count);
+    for (const worker_link *link = self->links; link < self->links + self->size; link++) {
+        if (is_talking(link->state)) {
+            atomic_store_explicit(&link->channel->learner_asleep, 1, memory_order_release);
+        }
+    }
+    eventcount_fence();
+}
+
+bool links_repair_if_due(link_set *self)
+{
+    double now = clock_now();
+    if (now < self->next_repair) {
+        return false;
+    }
+    self->next_repair = now + repair_period;
+    uint32_t groups = 0;
+    for (worker_link *link = self->links; link < self->links + self->size; link++) {
+        if (is_talking(link->state)) {
+            stream_republish(&link->stream);
+            atomic_store(&link->channel->admitted, link->generation + 1);
+            groups |= wake_group(link->span.worker);
+        }
+    }
+    if (groups) {
+        eventcount_notify(&self->header->workers, groups);
+    }
+    return true;
+}
+
+bool links_are_streaming(const link_set *self)
+{
+    return self->has_streamed;
+}
+
+void links_forget_streaming(link_set *self)
+{
+    self->has_streamed = false;
+}
+
+bool links_are_mid_message(const link_set *self)
+{
+    for (const worker_link *link = self->links; link < self->links + self->size; link++) {
+        if (is_talking(link->state) && stream_is_mid_message(&link->stream)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* A link's process */
+
+worker_span link_span(const worker_link *self)
+{
+    return self->span;
+}
+
+link_state link_state_of(const worker_link *self)
+{
+    return self->state;
+}
+
+pid_t link_pid(const worker_link *self)
+{
+    return self->pid;
+}
+
+uint32_t link_generation(const worker_link *self)
+{
+    return self->generation;
+}
+
+vecenv_bytes link_server(const worker_link *self)
+{
+    return buffer_bytes(&self->server);
+}
+
+enum message_kind link_sent(const worker_link *self)
+{
+    return self->sent;
+}
+
+void link_admit(worker_link *self, const notice *spawned, vecenv_bytes server)
 {
     /* The last process is reaped, and the new one keeps off the rings until it is admitted. */
-    shared_channel *channel = link->channel;
-    size_t capacity = ring_capacity(pool->config.num_workers);
+    shared_channel *channel = self->channel;
+    size_t capacity = ring_capacity(self->set->size);
     memset(&channel->commands, 0, sizeof channel->commands);
     memset(&channel->replies, 0, sizeof channel->replies);
-    stream_open(&link->stream, ring_writer(&channel->commands, command_bytes(channel), capacity),
+    stream_open(&self->stream, ring_writer(&channel->commands, command_bytes(channel), capacity),
                 ring_reader(&channel->replies, reply_bytes(channel, capacity), capacity),
-                generation);
-    link->generation = generation;
-    link->pid = pid;
-    if (!link->recovery.is_recycling) {
-        link->proved = generation == 0;
-        link->new_steps = 0;
-    }
-    link_set_state(pool, link, LINK_GREETING);
-    atomic_store_explicit(&channel->admitted, generation + 1, memory_order_release);
-    link_wake_later(pool, link);
+                spawned->generation);
+    self->generation = spawned->generation;
+    self->pid = spawned->pid;
+    buffer_clear(&self->server);
+    buffer_append(&self->server, server.data, server.size);
+    set_state(self, LINK_GREETING);
+    atomic_store_explicit(&channel->admitted, self->generation + 1, memory_order_release);
+    wake_later(self);
 }
 
-static bool is_sound(vecenv_pool *pool, worker_link *link, stream_state state)
+void link_mark_dead(worker_link *self, const notice *death)
+{
+    set_state(self, death->gave_up ? LINK_GONE : LINK_DOWN);
+    self->pid = 0;
+}
+
+void link_tell_supervisor(const worker_link *self, notice news)
+{
+    news.worker = self->span.worker;
+    news.generation = self->generation;
+    mailbox_post(supervisor_mailbox(self->set->supervisor), &news, sizeof news, (vecenv_bytes){0});
+}
+
+void link_kill(worker_link *self, death_cause cause, double seconds)
+{
+    set_state(self, LINK_KILLING);
+    link_tell_supervisor(self, (notice){.kind = NOTICE_KILL, .cause = cause, .seconds = seconds});
+}
+
+/* Sending */
+
+/* Kills the worker if not. */
+static bool is_sound(worker_link *self, stream_state state)
 {
     if (state == STREAM_NO_MEMORY) {
-        pool_out_of_memory(pool);
+        break_out_of_memory(self->set->context);
     }
     if (state == STREAM_CORRUPT || state == STREAM_NO_MEMORY) {
-        link_kill(pool, link, CAUSE_CORRUPT, 0);
+        link_kill(self, CAUSE_CORRUPT, 0);
         return false;
     }
     return true;
 }
 
-static void send(vecenv_pool *pool, worker_link *link, enum message_kind kind,
-                 const vecenv_buffer *body)
+void link_send(worker_link *self, enum message_kind kind, const vecenv_buffer *command)
 {
-    link->sent = kind;
-    link_set_state(pool, link, kind == COMMAND_CONFIGURE ? LINK_CONFIGURING : LINK_BUSY);
-    is_sound(pool, link,
-             body->failed ? STREAM_NO_MEMORY
-                          : stream_send(&link->stream, kind, buffer_bytes(body)));
-    link_wake_later(pool, link);
+    self->sent = kind;
+    set_state(self, kind == COMMAND_CONFIGURE ? LINK_CONFIGURING : LINK_BUSY);
+    is_sound(self, command->failed ? STREAM_NO_MEMORY
+                                   : stream_send(&self->stream, kind, buffer_bytes(command)));
+    wake_later(self);
 }
 
-void link_configure(vecenv_pool *pool, worker_link *link, vecenv_bytes replay_log)
+void link_configure(worker_link *self, const slot_set *slots, const vecenv_buffer *replay_log)
 {
-    vecenv_buffer body = {0};
-    write_encoded(&body, buffer_bytes(&pool->description));
-    write_integer(&body, pool->config.num_envs);
-    write_boolean(&body, pool->config.replay);
-    write_integer(&body, pool->slot_count);
-    if (replay_log.size > 0) {
-        buffer_append(&body, replay_log.data, replay_log.size);
-    } else {
-        journal_write_past(pool, link, link->recovery.choice, NULL, &body);
-    }
-    send(pool, link, COMMAND_CONFIGURE, &body);
-    vecenv_buffer_free(&body);
+    const vecenv_config *config = &self->set->context->config;
+    vecenv_buffer command = {.failed = replay_log->failed};
+    write_encoded(&command, slots_description(slots));
+    write_integer(&command, config->num_envs);
+    write_boolean(&command, config->replay);
+    write_integer(&command, slots_count(slots));
+    buffer_append(&command, replay_log->data, replay_log->size);
+    link_send(self, COMMAND_CONFIGURE, &command);
+    vecenv_buffer_free(&command);
 }
 
-void link_send_command(vecenv_pool *pool, worker_link *link)
+void link_discard(worker_link *self)
 {
-    static const enum message_kind kinds[] = {[VECENV_OP_RESET] = COMMAND_RESET,
-                                              [VECENV_OP_STEP] = COMMAND_STEP,
-                                              [VECENV_OP_CALL] = COMMAND_CALL,
-                                              [VECENV_OP_SET_ATTR] = COMMAND_SET_ATTR};
-    memcpy(link->command.data + offsetof(command_head, slot), &link->slot, sizeof link->slot);
-    send(pool, link, kinds[link->op], &link->command);
+    set_state(self, LINK_DISCARDED);
+    self->discarded_at = clock_now();
 }
 
-static bool is_sound_note(const worker_link *link, const record *note)
+double link_discarded_at(const worker_link *self)
 {
-    size_t units = link->journal.unit_count;
-    switch (note->part) {
-    case RECORD_OUTCOME:
-        return note->value.size == sizeof(double) ||
-               note->value.size == sizeof(double) + units * sizeof(unit_digest);
-    case RECORD_DRAWS:
-    case RECORD_METHOD:
-    case RECORD_COMPLETE:
-    case RECORD_WROTE:
-    case RECORD_MISSING:
-    case RECORD_KEPT:
-        return true;
-    case RECORD_ORIGIN:
-        return note->value.size >= sizeof(origin);
-    case RECORD_STANDBY:
-        return note->value.size >= sizeof(standby_report);
-    case RECORD_SAVED_AT_RESET:
-    case RECORD_SAVED_AT_END:
-        return note->env < units && is_one_value(note->value);
-    case RECORD_FORBIDDEN:
-        return note->env < units;
-    case RECORD_VERDICT:
-        return note->env < units && note->value.size >= sizeof(replay_verdict);
-    case RECORD_RESETS:
-        return note->value.size == sizeof(timed_resets);
-    default:
+    return self->discarded_at;
+}
+
+/* Receiving */
+
+static bool take_reply(worker_link *self, worker_reply *reply)
+{
+    uint32_t kind = self->stream.frame.kind;
+    bool may_be_partial = self->state >= LINK_BUSY && self->sent <= COMMAND_STEP;
+    bool is_expected =
+        kind == REPLY_DONE || (may_be_partial && (kind == REPLY_STEPPED || kind == REPLY_RETIRING));
+    if (!is_expected || !reply_read(buffer_bytes(&self->stream.message), self->span.env_count,
+                                    units_in(self->set->context, self->span), reply)) {
         return false;
     }
-}
-
-static bool read_reply(const worker_link *link, link_reply *out)
-{
-    uint32_t kind = link->stream.frame.kind;
-    bool may_be_partial = link->state == LINK_BUSY && link->sent <= COMMAND_STEP;
-    if (kind != REPLY_DONE &&
-        !((kind == REPLY_STEPPED || kind == REPLY_RETIRING) && may_be_partial)) {
-        return false;
-    }
-    vecenv_bytes in = buffer_bytes(&link->stream.message);
-    *out =
-        (link_reply){.kind = (enum message_kind)kind, .records = {in.data, 0}, .step_records = in};
-    for (bool has_note = false; in.size > 0;) {
-        record next;
-        if (!record_take(&in, &next) || next.env >= link->env_count) {
-            return false;
-        }
-        has_note |= next.part >= VECENV_PART_COUNT;
-        if (has_note ? !is_sound_note(link, &next) : !is_one_value(next.value)) {
-            return false;
-        }
-        if (next.part == RECORD_OUTCOME) {
-            memcpy(&out->spent.seconds, next.value.data, sizeof out->spent.seconds);
-        } else if (next.part == RECORD_RESETS) {
-            memcpy(&out->spent.resets, next.value.data, sizeof out->spent.resets);
-        } else if (!has_note) {
-            out->records.size += out->step_records.size - in.size;
-            out->step_records = in;
-        }
-        if (next.part == VECENV_PART_ERROR && out->error.size == 0) {
-            out->error = next.value;
-        }
-    }
-    return true;
-}
-
-static void keep_records(vecenv_pool *pool, worker_link *link, const link_reply *answer)
-{
-    vecenv_buffer *message = &link->stream.message;
-    message->size = answer->records.size;
-    if (link->records.size == 0) {
-        vecenv_buffer empty = link->records;
-        link->records = *message;
-        *message = empty;
-    } else {
-        buffer_append(&link->records, message->data, message->size);
-    }
-    if (link->records.failed) {
-        pool_out_of_memory(pool);
-    }
-}
-
-static link_event take_start_reply(vecenv_pool *pool, worker_link *link, const link_reply *answer)
-{
-    bool is_greeting = link->state == LINK_GREETING;
-    link_set_state(pool, link, is_greeting ? LINK_GREETED : LINK_IDLE);
-    if (pool->op == VECENV_OP_START) {
-        journal_take_notes(&link->journal, answer->step_records);
-        keep_records(pool, link, answer);
-        if (answer->error.size > 0) {
-            pool_break(pool, result_collect(pool));
-        }
-        return LINK_ANSWERED;
-    }
-    if (answer->error.size > 0) {
-        buffer_append(&link->start_error, answer->error.data, answer->error.size);
-        link_kill(pool, link, CAUSE_BAD_START, 0);
-    } else if (is_greeting) {
-        recovery_take_greeting(pool, link, answer->step_records);
-    } else if (recovery_take_verdicts(pool, link, answer->step_records)) {
-        journal_take_notes(&link->journal, answer->step_records);
-    }
-    return LINK_MOVED;
-}
-
-static link_event take_reply(vecenv_pool *pool, worker_link *link, const link_reply *answer)
-{
-    if (link->state != LINK_BUSY) {
-        return take_start_reply(pool, link, answer);
-    }
-    enum message_kind kind = answer->kind;
-    bool wanted = !link->stale;
-    if (kind != REPLY_STEPPED) {
-        journal_add(pool, link, answer->records, answer->step_records);
-    }
-    if (wanted) {
-        keep_records(pool, link, answer);
-    }
+    reply->kind = (enum message_kind)kind;
     if (kind == REPLY_STEPPED) {
-        link->stepped = wanted;
-        link_wake_later(pool, link);
-        return LINK_MOVED;
+        /* It may be waiting for room for the rest. */
+        wake_later(self);
+    } else {
+        set_state(self, after_reply[self->state]);
     }
-    link->stale = link->stepped = false;
-    if (kind == REPLY_RETIRING) {
-        if (wanted) {
-            episodes_pause(pool, link);
-        }
-        link_kill(pool, link, CAUSE_RECYCLED, 0);
-        return LINK_MOVED;
-    }
-    link_set_state(pool, link, LINK_IDLE);
-    return wanted ? LINK_ANSWERED : LINK_MOVED;
+    return true;
 }
 
-link_event link_exchange(vecenv_pool *pool, worker_link *link, link_reply *answer)
+link_event link_poll(worker_link *self, worker_reply *reply)
 {
-    if (!link_is_talking(link)) {
+    if (!is_talking(self->state)) {
         return LINK_QUIET;
     }
-    bool is_sending = stream_has_backlog(&link->stream);
-    stream_state state = is_sending ? stream_flush(&link->stream) : stream_receive(&link->stream);
+    bool is_sending = stream_has_backlog(&self->stream);
+    stream_state state = is_sending ? stream_flush(&self->stream) : stream_receive(&self->stream);
     if (state == STREAM_WAITING) {
         return LINK_QUIET;
     }
     if (state == STREAM_DONE && !is_sending) {
-        if (read_reply(link, answer)) {
-            if (link->state == LINK_BUSY && answer->kind != REPLY_STEPPED) {
-                tally_reply(pool, link, answer->spent);
-            }
+        if (take_reply(self, reply)) {
             return LINK_ANSWERED;
         }
         state = STREAM_CORRUPT;
     }
-    if (is_sound(pool, link, state)) {
+    if (is_sound(self, state)) {
         /* The rest of a long message is about to follow, so it is worth spinning afresh. */
-        spinner_done(&pool->spinner);
-        pool->has_streamed = true;
-        link_wake_later(pool, link);
+        links_end_spin(self->set);
+        self->set->has_streamed = true;
+        wake_later(self);
     }
     return LINK_MOVED;
 }
 
-link_event link_pump(vecenv_pool *pool, worker_link *link)
+void link_move_records(worker_link *self, const worker_reply *reply, vecenv_buffer *out)
 {
-    link_reply answer;
-    link_event event = link_exchange(pool, link, &answer);
-    return event == LINK_ANSWERED ? take_reply(pool, link, &answer) : event;
-}
-
-void link_nudge(vecenv_pool *pool, worker_link *link)
-{
-    if (link->pid > 0) {
-        stream_republish(&link->stream);
-        atomic_store(&link->channel->admitted, link->generation + 1);
-        eventcount_notify(&pool->header->workers, wake_group(link->index));
+    vecenv_buffer *message = &self->stream.message;
+    message->size = reply->records.size;
+    if (out->size == 0) {
+        vecenv_buffer empty = *out;
+        *out = *message;
+        *message = empty;
+    } else {
+        buffer_append(out, message->data, message->size);
     }
-}
-
-void link_await_replies(vecenv_pool *pool, uint32_t count)
-{
-    atomic_store(&pool->header->awaited, (int32_t)count);
-    for (uint32_t i = 0; i < pool->config.num_workers; i++) {
-        if (pool->links[i].owes) {
-            atomic_store_explicit(&pool->links[i].channel->learner_asleep, 1, memory_order_release);
-        }
+    if (out->failed) {
+        break_out_of_memory(self->set->context);
     }
-    eventcount_fence();
 }

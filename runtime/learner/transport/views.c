@@ -1,19 +1,21 @@
+#include "runtime/learner/transport/views.h"
+
 #include <fcntl.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/queue.h>
 #include <unistd.h>
 
-#include "runtime/learner/pool.h"
+#include "ipc/segment.h"
+#include "runtime/protocol/space.h"
 
-/* Below this size, a copy is as quick as a loan. */
-enum { SMALLEST_LENT_COLUMN = 128 << 10 };
-/* A borrower that writes pays a fault for each page, which is dearer than a copy. */
+/* A caller that writes pays a page fault for each page, which is dearer than a copy. */
 enum { PAUSE_AFTER_WRITES = 256 };
 
 struct vecenv_view {
-    mapping view;
+    mapping own;
     mapping slot; /* shared, to give its pages back by; a forked child does not have it */
     _Atomic bool is_out;
     bool is_orphan;    /* its pool has closed */
@@ -22,15 +24,27 @@ struct vecenv_view {
     LIST_ENTRY(vecenv_view) peers;
 };
 
-static LIST_HEAD(, vecenv_view) all_loans = LIST_HEAD_INITIALIZER(all_loans);
+struct view_set {
+    vecenv_view *views[MAX_SLOTS];
+    int pagemap;
+    uint32_t pause; /* batches to copy before the next view */
+};
+
+static bool is_out(const vecenv_view *view)
+{
+    /* Pairs with vecenv_view_release, after which the caller reads no more. */
+    return view && atomic_load_explicit(&view->is_out, memory_order_acquire);
+}
+
+static LIST_HEAD(, vecenv_view) all_views = LIST_HEAD_INITIALIZER(all_views);
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 /* Has the kernel copy each page, by a write that changes nothing even if another thread writes. */
-static void unshare_pages(mapping view)
+static void unshare_pages(mapping pages)
 {
     size_t page = (size_t)sysconf(_SC_PAGESIZE);
-    for (size_t at = 0; at < view.size; at += page) {
-        volatile _Atomic uint8_t *first = (volatile _Atomic uint8_t *)(view.base + at);
+    for (size_t at = 0; at < pages.size; at += page) {
+        volatile _Atomic uint8_t *first = (volatile _Atomic uint8_t *)(pages.base + at);
         uint8_t same = *first;
         atomic_compare_exchange_strong(first, &same, same);
     }
@@ -40,21 +54,21 @@ static void unshare_pages(mapping view)
 static void before_fork(void)
 {
     pthread_mutex_lock(&lock);
-    for (vecenv_view *loan = LIST_FIRST(&all_loans); loan; loan = LIST_NEXT(loan, peers)) {
-        loan->is_inherited =
-            loan_is_out(loan) && madvise(loan->view.base, loan->view.size, MADV_DOFORK) == 0;
-        if (loan->is_inherited && !loan->is_unshared) {
-            unshare_pages(loan->view);
-            loan->is_unshared = true;
+    for (vecenv_view *view = LIST_FIRST(&all_views); view; view = LIST_NEXT(view, peers)) {
+        view->is_inherited =
+            is_out(view) && madvise(view->own.base, view->own.size, MADV_DOFORK) == 0;
+        if (view->is_inherited && !view->is_unshared) {
+            unshare_pages(view->own);
+            view->is_unshared = true;
         }
     }
 }
 
 static void in_parent(void)
 {
-    for (vecenv_view *loan = LIST_FIRST(&all_loans); loan; loan = LIST_NEXT(loan, peers)) {
-        if (loan->is_inherited) {
-            madvise(loan->view.base, loan->view.size, MADV_DONTFORK);
+    for (vecenv_view *view = LIST_FIRST(&all_views); view; view = LIST_NEXT(view, peers)) {
+        if (view->is_inherited) {
+            madvise(view->own.base, view->own.size, MADV_DONTFORK);
         }
     }
     pthread_mutex_unlock(&lock);
@@ -63,11 +77,11 @@ static void in_parent(void)
 /* What it inherits is as good as plain memory, which later forks need no help with. */
 static void in_child(void)
 {
-    for (vecenv_view *loan; (loan = LIST_FIRST(&all_loans));) {
-        loan->view = loan->is_inherited ? loan->view : (mapping){0};
-        loan->slot = (mapping){0};
-        LIST_REMOVE(loan, peers);
-        loan->peers.le_prev = NULL;
+    for (vecenv_view *view; (view = LIST_FIRST(&all_views));) {
+        view->own = view->is_inherited ? view->own : (mapping){0};
+        view->slot = (mapping){0};
+        LIST_REMOVE(view, peers);
+        view->peers.le_prev = NULL;
     }
     pthread_mutex_unlock(&lock);
 }
@@ -79,90 +93,74 @@ static void watch_forks(void)
     watches_forks = pthread_atfork(before_fork, in_parent, in_child) == 0;
 }
 
-static bool is_lendable(const vecenv_pool *pool, size_t leaf)
-{
-    /* Booleans are made exactly 0 or 1 as they are copied. */
-    const vecenv_leaf *own = &pool->observation.leaves[leaf];
-    return own->dtype != VECENV_BOOL &&
-           own->row_size * pool->config.num_envs >= SMALLEST_LENT_COLUMN;
-}
-
-void vecenv_want_views(vecenv_pool *pool)
-{
-    pool->lender.is_wanted = true;
-}
-
-bool loans_are_worthwhile(const vecenv_pool *pool)
-{
-    bool any = false;
-    for (size_t leaf = 0; leaf < pool->observation.leaf_count; leaf++) {
-        any |= is_lendable(pool, leaf);
-    }
-    return any && pool->lender.is_wanted;
-}
-
 /* These two need the lock. */
 
-static vecenv_view *new_loan(int segment, size_t offset, size_t size)
+static vecenv_view *new_view(int segment, size_t offset, size_t size)
 {
-    vecenv_view *loan = calloc(1, sizeof *loan);
-    if (loan && segment_map(segment, offset, size, &loan->slot) == 0 &&
-        segment_map_privately(segment, offset, size, &loan->view) == 0) {
-        LIST_INSERT_HEAD(&all_loans, loan, peers);
-        return loan;
+    vecenv_view *view = calloc(1, sizeof *view);
+    if (view && segment_map(segment, offset, size, &view->slot) == 0 &&
+        segment_map_privately(segment, offset, size, &view->own) == 0) {
+        LIST_INSERT_HEAD(&all_views, view, peers);
+        return view;
     }
-    if (loan) {
-        segment_unmap(&loan->slot);
+    if (view) {
+        segment_unmap(&view->slot);
     }
-    free(loan);
+    free(view);
     return NULL;
 }
 
-static void free_loan(vecenv_view *loan)
+static void free_view(vecenv_view *view)
 {
-    if (loan->peers.le_prev) {
-        LIST_REMOVE(loan, peers);
+    if (view->peers.le_prev) {
+        LIST_REMOVE(view, peers);
         /* Any other view, here or in a child, would keep the whole segment's pages alive. */
-        madvise(loan->slot.base, loan->slot.size, MADV_REMOVE);
+        madvise(view->slot.base, view->slot.size, MADV_REMOVE);
     }
-    segment_unmap(&loan->slot);
-    segment_unmap(&loan->view);
-    free(loan);
+    segment_unmap(&view->slot);
+    segment_unmap(&view->own);
+    free(view);
 }
 
-void loans_open(vecenv_pool *pool)
+view_set *views_open(int segment, size_t offset, size_t slot_size)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
-    size_t size = pool->data.size / pool->slot_count;
-    pthread_mutex_lock(&lock);
-    for (uint32_t i = 0; watches_forks && i < pool->slot_count; i++) {
-        pool->lender.loans[i] = new_loan(pool->segment, pool->control.size + i * size, size);
+    view_set *self = watches_forks ? calloc(1, sizeof *self) : NULL;
+    if (!self) {
+        return NULL;
     }
-    pthread_mutex_unlock(&lock);
-    pool->lender.pagemap = descriptor_move_up(open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC));
-}
-
-void loans_close(vecenv_pool *pool)
-{
     pthread_mutex_lock(&lock);
     for (uint32_t i = 0; i < MAX_SLOTS; i++) {
-        vecenv_view *loan = pool->lender.loans[i];
-        if (loan_is_out(loan)) {
-            loan->is_orphan = true;
-        } else if (loan) {
-            free_loan(loan);
-        }
-        pool->lender.loans[i] = NULL;
+        self->views[i] = new_view(segment, offset + i * slot_size, slot_size);
     }
     pthread_mutex_unlock(&lock);
-    descriptor_close(&pool->lender.pagemap);
+    self->pagemap = descriptor_move_up(open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC));
+    return self;
 }
 
-bool loan_is_out(const vecenv_view *loan)
+void views_close(view_set *self)
 {
-    /* Pairs with vecenv_view_release, after which the borrower reads no more. */
-    return loan && atomic_load_explicit(&loan->is_out, memory_order_acquire);
+    if (!self) {
+        return;
+    }
+    pthread_mutex_lock(&lock);
+    for (uint32_t i = 0; i < MAX_SLOTS; i++) {
+        vecenv_view *view = self->views[i];
+        if (is_out(view)) {
+            view->is_orphan = true;
+        } else if (view) {
+            free_view(view);
+        }
+    }
+    pthread_mutex_unlock(&lock);
+    descriptor_close(&self->pagemap);
+    free(self);
+}
+
+bool views_hold(const view_set *self, uint32_t slot_index)
+{
+    return self && is_out(self->views[slot_index]);
 }
 
 typedef enum view_state { VIEW_CLEAN, VIEW_WRITTEN, VIEW_UNKNOWN } view_state;
@@ -190,57 +188,50 @@ static view_state inspect(int pagemap, mapping view)
     return VIEW_CLEAN;
 }
 
-/* False unless the view now shows the slot, and a loan of it is likely to pay. */
-static bool refresh_or_pause(lender *self, const vecenv_view *loan)
+/* False unless the view now shows the slot, and is likely to be cheaper than a copy. */
+static bool refresh_or_pause(view_set *self, const vecenv_view *view)
 {
-    view_state state = inspect(self->pagemap, loan->view);
+    view_state state = inspect(self->pagemap, view->own);
     bool is_fresh =
-        state == VIEW_CLEAN || madvise(loan->view.base, loan->view.size, MADV_DONTNEED) == 0;
+        state == VIEW_CLEAN || madvise(view->own.base, view->own.size, MADV_DONTNEED) == 0;
     self->pause = state == VIEW_WRITTEN ? PAUSE_AFTER_WRITES : 0;
     return is_fresh && self->pause == 0;
 }
 
-vecenv_view *vecenv_take_view(vecenv_pool *pool)
+vecenv_view *views_take(view_set *self, uint32_t slot_index)
 {
-    lender *self = &pool->lender;
-    vecenv_view *loan = self->loans[pool->good_slots[0]];
-    if (!loan || loan_is_out(loan) || !pool->result.observations || pool->result.env_ids) {
+    vecenv_view *view = self ? self->views[slot_index] : NULL;
+    if (!view || is_out(view)) {
         return NULL;
     }
     if (self->pause > 0) {
         self->pause--;
         return NULL;
     }
-    uint32_t unlent = 0;
-    for (uint32_t i = 0; i < pool->slot_count; i++) {
-        unlent += !loan_is_out(self->loans[i]);
+    uint32_t free_slots = 0;
+    for (uint32_t i = 0; i < MAX_SLOTS; i++) {
+        free_slots += !is_out(self->views[i]);
     }
-    if (unlent <= MIN_SLOTS || !refresh_or_pause(self, loan)) {
+    if (free_slots <= MIN_SLOTS || !refresh_or_pause(self, view)) {
         return NULL;
     }
-    loan->is_unshared = false;
-    atomic_store(&loan->is_out, true);
-    return loan;
+    view->is_unshared = false;
+    atomic_store(&view->is_out, true);
+    return view;
 }
 
-vecenv_bytes vecenv_view_memory(const vecenv_view *loan)
+vecenv_bytes vecenv_view_memory(const vecenv_view *view)
 {
-    return (vecenv_bytes){loan->view.base, loan->view.size};
+    return (vecenv_bytes){view->own.base, view->own.size};
 }
 
-bool vecenv_view_offset(const vecenv_pool *pool, size_t leaf, size_t *offset)
-{
-    *offset = (size_t)((const uint8_t *)pool->slots[0].observations[leaf] - pool->data.base);
-    return is_lendable(pool, leaf);
-}
-
-void vecenv_view_release(vecenv_view *loan)
+void vecenv_view_release(vecenv_view *view)
 {
     pthread_mutex_lock(&lock);
-    if (loan->is_orphan) {
-        free_loan(loan);
+    if (view->is_orphan) {
+        free_view(view);
     } else {
-        atomic_store_explicit(&loan->is_out, false, memory_order_release);
+        atomic_store_explicit(&view->is_out, false, memory_order_release);
     }
     pthread_mutex_unlock(&lock);
 }

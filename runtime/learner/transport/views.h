@@ -1,31 +1,29 @@
-/* Lends a slot to the caller, in place of a copy of it.
+/* Zero-copy views: the caller gets a slot itself, in place of a copy of it.
  *
- * The borrower sees the slot through a private mapping. That shows what workers wrote, while the
- * borrower's own writes go to copies of the pages, and so cannot spoil the last good observations.
- */
+ * A view is a private mapping. It shows what workers wrote, while the caller's own writes go to
+ * copies of the pages, and so cannot spoil the last good observations. */
 #ifndef RUNTIME_LEARNER_TRANSPORT_VIEWS_H
 #define RUNTIME_LEARNER_TRANSPORT_VIEWS_H
 
-#include "runtime/learner/embed.h"
+#include <vecenv/vecenv.h>
 
-#include "runtime/protocol/space.h"
+typedef struct view_set view_set;
+typedef struct vecenv_view vecenv_view;
 
-typedef struct lender {
-    bool is_wanted;
-    vecenv_view *loans[MAX_SLOTS]; /* all NULL if the pool does not lend */
-    int pagemap;
-    uint32_t pause; /* batches to copy before the next loan */
-} lender;
+/* For MAX_SLOTS slots that begin at `offset` in the segment. NULL if there can be none. */
+view_set *views_open(int segment, size_t offset, size_t slot_size);
 
-bool loans_are_worthwhile(const vecenv_pool *pool);
+/* Once the workers are gone. Views that the caller holds live on. Accepts NULL. */
+void views_close(view_set *self);
 
-/* Needs the segment's descriptor. If it fails, batches are copied. */
-void loans_open(vecenv_pool *pool);
+/* Whether the caller holds that slot. Accepts NULL. */
+bool views_hold(const view_set *self, uint32_t slot_index);
 
-/* Once the workers are gone. Loans that are out live on. */
-void loans_close(vecenv_pool *pool);
+/* NULL if the slot must be copied. Accepts NULL. */
+vecenv_view *views_take(view_set *self, uint32_t slot_index);
 
-/* Accepts NULL. */
-bool loan_is_out(const vecenv_view *loan);
+/* For bindings too. The second may be called from any thread. */
+vecenv_bytes vecenv_view_memory(const vecenv_view *view);
+void vecenv_view_release(vecenv_view *view);
 
 #endif
