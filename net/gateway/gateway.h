@@ -16,6 +16,7 @@
 #include "ipc/mailbox.h"
 #include "net/wire/keys.h"
 #include "net/wire/transport.h"
+#include "runtime/protocol/config.h"
 #include "runtime/protocol/space.h"
 
 enum { MAX_HOSTS = 1024, LONGEST_ENDPOINT = 320 };
@@ -39,7 +40,7 @@ typedef struct host {
     uint32_t free_envs;
     uint64_t longest_message;
     double client_timeout;
-    pool_settings settings;
+    vecenv_config settings;
 } host;
 
 typedef enum share_state {
@@ -108,8 +109,9 @@ typedef struct gateway {
     /* The learner */
     mailbox mailbox;
     int segment;
-    pool_settings settings;
-    remote_options options;
+    launch_header launch;
+    vecenv_config settings;
+    vecenv_buffer settings_storage;
     const char *env;
     uint32_t seed;
     mapping control;

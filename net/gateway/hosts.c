@@ -267,12 +267,12 @@ void hosts_tick(gateway *self, double elapsed)
         if ((is_awaited || is_seeking) && *server->endpoint && clock_now() >= server->next_hello) {
             send_hello(self, server);
         }
-        if (is_awaited && server->silence > self->options.server_timeout) {
+        if (is_awaited && server->silence > self->settings.server_timeout) {
             gateway_fail(
                 self, VECENV_E_SERVER_LOST,
                 "no server answered at %s in %g s. Check that vecenv-server runs there, and "
                 "that its --bind can be reached from here.",
-                server->endpoint, self->options.server_timeout);
+                server->endpoint, self->settings.server_timeout);
         }
     }
 }

@@ -129,7 +129,7 @@ static bool is_over(gateway *self)
 {
     /* The socket alone cannot tell: a child of the learner may hold its other end. */
     if (self->mailbox.peer_gone || mailbox_out_of_memory(&self->mailbox) ||
-        getppid() != self->settings.learner) {
+        getppid() != self->launch.learner) {
         begin_closing(self, -1);
         return true;
     }
@@ -203,7 +203,7 @@ static void run(gateway *self)
 static void read_keys(gateway *self, const char *own_file, const char *servers_file)
 {
     text problem = {0};
-    self->has_keys = *own_file;
+    self->has_keys = own_file && *own_file;
     if (self->has_keys && !(keys_read_one(own_file, KEY_SECRET, &self->secret, &problem) &&
                             keys_read_one(servers_file, KEY_PUBLIC, &self->server_key, &problem))) {
         gateway_fail(self, VECENV_E_INVALID, "%s", problem.data);
@@ -212,23 +212,14 @@ static void read_keys(gateway *self, const char *own_file, const char *servers_f
 
 static bool set_up(gateway *self)
 {
-    vecenv_bytes tail;
-    pid_t learner = getppid();
-    while (!mailbox_take(&self->mailbox, &self->settings, sizeof self->settings, &tail)) {
-        if (self->mailbox.peer_gone || getppid() != learner) {
-            return false;
-        }
-        mailbox_wait(&self->mailbox, -1, tick);
-        mailbox_exchange(&self->mailbox);
-    }
-    if (strncmp(self->settings.version, VECENV_VERSION, sizeof self->settings.version) != 0) {
+    vecenv_config *settings = &self->settings;
+    if (!config_receive(&self->mailbox, getppid(), &self->launch, settings,
+                        &self->settings_storage)) {
         return false;
     }
-    self->env = strdup(read_name(&tail));
-    const char *endpoints = read_name(&tail);
-    const char *own_key = read_name(&tail);
-    read_keys(self, own_key, read_name(&tail));
-    memcpy(&self->options, tail.data, sizeof self->options);
+    self->env = strdup(settings->env ? settings->env : "");
+    read_keys(self, settings->key_file, settings->server_key_file);
+    const char *endpoints = settings->servers;
     for (bool has_more = true; has_more && !self->has_failed;) {
         endpoints += strspn(endpoints, " ");
         size_t size = strcspn(endpoints, ",");

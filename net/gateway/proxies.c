@@ -71,7 +71,7 @@ static void add_frame(const proxy *worker, vecenv_bytes bytes)
 
 static bool map_slots(gateway *self, vecenv_bytes description, size_t count)
 {
-    const pool_settings *own = &self->settings;
+    const vecenv_config *own = &self->settings;
     self->slot_count = count;
     return space_parse(&self->observation, description, "observation_space") == VECENV_OK &&
            segment_map(self->segment, channel_offset(own->num_workers, own->num_workers),

@@ -51,7 +51,7 @@ static bool take_terms(gateway *self)
             return false;
         }
     }
-    pool_settings *own = &self->settings;
+    vecenv_config *own = &self->settings;
     offered = offered < VECENV_MAX_WORKERS ? offered : VECENV_MAX_WORKERS;
     if (own->num_workers == 0) {
         own->num_workers = offered < own->num_envs ? (uint32_t)offered : own->num_envs;
@@ -105,10 +105,11 @@ static void add_opening(const gateway *self, const share *own, container header)
     /* So that each worker gets the streams that it would have in a local pool. */
     map_integer(header, "seed", self->seed + 3 * own->first_worker);
     map_span(header, "entropy", VECENV_BINARY, (vecenv_bytes){own->entropy, sizeof own->entropy});
-    map_flag(header, "replay", self->options.replay);
+    map_flag(header, "replay", self->settings.replay);
     map_flag(header, "restores", true);
     map_flag(header, "standbys", true);
-    map_flag(header, "lock_step", self->options.is_lock_step);
+    uint32_t batch_size = self->settings.batch_size;
+    map_flag(header, "lock_step", batch_size == 0 || batch_size == self->settings.num_envs);
 }
 
 /* Each of the three may be lost, and is repeated until it is answered. */
@@ -127,7 +128,7 @@ static void ping(const gateway *self, share *own)
     }
     peer_send(&own->channel.peer, &out);
     own->wants_resend = false;
-    double period = sooner(self->options.server_timeout, own->host->client_timeout) / 5;
+    double period = sooner(self->settings.server_timeout, own->host->client_timeout) / 5;
     own->next_ping =
         clock_now() +
         sooner(period, own->state == SHARE_RUNNING ? longest_ping_period : hurried_ping_period);
@@ -277,10 +278,10 @@ static void seek(gateway *self, share *own, double elapsed)
     }
     if (best) {
         open_on(self, own, best);
-    } else if (own->homeless > self->options.reconnect_timeout) {
+    } else if (own->homeless > self->settings.reconnect_timeout) {
         text reason = {0};
         say(&reason, "No server took its envs in %g s (reconnect_timeout).%s%s",
-            self->options.reconnect_timeout, own->refusal.size ? " " : "", own->refusal.data);
+            self->settings.reconnect_timeout, own->refusal.size ? " " : "", own->refusal.data);
         give_up(self, own, reason.data);
     }
 }
@@ -299,8 +300,8 @@ void shares_tick(gateway *self, double elapsed)
     for (share *own = self->shares; self->proxies && own < self->shares + self->share_count;
          own++) {
         double patience =
-            sooner(self->options.server_timeout,
-                   own->state == SHARE_CLOSING ? longest_farewell : self->options.server_timeout);
+            sooner(self->settings.server_timeout,
+                   own->state == SHARE_CLOSING ? longest_farewell : self->settings.server_timeout);
         own->closing_for += own->state == SHARE_CLOSING ? elapsed : 0;
         if (own->state == SHARE_SEEKING) {
             seek(self, own, elapsed);
@@ -353,7 +354,7 @@ static void take_pong(gateway *self, share *own, fields *header)
     if (own->gap_since == 0 || place != own->gap_place) {
         own->gap_since = clock_now();
         own->gap_place = place;
-    } else if (clock_now() - own->gap_since > self->options.server_timeout) {
+    } else if (clock_now() - own->gap_since > self->settings.server_timeout) {
         share_lose(self, own, "answered pings, but a message was lost each time that it was sent");
         return;
     }

@@ -1,4 +1,4 @@
-/* vecenv-server's command line. */
+/* vecenv-server's command line: its own flags, and those that the table of options marks. */
 #include <errno.h>
 #include <getopt.h>
 #include <math.h>
@@ -8,8 +8,9 @@
 #include <strings.h>
 
 #include "net/server/server.h"
+#include "runtime/protocol/options.h"
 
-enum { LEAST_MESSAGE = 64 << 10 };
+enum { MIN_MESSAGE = 64 << 10, MAX_FLAGS = 128, HELP_INDENT = 30, HELP_WIDTH = 100 };
 
 typedef enum flag_type {
     FLAG_HEADING,
@@ -30,28 +31,30 @@ typedef enum flag_type {
 
 #define AT(field) offsetof(server_options, field)
 
-static const struct flag {
-    const char *name;
+typedef struct flag {
+    char name[32];
     flag_type type;
     size_t offset;
     const char *value;
     const char *help;
-} flags[] = {
-    {"What clients may use", FLAG_HEADING, 0, NULL, NULL},
+} flag;
+
+static const flag own_flags[] = {
+    {"", FLAG_HEADING, 0, NULL, "What clients may use"},
     {"env", FLAG_NAMES, AT(envs), "ENV",
-     "native/CartPole-v1, a plug-in's .so, a Gymnasium id or module:factory *"},
+     "native/CartPole-v1, a plug-in's .so, a Gymnasium id, module:factory *"},
     {"option", FLAG_OPTION, AT(env_options), "KEY=VALUE",
      "for every env: a number, true, false, none or text *"},
     {"allow-call", FLAG_NAMES, AT(permits.calls), "NAME",
      "a method to call or an attribute to read, beside render *"},
     {"allow-set", FLAG_NAMES, AT(permits.sets), "NAME",
      "an attribute to set; for both, '*' is all public ones *"},
-    {"max-envs", FLAG_COUNT, AT(max_envs), "N", "for all clients together (4096)"},
-    {"max-clients", FLAG_COUNT, AT(max_clients), "N", "pools at once (16)"},
+    {"max-envs", FLAG_COUNT, AT(max_envs), "N", "for all clients together"},
+    {"max-clients", FLAG_COUNT, AT(max_clients), "N", "pools at once"},
     {"max-message", FLAG_SIZE, AT(max_message), "SIZE", "from a client (256MiB)"},
     {"client-timeout", FLAG_SECONDS, AT(client_timeout), "SECONDS",
-     "of silence, after which a pool is closed (60)"},
-    {"Who may connect", FLAG_HEADING, 0, NULL, NULL},
+     "of silence, after which a pool is closed"},
+    {"", FLAG_HEADING, 0, NULL, "Who may connect"},
     {"bind", FLAG_TEXT, AT(bind), "ENDPOINT", "(" DEFAULT_BIND "); the port * is any free one"},
     {"key", FLAG_TEXT, AT(key_file), "FILE", "the server's secret key, for CURVE"},
     {"clients", FLAG_TEXT, AT(clients_file), "FILE",
@@ -60,52 +63,107 @@ static const struct flag {
     {"seal", FLAG_TEXT, AT(seal_file), "FILE",
      "a secret key; servers that share it replay each other's envs"},
     {"keygen", FLAG_KEYGEN, 0, "NAME", "make NAME.key and NAME.pub, and exit"},
-    {"Workers", FLAG_HEADING, 0, NULL, NULL},
+    {"", FLAG_HEADING, 0, NULL, "Workers"},
     {"num-workers", FLAG_COUNT, AT(pool.num_workers), "N",
      "for a client that does not choose (one a core)"},
-    {"pin-workers", FLAG_ON, AT(pool.pin_workers), NULL, "keep each on its own share of the cores"},
     {"gpus", FLAG_INDICES, AT(gpus), "I,J,...",
      "each sees one, in turn; '' hides all (Python envs)"},
-    {"max-restarts", FLAG_COUNT, AT(pool.max_restarts), "N",
-     "for each, in a row with no progress (5)"},
     {"restart-on", FLAG_NAMES, AT(restart_on), "TYPE",
      "an exception that is a crash: OSError, or module:Name *"},
-    {"start-timeout", FLAG_SECONDS, AT(pool.start_timeout), "SECONDS",
-     "for building an env (0: none)"},
-    {"reset-timeout", FLAG_SECONDS, AT(pool.reset_timeout), "SECONDS", "for one env's reset (0)"},
-    {"step-timeout", FLAG_SECONDS, AT(pool.step_timeout), "SECONDS", "for one env's step (0)"},
-    {"idle-timeout", FLAG_SECONDS, AT(pool.idle_timeout), "SECONDS",
-     "that an env with no deadline may use no CPU (600)"},
-    {"heartbeat-timeout", FLAG_SECONDS, AT(pool.heartbeat_timeout), "SECONDS",
-     "that a worker may be frozen (60)"},
-    {"stall-warning", FLAG_SECONDS, AT(pool.stall_warning), "SECONDS",
-     "before a slow operation is reported (30)"},
-    {"memory-limit", FLAG_SIZE, AT(pool.memory_limit), "SIZE",
-     "for a worker and its children, such as 2GiB"},
-    {"no-memory-check", FLAG_OFF, AT(pool.memory_check), NULL,
-     "do not watch the machine's headroom"},
     {"python", FLAG_TEXT, AT(python), "PROGRAM", "for Python envs; it must have vecenv (python3)"},
     {"no-trial", FLAG_ON, AT(skips_check), NULL, "do not build one of each env before serving"},
-    {"This program", FLAG_HEADING, 0, NULL, NULL},
+    {"", FLAG_HEADING, 0, NULL, "This program"},
     {"metrics", FLAG_METRICS, AT(metrics), "[ADDRESS]",
      "serve counters to Prometheus (" DEFAULT_METRICS ")"},
     {"until-eof", FLAG_ON, AT(stops_at_eof), NULL, "also stop when standard input ends"},
     {"help", FLAG_HELP, 0, NULL, "show this"},
     {"version", FLAG_VERSION, 0, NULL, "show its release and the protocol's version"},
+    {"", FLAG_HEADING, 0, NULL, "Each client's pool (a timeout of 0 is none)"},
 };
-enum { FLAG_TOTAL = sizeof flags / sizeof flags[0] };
 
-static void print_help(void)
+/* The kinds of option that can be flags. */
+static const flag flag_of_kind[] = {
+    [OPTION_SWITCH] = {.type = FLAG_ON},
+    [OPTION_COUNT] = {.type = FLAG_COUNT, .value = "N"},
+    [OPTION_SIZE] = {.type = FLAG_SIZE, .value = "SIZE"},
+    [OPTION_SECONDS] = {.type = FLAG_SECONDS, .value = "SECONDS"},
+    [OPTION_TEXT] = {.type = FLAG_TEXT, .value = "TEXT"},
+    [OPTION_PATH] = {.type = FLAG_TEXT, .value = "PATH"},
+};
+
+static server_options default_options(void)
+{
+    return (server_options){.bind = DEFAULT_BIND,
+                            .python = "python3",
+                            .max_envs = 4096,
+                            .max_clients = 16,
+                            .max_message = 256 << 20,
+                            .client_timeout = 60,
+                            .pool = vecenv_default_config()};
+}
+
+static flag flag_for(const option_spec *option, const vecenv_config *defaults)
+{
+    flag made = flag_of_kind[option->kind];
+    made.offset = AT(pool) + option->offset;
+    made.help = option->help;
+    if (option->kind == OPTION_SWITCH && *(const bool *)((const char *)defaults + option->offset)) {
+        made.type = FLAG_OFF;
+    }
+    snprintf(made.name, sizeof made.name, "%s%s", made.type == FLAG_OFF ? "no-" : "", option->name);
+    for (char *gap = made.name; (gap = strchr(gap, '_'));) {
+        *gap = '-';
+    }
+    return made;
+}
+
+/* Leaves a row with no help at the end. */
+static void list_flags(flag flags[MAX_FLAGS], const vecenv_config *defaults)
+{
+    memcpy(flags, own_flags, sizeof own_flags);
+    size_t count = sizeof own_flags / sizeof own_flags[0];
+    for (const option_spec *option = option_table; option->name; option++) {
+        if (option->is_server_flag && option->field) {
+            flags[count++] = flag_for(option, defaults);
+        }
+    }
+    flags[count] = (flag){0};
+}
+
+static void print_flag(const flag *own, const server_options *defaults)
+{
+    const void *field = (const char *)defaults + own->offset;
+    text help = {0};
+    say(&help, "%s%s", own->type == FLAG_OFF ? "Turns this off: " : "", own->help);
+    if (own->type == FLAG_COUNT && *(const uint32_t *)field) {
+        say(&help, " (%u)", *(const uint32_t *)field);
+    } else if (own->type == FLAG_SECONDS) {
+        say(&help, " (%g)", *(const double *)field);
+    }
+    int column = printf("  --%s %-*s", own->name, HELP_INDENT - 6 - (int)strlen(own->name),
+                        own->value ? own->value : "");
+    for (const char *word = help.data; *word; word += strspn(word, " ")) {
+        int size = (int)strcspn(word, " ");
+        if (column + 1 + size > HELP_WIDTH) {
+            column = printf("\n%*s", HELP_INDENT - 1, "") - 1;
+        }
+        column += printf(" %.*s", size, word);
+        word += size;
+    }
+    putchar('\n');
+}
+
+static void print_help(const flag *flags)
 {
     puts("Usage: vecenv-server --env ENV [FLAG...]\n\n"
          "Runs envs for vecenv.RemoteVectorEnv and libvecenv, in a pool for each client.\n"
          "Defaults are in brackets. Flags that end in * may be repeated.");
-    for (const struct flag *own = flags; own < flags + FLAG_TOTAL; own++) {
+    const server_options defaults = default_options();
+    for (const flag *own = flags; own->help; own++) {
         if (own->type == FLAG_HEADING) {
-            printf("\n%s:\n", own->name);
+            printf("\n%s:\n", own->help);
         } else {
-            printf("  --%s %-*s %s\n", own->name, 24 - (int)strlen(own->name),
-                   own->value ? own->value : "", own->help);
+            print_flag(own, &defaults);
         }
     }
 }
@@ -182,11 +240,12 @@ static bool add_option(vecenv_buffer *map, const char *given)
         vecenv_write(list_add((container){map, 0}), &name);
         write_literal(map, equals + 1);
     }
-    /* Brackets are kept for lists and maps, which must not have been text before. */
+    /* A leading bracket is reserved, so that lists and maps can be added without a change of
+     * meaning. */
     return equals > given && strspn(equals + 1, "[({") == 0;
 }
 
-static bool store(const struct flag *own, void *field, const char *given)
+static bool store(const flag *own, void *field, const char *given)
 {
     double number = 0;
     const char *rest;
@@ -206,7 +265,7 @@ static bool store(const struct flag *own, void *field, const char *given)
     case FLAG_OPTION:
         return add_option(field, given);
     case FLAG_COUNT:
-        rest = read_number(given, VECENV_MAX_ENVS, &number);
+        rest = read_number(given, INT32_MAX, &number);
         *(uint32_t *)field = rest ? (uint32_t)number : 0;
         return rest && !*rest && *(uint32_t *)field == number;
     case FLAG_SECONDS:
@@ -231,13 +290,13 @@ static int generate_keys(const char *name)
     return EXIT_SUCCESS;
 }
 
-static int obey(server_options *self, const struct flag *own, const char *given)
+static int apply(server_options *self, const flag *flags, const flag *own, const char *given)
 {
     if (own->type == FLAG_KEYGEN) {
         return generate_keys(given);
     }
     if (own->type == FLAG_HELP) {
-        print_help();
+        print_help(flags);
         return EXIT_SUCCESS;
     }
     if (own->type == FLAG_VERSION) {
@@ -271,7 +330,10 @@ static int check(const server_options *self)
     if (self->max_envs == 0 || self->max_clients == 0 || self->client_timeout == 0) {
         return misuse("--max-envs, --max-clients and --client-timeout must be above 0");
     }
-    if (self->max_message < LEAST_MESSAGE || self->max_message > UINT32_MAX) {
+    if (self->max_envs > VECENV_MAX_ENVS || self->max_clients > VECENV_MAX_ENVS) {
+        return misuse("--max-envs and --max-clients can be %u at most", VECENV_MAX_ENVS);
+    }
+    if (self->max_message < MIN_MESSAGE || self->max_message > UINT32_MAX) {
         return misuse("--max-message must be from 64KiB to under 4GiB");
     }
     if (self->pool.num_workers > VECENV_MAX_WORKERS) {
@@ -283,17 +345,13 @@ static int check(const server_options *self)
 int options_read(server_options *self, int argc, char **argv)
 {
     static const char *const render = "render";
-    *self = (server_options){.bind = DEFAULT_BIND,
-                             .python = "python3",
-                             .max_envs = 4096,
-                             .max_clients = 16,
-                             .max_message = 256 << 20,
-                             .client_timeout = 60,
-                             .pool = vecenv_default_config()};
+    *self = default_options();
     map_begin(&self->env_options);
     buffer_append(&self->permits.calls, (const void *)&render, sizeof(const char *));
-    struct option known[FLAG_TOTAL + 1] = {0};
-    for (int i = 0, count = 0; i < FLAG_TOTAL; i++) {
+    flag flags[MAX_FLAGS];
+    list_flags(flags, &self->pool);
+    struct option known[MAX_FLAGS] = {0};
+    for (int i = 0, count = 0; flags[i].help; i++) {
         if (flags[i].type != FLAG_HEADING) {
             int takes = flags[i].type == FLAG_METRICS ? optional_argument : flags[i].value != NULL;
             known[count++] = (struct option){flags[i].name, takes, NULL, 'z' + 1 + i};
@@ -306,10 +364,10 @@ int options_read(server_options *self, int argc, char **argv)
         /* getopt takes any unique prefix, which a later flag could make mean something else. */
         if (found > 'z' &&
             strcspn(argv[at] + strlen("--"), "=") == strlen(flags[found - 'z' - 1].name)) {
-            const struct flag *own = &flags[found - 'z' - 1];
+            const flag *own = &flags[found - 'z' - 1];
             /* getopt takes an optional value only after an equals sign. */
             bool is_next = own->value && !optarg && optind < argc && *argv[optind] != '-';
-            outcome = obey(self, own, is_next ? argv[optind++] : optarg);
+            outcome = apply(self, flags, own, is_next ? argv[optind++] : optarg);
         } else {
             outcome = misuse(found == ':' ? "%s needs a value" : "%s is not a flag", argv[at]);
         }

@@ -1,5 +1,7 @@
 #include "net/wire/wire.h"
 
+#include "runtime/protocol/config.h"
+
 /* These numbers cross as they are. A new part or note needs a number of its own on the wire. */
 _Static_assert(VECENV_PART_ERROR == 5 && RECORD_OUTCOME == 6 && RECORD_RESETS == 13,
                "see protocol.md");
@@ -258,16 +260,20 @@ void notice_read(fields *item, notice *news, vecenv_bytes *stack)
 
 void settings_write(container header, const vecenv_config *config)
 {
-    map_integer(header, "max_restarts", config->max_restarts);
-    map_real(header, "reset_timeout", config->reset_timeout);
-    map_real(header, "step_timeout", config->step_timeout);
-    map_integer(header, "memory_limit", (int64_t)config->memory_limit);
+    for (const option_spec *option = option_table; option->name; option++) {
+        if (option->is_in_hello) {
+            option_write(option, config, map_add(header, option->name));
+        }
+    }
 }
 
-void settings_read(fields *header, pool_settings *settings)
+void settings_read(fields *header, vecenv_config *config)
 {
-    settings->max_restarts = field_u32(header, "max_restarts", 0);
-    settings->reset_timeout = field_real(header, "reset_timeout");
-    settings->step_timeout = field_real(header, "step_timeout");
-    settings->memory_limit = field_u64(header, "memory_limit");
+    *config = (vecenv_config){0};
+    for (const option_spec *option = option_table; option->name; option++) {
+        if (option->is_in_hello &&
+            !option_read(option, config, field_value(header, option->name))) {
+            header->bad = option->name;
+        }
+    }
 }

@@ -79,8 +79,8 @@ death_cause field_cause(fields *self);
 void notice_write(container item, const notice *news, vecenv_bytes stack);
 void notice_read(fields *item, notice *news, vecenv_bytes *stack);
 
-/* The servers' own settings, which a client only learns. */
+/* The options that a server tells its clients in its hello. */
 void settings_write(container header, const vecenv_config *config);
-void settings_read(fields *header, pool_settings *settings);
+void settings_read(fields *header, vecenv_config *config);
 
 #endif

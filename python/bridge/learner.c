@@ -3,7 +3,7 @@
 
 enum { MAX_EVENT_BYTES = 1 << 20 };
 
-/* It may run without the GIL. */
+/* Queues an event for bridge_events. It may run without the GIL. */
 static void keep_event(void *context, const vecenv_event *event)
 {
     vecenv_buffer *events = &((learner *)context)->events;
@@ -29,31 +29,29 @@ static void destroy(PyObject *capsule)
     free(self);
 }
 
-static bool read_settings(PyObject *settings, vecenv_config *config)
+EXPORT PyObject *bridge_option_table(void)
 {
-    int replay;
-    int memory_check;
-    int pin_workers;
-    unsigned long long replay_bytes;
-    unsigned long long memory_limit;
-    if (!PyArg_ParseTuple(settings, "zIIIIIIddddpKdyKpdIpzzzddd", &config->env, &config->num_envs,
-                          &config->num_workers, &config->autoreset, &config->on_fault,
-                          &config->max_restarts, &config->max_concurrency, &config->start_timeout,
-                          &config->reset_timeout, &config->step_timeout, &config->heartbeat_timeout,
-                          &replay, &replay_bytes, &config->replay_seconds, &config->crash_dir,
-                          &memory_limit, &memory_check, &config->stall_warning, &config->batch_size,
-                          &pin_workers, &config->servers, &config->key_file,
-                          &config->server_key_file, &config->server_timeout,
-                          &config->reconnect_timeout, &config->idle_timeout)) {
+    vecenv_buffer table = {0};
+    vecenv_describe_options(&table);
+    PyObject *rows =
+        table.failed ? PyErr_NoMemory() : decode((vecenv_bytes){table.data, table.size});
+    vecenv_buffer_free(&table);
+    return rows;
+}
+
+/* From a dict. The config's texts point into `storage`. */
+static bool read_settings(PyObject *settings, PyObject *dumps, vecenv_config *config,
+                          vecenv_buffer *storage)
+{
+    if (!encode(settings, dumps, storage)) {
         return false;
     }
-    config->replay = replay;
-    config->replay_bytes = replay_bytes;
-    config->crash_dir = *config->crash_dir ? config->crash_dir : NULL;
-    config->memory_limit = memory_limit;
-    config->memory_check = memory_check;
-    config->pin_workers = pin_workers;
-    return true;
+    const char *bad = vecenv_config_read(config, (vecenv_bytes){storage->data, storage->size});
+    if (bad) {
+        PyErr_Format(PyExc_ValueError, "`%s` cannot be %R.", bad,
+                     PyDict_GetItemString(settings, bad));
+    }
+    return !bad;
 }
 
 /* Returns the handle and a status. */
@@ -68,11 +66,12 @@ EXPORT PyObject *bridge_create(PyObject *settings, PyObject *options, PyObject *
     }
     *self = (learner){.dumps = new_reference(dumps), .submissions = new_reference(submissions)};
     vecenv_config config = vecenv_default_config();
+    vecenv_buffer encoded_settings = {0};
     vecenv_buffer encoded = {0};
     vecenv_buffer encoded_recipe = {0};
     PyObject *result = NULL;
-    if (read_settings(settings, &config) && encode_info(options, dumps, &encoded) &&
-        encode(recipe, dumps, &encoded_recipe)) {
+    if (read_settings(settings, dumps, &config, &encoded_settings) &&
+        encode_info(options, dumps, &encoded) && encode(recipe, dumps, &encoded_recipe)) {
         config.options = (vecenv_bytes){encoded.data, encoded.size};
         self->is_native = config.env != NULL;
         config.on_event = keep_event;
@@ -83,13 +82,14 @@ EXPORT PyObject *bridge_create(PyObject *settings, PyObject *options, PyObject *
         }
         result = self->pool ? Py_BuildValue("Oi", capsule, status) : PyErr_NoMemory();
     }
+    vecenv_buffer_free(&encoded_settings);
     vecenv_buffer_free(&encoded);
     vecenv_buffer_free(&encoded_recipe);
     release(capsule);
     return result;
 }
 
-EXPORT PyObject *bridge_want_loans(PyObject *capsule)
+EXPORT PyObject *bridge_want_views(PyObject *capsule)
 {
     vecenv_want_views(learner_of(capsule)->pool);
     return new_reference(Py_None);
@@ -101,7 +101,7 @@ EXPORT PyObject *bridge_set_remote_seed(PyObject *capsule, PyObject *seed)
     return new_reference(Py_None);
 }
 
-/* What a server's env turned out to be. Returns the number of workers. */
+/* Records whether the servers' env is native. Returns the number of workers that they gave. */
 EXPORT PyObject *bridge_adopt_remote(PyObject *capsule, PyObject *is_native)
 {
     learner_of(capsule)->is_native = is_native == Py_True;
@@ -140,7 +140,7 @@ EXPORT PyObject *bridge_launch_program(PyObject *capsule, PyObject *arguments, P
     return status;
 }
 
-/* In the child, returns the tether. */
+/* Returns a status in the learner, and the supervisor's two descriptors in the child. */
 EXPORT PyObject *bridge_launch_fork(PyObject *capsule)
 {
     vecenv_supervisor_fds fds;

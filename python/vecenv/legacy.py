@@ -12,8 +12,7 @@ from typing import Any, Callable
 import gymnasium
 import numpy as np
 
-from vecenv._common import arguments as _arguments
-from vecenv._common import bridge
+from vecenv._common import arguments, bridge
 from vecenv._common.bridge import Op
 from vecenv._learner import compatibility
 from vecenv._learner.install import installed
@@ -31,7 +30,7 @@ Step = tuple[Any, np.ndarray[Any, Any], np.ndarray[Any, Any], tuple[Any, ...]]
 
 
 @contextlib.contextmanager
-def _gyms_errors() -> Iterator[None]:
+def _as_gym_errors() -> Iterator[None]:
     errors = gymnasium.error
     try:
         yield
@@ -53,7 +52,7 @@ def _with_ordered_dicts(batch: Any, layout: Any) -> Any:
     return batch if parts is None else tuple(map(_with_ordered_dicts, batch, parts))
 
 
-class AsyncVectorEnv(compatibility.Front, _Base):  # type: ignore[misc]
+class AsyncVectorEnv(compatibility.CompatibilityBase, _Base):  # type: ignore[misc]
     """Steps envs with gym 0.21's API in worker processes, and replaces any worker that dies.
 
     It takes the arguments of diffusion_policy's class. `dummy_env_fn` is never called, since no
@@ -91,7 +90,7 @@ class AsyncVectorEnv(compatibility.Front, _Base):  # type: ignore[misc]
                 "change resets, a wrapper to change steps, or `worker_env`."
             )
         self.env_fns, self.shared_memory, self.copy = env_fns, shared_memory, copy
-        self.autoreset = _arguments.flag("autoreset", autoreset)
+        self.autoreset = arguments.flag("autoreset", autoreset)
         if not autoreset and {**installed, **options}.get("on_fault", "restart") == "restart":
             options["on_fault"] = "replay_or_raise"
         self._open(
@@ -144,7 +143,7 @@ class AsyncVectorEnv(compatibility.Front, _Base):  # type: ignore[misc]
         """Calls each env's `seed`: with None, an int plus its index, or its item of a list."""
         if isinstance(seeds, np.integer):
             seeds = int(seeds)
-        each = _arguments.seeds(seeds, range(self.num_envs)) or [None] * self.num_envs
+        each = arguments.seeds(seeds, range(self.num_envs)) or [None] * self.num_envs
         self.call_each("seed", [(seed,) for seed in each])
 
     @interruptible
@@ -155,13 +154,13 @@ class AsyncVectorEnv(compatibility.Front, _Base):  # type: ignore[misc]
 
     def reset_async(self) -> None:
         """Starts a reset."""
-        with _gyms_errors():
+        with _as_gym_errors():
             self._envs.reset_async()
 
     @interruptible
     def reset_wait(self, timeout: float | None = None) -> Any:
         """Waits for the reset. After a timeout it is still pending."""
-        with _gyms_errors():
+        with _as_gym_errors():
             self._envs.reset_wait(timeout)
         return self.observations
 
@@ -173,13 +172,13 @@ class AsyncVectorEnv(compatibility.Front, _Base):  # type: ignore[misc]
 
     def step_async(self, actions: Any) -> None:
         """Starts a step."""
-        with _gyms_errors():
+        with _as_gym_errors():
             self._envs.step_async(actions)
 
     @interruptible
     def step_wait(self, timeout: float | None = None) -> Step:
         """Waits for the step. After a timeout it is still pending."""
-        with _gyms_errors():
+        with _as_gym_errors():
             _, _, terminated, truncated, infos = self._envs.step_wait(timeout)
         each = compatibility.transitions(infos, self.num_envs)
         rewards = np.array([0 if own.reward is None else own.reward for own in each], np.float64)
@@ -199,13 +198,13 @@ class AsyncVectorEnv(compatibility.Front, _Base):  # type: ignore[misc]
 
     def call_async(self, name: str, *args: Any, **kwargs: Any) -> None:
         """Starts a call."""
-        with _gyms_errors():
-            self._envs.call_async(_marked(name), *args, **kwargs)
+        with _as_gym_errors():
+            self._envs.call_async(_escaped(name), *args, **kwargs)
 
     @interruptible
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """Waits for the call. After a timeout it is still pending."""
-        with _gyms_errors():
+        with _as_gym_errors():
             return self._envs.call_wait(timeout)
 
     @interruptible
@@ -217,9 +216,9 @@ class AsyncVectorEnv(compatibility.Front, _Base):  # type: ignore[misc]
         timeout: float | None = None,
     ) -> tuple[Any, ...]:
         """Like `call`, but env i gets `*args_list[i]` and `**kwargs_list[i]`."""
-        arguments = _arguments.call_arguments(args_list, kwargs_list, self.num_envs)
-        with _gyms_errors():
-            self._pool.submit(Op.CALL, arguments, _marked(name))
+        each = arguments.call_arguments(args_list, kwargs_list, self.num_envs)
+        with _as_gym_errors():
+            self._pool.submit(Op.CALL, each, _escaped(name))
             return self.call_wait(timeout)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
@@ -228,7 +227,7 @@ class AsyncVectorEnv(compatibility.Front, _Base):  # type: ignore[misc]
 
     def set_attr(self, name: str, values: Any) -> None:
         """Sets an attribute of each env's outermost wrapper, from a list or tuple or one value."""
-        with _gyms_errors():
+        with _as_gym_errors():
             self._envs.set_attr(name, values)
 
     def render(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -252,6 +251,7 @@ class AsyncVectorEnv(compatibility.Front, _Base):  # type: ignore[misc]
         return f"{type(self).__name__}({self.num_envs})"
 
 
-def _marked(name: str) -> str:
-    """Only a name with a colon of its own needs a verb. The runtime knows others, like "render"."""
+def _escaped(name: str) -> str:
+    """The adapter reads what precedes a colon as a verb, so a name with a colon gets one. Others
+    stay as they are, since the runtime treats some of them specially, such as "render"."""
     return f"any:{name}" if ":" in name else name

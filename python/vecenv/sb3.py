@@ -27,7 +27,7 @@ __all__ = ["SubprocVecEnv"]
 Step = tuple[Any, np.ndarray[Any, Any], np.ndarray[Any, Any], Any]
 
 
-class SubprocVecEnv(compatibility.Front, VecEnv):  # type: ignore[misc,unused-ignore]
+class SubprocVecEnv(compatibility.CompatibilityBase, VecEnv):  # type: ignore[misc,unused-ignore]
     """Steps envs in worker processes, and replaces any worker that dies.
 
     Args:
@@ -47,7 +47,7 @@ class SubprocVecEnv(compatibility.Front, VecEnv):  # type: ignore[misc,unused-ig
             StableBaselinesEnv,
             env_fns,
             options,
-            # Its learners keep a batch through the next step.
+            # Stable-Baselines3's algorithms keep a batch through the next step.
             copy=True,
             context=context or "forkserver",
             autoreset_mode="SameStep",
@@ -101,7 +101,7 @@ class SubprocVecEnv(compatibility.Front, VecEnv):  # type: ignore[misc,unused-ig
                 latest[env] = each[env].reset_info
             self.reset_infos = tuple(latest)
         if any(own.reward is not None for own in each):
-            rewards = _as_the_envs_gave_them(rewards, each)
+            rewards = _rewards_in_own_dtype(rewards, each)
         own_infos = compatibility.with_faults([own.info for own in each], infos)
         return observations, rewards, dones, tuple(own_infos)
 
@@ -117,35 +117,35 @@ class SubprocVecEnv(compatibility.Front, VecEnv):  # type: ignore[misc,unused-ig
                 stacklevel=2,
             )
             return [None] * self.num_envs
-        return self._ask(Op.CALL, "render", None)
+        return self._request(Op.CALL, "render", None)
 
     def has_attr(self, attr_name: str) -> bool:
         """Whether every env has the attribute."""
-        return all(self._ask(Op.CALL, f"has:{attr_name}", None))
+        return all(self._request(Op.CALL, f"has:{attr_name}", None))
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
         """The attribute of each env in `indices`, from any of its wrappers."""
-        return [value for (value,) in self._ask(Op.CALL, f"read:{attr_name}", indices)]
+        return [value for (value,) in self._request(Op.CALL, f"read:{attr_name}", indices)]
 
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
         """Sets an attribute of the outermost wrapper. A worker's replacement is given it too."""
-        self._ask(Op.SET_ATTR, attr_name, indices, value)
+        self._request(Op.SET_ATTR, attr_name, indices, value)
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: Any = None, **method_kwargs: Any
     ) -> list[Any]:
         """Calls a method of each env in `indices`."""
         name = method_name if method_name == "render" else f"method:{method_name}"
-        return self._ask(Op.CALL, name, indices, [list(method_args), method_kwargs])
+        return self._request(Op.CALL, name, indices, [list(method_args), method_kwargs])
 
     def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
         """Whether each env in `indices` has a wrapper of this class."""
         wanted = (wrapper_class.__module__, wrapper_class.__name__)
-        return [wanted in names for names in self._ask(Op.CALL, "wrappers:", indices)]
+        return [wanted in names for names in self._request(Op.CALL, "wrappers:", indices)]
 
     @interruptible
-    def _ask(self, op: Op, name: str, indices: Any, argument: Any = None) -> list[Any]:
-        """An env that is named twice is asked twice."""
+    def _request(self, op: Op, name: str, indices: Any, argument: Any = None) -> list[Any]:
+        """Returns an answer for each of `indices`. An env that is named twice is asked twice."""
         everyone = range(self.num_envs)
         named = [indices] if isinstance(indices, np.integer) else self._get_indices(indices)
         waiting = dict(enumerate(everyone[index] for index in named))
@@ -161,9 +161,9 @@ class SubprocVecEnv(compatibility.Front, VecEnv):  # type: ignore[misc,unused-ig
         return answers
 
 
-def _as_the_envs_gave_them(
+def _rewards_in_own_dtype(
     rewards: np.ndarray[Any, Any], each: list[compatibility.Transition]
 ) -> Any:
-    """Their dtype shows in what a learner computes."""
+    """Keeps the dtype that the envs gave, as SubprocVecEnv does: training results depend on it."""
     pairs = zip(rewards.tolist(), each)
     return np.stack([plain if own.reward is None else own.reward for plain, own in pairs])

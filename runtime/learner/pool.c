@@ -15,6 +15,8 @@
 #include "runtime/monitor/stats_reader.h"
 #include "runtime/os/cores.h"
 #include "runtime/os/memory.h"
+#include "runtime/os/text.h"
+#include "runtime/protocol/config.h"
 
 vecenv_status pool_fail(vecenv_pool *pool, vecenv_status status, const char *format, ...)
 {
@@ -73,41 +75,6 @@ bool copy_sized(void *known, size_t known_size, size_t first_size, const void *g
     }
     memcpy(known, given, size < known_size ? size : known_size);
     return true;
-}
-
-static const char *config_problem(const vecenv_config *config)
-{
-    vecenv_bytes options = config->options;
-    vecenv_value header;
-    if (config->num_envs == 0 || config->num_envs > VECENV_MAX_ENVS) {
-        return "num_envs must be from 1 to 16,777,216";
-    }
-    if (config->num_workers > VECENV_MAX_WORKERS) {
-        return "a pool can have 16,384 workers at most; set num_workers to pack the envs";
-    }
-    if (config->batch_size > config->num_envs) {
-        return "batch_size must not be above num_envs";
-    }
-    if ((unsigned)config->autoreset > VECENV_AUTORESET_DISABLED ||
-        (unsigned)config->on_fault > VECENV_FAULT_REPLAY_OR_RAISE) {
-        return "autoreset or on_fault is not one of its enum's values";
-    }
-    if (!(config->start_timeout >= 0 && config->reset_timeout >= 0 && config->step_timeout >= 0 &&
-          config->heartbeat_timeout >= 0 && config->idle_timeout >= 0 &&
-          config->stall_warning >= 0)) {
-        return "a timeout or stall_warning must be a number of seconds, or 0 for none";
-    }
-    if (config->replay && !(config->replay_bytes > 0 && config->replay_seconds > 0)) {
-        return "replay_bytes and replay_seconds must be positive";
-    }
-    if (config->crash_dir && !config->replay) {
-        return "crash_dir needs replay, since a record is made from the journal";
-    }
-    if (config->env && options.size > 0 &&
-        !(is_one_value(options) && read_typed(&options, VECENV_MAP, &header))) {
-        return "the options must be one encoded map";
-    }
-    return config->servers ? remote_config_problem(config) : NULL;
 }
 
 static bool allocate_tables(vecenv_pool *pool)
@@ -244,34 +211,11 @@ void vecenv_set_recipe(vecenv_pool *pool, vecenv_bytes recipe)
 
 static vecenv_status post_settings(vecenv_pool *pool)
 {
-    const vecenv_config *config = &pool->config;
-    pool_settings settings = {.version = VECENV_VERSION,
-                              .learner = pool->owner,
-                              .num_envs = config->num_envs,
-                              .num_workers = config->num_workers,
-                              .max_restarts = config->max_restarts,
-                              .start_timeout = config->start_timeout,
-                              .reset_timeout = config->reset_timeout,
-                              .step_timeout = config->step_timeout,
-                              .heartbeat_timeout = config->heartbeat_timeout,
-                              .stall_warning = config->stall_warning,
-                              .memory_limit = config->memory_limit,
-                              .memory_check = config->memory_check,
-                              .pin_workers = config->pin_workers,
-                              .has_standbys = pool->has_standbys && config->replay,
-                              .first_generation = pool->first_generation,
-                              .idle_timeout = config->idle_timeout};
-    vecenv_buffer tail = {0};
-    write_name(&tail, config->env ? config->env : "");
-    if (pool->is_remote) {
-        remote_write_options(config, &tail);
-    } else {
-        buffer_append(&tail, config->options.data, config->options.size);
-    }
-    mailbox_post(&pool->mailbox, &settings, sizeof settings, buffer_bytes(&tail));
-    bool failed = tail.failed || mailbox_out_of_memory(&pool->mailbox);
-    vecenv_buffer_free(&tail);
-    return failed ? pool_out_of_memory(pool) : VECENV_OK;
+    launch_header header = {.learner = pool->owner,
+                            .has_standbys = pool->has_standbys && pool->config.replay,
+                            .first_generation = pool->first_generation};
+    return config_send(&pool->mailbox, header, &pool->config) ? VECENV_OK
+                                                              : pool_out_of_memory(pool);
 }
 
 uint32_t vecenv_auto_workers(const char *env, uint32_t num_envs)
@@ -304,9 +248,9 @@ static vecenv_status build(vecenv_pool *pool, const vecenv_config *given)
     if (config->num_workers > config->num_envs) {
         config->num_workers = config->num_envs;
     }
-    const char *problem = config_problem(config);
-    if (problem) {
-        return pool_fail(pool, VECENV_E_INVALID, "%s", problem);
+    text problem = {0};
+    if (!config_check(config, &problem)) {
+        return pool_fail(pool, VECENV_E_INVALID, "%s", problem.data);
     }
     pool->is_native = config->env != NULL;
     pool->is_remote = config->servers != NULL;

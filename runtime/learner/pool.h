@@ -260,9 +260,6 @@ vecenv_status shutdown_wait(vecenv_pool *pool, double timeout);
 
 /* remote.c */
 
-const char *remote_config_problem(const vecenv_config *config);
-void remote_write_options(const vecenv_config *config, vecenv_buffer *out);
-
 /* Refuses what a server would. */
 vecenv_status remote_check_request(vecenv_pool *pool, const vecenv_request *request);
 

@@ -5,34 +5,6 @@
 
 enum { ROOM_FOR_THE_REST = 4096 };
 
-const char *remote_config_problem(const vecenv_config *config)
-{
-    if (!(config->server_timeout > 0 && config->reconnect_timeout > 0)) {
-        return "server_timeout and reconnect_timeout must be positive";
-    }
-    if (!config->key_file != !config->server_key_file) {
-        return "CURVE needs both this client's secret key and the servers' public key";
-    }
-    if (config->options.size > 1) {
-        return "a remote env's options are its server's to give, with --option";
-    }
-    return config->crash_dir ? "a remote pool cannot save crash records" : NULL;
-}
-
-void remote_write_options(const vecenv_config *config, vecenv_buffer *out)
-{
-    write_name(out, config->servers);
-    write_name(out, config->key_file ? config->key_file : "");
-    write_name(out, config->server_key_file ? config->server_key_file : "");
-    remote_options options = {
-        .server_timeout = config->server_timeout,
-        .reconnect_timeout = config->reconnect_timeout,
-        .replay = config->replay,
-        .is_lock_step = config->batch_size == 0 || config->batch_size == config->num_envs,
-    };
-    buffer_append(out, &options, sizeof options);
-}
-
 vecenv_status remote_check_request(vecenv_pool *pool, const vecenv_request *request)
 {
     enum { DEEPEST = 56, ROOM_FOR_A_COLUMN = 128 };

@@ -7,6 +7,13 @@
 
 enum { VECENV_RELEASE_SIZE = 16 };
 
+/* Writes the table of options, as a list with a map for each. */
+void vecenv_describe_options(vecenv_buffer *out);
+
+/* Sets the fields that an encoded map names. A text is a binary with its terminator, and the config
+ * points into it. Returns NULL, or the name of an option whose value does not fit its field. */
+const char *vecenv_config_read(vecenv_config *config, vecenv_bytes map);
+
 /* The two descriptors that a supervisor is started with. */
 typedef struct vecenv_supervisor_fds {
     int socket;

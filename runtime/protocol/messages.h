@@ -179,28 +179,8 @@ static inline void record_append(vecenv_buffer *out, uint32_t env, uint32_t part
     buffer_append(out, value.data, value.size);
 }
 
-/* Learner and supervisor, through a socket that no worker can reach. */
-
-/* The learner's first message. Its tail is the env's name, and then the options; for a gateway,
- * the endpoints, the two key files and a remote_options. */
-typedef struct pool_settings {
-    char version[16];
-    int32_t learner;
-    uint32_t num_envs;
-    uint32_t num_workers;
-    uint32_t max_restarts;
-    double start_timeout;
-    double reset_timeout;
-    double step_timeout;
-    double heartbeat_timeout;
-    double stall_warning;
-    uint64_t memory_limit;
-    uint32_t memory_check;
-    uint32_t pin_workers;
-    uint32_t has_standbys;     /* and its replacements say their origin */
-    uint32_t first_generation; /* above 0, the workers replace those of a lost server */
-    double idle_timeout;
-} pool_settings;
+/* Learner and supervisor, through a socket that no worker can reach. The first message is the
+ * config (see config.h), and all others are notices. */
 
 typedef enum notice_kind {
     /* To the supervisor */
@@ -247,16 +227,9 @@ static inline bool is_failed_attempt(uint32_t cause)
     return cause == CAUSE_UNFIT || cause == CAUSE_UNSAFE_REPLAY;
 }
 
-typedef struct remote_options {
-    double server_timeout;
-    double reconnect_timeout;
-    uint32_t replay;
-    uint32_t is_lock_step;
-} remote_options;
-
 /* What the servers will give. */
 typedef struct remote_size {
-    pool_settings settings;
+    vecenv_config settings; /* num_workers, and the options that a server's hello gives */
     uint64_t longest_message;
     uint64_t is_native;
 } remote_size;

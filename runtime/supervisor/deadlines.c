@@ -27,7 +27,7 @@ double beat_period(const supervisor *self)
 
 double watch_period(const supervisor *self)
 {
-    const pool_settings *settings = &self->settings;
+    const vecenv_config *settings = &self->settings;
     const double limits[] = {settings->start_timeout,
                              settings->reset_timeout,
                              settings->step_timeout,
@@ -143,7 +143,7 @@ static double timeout_for(const supervisor *self, uint32_t phase)
 
 static double deadline_of(const supervisor *self, const shared_status *status, uint32_t phase)
 {
-    const pool_settings *settings = &self->settings;
+    const vecenv_config *settings = &self->settings;
     bool is_saving = atomic_load(&status->saving);
     double own = is_saving ? 0 : timeout_for(self, phase);
     /* One timeout says nothing of how long a healthy step or reset may take under another. */

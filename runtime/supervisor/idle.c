@@ -47,7 +47,7 @@ static idle_sample take_sample(supervisor *self, const seat *place)
 static bool is_suspended(supervisor *self, const seat *place)
 {
     bool any = process_is_debugged(place->pid) || is_stopped(place->pid) ||
-               is_stopped(self->settings.learner);
+               is_stopped(self->launch.learner);
     list_descendants(place->pid, &self->descendants);
     for (size_t i = 0; i < pid_count(&self->descendants) && !any; i++) {
         any = is_stopped(pid_at(&self->descendants, i));

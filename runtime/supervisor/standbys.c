@@ -136,7 +136,7 @@ double keeper_watch(supervisor *self)
 {
     keeper *own = &self->keeper;
     double began = clock_now();
-    if (!self->settings.has_standbys || self->closing) {
+    if (!self->launch.has_standbys || self->closing) {
         return NEVER;
     }
     if (began >= own->next_look) {

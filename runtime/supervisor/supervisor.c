@@ -168,7 +168,7 @@ static void become_worker(supervisor *self, uint32_t worker, pid_t parent, vecen
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
 
-    const pool_settings *settings = &self->settings;
+    const vecenv_config *settings = &self->settings;
     if (settings->pin_workers) {
         cores_pin(worker, settings->num_workers);
     }
@@ -183,8 +183,8 @@ static void become_worker(supervisor *self, uint32_t worker, pid_t parent, vecen
             first_env_of(worker + 1, settings->num_workers, settings->num_envs) - first_env,
         .restarts = self->seats[worker].death.generation,
         .beat_period = beat_period(self),
-        .has_standbys = settings->has_standbys,
-        .builds_late = settings->has_standbys && self->seats[worker].spawned > 1,
+        .has_standbys = self->launch.has_standbys,
+        .builds_late = self->launch.has_standbys && self->seats[worker].spawned > 1,
     };
     /* Only the socket: freeing the rest would copy pages that the worker can go on sharing. */
     descriptor_close(&self->mailbox.socket);
@@ -203,7 +203,7 @@ static bool spawn(supervisor *self, uint32_t worker, vecenv_worker_spec *out)
         .standby = place->standby,
         .was_woken = place->standby.pid > 0,
         .death = {.worker = worker,
-                  .generation = self->settings.first_generation + place->spawned,
+                  .generation = self->launch.first_generation + place->spawned,
                   .env = NO_ENV},
     };
     memset(status_of(self, place), 0, sizeof(shared_status));
@@ -285,7 +285,7 @@ static void read_notices(supervisor *self)
 static bool must_end(const supervisor *self)
 {
     /* The socket alone cannot tell: a child of the learner may hold its other end. */
-    if (self->mailbox.peer_gone || getppid() != self->settings.learner ||
+    if (self->mailbox.peer_gone || getppid() != self->launch.learner ||
         mailbox_out_of_memory(&self->mailbox)) {
         return true;
     }
@@ -376,23 +376,15 @@ static void take_over_process(supervisor *self)
     self->child_events = descriptor_move_up(signalfd(-1, &signals, SFD_NONBLOCK | SFD_CLOEXEC));
 }
 
-static bool set_up(supervisor *self, vecenv_bytes *tail)
+static bool set_up(supervisor *self)
 {
     pid_t learner = getppid();
     take_over_process(self);
-    mailbox *box = &self->mailbox;
-    while (!mailbox_take(box, &self->settings, sizeof self->settings, tail)) {
-        if (box->socket < 0 || box->peer_gone || mailbox_out_of_memory(box) ||
-            getppid() != learner) {
-            return false;
-        }
-        mailbox_wait(box, -1, 0.1);
-        mailbox_exchange(box);
-    }
-    if (strncmp(self->settings.version, VECENV_VERSION, sizeof self->settings.version) != 0) {
+    if (!config_receive(&self->mailbox, learner, &self->launch, &self->settings,
+                        &self->settings_storage)) {
         return false;
     }
-    title_set("vecenv-super", "of pid %d", (int)self->settings.learner);
+    title_set("vecenv-super", "of pid %d", (int)self->launch.learner);
     memory_scope_find(&self->scope, "");
     uint32_t count = self->settings.num_workers;
     self->seats = calloc(count, sizeof *self->seats);
@@ -404,24 +396,20 @@ static bool set_up(supervisor *self, vecenv_bytes *tail)
 bool vecenv_supervise(vecenv_supervisor_fds fds, const vecenv_supervisor_hooks *hooks,
                       vecenv_worker_spec *out)
 {
-    static supervisor self;
     /* Static, so that what it owns is still reachable in a worker. */
-    static vecenv_buffer launch;
+    static supervisor self;
     self = (supervisor){.hooks = hooks,
                         .mailbox = {.socket = descriptor_move_up(fds.socket)},
                         .segment = descriptor_move_up(fds.segment),
                         .stacks = -1,
                         .close_grace = default_close_grace};
-    vecenv_bytes tail = {0};
-    if (set_up(&self, &tail)) {
+    if (set_up(&self)) {
         header_of(&self)->faults.writer = getpid();
         /* A worker could leak into the learner's free pages, and its anonymous memory not grow. */
         vecenv_trim_heap();
-        launch = (vecenv_buffer){0};
-        buffer_append(&launch, tail.data, tail.size);
-        tail = buffer_bytes(&launch);
-        const char *env = read_name(&tail);
-        if (env && (!hooks->prepare || hooks->prepare(hooks->self, env, tail)) && run(&self, out)) {
+        const char *env = self.settings.env ? self.settings.env : "";
+        if ((!hooks->prepare || hooks->prepare(hooks->self, env, self.settings.options)) &&
+            run(&self, out)) {
             return true;
         }
     }

@@ -9,6 +9,7 @@
 #include "ipc/mailbox.h"
 #include "runtime/os/memory.h"
 #include "runtime/os/proc.h"
+#include "runtime/protocol/config.h"
 #include "runtime/protocol/segment_layout.h"
 #include "runtime/supervisor/embed.h"
 
@@ -157,7 +158,9 @@ typedef struct leftovers {
 } leftovers;
 
 typedef struct supervisor {
-    pool_settings settings;
+    launch_header launch;
+    vecenv_config settings;
+    vecenv_buffer settings_storage; /* never freed, since workers read the env's options from it */
     const vecenv_supervisor_hooks *hooks;
     mailbox mailbox;
     int segment;

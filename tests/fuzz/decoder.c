@@ -101,7 +101,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (sodium_init() >= 0 && !message_read(&given, frames, count, UINT16_MAX, &problem)) {
         vecenv_bytes items;
         fields item;
-        settings_read(&given.header, &(pool_settings){0});
+        settings_read(&given.header, &(vecenv_config){0});
         for (size_t left = field_list(&given.header, "items", &items);
              left > 0 && fields_take(&items, &item); left--) {
             read_as_server(&item, &given);

@@ -14,7 +14,8 @@ import pytest
 import vecenv
 from support import is_gone, wait_until
 from vecenv._cli import run
-from vecenv._learner import flags as _flags
+from vecenv._cli.flags import _value
+from vecenv._common.options import OPTIONS
 
 RUN = [str(Path(sys.executable).with_name("vecenv")), "run"]
 
@@ -159,7 +160,7 @@ def test_flags_become_defaults():
 
 
 def test_a_list_of_integers_is_written_with_commas():
-    values = [_flags._value("Sequence[int] | None", text) for text in ("0,2", "1", "", "none", "a")]
+    values = [_value(OPTIONS["gpus"], text) for text in ("0,2", "1", "", "none", "a")]
     assert values == [[0, 2], [1], [], None, "a"]
 
 
@@ -282,7 +283,9 @@ def test_an_isolated_python_is_refused():
 def test_help_has_each_option_of_ours(exit_of, monkeypatch):
     monkeypatch.setenv("COLUMNS", "1000")
     code, text = exit_of("--help")
-    assert code == 0 and "Seconds that a worker may be frozen. Default: 60." in text
+    assert (
+        code == 0 and "Seconds that a worker may be frozen. None turns it off. Default: 60." in text
+    )
     assert "and recycle the workers" in text
     for name, option in inspect.signature(vecenv.AsyncVectorEnv).parameters.items():
         assert option.kind != option.KEYWORD_ONLY or f"--{name.replace('_', '-')}" in text

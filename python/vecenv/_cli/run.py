@@ -1,6 +1,6 @@
 """`vecenv run`: checks the flags, and then becomes a plain `python` that runs the script.
 
-So the script meets no trace of this process. `_startup/sitecustomize.py` does the switch, there and
+So the script meets no trace of this process. `startup/sitecustomize.py` does the switch, there and
 in each Python that the script starts.
 """
 
@@ -17,8 +17,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+from vecenv._cli import flags
 from vecenv._common.bridge import PACKAGE
-from vecenv._learner import flags as _flags
+from vecenv._common.options import OPTIONS
 from vecenv._learner import install
 from vecenv._worker.host import flush_streams
 
@@ -29,7 +30,8 @@ _STARTUP = str(Path(os.path.abspath(__file__)).with_name("startup"))
 
 
 class _NamedExceptions(list[Any]):
-    """Imports them only as they are read: their module may be the one that is loading Gymnasium."""
+    """Names of exception types, each imported only when a constructor reads the list. Any earlier,
+    its module might be half loaded, in the middle of importing Gymnasium."""
 
     def __iter__(self) -> Iterator[Any]:
         for name in super().__iter__():
@@ -43,15 +45,15 @@ def _inherited_options() -> dict[str, Any]:
     return dict(json.loads(os.environ.get(_VARIABLE) or "{}"))
 
 
-def _usable(options: dict[str, Any]) -> dict[str, Any]:
+def _with_exception_types(options: dict[str, Any]) -> dict[str, Any]:
     if "restart_on" not in options:
         return options
     return {**options, "restart_on": _NamedExceptions(options["restart_on"])}
 
 
 def adopt_options() -> None:
-    """In the script's process, and in its children."""
-    install.switch(_usable(_inherited_options()))
+    """Makes the switch. It runs in the script's process, and in each of its Python children."""
+    install.switch(_with_exception_types(_inherited_options()))
 
 
 def _split(words: list[str], flags_with_values: set[str]) -> tuple[list[str], list[str]]:
@@ -85,6 +87,7 @@ def _importable(exception_names: list[str], script: str | None) -> list[str]:
 
 
 def _obstacle(folder: str) -> str | None:
+    """Why the switch would not reach a script in this folder, if it would not."""
     if sys.flags.ignore_environment or sys.flags.no_site:
         return "it works through PYTHONPATH and `site`, which -E, -I and -S turn off"
     if os.pathsep in _STARTUP:
@@ -106,9 +109,9 @@ def _environment(options: dict[str, Any]) -> dict[str, str]:
 
 
 def _interpreter() -> list[str]:
-    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    switches = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     is_unbuffered = getattr(sys.stdout, "write_through", False)
-    return [sys.executable, *flags, *(["-u"] if is_unbuffered else [])]
+    return [sys.executable, *switches, *(["-u"] if is_unbuffered else [])]
 
 
 def main(words: list[str]) -> NoReturn:
@@ -120,8 +123,8 @@ def main(words: list[str]) -> NoReturn:
         "the script's name is the script's.",
         allow_abbrev=False,
     )
-    flags, command = _split(words, _flags.add_to(parser))
-    options = _flags.options_from(parser.parse_args(flags))
+    our_words, command = _split(words, flags.add_to(parser))
+    options = flags.options_from(parser.parse_args(our_words))
     if command in ([], ["--"], ["-m"], ["-c"]):
         parser.error("give a script, -m MODULE or -c CODE")
     folder, script = _locate(command)
@@ -132,8 +135,12 @@ def main(words: list[str]) -> NoReturn:
         try:
             if name == "restart_on":
                 value = _importable(value, script)
-            install.check(_usable({name: value}))
+            install.check(_with_exception_types({name: value}))
         except (OSError, TypeError, ValueError) as error:
-            parser.error(f"argument {_flags.flag_for(name)}: {error}")
+            parser.error(f"argument {OPTIONS[name].flag}: {error}")
     flush_streams()
-    os.execve(sys.executable, [*_interpreter(), *command], _environment(install.anchored(options)))
+    os.execve(
+        sys.executable,
+        [*_interpreter(), *command],
+        _environment(install.with_absolute_paths(options)),
+    )

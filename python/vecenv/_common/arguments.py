@@ -1,4 +1,4 @@
-"""Checks the constructor's and reset's arguments."""
+"""Checks of single arguments. Each raises an error that names the argument and its value."""
 
 from __future__ import annotations
 
@@ -14,35 +14,31 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from vecenv._common import bridge
-
 # Gymnasium 1.0 has no autoreset modes.
 AutoresetMode: Any = getattr(gymnasium.vector, "AutoresetMode", None) or enum.Enum(
     "AutoresetMode", {"NEXT_STEP": "NextStep", "SAME_STEP": "SameStep", "DISABLED": "Disabled"}
 )
 
-# Indexed by vecenv_autoreset.
-AUTORESET_MODES = (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED)
-
-# Indexed by vecenv_on_fault.
-_FAULT_MODES = ("restart", "raise", "replay_or_raise")
-
-_LARGEST_COUNT = 2**31 - 1
+_MAX_COUNT = 2**31 - 1
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])(ib|i|b)?|b)?")
 
 
-def count(name: str, value: Any, least: int) -> int:
+def count(name: str, value: Any, least: int, most: int = 0) -> int:
+    """With no `most`, a value too large for C is lowered to one that fits."""
     if not isinstance(value, (int, np.integer)) or value < least:
         raise ValueError(f"`{name}` must be an integer of at least {least}, not {value!r}.")
-    return min(operator.index(value), _LARGEST_COUNT)
+    if most and value > most:
+        raise ValueError(f"`{name}` can be {most:,} at most, not {value:,}.")
+    return min(operator.index(value), _MAX_COUNT)
 
 
-def seconds(name: str, value: Any) -> float:
-    """None becomes C's 0."""
-    if value is None:
+def seconds(name: str, value: Any, is_optional: bool = True) -> float:
+    """None becomes 0, which to C is no limit."""
+    if value is None and is_optional:
         return 0.0
     if not isinstance(value, numbers.Real) or not float(value) > 0:
-        raise ValueError(f"`{name}` must be a positive number of seconds or None, not {value!r}.")
+        or_none = " or None" if is_optional else ""
+        raise ValueError(f"`{name}` must be a positive number of seconds{or_none}, not {value!r}.")
     return float(value)
 
 
@@ -87,46 +83,10 @@ def folder(name: str, value: Any) -> bytes:
 
 
 def closing_grace(timeout: Any, terminate: bool) -> float:
-    """As in vecenv_request."""
+    """vecenv_request's `grace`: seconds, 0 for the defaults, or negative to kill at once."""
     if terminate or (timeout is not None and timeout <= 0):
         return -1.0
     return seconds("timeout", timeout)
-
-
-def worker_count(num_workers: Any, num_envs: int, native_name: str | None) -> int:
-    if num_workers is None:
-        return num_envs
-    if isinstance(num_workers, str) and num_workers == "auto":
-        return int(bridge.auto_workers((native_name, num_envs)))
-    if isinstance(num_workers, (int, np.integer)) and num_workers >= 1:
-        return min(int(num_workers), num_envs)
-    raise ValueError(
-        f'`num_workers` must be None, "auto" or a positive integer, not {num_workers!r}.'
-    )
-
-
-def batch_size(value: Any, num_envs: int) -> int:
-    if value is None:
-        return num_envs
-    if count("batch_size", value, 1) > num_envs:
-        raise ValueError(f"`batch_size` is {value}, but there are only {num_envs} envs.")
-    return int(value)
-
-
-def fault_mode(on_fault: Any) -> int:
-    if on_fault not in _FAULT_MODES:
-        raise ValueError(
-            f'`on_fault` must be "restart", "raise" or "replay_or_raise", not {on_fault!r}.'
-        )
-    return _FAULT_MODES.index(on_fault)
-
-
-def exception_types(restart_on: Any) -> tuple[type[BaseException], ...]:
-    kinds = tuple(restart_on) if isinstance(restart_on, (tuple, list, set)) else (restart_on,)
-    for kind in kinds:
-        if not (isinstance(kind, type) and issubclass(kind, BaseException)):
-            raise TypeError(f"`restart_on` must hold exception types, not {kind!r}.")
-    return kinds
 
 
 def check_observation_mode(mode: Any) -> None:

@@ -96,10 +96,11 @@ def _function(name: str, argument_count: int) -> Callable[..., Any]:
     return function
 
 
+option_table = _function("option_table", 0)
 create = _function("create", 5)
 launch_program = _function("launch_program", 3)
 launch_fork = _function("launch_fork", 1)
-want_loans = _function("want_loans", 1)
+want_views = _function("want_views", 1)
 set_remote_seed = _function("set_remote_seed", 2)
 adopt_remote = _function("adopt_remote", 2)
 replace_server = _function("replace_server", 3)

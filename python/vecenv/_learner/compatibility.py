@@ -1,4 +1,8 @@
-"""What the classes for old gym and Stable-Baselines3 share. `_dialects.py` is the workers' half."""
+"""What the classes for old gym and Stable-Baselines3 share.
+
+In the workers, `api_adapters` wraps each env, and puts what the other API returned under one key of
+its info. The functions here take that out again.
+"""
 
 from __future__ import annotations
 
@@ -14,17 +18,17 @@ from vecenv._learner.launch import check_factories
 from vecenv._learner.pool import Pool
 from vecenv._learner.stats import Stats
 from vecenv._learner.vector_env import AsyncVectorEnv
-from vecenv._worker.api_adapters import OWN, Dialect
+from vecenv._worker.api_adapters import OWN
 
 # These change what a step returns, so neither the caller nor `install` may choose them.
 _FIXED = {"batch_size": None, "observation_mode": "same"}
 
 
 class Transition(NamedTuple):
-    """For one env."""
+    """What one env's step returned in its own API."""
 
     info: Any
-    reward: Any  # None if the batch has it as it is
+    reward: Any  # None if the batch's float64 is the same value and type
     reset_info: Any  # None unless it was reset
 
 
@@ -55,12 +59,14 @@ def transitions(infos: dict[str, Any], count: int) -> list[Transition]:
     return found
 
 
-class Front:
+class CompatibilityBase:
+    """Another library's vector API, on top of an `AsyncVectorEnv`."""
+
     _envs: AsyncVectorEnv
 
     def _open(
         self,
-        dialect: type[Dialect],
+        adapter: Callable[[Callable[[], Any]], Any],
         env_fns: Iterable[Callable[[], Any]],
         options: dict[str, Any],
         **fixed: Any,
@@ -70,11 +76,11 @@ class Front:
             raise TypeError(f"`{name}` is for vecenv.AsyncVectorEnv, not for this class.")
         given = list(env_fns)
         check_factories(given)
-        # One that is repeated stays one object, which is pickled once.
-        by_identity = {id(factory): functools.partial(dialect, factory) for factory in given}
+        # A factory that is repeated stays one object, which is pickled once.
+        by_identity = {id(factory): functools.partial(adapter, factory) for factory in given}
         factories: list[Any] = [by_identity[id(factory)] for factory in given]
         self._envs = AsyncVectorEnv(factories, **options, **fixed)
-        # A batched Box is four times the size of a batch, and the front has its own spaces.
+        # A batched Box is four times the size of a batch, and subclasses have their own spaces.
         del self._envs.observation_space
 
     @property
@@ -82,7 +88,7 @@ class Front:
         return self._envs._pool
 
     def _spaces(self, name: str) -> list[Any]:
-        """Each env's. Equal pickles give one object."""
+        """Each env's space of this name. Equal pickles give one object."""
         load = functools.cache(unpack_traits)
         return [load(packed)[name] for packed in self._envs.call(f"packed:{name}")]
 

@@ -14,14 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._common import arguments, bridge
+from vecenv._common import bridge
 from vecenv._common.errors import DeviceError
 from vecenv._common.layout import Leaf
 from vecenv._learner.dlpack import DeviceArray
 from vecenv._learner.pool import Pool
 
 _CURRENT = -1
-_MAX_BUFFERS = 2**16
 
 
 def packaged_runtimes() -> bytes:
@@ -40,7 +39,7 @@ def packaged_runtimes() -> bytes:
 class Device:
     """A GPU, or torch's CPU. Making one only checks the arguments; `attach` loads CUDA."""
 
-    def __init__(self, device: Any, buffers: Any) -> None:
+    def __init__(self, device: Any, buffers: int) -> None:
         torch = sys.modules.get("torch")
         self._torch = torch if torch and isinstance(device, torch.device) else None
         is_named = self._torch or isinstance(device, str)
@@ -52,12 +51,10 @@ class Device:
             )
         self.gpu = int(match[2] or _CURRENT) if match[1] else None
         self.is_gpu = self.gpu is not None
-        self.buffers = arguments.count("device_buffers", buffers, 2)
-        if self.buffers > _MAX_BUFFERS:
-            raise ValueError(f"`device_buffers` can be {_MAX_BUFFERS:,} at most, not {buffers:,}.")
+        self.buffers = buffers
 
     @classmethod
-    def named(cls, device: Any, buffers: Any) -> Device | None:
+    def named(cls, device: Any, buffers: int) -> Device | None:
         """None for NumPy arrays on the host."""
         self = cls("cpu" if device is None else device, buffers)
         return self if self._torch or self.is_gpu else None
@@ -77,7 +74,7 @@ class Device:
             )
         pool.check(bridge.use_device(pool.handle, (self.gpu, self.buffers)))
 
-    def require_room(self, buffers: Any, kind: str) -> None:
+    def require_room(self, buffers: int, kind: str) -> None:
         """Takes a pool's handle or a feed."""
         if bridge.has_room(buffers):
             return

@@ -27,14 +27,16 @@ _PLACEMENT_OPTIONS = {
 _logger = logging.getLogger("vecenv")
 
 
-class Cargo(NamedTuple):
-    shipment: bytes
+class ServerSpec(NamedTuple):
+    """All that an actor needs to start its server."""
+
+    factories: bytes
     server_key: bytes
     client_key: bytes
     flags: list[str]
 
 
-def _held_in_memory(contents: bytes) -> str:
+def _memory_file(contents: bytes) -> str:
     """A path that goes when this process does, so that a killed actor leaves no key behind."""
     descriptor = os.memfd_create("vecenv")
     with open(descriptor, "wb", closefd=False) as file:
@@ -45,13 +47,13 @@ def _held_in_memory(contents: bytes) -> str:
 class VecenvServer:
     """The actor. Ray does not end its children, so the server watches a pipe from it."""
 
-    def start(self, cargo: Cargo) -> str:
+    def start(self, spec: ServerSpec) -> str:
         address = ray.util.get_node_ip_address()
         cores = int(ray.get_runtime_context().get_assigned_resources().get("CPU", 0))
         environment = {
             **os.environ,
             "PYTHONPATH": os.pathsep.join(sys.path),
-            shipped.VARIABLE: _held_in_memory(cargo.shipment),
+            shipped.VARIABLE: _memory_file(spec.factories),
         }
         # Ray sets it for the actor as a whole, and each worker would take that many.
         if environment.get("OMP_NUM_THREADS") == str(max(cores, 1)):
@@ -59,31 +61,31 @@ class VecenvServer:
         flags = [
             *("--env", shipped.ENV, "--no-trial", "--until-eof", "--num-workers", str(cores)),
             *("--bind", f"tcp://[{address}]:*" if ":" in address else f"tcp://{address}:*"),
-            *("--key", _held_in_memory(cargo.server_key)),
-            *("--clients", _held_in_memory(cargo.client_key)),
+            *("--key", _memory_file(spec.server_key)),
+            *("--clients", _memory_file(spec.client_key)),
         ]
         self._process = subprocess.Popen(
-            [*server_program.command(), *flags, *cargo.flags],
+            [*server_program.command(), *flags, *spec.flags],
             env=environment,
             stdin=subprocess.PIPE,
             stderr=subprocess.PIPE,
             errors="replace",
         )
-        said = ""
+        log = ""
         for line in self._process.stderr or ():
             if found := re.search(r" ready on (\S+)", line):
-                # From now on, or envs that print as they start would fill the pipe and block.
-                threading.Thread(target=self._pass_log, daemon=True).start()
+                # The pipe must go on being read, or an env that prints would fill it and block.
+                threading.Thread(target=self._forward_log, daemon=True).start()
                 return found[1]
-            said += line
-        raise VecEnvError(f"The server on {address} did not start. {said}")
+            log += line
+        raise VecEnvError(f"The server on {address} did not start. {log}")
 
-    def _pass_log(self) -> None:
+    def _forward_log(self) -> None:
         for line in self._process.stderr or ():
             sys.stderr.write(line)
 
-    def outlast(self) -> None:
-        """Not until the log ends, which a process that an env started may keep open."""
+    def wait_for_exit(self) -> None:
+        """The end of its log would not do: a process that an env started may keep that open."""
         self._process.wait()
 
 
@@ -92,12 +94,12 @@ def usable_nodes() -> list[str]:
 
 
 class Fleet:
-    def __init__(self, cargo: Cargo, count: int, actor_options: dict[str, Any]) -> None:
-        self._kind = ray.remote(VecenvServer)
+    def __init__(self, spec: ServerSpec, count: int, actor_options: dict[str, Any]) -> None:
+        self._actor_class = ray.remote(VecenvServer)
         self._options = {"scheduling_strategy": "SPREAD", **actor_options, "max_restarts": 0}
         self._chooses_nodes = not _PLACEMENT_OPTIONS.intersection(actor_options)
         self._nodes: dict[int, str] = {}
-        self._cargo = ray.put(cargo)
+        self._spec = ray.put(spec)
         self._stopped: futures.Future[None] = futures.Future()
         self._lock = threading.RLock()
         self._owner = os.getpid()
@@ -113,8 +115,8 @@ class Fleet:
             taken = [node for other, node in self._nodes.items() if other != index]
             node = self._nodes[index] = min(nodes, key=taken.count)
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=True)
-        self._actors[index] = self._kind.options(**options).remote()
-        started: futures.Future[str] = self._actors[index].start.remote(self._cargo).future()
+        self._actors[index] = self._actor_class.options(**options).remote()
+        started: futures.Future[str] = self._actors[index].start.remote(self._spec).future()
         return started
 
     def endpoints(self, timeout: float) -> list[str]:
@@ -127,28 +129,30 @@ class Fleet:
             )
         return endpoints
 
-    def keep_up(self, replace: Callable[[str, str], None]) -> None:
+    def replace_lost_servers(self, replace: Callable[[str, str], None]) -> None:
         """Calls `replace(gone, "")` for a loss, and later `replace("", added)`."""
         for index, start in enumerate(self._starts):
             arguments = (index, start.result(), replace)
-            threading.Thread(target=self._keep, args=arguments, name="vecenv", daemon=True).start()
+            threading.Thread(
+                target=self._supervise, args=arguments, name="vecenv", daemon=True
+            ).start()
 
-    def _keep(self, index: int, endpoint: str, replace: Callable[[str, str], None]) -> None:
+    def _supervise(self, index: int, endpoint: str, replace: Callable[[str, str], None]) -> None:
         def place_again() -> futures.Future[str]:
             ray.kill(self._actors[index])
             return self._place(index)
 
-        while self._finish(lambda: self._actors[index].outlast.remote().future()):
+        while self._run_to_end(lambda: self._actors[index].wait_for_exit.remote().future()):
             replace(endpoint, "")
-            while (start := self._finish(place_again)) and start.exception():
+            while (start := self._run_to_end(place_again)) and start.exception():
                 _logger.warning("Ray could not replace a server: %s", start.exception())
                 futures.wait([self._stopped], _RETRY_SECONDS)
             if start:
                 endpoint = start.result()
                 replace("", endpoint)
 
-    def _finish(self, begin: Callable[[], futures.Future[Any]]) -> futures.Future[Any] | None:
-        """None once the fleet has been stopped, or Ray has."""
+    def _run_to_end(self, begin: Callable[[], futures.Future[Any]]) -> futures.Future[Any] | None:
+        """Starts a Ray task and waits for it. None once the fleet has been stopped, or Ray has."""
         with self._lock:
             if self._stopped.done() or not ray.is_initialized():
                 return None

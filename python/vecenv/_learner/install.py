@@ -15,15 +15,17 @@ import numpy as np
 
 from vecenv._learner.vector_env import AsyncVectorEnv
 
-_GYMNASIUMS: Any = gymnasium.vector.AsyncVectorEnv
+_GYMNASIUM_CLASS: Any = gymnasium.vector.AsyncVectorEnv
 
-OPTIONS = {
+# The constructor's optional arguments: our options, and Gymnasium's.
+KEYWORDS = {
     name: parameter
     for name, parameter in inspect.signature(AsyncVectorEnv.__init__).parameters.items()
     if parameter.default is not parameter.empty
 }
 
-# For the callers of the constructor that have defaults of their own, which these come before.
+# What `install` was given. `make_vec` and the compatibility classes have defaults of their own, and
+# these override them.
 installed: dict[str, Any] = {}
 
 
@@ -47,10 +49,10 @@ class _NoFactories(Sequence[Any]):
 def check(options: Mapping[str, Any]) -> None:
     """Raises what the constructor would, where that does not depend on the envs."""
     for name in options:
-        if name not in OPTIONS:
-            hints = [f" Did you mean `{n}`?" for n in difflib.get_close_matches(name, OPTIONS, 1)]
+        if name not in KEYWORDS:
+            hints = [f" Did you mean `{n}`?" for n in difflib.get_close_matches(name, KEYWORDS, 1)]
             raise TypeError("".join([f"`{name}` is no option of AsyncVectorEnv.", *hints]))
-    trial = {**{name: parameter.default for name, parameter in OPTIONS.items()}, **options}
+    trial = {**{name: parameter.default for name, parameter in KEYWORDS.items()}, **options}
     if callable(trial["worker_env"]):
         trial["worker_env"] = None
     num_envs = trial["batch_size"] if isinstance(trial["batch_size"], (int, np.integer)) else 1
@@ -58,8 +60,8 @@ def check(options: Mapping[str, Any]) -> None:
         AsyncVectorEnv(_NoFactories(max(int(num_envs), 1)), **trial)
 
 
-def anchored(options: Mapping[str, Any]) -> dict[str, Any]:
-    """With absolute paths, since the script may change its folder before it makes a vector env."""
+def with_absolute_paths(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The script may change its working directory before it makes a vector env."""
     if options.get("crash_dir") is None:
         return dict(options)
     return {**options, "crash_dir": os.path.abspath(os.path.expanduser(options["crash_dir"]))}
@@ -69,15 +71,15 @@ def _set_defaults(defaults: Mapping[str, Any]) -> None:
     """Changing the class itself, not a subclass, keeps `isinstance` true under both names."""
     constructor: Any = AsyncVectorEnv.__init__
     # The positional options come first, and zip stops at the last of them.
-    positional = zip(OPTIONS, constructor.__defaults__)
+    positional = zip(KEYWORDS, constructor.__defaults__)
     constructor.__defaults__ = tuple(defaults.get(name, old) for name, old in positional)
     keywords = constructor.__kwdefaults__.items()
     constructor.__kwdefaults__ = {name: defaults.get(name, old) for name, old in keywords}
 
 
 def _new(kind: type, /, *args: Any, **kwargs: Any) -> Any:
-    """For modules that took Gymnasium's class by name before the switch."""
-    if kind is _GYMNASIUMS:
+    """Replaces `__new__` of Gymnasium's class, for modules that imported it before the switch."""
+    if kind is _GYMNASIUM_CLASS:
         kind = AsyncVectorEnv
     elif not issubclass(kind, AsyncVectorEnv):
         warnings.warn(
@@ -92,7 +94,7 @@ def switch(defaults: Mapping[str, Any]) -> None:
     """`install`, for options that have been checked."""
     _set_defaults(defaults)
     installed.update(defaults)
-    _GYMNASIUMS.__new__ = staticmethod(_new)
+    _GYMNASIUM_CLASS.__new__ = staticmethod(_new)
     for module in (gymnasium.vector, gymnasium.vector.async_vector_env):
         vars(module)["AsyncVectorEnv"] = AsyncVectorEnv
 
@@ -108,4 +110,4 @@ def install(**defaults: Any) -> None:
         TypeError, ValueError: An option is unknown or has a bad value. Nothing is changed.
     """
     check(defaults)
-    switch(anchored(defaults))
+    switch(with_absolute_paths(defaults))

@@ -15,13 +15,12 @@ from typing import Any, Callable, Optional, Union
 
 import cloudpickle
 
-from vecenv._common import bridge, placement, random_streams
-from vecenv._common import environment as _environment
-from vecenv._common import registrations as _registrations
+from vecenv._common import bridge, environment, placement, random_streams, registrations
 from vecenv._common.environment import Variables
+from vecenv._common.options import Settings
 from vecenv._common.plan import Plan, python_command
 from vecenv._learner import crash_records
-from vecenv._learner.pool import Pool, Settings
+from vecenv._learner.pool import Pool
 from vecenv._supervisor import main as supervisor
 from vecenv._worker.host import flush_streams
 
@@ -30,7 +29,7 @@ WorkerEnv = Optional[Union[Mapping[str, Any], Callable[[int], Mapping[str, Any]]
 
 @dataclasses.dataclass
 class NativeEnvs(Sequence[Any]):
-    """Stands in for `env_fns`."""
+    """Takes the place of `env_fns` for a native env, which has no Python factories."""
 
     name: str
     options: dict[str, Any]
@@ -94,19 +93,22 @@ def _recipe(plan: Plan) -> dict[str, Any]:
         factories = pickled_factories(plan.factories)
     except Exception as error:
         raise TypeError(f"`crash_dir` needs factories that can be pickled: {error}") from error
-    return crash_records.recipe_of(plan, factories, _registrations.pickled())
+    return crash_records.recipe_of(plan, factories, registrations.pickled())
 
 
 def _each_workers_variables(worker_env: WorkerEnv, num_workers: int) -> list[Variables]:
     if callable(worker_env):
-        return [_environment.checked(worker_env(index)) for index in range(num_workers)]
-    return [_environment.checked(worker_env)] * num_workers
+        return [environment.checked(worker_env(index)) for index in range(num_workers)]
+    return [environment.checked(worker_env)] * num_workers
 
 
 def launch_program(pool: Pool, command: list[str], *variables: Variables) -> Pool:
-    """Takes the variables of each native worker, or one set for the whole program."""
-    environment = _environment.for_program(variables)
-    entries = [os.fsencode(f"{name}={value}") for name, value in environment.items()]
+    """Runs `command` as the supervisor; if it is empty, vecenv-worker or vecenv-gateway.
+
+    `variables` is one set for the whole program, or one for each native worker.
+    """
+    merged = environment.for_program(variables)
+    entries = [os.fsencode(f"{name}={value}") for name, value in merged.items()]
     pool.check(bridge.launch_program(pool.handle, list(map(os.fsencode, command)), entries))
     return pool
 
@@ -126,17 +128,11 @@ def _launch_fork(pool: Pool, plan: Plan) -> Pool:
     return pool
 
 
-def launch(
-    settings: Settings,
-    env_fns: Sequence[Any],
-    context: Any,
-    worker_env: WorkerEnv,
-    gpus: list[int] | None,
-    restart_on: tuple[type[BaseException], ...],
-) -> Pool:
+def launch(settings: Settings, env_fns: Sequence[Any]) -> Pool:
     """Returns a pool whose start is under way."""
+    context, gpus, restart_on = settings["context"], settings["gpus"], settings["restart_on"]
     method = _start_method(context)
-    variables = _each_workers_variables(worker_env, settings.num_workers)
+    variables = _each_workers_variables(settings["worker_env"], settings["num_workers"])
     variables = variables if gpus is None else placement.place(gpus, variables)
     if isinstance(env_fns, NativeEnvs):
         return launch_program(Pool(settings, env_fns.options), [], *variables)
@@ -148,18 +144,18 @@ def launch(
         method=method,
         factories=list(env_fns) if method == "fork" else pickled_factories(env_fns),
         restart_on=restart_on if method == "fork" else cloudpickle.dumps(restart_on),
-        registrations=[] if method == "fork" else _registrations.pickled(),
-        environment=_environment.for_workers(),
+        registrations=[] if method == "fork" else registrations.pickled(),
+        environment=environment.for_workers(),
         variables=variables,
         # The first worker keeps its own copy of the imports, so two workers would gain nothing.
-        shares_imports=method != "spawn" and common is not None and settings.num_workers > 2,
+        shares_imports=method != "spawn" and common is not None and settings["num_workers"] > 2,
         entropy=random_streams.learner_entropy(),
         argv=list(sys.argv),
         authkey=bytes(multiprocessing.current_process().authkey),
-        replay=settings.replay,
+        replay=settings["replay"],
         secret=os.urandom(8),
     )
-    recipe = _recipe(plan) if settings.crash_dir else None
+    recipe = _recipe(plan) if settings["crash_dir"] else None
     if method == "fork":
         return _launch_fork(Pool(settings, {}, recipe), plan)
     pool = Pool(settings, {"plan": pickle.dumps(plan)}, recipe)

@@ -1,10 +1,9 @@
-"""make_vec."""
+"""Makes a vector env from an id, and chooses how to pack its envs into workers."""
 
 from __future__ import annotations
 
 import copy
 import functools
-import inspect
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Callable
@@ -14,16 +13,11 @@ from gymnasium.envs import registration
 
 from vecenv._common import arguments
 from vecenv._learner import known_envs
-from vecenv._learner.install import installed
+from vecenv._learner.install import KEYWORDS, installed
 from vecenv._learner.launch import NativeEnvs
 from vecenv._learner.vector_env import AsyncVectorEnv
 
 Wrapper = Callable[[gymnasium.Env[Any, Any]], gymnasium.Env[Any, Any]]
-
-_OWN_KEYWORDS = frozenset(inspect.signature(AsyncVectorEnv.__init__).parameters) - {
-    "self",
-    "env_fns",
-}
 
 
 # Crash records name this function.
@@ -80,7 +74,7 @@ def make_vec(
     mode = getattr(vectorization_mode, "value", vectorization_mode)
     if mode not in (None, "async"):
         raise ValueError(f'vecenv has only the "async" mode, not {vectorization_mode!r}.')
-    own = {name: kwargs.pop(name) for name in _OWN_KEYWORDS.intersection(kwargs)}
+    own = {name: kwargs.pop(name) for name in KEYWORDS if name in kwargs}
     own = {**(vector_kwargs or {}), **own}
     kwargs.update(env_kwargs or {})
 

@@ -9,12 +9,13 @@ import multiprocessing
 import os
 import threading
 import time
-from typing import Any, Callable, NamedTuple, TypeVar, cast
+from typing import Any, Callable, TypeVar, cast
 
 from gymnasium import error as gym_error
 
 from vecenv._common import bridge, errors, wire_values
 from vecenv._common.bridge import Op, Status
+from vecenv._common.options import Settings, config_fields
 from vecenv._common.pickling import dumps_for_worker, rebuild_error
 from vecenv._learner.faults import Fault, FaultLog, log_event
 from vecenv._learner.progress import StartProgress
@@ -40,37 +41,6 @@ _PLAIN_ERRORS: dict[int, type[Exception]] = {
     Status.SERVER_LOST: errors.ServerLostError,
     Status.DEVICE: errors.DeviceError,
 }
-
-
-class Settings(NamedTuple):
-    """vecenv_config, in the order that the bridge reads it."""
-
-    env: str | None
-    num_envs: int
-    num_workers: int
-    autoreset: int
-    on_fault: int
-    max_restarts: int = 0
-    max_concurrency: int = 0
-    start_timeout: float = 0
-    reset_timeout: float = 0
-    step_timeout: float = 0
-    heartbeat_timeout: float = 0
-    replay: bool = False
-    replay_bytes: int = 0
-    replay_seconds: float = 0
-    crash_dir: bytes = b""
-    memory_limit: int = 0
-    memory_check: bool = True
-    stall_warning: float = 0
-    batch_size: int = 0
-    pin_workers: bool = False
-    servers: str | None = None
-    key_file: str | None = None
-    server_key_file: str | None = None
-    server_timeout: float = 0
-    reconnect_timeout: float = 0
-    idle_timeout: float = 0
 
 
 class _Lifetime:
@@ -109,17 +79,20 @@ class _Lifetime:
 
 
 class Pool:
-    def __init__(self, settings: Settings, options: dict[str, Any], recipe: Any = None) -> None:
+    def __init__(self, settings: Settings, env_options: dict[str, Any], recipe: Any = None) -> None:
+        """`recipe` is what a crash record needs in order to build the envs again."""
+        # C increments this byte whenever it sends a request or hands over a result. See `abandon`.
         self.submissions = bytearray(1)
-        dumps = wire_values.dumps if settings.servers else dumps_for_worker
-        self._rebuild_error = wire_values.rebuild_error if settings.servers else rebuild_error
+        is_remote = "endpoints" in settings
+        dumps = wire_values.dumps if is_remote else dumps_for_worker
+        self._rebuild_error = wire_values.rebuild_error if is_remote else rebuild_error
         self.handle, status = bridge.create(
-            tuple(settings), options, recipe, dumps, self.submissions
+            config_fields(settings), env_options, recipe, dumps, self.submissions
         )
         self.lifetime = _Lifetime(self.handle)
         self._lock = self.lifetime.lock
         self._is_waiting = False
-        self.faults = FaultLog(settings.num_workers or settings.num_envs)
+        self.faults = FaultLog(settings["num_workers"] or settings["num_envs"])
         self.check(status)
 
     def check(self, status: int) -> None:
@@ -152,7 +125,7 @@ class Pool:
         return _PLAIN_ERRORS.get(status, errors.VecEnvError)(message)
 
     def update_faults(self) -> None:
-        """Also logs them, and the events."""
+        """Fetches new and changed faults from C, and logs them and any events."""
         with self._lock:
             for fields in bridge.faults(self.handle, self.faults.last_settled_id()):
                 self.faults.update(Fault(*fields))
@@ -160,13 +133,13 @@ class Pool:
                 log_event(message, stack)
 
     def await_recoveries(self) -> None:
-        """A replacement needs the learner's attention, which between calls it does not have."""
+        """Drives recent recoveries on. They advance only while the learner calls into C."""
         self.update_faults()
-        while self.faults.has_fresh_pending() and self._is_quiet():
+        while self.faults.has_fresh_pending() and self._is_idle():
             time.sleep(0.001)
             self.update_faults()
 
-    def _is_quiet(self) -> bool:
+    def _is_idle(self) -> bool:
         return not self.lifetime.is_closing and self._op() == Op.NONE
 
     def _op(self) -> int:
@@ -184,7 +157,7 @@ class Pool:
         return [pid or None for pid in pids]
 
     def counters(self, with_costs: bool = True) -> Any:
-        """None while it has no workers to count."""
+        """None while the pool has no shared memory, and in a forked child."""
         with self._lock:
             return bridge.own_counters(self.handle, with_costs)
 
@@ -207,7 +180,8 @@ class Pool:
         env_ids: bytes | None = None,
     ) -> None:
         with self._lock:
-            # To C, each slice of another thread's wait is a wait that ran out.
+            # Between the slices of another thread's wait, C would take that wait to have timed
+            # out, and let a reset discard its request.
             if self._is_waiting and self.pending():
                 self.check(Status.BUSY)
             self.check(bridge.submit(self.handle, (op, mask, name, arguments, options, env_ids)))
@@ -219,7 +193,7 @@ class Pool:
                 self._wait_in_slices(bridge.wait, timeout)
 
     def send(self, columns: tuple[Any, ...], env_ids: bytes | None) -> bool:
-        """False as for `submit_step`."""
+        """False, with nothing sent, unless every column is a contiguous array of numbers."""
         with self._lock:
             status = bridge.send(self.handle, columns, env_ids)
         if status:
@@ -283,9 +257,12 @@ class Pool:
         )
 
     def abandon(self, unless_still: int | None = None) -> None:
-        """The caller did not get the result, so it is left for another wait, or for a reset to
-        discard. Given the value that `submissions` had before its call, this does nothing unless
-        that call sent a request or took a result."""
+        """Keeps the result of an interrupted call, for another wait or for a reset to discard.
+
+        Args:
+            unless_still: `submissions[0]` from before the call. If it is unchanged, the call sent
+                and took nothing, so a request that is pending is another call's and is left alone.
+        """
         if self.submissions[0] != unless_still:
             self._is_waiting = False
             with self._lock:

@@ -6,18 +6,8 @@ import os
 import sys
 from typing import Any, NoReturn
 
-from vecenv._common import arguments as _arguments
-from vecenv._common import bridge, placement
-from vecenv._learner.flags import flag_for
-
-_SECONDS = (
-    "start_timeout",
-    "reset_timeout",
-    "step_timeout",
-    "idle_timeout",
-    "heartbeat_timeout",
-    "stall_warning",
-)
+from vecenv._common import bridge
+from vecenv._common.options import OPTIONS, Kind, Option, check_options
 
 
 def command() -> list[str]:
@@ -31,33 +21,30 @@ def command() -> list[str]:
     return [str(program), "--python", sys.executable]
 
 
-def _flags_for(name: str, value: Any) -> list[str]:
-    flag = flag_for(name)
-    if name in _SECONDS:
-        return [f"{flag}={_arguments.seconds(name, value)}"]
-    if name == "max_restarts":
-        return [f"{flag}={_arguments.count(name, value, 0)}"]
-    if name == "memory_limit":
-        return [] if value is None else [f"{flag}={_arguments.size(name, value)}"]
-    if name == "memory_check":
-        return [] if _arguments.flag(name, value) else ["--no-memory-check"]
-    if name == "pin_workers":
-        return [flag] if _arguments.flag(name, value) else []
-    if name == "gpus":
-        gpus = placement.checked(value)
-        return [] if gpus is None else [f"{flag}={','.join(map(str, gpus))}"]
-    if name != "restart_on":
-        raise TypeError(f"`{name}` is not an option of envs that run under a server.")
-    names = [f"{kind.__module__}:{kind.__qualname__}" for kind in _arguments.exception_types(value)]
-    for own in names:
-        if own.startswith("__main__:") or "<" in own:
-            raise ValueError(f"A server imports the types in `restart_on`, and cannot reach {own}.")
-    return [f"{flag}={own}" for own in names]
+def _importable_name(kind: type) -> str:
+    name = f"{kind.__module__}:{kind.__qualname__}"
+    if name.startswith("__main__:") or "<" in name:
+        raise ValueError(f"A server imports the types in `restart_on`, and cannot reach {name}.")
+    return name
+
+
+def _flags(option: Option, value: Any) -> list[str]:
+    if value == option.c_default:
+        return []
+    if option.kind == Kind.SWITCH:
+        return [option.server_flag]
+    if option.name == "restart_on":
+        return [f"{option.flag}={_importable_name(kind)}" for kind in value]
+    return [f"{option.flag}={','.join(map(str, value)) if isinstance(value, list) else value}"]
 
 
 def flags_for(options: dict[str, Any]) -> list[str]:
-    """From arguments of `AsyncVectorEnv`."""
-    return [flag for name, value in options.items() for flag in _flags_for(name, value)]
+    """The server's flags for these arguments of `AsyncVectorEnv`."""
+    for name in options:
+        if not (name in OPTIONS and OPTIONS[name].is_server_flag):
+            raise TypeError(f"`{name}` is not an option of envs that run under a server.")
+    settings = check_options(options)
+    return [flag for name, value in settings.items() for flag in _flags(OPTIONS[name], value)]
 
 
 def main() -> NoReturn:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import types
 import warnings
@@ -16,53 +15,26 @@ from gymnasium import error as gym_error
 from gymnasium.vector.async_vector_env import AsyncState
 from gymnasium.vector.utils import batch_space
 
-from vecenv._common import arguments as _arguments
-from vecenv._common import bridge, placement
+from vecenv._common import arguments, bridge
 from vecenv._common.bridge import Op
 from vecenv._common.errors import FaultError
 from vecenv._common.infos import add_env_ids, add_faults
+from vecenv._common.options import OPTIONS, Settings, check_options, documents_options
 from vecenv._learner import batching, launch
 from vecenv._learner.device import Device
 from vecenv._learner.dlpack import to_host
-from vecenv._learner.pool import Pool, Settings, interruptible
+from vecenv._learner.pool import Pool, interruptible
 from vecenv._learner.stats import Stats, stats_from
 
 Infos = dict[str, Any]
 Step = tuple[Any, Any, Any, Any, Infos]
 
 
+@documents_options
 class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,unused-ignore]
     """Steps envs in worker processes, and replaces any worker that dies.
 
-    It takes Gymnasium's arguments and gives its results. Its own arguments are:
-
-    Args:
-        num_workers: None for a process for each env; an int, or "auto" for one a core, packs them.
-        batch_size: How many envs `recv` returns: the first that are ready. None waits for all.
-        pin_workers: Keep each worker on its own share of the cores that the learner may use.
-        on_fault: "restart" replaces a dead worker and goes on; "raise" raises its `WorkerError`,
-            after which `reset` works; "replay_or_raise" raises it only if an env is not replayed.
-        replay: Bring a replacement to the lost envs' state. Otherwise their episodes are truncated.
-        replay_bytes: The most that the journal may hold, for all workers together.
-        replay_seconds: The most work that one replacement may repeat.
-        crash_dir: A folder in which to save a crash that repeats, for `vecenv replay`.
-        restart_on: Exception types that count as a crash of the env.
-        max_restarts: For each worker, in a row with no finished episode or 100 new steps.
-        step_timeout: Seconds for one env's step, before its worker is killed.
-        reset_timeout: The same for a reset.
-        start_timeout: The same for building an env.
-        idle_timeout: Seconds for which an operation with no deadline may use no processor time,
-            before it counts as a deadlock and its worker is killed.
-        heartbeat_timeout: Seconds that a worker may be frozen.
-        stall_warning: Seconds before an operation with no deadline is logged, with its stack.
-        memory_limit: What a worker and its children may hold: bytes, or a size such as "2GiB".
-        memory_check: Refuse envs that will not fit, warn when memory will run out, and recycle
-            the workers that are using it up.
-        worker_env: Environment variables, or a function from a worker's index to them.
-        gpus: Worker i sees only GPU `gpus[i % len(gpus)]`. With `()`, workers see none.
-        device: "cuda:1" delivers the observations in that GPU's memory, for `from_dlpack`. A
-            `torch.device` delivers them as tensors.
-        device_buffers: How many batches on the device can be held at once.
+    It takes Gymnasium's arguments and gives its results.
     """
 
     if hasattr(gymnasium.vector.AsyncVectorEnv, "__class_getitem__"):
@@ -103,59 +75,44 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         device: Any = None,
         device_buffers: int = 4,
     ) -> None:
+        settings = check_options(locals())
         if worker is not None:
             raise ValueError(
                 "`worker` is tied to Gymnasium's pipes, which vecenv does not use. Use "
                 "`autoreset_mode` to change resets, a wrapper to change steps, or `worker_env`."
             )
-        _arguments.check_observation_mode(observation_mode)
+        arguments.check_observation_mode(observation_mode)
         self.env_fns = env_fns
         self.shared_memory = shared_memory
-        self.copy = copy
         self.context = context
         self.daemon = daemon
         self.worker = worker
         self.observation_mode = observation_mode
-        self.autoreset_mode = _arguments.AutoresetMode(autoreset_mode)
         self.max_concurrency = max_concurrency
-        self.num_envs = _arguments.count("len(env_fns)", len(env_fns), 1)
-        native_name = env_fns.name if isinstance(env_fns, launch.NativeEnvs) else None
-        self.num_workers = _arguments.worker_count(num_workers, self.num_envs, native_name)
-        self.batch_size = _arguments.batch_size(batch_size, self.num_envs)
+        settings["num_envs"] = arguments.count("len(env_fns)", len(env_fns), 1)
+        settings["env"] = env_fns.name if isinstance(env_fns, launch.NativeEnvs) else None
+        if settings["num_workers"] == "auto":
+            settings["num_workers"] = bridge.auto_workers((settings["env"], settings["num_envs"]))
+        self._adopt_settings(settings, copy)
+        self.num_workers: int = settings["num_workers"]
+        self._await_start(launch.launch(settings, env_fns))
 
-        settings = Settings(
-            env=native_name,
-            num_envs=self.num_envs,
-            num_workers=self.num_workers,
-            autoreset=_arguments.AUTORESET_MODES.index(self.autoreset_mode),
-            on_fault=_arguments.fault_mode(on_fault),
-            max_restarts=_arguments.count("max_restarts", max_restarts, 0),
-            max_concurrency=(
-                0
-                if max_concurrency is None
-                else _arguments.count("max_concurrency", max_concurrency, 1)
-            ),
-            start_timeout=_arguments.seconds("start_timeout", start_timeout),
-            reset_timeout=_arguments.seconds("reset_timeout", reset_timeout),
-            step_timeout=_arguments.seconds("step_timeout", step_timeout),
-            idle_timeout=_arguments.seconds("idle_timeout", idle_timeout),
-            heartbeat_timeout=_arguments.seconds("heartbeat_timeout", heartbeat_timeout),
-            replay=_arguments.flag("replay", replay),
-            replay_bytes=_arguments.size("replay_bytes", replay_bytes),
-            replay_seconds=_arguments.seconds("replay_seconds", replay_seconds) or math.inf,
-            crash_dir=_arguments.folder("crash_dir", crash_dir),
-            memory_limit=(
-                0 if memory_limit is None else _arguments.size("memory_limit", memory_limit)
-            ),
-            memory_check=_arguments.flag("memory_check", memory_check),
-            stall_warning=_arguments.seconds("stall_warning", stall_warning),
-            batch_size=self.batch_size,
-            pin_workers=_arguments.flag("pin_workers", pin_workers),
-        )
-        restart_on = _arguments.exception_types(restart_on)
-        gpus = placement.checked(gpus)
-        self._device = Device.named(device, device_buffers)
-        self._await_start(launch.launch(settings, env_fns, context, worker_env, gpus, restart_on))
+    def _adopt_settings(self, settings: Settings, copy: bool) -> None:
+        """For local and remote pools. Also resolves `batch_size` and `num_workers` in place."""
+        self.copy = copy
+        self.num_envs = num_envs = settings["num_envs"]
+        mode = OPTIONS["autoreset_mode"].choices[settings["autoreset_mode"]]
+        self.autoreset_mode = arguments.AutoresetMode(mode)
+        self.batch_size: int = settings["batch_size"] or num_envs
+        if self.batch_size > num_envs:
+            raise ValueError(
+                f"`batch_size` is {self.batch_size}, but there are only {num_envs} envs."
+            )
+        settings["batch_size"] = self.batch_size
+        workers = settings["num_workers"] or num_envs
+        # With 0, a remote pool takes the workers that its servers offer.
+        settings["num_workers"] = 0 if workers == "auto" else min(workers, num_envs)
+        self._device = Device.named(settings["device"], settings["device_buffers"])
 
     def _await_start(self, pool: Pool) -> None:
         self._pool = pool
@@ -163,7 +120,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         self._finalizer = weakref.finalize(self, self._pool.lifetime.close)
         try:
             if self.copy and not (self._device and self._device.is_gpu):
-                bridge.want_loans(self._pool.handle)
+                bridge.want_views(self._pool.handle)
             self._adopt_spaces(self._pool.wait_for_start())
             if self._device:
                 self._device.attach(self._pool)
@@ -173,7 +130,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
             raise
 
     def _read_traits(self, descriptions: list[Any]) -> tuple[list[dict[str, Any]], bool]:
-        """Each env's, and whether the envs are native."""
+        """Each env's spaces, metadata and render mode, and whether the envs are native."""
         return batching.read_traits(descriptions), isinstance(self.env_fns, launch.NativeEnvs)
 
     def _adopt_spaces(self, descriptions: list[Any]) -> None:
@@ -192,7 +149,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         self._observations = batching.Observations(
             descriptions[0]["observation_space"], self.single_observation_space, self.num_envs
         )
-        # The shortest paths, which so need not ask whether there is a device.
+        # The fast paths of `step`. They exclude a device here, so as not to test for one there.
         self._takes_one_column = self._actions.layout.is_one_leaf and not self._device
         self._gives_one_column = self._observations.layout.is_one_leaf and not self._device
         columns = self._observations.zero_columns()
@@ -245,11 +202,11 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         """Starts a reset. It discards a call whose wait timed out or was interrupted."""
         self._assert_is_running()
         self._require_room()
-        seeds = _arguments.seeds(seed, range(self.num_envs))
+        seeds = arguments.seeds(seed, range(self.num_envs))
         if options is None or "reset_mask" not in options:
             self._pool.submit(Op.RESET, seeds, options=options)
             return
-        mask = _arguments.reset_mask(options["reset_mask"], self.num_envs)
+        mask = arguments.reset_mask(options["reset_mask"], self.num_envs)
         rest = {key: value for key, value in options.items() if key != "reset_mask"}
         self._pool.submit(Op.RESET, seeds, options=rest, mask=mask)
 
@@ -311,8 +268,8 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
             raise ValueError("`async_reset` takes `env_ids` in place of a `reset_mask`.")
         if self._device:
             env_ids = to_host(env_ids)
-        ids = None if env_ids is None else _arguments.env_ids(env_ids, self.num_envs)
-        seeds = _arguments.seeds(seed, range(self.num_envs) if ids is None else ids.tolist())
+        ids = None if env_ids is None else arguments.env_ids(env_ids, self.num_envs)
+        seeds = arguments.seeds(seed, range(self.num_envs) if ids is None else ids.tolist())
         packed_ids = None if ids is None else ids.tobytes()
         self._pool.submit(Op.ASYNC_RESET, seeds, options=options, env_ids=packed_ids)
 
@@ -326,7 +283,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         self._assert_is_running()
         if self._device:
             actions, env_ids = to_host(actions), to_host(env_ids)
-        ids = None if env_ids is None else _arguments.env_ids(env_ids, self.num_envs)
+        ids = None if env_ids is None else arguments.env_ids(env_ids, self.num_envs)
         count, packed_ids = (self.num_envs, None) if ids is None else (len(ids), ids.tobytes())
         columns = self._actions.columns(actions, count)
         if columns is None or not self._pool.send(columns, packed_ids):
@@ -402,9 +359,9 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         kwargs_list: Sequence[Mapping[str, Any]] | None = None,
     ) -> tuple[Any, ...]:
         """Like `call`, but env i gets `*args_list[i]` and `**kwargs_list[i]`."""
-        arguments = _arguments.call_arguments(args_list, kwargs_list, self.num_envs)
+        each = arguments.call_arguments(args_list, kwargs_list, self.num_envs)
         self._pool.finish_sends()
-        self._pool.submit(Op.CALL, arguments, name)
+        self._pool.submit(Op.CALL, each, name)
         return self.call_wait()
 
     def render(self) -> tuple[Any, ...]:
@@ -423,7 +380,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         """
         self._assert_is_running()
         if isinstance(values, (list, tuple)):
-            each = _arguments.one_for_each("values", values, self.num_envs)
+            each = arguments.one_for_each("values", values, self.num_envs)
         else:
             each = [values]
         self._pool.finish_sends()
@@ -450,7 +407,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
                 get 60 each, but a busy env gets 3 if a wait for it timed out or was interrupted.
             terminate: Kill the workers without closing the envs.
         """
-        grace = _arguments.closing_grace(timeout, terminate)
+        grace = arguments.closing_grace(timeout, terminate)
         with contextlib.ExitStack() as whatever_happens:
             whatever_happens.callback(self._finalizer.detach)
             whatever_happens.callback(self._pool.lifetime.close, grace)
