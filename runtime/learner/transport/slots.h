@@ -8,6 +8,7 @@
 #include "runtime/cuda/embed.h"
 #include "runtime/learner/transport/segment.h"
 #include "runtime/learner/transport/views.h"
+#include "runtime/protocol/space.h"
 
 enum { NO_SLOT = MAX_SLOTS };
 
