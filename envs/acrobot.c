@@ -57,7 +57,8 @@ static void integrate(double *state, double torque)
     }
 }
 
-/* Turns come off one by one, to round as in Gymnasium, unless a wild start would make that hang. */
+/* Subtracts one turn at a time, to round as Gymnasium does, unless a huge angle would make that
+ * hang. */
 static double wrapped(double angle)
 {
     if (fabs(angle) > MAX_TURNS * 2 * M_PI) {

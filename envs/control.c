@@ -145,7 +145,7 @@ static void reset_row(control_block *self, const vecenv_io *io, size_t row,
     observe(task, io, row, state);
 }
 
-/* Packs up to 64 flags into a word. Few envs reset at once, and a branch for each is dear. */
+/* Packs up to 64 flags into a word. Few envs reset at once, and a branch for each is slow. */
 static uint64_t flags_as_bits(const uint8_t *flags, size_t count)
 {
     uint64_t bits = 0;

@@ -30,7 +30,7 @@ typedef struct state {
     int64_t step;
     double reward;
     /* Saved with the rest, so that a failure comes at the same point wherever a replay begins. */
-    int64_t visits[PLACE_COUNT];
+    int64_t entries[PLACE_COUNT];
 } state;
 
 typedef struct synthetic {
@@ -93,13 +93,13 @@ static void misbehave(block *self, uint32_t row)
     }
 }
 
-static void visit(block *self, uint32_t row, enum place place)
+static void enter_place(block *self, uint32_t row, enum place place)
 {
     const settings *wanted = &self->settings;
     vecenv_host *host = self->host;
     host->enter(host, row);
-    int64_t visits = ++self->envs[row].state.visits[place];
-    bool is_due = wanted->failure == LEAK ? visits >= wanted->fail_at : visits == wanted->fail_at;
+    int64_t entries = ++self->envs[row].state.entries[place];
+    bool is_due = wanted->failure == LEAK ? entries >= wanted->fail_at : entries == wanted->fail_at;
     if (is_due && (int)place == wanted->fail_in &&
         (wanted->fail_env == EVERY || wanted->fail_env == host->first_env + row) &&
         (wanted->fail_times == EVERY || host->restarts < wanted->fail_times)) {
@@ -141,7 +141,7 @@ static void *create(vecenv_host *host)
     host->add_action(host, &(vecenv_space){.size = sizeof(vecenv_space), .choices = 2});
     for (uint32_t row = 0; row < host->num_envs; row++) {
         self->envs[row].state.reward = 1;
-        visit(self, row, IN_START);
+        enter_place(self, row, IN_START);
     }
     return self;
 }
@@ -150,7 +150,7 @@ static void destroy(void *argument)
 {
     block *self = argument;
     for (uint32_t row = 0; row < self->host->num_envs; row++) {
-        visit(self, row, IN_CLOSE);
+        enter_place(self, row, IN_CLOSE);
     }
     while (self->leaked) {
         void *piece = self->leaked;
@@ -160,7 +160,7 @@ static void destroy(void *argument)
     free(self);
 }
 
-static bool strays(const block *self, enum replay how)
+static bool diverges(const block *self, enum replay how)
 {
     return self->settings.replay == (int)how && self->host->is_replaying(self->host);
 }
@@ -171,11 +171,11 @@ static void observe(block *self, const vecenv_io *io, uint32_t row, enum place p
     const state *env = &self->envs[row].state;
     size_t size = (size_t)self->settings.obs_size;
     float *observation = (float *)io->observations[0] + row * size;
-    float value = (float)(env->tag + env->step + strays(self, OTHER_OBSERVATION));
+    float value = (float)(env->tag + env->step + diverges(self, OTHER_OBSERVATION));
     for (size_t i = 0; i < size / 2; i++) {
         observation[i] = value;
     }
-    visit(self, row, place);
+    enter_place(self, row, place);
     for (size_t i = size / 2; i < size; i++) {
         observation[i] = value;
     }
@@ -195,7 +195,7 @@ static void reset(void *argument, const vecenv_io *io)
             env->generator = generator_seeded((uint64_t)io->seeds[row]);
             /* A fresh start counts its steps as a new process would. */
             if (self->envs[row].was_restored && !self->host->is_replaying(self->host)) {
-                env->visits[IN_STEP] = 0;
+                env->entries[IN_STEP] = 0;
                 self->envs[row].was_restored = false;
             }
         }
@@ -228,7 +228,7 @@ static void step(void *argument, const vecenv_io *io)
             continue;
         }
         env->step++;
-        io->rewards[row] = env->reward + (double)(actions[row] + strays(self, OTHER_REWARD));
+        io->rewards[row] = env->reward + (double)(actions[row] + diverges(self, OTHER_REWARD));
         io->terminated[row] = env->step >= self->settings.episode_length;
         io->truncated[row] = 0;
         observe(self, io, row, IN_STEP);
@@ -241,7 +241,7 @@ static void step(void *argument, const vecenv_io *io)
 static bool get_attr(void *argument, uint32_t row, const char *name, vecenv_value *value)
 {
     block *self = argument;
-    visit(self, row, IN_CALL);
+    enter_place(self, row, IN_CALL);
     *value = (vecenv_value){.type = VECENV_REAL, .real = self->envs[row].state.reward};
     return strcmp(name, "reward") == 0;
 }
@@ -249,7 +249,7 @@ static bool get_attr(void *argument, uint32_t row, const char *name, vecenv_valu
 static bool set_attr(void *argument, uint32_t row, const char *name, const vecenv_value *value)
 {
     block *self = argument;
-    visit(self, row, IN_CALL);
+    enter_place(self, row, IN_CALL);
     if (strcmp(name, "reward") != 0) {
         return false;
     }

@@ -1,4 +1,4 @@
-/* Growing byte buffers, and shorthands for the commonest tokens. */
+/* Growing byte buffers, and shorthands from value.c for the commonest MessagePack tokens. */
 #ifndef IPC_BUFFER_H
 #define IPC_BUFFER_H
 

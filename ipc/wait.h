@@ -6,9 +6,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* A shared word that sleepers wait on. To sleep without missing a ring: take a ticket, tell the
- * peer that you are about to sleep, eventcount_fence, look for work once more, then
- * eventcount_wait. */
+/* A shared word that sleepers wait on. To sleep without missing a notification: call
+ * eventcount_prepare, tell the peer that you are about to sleep, call eventcount_fence, look for
+ * work once more, and then call eventcount_wait. */
 typedef _Atomic uint32_t eventcount;
 
 #define WAKE_ALL UINT32_MAX
@@ -18,13 +18,14 @@ static inline uint32_t eventcount_prepare(eventcount *self)
     return atomic_load_explicit(self, memory_order_acquire);
 }
 
-/* Pairs with the peer's: either the sleeper sees the work, or the ringer sees the sleeper. */
+/* Pairs with the peer's: either the sleeper sees the work, or the notifier sees the sleeper. */
 static inline void eventcount_fence(void)
 {
     atomic_thread_fence(memory_order_seq_cst);
 }
 
-/* Sleeps until a ring for one of `groups`, a signal, or the clock_now() time `until` (0: never). */
+/* Sleeps until a notification for one of `groups`, a signal, or the clock_now() time `until` (0:
+ * never). */
 void eventcount_wait(eventcount *self, uint32_t ticket, uint32_t groups, double until);
 
 /* One system call wakes every sleeper of the given groups. */
@@ -45,7 +46,7 @@ typedef struct spinner {
 
 spinner spinner_for(spin_style style);
 
-/* Returns the caller's core, having stored it if it changed. The line otherwise stays shared. */
+/* Returns the caller's core, and stores it only if it changed, to spare the readers' cache line. */
 int32_t publish_core(_Atomic int32_t *core);
 
 /* Spins once. False when it is time to sleep. */

@@ -1,12 +1,13 @@
 /* vecenv-gateway: a remote pool's stand-in for its supervisor and its workers.
  *
- * The learner sees the same socket, rings and slots as ever, so its episodes, its journal and its
- * recovery are those of a local pool, and a lost server is just so many dead workers. As a process
- * of its own, the gateway also keeps ZeroMQ's threads out of the learner, and answers for it while
- * it is busy.
+ * The learner sees the same socket, rings and slots as in a local pool, so its episodes, its
+ * journal and its recovery are the same, and a lost server is just so many dead workers. As a
+ * process of its own, the gateway also keeps ZeroMQ's threads out of the learner, and answers the
+ * servers while the learner is busy.
  *
- * hosts.c talks to each server, shares.c keeps a run of workers on some server, and proxies.c plays
- * each worker. All of it runs under one lock; a second thread waits for the learner's futex.
+ * Commands go out through proxies.c, and replies come in through hosts.c and events.c. shards.c
+ * keeps each run of workers on some server. All of it runs under one lock; a second thread waits on
+ * the learner's futex.
  */
 #ifndef NET_GATEWAY_GATEWAY_H
 #define NET_GATEWAY_GATEWAY_H
@@ -30,7 +31,7 @@ typedef struct host {
     unsigned failed_handshakes; /* since the last good one */
     double redial_at;           /* 0 while ZeroMQ does that by itself */
     bool is_unfit;              /* its env is not the pool's */
-    text objection;             /* why it takes no envs, if that is known */
+    text refusal;             /* why it takes no envs, if that is known */
 
     /* From its latest hello */
     double answered_at;
@@ -42,17 +43,17 @@ typedef struct host {
     pool_settings settings;
 } host;
 
-typedef enum share_state {
-    SHARE_SEEKING, /* a server */
-    SHARE_OPENING,
-    SHARE_RUNNING,
-    SHARE_CLOSING,
-    SHARE_OVER,
-} share_state;
+typedef enum shard_state {
+    SHARD_SEEKING, /* looking for a server */
+    SHARD_OPENING,
+    SHARD_RUNNING,
+    SHARD_CLOSING,
+    SHARD_OVER,
+} shard_state;
 
-/* The workers that began on one server. They move together, as one pool there. */
-typedef struct share {
-    share_state state;
+/* A run of workers that are one pool on one server, and move together if that is lost. */
+typedef struct shard {
+    shard_state state;
     uint32_t first_worker;
     uint32_t worker_count;
     uint32_t first_env;
@@ -63,38 +64,38 @@ typedef struct share {
     channel channel;
     double next_ping;
     bool wants_resend;
-    uint32_t unfinished; /* proxies */
-    double gap_since;    /* when a pong first showed a loss that is not yet made good, or 0 */
+    uint32_t unfinished; /* proxies whose is_unfinished is set */
+    double gap_since;    /* when a pong first showed a message that is still missing, or 0 */
     uint64_t gap_place;  /* how many messages had crossed by then */
     double closing_for;  /* seconds */
 
-    uint32_t losses; /* in a row, with no progress */
-    double homeless; /* seconds since the last */
+    uint32_t losses; /* of servers in a row, with no progress */
+    double seeking_for; /* seconds since it lost its server */
     double sought_from;
     host *last_host; /* which may still hold the pool */
     uint8_t last_token[TOKEN_SIZE];
-    text refusal; /* the latest, while it sought */
-} share;
+    text refusal; /* why a server last refused it */
+} shard;
 
 /* One worker, as the learner sees it. */
 typedef struct proxy {
     uint32_t index;
     uint32_t first_env;
     uint32_t env_count;
-    share *share;
+    shard *shard;
     shared_channel *channel;
     stream stream;
     uint32_t generation;
     int32_t pid;
     bool is_alive;
     bool is_admitted;
-    bool has_greeting; /* in `reply`, waiting for the admission */
+    bool has_greeting; /* it is in `reply`, until the learner admits the worker */
     bool is_ready;
     vecenv_buffer reply;
 
-    /* The command that is out */
+    /* The pending command */
     bool is_busy;
-    bool is_unfinished; /* its result was "stepped", so its death must follow */
+    bool is_unfinished; /* its result was "stepped", so a report of its death must follow */
     enum message_kind kind;
     uint32_t slot;
     vecenv_buffer tasks;
@@ -133,16 +134,16 @@ typedef struct gateway {
     uint64_t longest_message;
     vecenv_buffer description; /* the first that a server gave */
 
-    share *shares; /* NULL until every server has answered */
-    size_t share_count;
+    shard *shards; /* NULL until every server has answered */
+    size_t shard_count;
     proxy *proxies; /* NULL until the learner has made their channels */
 } gateway;
 
-/* gateway_main.c */
+/* gateway.c */
 
 void gateway_tell(gateway *self, const notice *news, vecenv_bytes tail);
 
-/* Breaks the learner's pool. */
+/* Fails the learner's pool for good. */
 __attribute__((format(printf, 3, 4))) void gateway_fail(gateway *self, vecenv_status status,
                                                         const char *format, ...);
 
@@ -152,34 +153,33 @@ void hosts_add(gateway *self, const char *endpoint, size_t size);
 void hosts_remove(gateway *self, const char *endpoint);
 void host_read(gateway *self, host *server);
 void host_read_monitor(gateway *self, host *server);
-void host_note_objection(host *server, const char *verb, vecenv_bytes reason);
+void host_record_refusal(host *server, const char *verb, vecenv_bytes reason);
 void hosts_tick(gateway *self, double elapsed);
 
-/* shares.c */
+/* shards.c */
 
 /* Once every server has answered: divides the workers, and tells the learner how many there are. */
-void shares_divide(gateway *self);
-void shares_open_all(gateway *self);
-void shares_tick(gateway *self, double elapsed);
-void shares_flush(gateway *self);
-void shares_close_all(gateway *self);
-void share_take(gateway *self, share *own, message *given);
+void shards_divide(gateway *self);
+void shards_open_all(gateway *self);
+void shards_tick(gateway *self, double elapsed);
+void shards_flush(gateway *self);
+void shards_close_all(gateway *self);
+void shard_take(gateway *self, shard *own, message *given);
 
-/* `how` ends the sentence "The server ...". */
-void share_lose(gateway *self, share *own, const char *how);
+/* The shard has lost its server. `how` ends the sentence "The server ...". */
+void shard_lose(gateway *self, shard *own, const char *how);
 
 /* proxies.c */
 
 bool proxies_make(gateway *self);
 
 /* Moves what the rings hold, in both directions. */
-void proxies_tend(gateway *self);
+void proxies_poll(gateway *self);
 void proxy_pass_notice(gateway *self, const notice *news);
 
-/* False if the event is malformed. */
-bool proxy_take_event(gateway *self, share *own, fields *event, message *given);
+bool proxy_take_event(gateway *self, shard *own, fields *event, message *given);
 
-/* Reports its death, for the reason given. */
+/* Reports the worker as dead, for the reason given. */
 void proxy_lose(gateway *self, proxy *worker, const char *reason, bool gives_up);
 
 #endif

@@ -83,9 +83,9 @@ void hosts_remove(gateway *self, const char *endpoint)
         if (strcmp(server->endpoint, endpoint) != 0) {
             continue;
         }
-        for (share *own = self->shares; own < self->shares + self->share_count; own++) {
+        for (shard *own = self->shards; own < self->shards + self->shard_count; own++) {
             if (own->host == server) {
-                share_lose(self, own, "was taken out of the pool");
+                shard_lose(self, own, "was taken out of the pool");
             }
             own->last_host = own->last_host == server ? NULL : own->last_host;
         }
@@ -93,7 +93,7 @@ void hosts_remove(gateway *self, const char *endpoint)
         outlet_close(&server->outlet);
         *server->endpoint = '\0';
         server->answered_at = server->redial_at = 0;
-        server->objection.size = 0;
+        server->refusal.size = 0;
     }
 }
 
@@ -137,38 +137,39 @@ static bool take_hello(gateway *self, host *server, fields *header)
         adopt_first_env(self, header);
     }
     server->answered_at = clock_now();
-    server->objection.size = server->is_unfit ? server->objection.size : 0;
-    bool is_everyone = !self->shares && !self->has_failed;
+    server->refusal.size = server->is_unfit ? server->refusal.size : 0;
+    bool is_everyone = !self->shards && !self->has_failed;
     for (size_t i = 0; i < self->host_count; i++) {
         is_everyone &= self->hosts[i]->answered_at > 0;
     }
     if (is_everyone) {
-        shares_divide(self);
+        shards_divide(self);
     }
     return true;
 }
 
-void host_note_objection(host *server, const char *verb, vecenv_bytes reason)
+void host_record_refusal(host *server, const char *verb, vecenv_bytes reason)
 {
-    server->objection.size = 0;
-    say(&server->objection, "server at %s %s", server->endpoint, verb);
+    server->refusal.size = 0;
+    say(&server->refusal, "server at %s %s", server->endpoint, verb);
     if (reason.size > 0) {
-        say(&server->objection, ": %.*s",
+        say(&server->refusal, ": %.*s",
             reason.size < LONGEST_QUOTE ? (int)reason.size : LONGEST_QUOTE,
             (const char *)reason.data);
     }
 }
 
-/* A server that holds none of the envs is only a spare, and its objections do not end a run. */
-static void object(gateway *self, host *server, const char *verb, vecenv_bytes reason)
+/* Records a server's refusal. It ends the run only if that server is needed: a spare holds no
+ * envs. */
+static void take_host_refusal(gateway *self, host *server, const char *verb, vecenv_bytes reason)
 {
     bool is_needed = !self->has_started;
-    for (size_t i = 0; i < self->share_count; i++) {
-        is_needed |= self->shares[i].host == server;
+    for (size_t i = 0; i < self->shard_count; i++) {
+        is_needed |= self->shards[i].host == server;
     }
-    host_note_objection(server, verb, reason);
+    host_record_refusal(server, verb, reason);
     if (is_needed) {
-        gateway_fail(self, VECENV_E_REFUSED, "the %s", server->objection.data);
+        gateway_fail(self, VECENV_E_REFUSED, "the %s", server->refusal.data);
     }
 }
 
@@ -178,23 +179,23 @@ static void take_message(gateway *self, host *server, const vecenv_bytes *frames
     text problem;
     problem.size = 0;
     if (message_read(&given, frames, count, UINT64_MAX, &problem)) {
-        object(self, server, "sent what this client cannot read",
+        take_host_refusal(self, server, "sent what this client cannot read",
                (vecenv_bytes){(const uint8_t *)problem.data, problem.size});
         return;
     }
     server->silence = 0;
-    for (share *own = self->shares; given.token.size > 0 && own < self->shares + self->share_count;
+    for (shard *own = self->shards; given.token.size > 0 && own < self->shards + self->shard_count;
          own++) {
         if (own->host == server && memcmp(own->channel.token, given.token.data, TOKEN_SIZE) == 0) {
-            share_take(self, own, &given);
+            shard_take(self, own, &given);
             return;
         }
     }
     if (given.token.size == 0 && field_is(&given.header, "type", "refusal")) {
-        object(self, server, "refused", field_span(&given.header, "message", VECENV_STRING));
+        take_host_refusal(self, server, "refused", field_span(&given.header, "message", VECENV_STRING));
     } else if (field_is(&given.header, "type", "hello") &&
                !take_hello(self, server, &given.header)) {
-        object(self, server, "sent a malformed hello", (vecenv_bytes){(const uint8_t *)"", 0});
+        take_host_refusal(self, server, "sent a malformed hello", (vecenv_bytes){(const uint8_t *)"", 0});
     }
 }
 
@@ -216,10 +217,10 @@ static void refuse_handshake(gateway *self, host *server, bool is_unlisted)
                          : is_unlisted
                              ? "this client's public key is not in its --clients file"
                              : "the server key is not its public key, or it runs with no --key";
-    host_note_objection(server, "refused the connection",
+    host_record_refusal(server, "refused the connection",
                         (vecenv_bytes){(const uint8_t *)advice, strlen(advice)});
-    if (!self->shares) {
-        gateway_fail(self, VECENV_E_REFUSED, "the %s", server->objection.data);
+    if (!self->shards) {
+        gateway_fail(self, VECENV_E_REFUSED, "the %s", server->refusal.data);
     }
 }
 
@@ -229,7 +230,8 @@ void host_read_monitor(gateway *self, host *server)
         uint16_t event;
         memcpy(&event, frames[0].data, sizeof event);
         if (event != ZMQ_EVENT_HANDSHAKE_SUCCEEDED) {
-            /* After these two ZeroMQ does not try again. The third may be a server that died. */
+            /* ZeroMQ does not reconnect after a failure of authentication or protocol. One with no
+             * detail may be a server that died. */
             bool is_final = event != ZMQ_EVENT_HANDSHAKE_FAILED_NO_DETAIL;
             if (++server->failed_handshakes >= HANDSHAKES_TO_GIVE_UP || is_final) {
                 refuse_handshake(self, server, event == ZMQ_EVENT_HANDSHAKE_FAILED_AUTH);
@@ -242,9 +244,9 @@ void host_read_monitor(gateway *self, host *server)
         server->redial_at = 0;
         server->failed_handshakes = 0;
         server->next_hello = 0;
-        for (size_t i = 0; i < self->share_count; i++) {
-            self->shares[i].next_ping =
-                self->shares[i].host == server ? 0 : self->shares[i].next_ping;
+        for (size_t i = 0; i < self->shard_count; i++) {
+            self->shards[i].next_ping =
+                self->shards[i].host == server ? 0 : self->shards[i].next_ping;
         }
     }
 }
@@ -252,12 +254,12 @@ void host_read_monitor(gateway *self, host *server)
 void hosts_tick(gateway *self, double elapsed)
 {
     bool is_seeking = false;
-    for (size_t i = 0; self->proxies && i < self->share_count; i++) {
-        is_seeking |= self->shares[i].state == SHARE_SEEKING;
+    for (size_t i = 0; self->proxies && i < self->shard_count; i++) {
+        is_seeking |= self->shards[i].state == SHARD_SEEKING;
     }
     for (size_t i = 0; i < self->host_count && !self->has_failed; i++) {
         host *server = self->hosts[i];
-        bool is_awaited = !self->shares && server->answered_at == 0;
+        bool is_awaited = !self->shards && server->answered_at == 0;
         server->silence += elapsed;
         if (server->redial_at > 0 && clock_now() >= server->redial_at) {
             server->redial_at = 0;

@@ -1,4 +1,4 @@
-/* vecenv-gateway's dealings with its learner, and its main loop. */
+/* vecenv-gateway's start, its main loop, and the learner's notices. */
 #include <poll.h>
 #include <signal.h>
 #include <sodium.h>
@@ -13,10 +13,10 @@
 #include "net/gateway/gateway.h"
 
 static const double tick = 0.02;
-/* The clock runs on while the gateway is stopped, which is no silence of its servers. */
+/* The clock runs on while the gateway is stopped, which must not count as its servers' silence. */
 static const double longest_counted_tick = 0.25;
 
-enum { EXIT_USAGE = 64, FAREWELL_MILLISECONDS = 200 };
+enum { EXIT_USAGE = 64, LINGER_MILLISECONDS = 200 };
 
 void gateway_tell(gateway *self, const notice *news, vecenv_bytes tail)
 {
@@ -56,7 +56,7 @@ static void *await_learner(void *argument)
     for (;;) {
         uint32_t ticket = eventcount_prepare(&self->header->workers);
         pthread_mutex_lock(&self->lock);
-        proxies_tend(self);
+        proxies_poll(self);
         bool must_poke = has_input(self);
         pthread_mutex_unlock(&self->lock);
         if (must_poke) {
@@ -71,7 +71,7 @@ static void begin_closing(gateway *self, double grace)
 {
     self->is_closing = true;
     self->grace = grace;
-    shares_close_all(self);
+    shards_close_all(self);
 }
 
 static void begin_relaying(gateway *self, uint32_t seed)
@@ -81,7 +81,7 @@ static void begin_relaying(gateway *self, uint32_t seed)
     if (!proxies_make(self) || pthread_create(&thread, NULL, await_learner, self) != 0) {
         gateway_fail(self, VECENV_E_NO_MEMORY, "the gateway ran out of memory or of threads");
     } else if (!self->has_failed) {
-        shares_open_all(self);
+        shards_open_all(self);
     }
 }
 
@@ -106,9 +106,9 @@ static void read_learner(gateway *self)
     vecenv_bytes tail;
     while (mailbox_take(&self->mailbox, &news, sizeof news, &tail)) {
         if (news.kind == NOTICE_SHUTDOWN) {
-            /* A command that is still in its ring is work in hand too. */
+            /* A command that is still in its ring must reach the server before the close does. */
             if (self->proxies) {
-                proxies_tend(self);
+                proxies_poll(self);
             }
             self->is_overdue = news.is_overdue;
             begin_closing(self, news.seconds);
@@ -122,7 +122,7 @@ static void read_learner(gateway *self)
             proxy_pass_notice(self, &news);
         }
     }
-    shares_flush(self);
+    shards_flush(self);
 }
 
 static bool is_over(gateway *self)
@@ -134,8 +134,8 @@ static bool is_over(gateway *self)
         return true;
     }
     bool is_any_open = false;
-    for (size_t i = 0; i < self->share_count; i++) {
-        is_any_open |= self->shares[i].state != SHARE_OVER;
+    for (size_t i = 0; i < self->shard_count; i++) {
+        is_any_open |= self->shards[i].state != SHARD_OVER;
     }
     /* Shows the learner that the wait is for the envs, not for a stuck gateway. */
     if (self->is_closing && self->header) {
@@ -144,7 +144,7 @@ static bool is_over(gateway *self)
     return self->is_closing && !is_any_open;
 }
 
-/* Returns whether it is time for a tick ahead of its time. */
+/* True if the next tick should come at once. */
 static bool wait_and_read(gateway *self, double seconds)
 {
     enum { LEARNER, POKE, HOSTS };
@@ -164,7 +164,8 @@ static bool wait_and_read(gateway *self, double seconds)
     if (watched[POKE].revents) {
         eventfd_read(self->poke, &(eventfd_t){0});
     }
-    /* The learner first, since a start that it has declared over changes what a loss means. */
+    /* The learner first: a lost server is fatal only until the learner says that the start is
+     * over. */
     bool is_urgent = watched[LEARNER].revents != 0;
     if (is_urgent) {
         read_learner(self);
@@ -180,7 +181,7 @@ static bool wait_and_read(gateway *self, double seconds)
             is_urgent = true;
         }
     }
-    shares_flush(self);
+    shards_flush(self);
     return is_urgent || self->is_closing;
 }
 
@@ -191,7 +192,7 @@ static void run(gateway *self)
         double now = clock_now();
         if (is_urgent || now - ticked >= tick) {
             hosts_tick(self, sooner(now - ticked, longest_counted_tick));
-            shares_tick(self, sooner(now - ticked, longest_counted_tick));
+            shards_tick(self, sooner(now - ticked, longest_counted_tick));
             ticked = now;
             if (is_over(self)) {
                 return;
@@ -267,7 +268,7 @@ int main(int argc, char **argv)
     run(&self);
     for (size_t i = 0; i < self.host_count; i++) {
         outlet_close(&self.hosts[i]->monitor);
-        outlet_set(&self.hosts[i]->outlet, ZMQ_LINGER, FAREWELL_MILLISECONDS);
+        outlet_set(&self.hosts[i]->outlet, ZMQ_LINGER, LINGER_MILLISECONDS);
         outlet_close(&self.hosts[i]->outlet);
     }
     zmq_ctx_term(self.context);

@@ -1,5 +1,5 @@
-/* Plays each worker: turns the learner's commands into items, and a server's events into replies
- * and notices. The learner is trusted, and the server is not. */
+/* Stands in for each worker on its rings, and turns the learner's commands into items for a server.
+ * The learner is trusted. */
 #include <stdlib.h>
 
 #include "net/gateway/gateway.h"
@@ -24,7 +24,7 @@ bool proxies_make(gateway *self)
     }
     self->header = (segment_header *)self->control.base;
     self->header->faults.writer = own_pid();
-    share *own = self->shares;
+    shard *own = self->shards;
     for (uint32_t i = 0; i < workers; i++) {
         own += i == own->first_worker + own->worker_count;
         uint32_t first_env = first_env_of(i, workers, self->settings.num_envs);
@@ -32,9 +32,9 @@ bool proxies_make(gateway *self)
             (proxy){.index = i,
                     .first_env = first_env,
                     .env_count = first_env_of(i + 1, workers, self->settings.num_envs) - first_env,
-                    .share = own,
+                    .shard = own,
                     .channel = channel_at(self->control, i, workers)};
-        /* The gateway does not spin, so every command must ring. */
+        /* The gateway does not spin, so the learner must notify it of every command. */
         atomic_store(&self->proxies[i].channel->worker_asleep, 1);
         atomic_store(&self->proxies[i].channel->worker_core, -1);
     }
@@ -51,19 +51,19 @@ static void show_phase(const proxy *worker, vecenv_phase phase)
 static container begin_item(const gateway *self, const proxy *worker, const char *op, size_t frames,
                             size_t bytes)
 {
-    channel *link = &worker->share->channel;
+    channel *link = &worker->shard->channel;
     channel_make_room(link, frames, bytes + frames * ROOM_FOR_A_FORM + ROOM_FOR_AN_ITEM,
                       self->longest_message);
     container item = parcel_add_item(&link->parcel);
     map_string(item, "op", op);
-    map_integer(item, "worker", worker->index - worker->share->first_worker);
+    map_integer(item, "worker", worker->index - worker->shard->first_worker);
     map_integer(item, "generation", worker->generation);
     return item;
 }
 
 static void add_frame(const proxy *worker, vecenv_bytes bytes)
 {
-    uint8_t *frame = parcel_add_frame(&worker->share->channel.parcel, bytes.size);
+    uint8_t *frame = parcel_add_frame(&worker->shard->channel.parcel, bytes.size);
     if (frame) {
         memcpy(frame, bytes.data, bytes.size);
     }
@@ -108,7 +108,7 @@ static void pass_command(const gateway *self, proxy *worker, vecenv_bytes body)
     worker->slot = entry.head.slot;
     buffer_clear(&worker->tasks);
     buffer_append(&worker->tasks, entry.tasks.data, entry.tasks.size);
-    worker->share->channel.failed |= worker->tasks.failed;
+    worker->shard->channel.failed |= worker->tasks.failed;
 
     container item =
         begin_item(self, worker, command_names[worker->kind], entry.head.action_count, body.size);
@@ -144,10 +144,10 @@ void proxy_pass_notice(gateway *self, const notice *news)
 {
     const proxy *worker = &self->proxies[news->worker];
     if (news->kind == NOTICE_HEALTHY) {
-        worker->share->losses = 0;
+        worker->shard->losses = 0;
     }
     if (worker->is_alive && worker->generation == news->generation &&
-        worker->share->state == SHARE_RUNNING) {
+        worker->shard->state == SHARD_RUNNING) {
         container item =
             begin_item(self, worker, news->kind == NOTICE_KILL ? "kill" : "healthy", 0, 0);
         map_string(item, "cause", cause_name(news->cause));
@@ -158,7 +158,7 @@ void proxy_pass_notice(gateway *self, const notice *news)
 /* The rings */
 
 /* True if anything moved. */
-static bool note_movement(gateway *self, const proxy *worker, stream_state state, bool is_sending)
+static bool take_stream_state(gateway *self, const proxy *worker, stream_state state, bool is_sending)
 {
     if (state == STREAM_CORRUPT || state == STREAM_NO_MEMORY) {
         gateway_fail(self, VECENV_E_SYSTEM,
@@ -174,14 +174,14 @@ static bool note_movement(gateway *self, const proxy *worker, stream_state state
 static void reply(gateway *self, proxy *worker, enum message_kind kind)
 {
     vecenv_buffer *body = &worker->reply;
-    note_movement(self, worker,
+    take_stream_state(self, worker,
                   body->failed ? STREAM_NO_MEMORY
                                : stream_send(&worker->stream, kind, buffer_bytes(body)),
                   true);
     buffer_clear(body);
 }
 
-static bool tend(gateway *self, proxy *worker)
+static bool poll_rings(gateway *self, proxy *worker)
 {
     stream *own = &worker->stream;
     if (!worker->is_admitted) {
@@ -195,7 +195,7 @@ static bool tend(gateway *self, proxy *worker)
         return true;
     }
     if (stream_has_backlog(own)) {
-        return note_movement(self, worker, stream_flush(own), true);
+        return take_stream_state(self, worker, stream_flush(own), true);
     }
     stream_state state = stream_receive(own);
     if (state == STREAM_DONE) {
@@ -208,22 +208,21 @@ static bool tend(gateway *self, proxy *worker)
             pass_command(self, worker, buffer_bytes(&own->message));
         }
     }
-    return note_movement(self, worker, state, false);
+    return take_stream_state(self, worker, state, false);
 }
 
-void proxies_tend(gateway *self)
+void proxies_poll(gateway *self)
 {
     for (proxy *worker = self->proxies; worker < self->proxies + self->settings.num_workers;
          worker++) {
-        while (worker->is_alive && !self->has_failed && !self->is_closing && tend(self, worker)) {
+        while (worker->is_alive && !self->has_failed && !self->is_closing && poll_rings(self, worker)) {
         }
     }
-    shares_flush(self);
+    shards_flush(self);
 }
 
-/* From the server */
 
-/* Turns a list of [env, kind, value] into records. What a later release adds is left out. */
+/* Turns a list of [env, kind, value] into records. Kinds that a later release adds are left out. */
 static bool take_records(proxy *worker, fields *event, const char *name, uint32_t first_kind,
                          uint32_t end_kind)
 {
@@ -242,7 +241,8 @@ static bool take_records(proxy *worker, fields *event, const char *name, uint32_
         if (kind.integer < first_kind || kind.integer >= end_kind) {
             continue;
         }
-        /* A sealed checkpoint stays the one value that the journal takes it for. */
+        /* Step records travel wrapped in a binary. A sealed checkpoint stays wrapped, since the
+         * journal stores it as one value. */
         if (kind.integer >= VECENV_PART_COUNT && kind.integer != RECORD_SAVED_AT_RESET &&
             kind.integer != RECORD_SAVED_AT_END) {
             if (!read_typed(&value, VECENV_BINARY, &token)) {
@@ -273,7 +273,7 @@ static bool is_the_pools_env(gateway *self, vecenv_bytes description)
 
 static bool take_ready(gateway *self, proxy *worker, fields *event)
 {
-    share *own = worker->share;
+    shard *own = worker->shard;
     vecenv_bytes description = field_value(event, "description");
     if (worker->is_ready) {
         return false;
@@ -285,8 +285,8 @@ static bool take_ready(gateway *self, proxy *worker, fields *event)
                          own->host->endpoint);
         }
         own->host->is_unfit = true;
-        host_note_objection(own->host, "runs an env with other spaces", (vecenv_bytes){0});
-        share_lose(self, own, "runs an env with other spaces");
+        host_record_refusal(own->host, "runs an env with other spaces", (vecenv_bytes){0});
+        shard_lose(self, own, "runs an env with other spaces");
         return true;
     }
     if (description.size > 0 && worker->index == 0) {
@@ -296,7 +296,7 @@ static bool take_ready(gateway *self, proxy *worker, fields *event)
     show_phase(worker, VECENV_PHASE_IDLE);
     bool is_good = take_records(worker, event, "parts", VECENV_PART_ERROR, VECENV_PART_ERROR + 1) &&
                    take_records(worker, event, "notes", RECORD_ORIGIN, RECORD_ORIGIN + 1);
-    while (is_good && !self->has_failed && tend(self, worker)) {
+    while (is_good && !self->has_failed && poll_rings(self, worker)) {
     }
     return is_good;
 }
@@ -309,7 +309,7 @@ static bool take_result(gateway *self, proxy *worker, fields *event, message *gi
     if (!worker->is_busy || event->bad || (REPLY_STEPPED + state != REPLY_DONE && !moves_envs)) {
         return false;
     }
-    worker->share->unfinished += worker->is_unfinished = REPLY_STEPPED + state == REPLY_STEPPED;
+    worker->shard->unfinished += worker->is_unfinished = REPLY_STEPPED + state == REPLY_STEPPED;
     rows own = {&self->observation, &self->slots[worker->slot], worker->first_env,
                 buffer_bytes(&worker->tasks)};
     if ((moves_envs && !rows_unpack(&own, given)) ||
@@ -320,7 +320,7 @@ static bool take_result(gateway *self, proxy *worker, fields *event, message *gi
     worker->is_busy = false;
     show_phase(worker, VECENV_PHASE_IDLE);
     reply(self, worker, (enum message_kind)(REPLY_STEPPED + state));
-    /* Else it would wait for the other workers' replies before it had this one replaced. */
+    /* Wake the learner now, or it would wait for the other workers before it replaced this one. */
     if (REPLY_STEPPED + state == REPLY_RETIRING) {
         eventcount_notify(&self->header->learner_wakeup, WAKE_ALL);
     }
@@ -335,10 +335,10 @@ static void tell_of(gateway *self, const proxy *worker, notice *news, vecenv_byt
     gateway_tell(self, news, tail);
 }
 
-static void bury(proxy *worker)
+static void mark_dead(proxy *worker)
 {
     worker->is_alive = worker->is_admitted = worker->is_busy = false;
-    worker->share->unfinished -= worker->is_unfinished;
+    worker->shard->unfinished -= worker->is_unfinished;
     worker->is_ready = worker->has_greeting = worker->is_unfinished = false;
     buffer_clear(&worker->reply);
 }
@@ -352,13 +352,13 @@ void proxy_lose(gateway *self, proxy *worker, const char *reason, bool gives_up)
                     .phase = worker->is_busy ? phases[worker->kind] : VECENV_PHASE_IDLE,
                     .env = NO_ENV,
                     .gave_up = gives_up};
-    bury(worker);
+    mark_dead(worker);
     tell_of(self, worker, &death, (vecenv_bytes){(const uint8_t *)reason, strlen(reason)});
 }
 
 typedef enum event_kind { STARTED, READY, RESULT, DIED, STALLED, MEMORY_LOW, UNKNOWN } event_kind;
 
-static bool take_news(gateway *self, proxy *worker, event_kind kind, fields *event)
+static bool take_notice(gateway *self, proxy *worker, event_kind kind, fields *event)
 {
     static const notice_kind kinds[] = {[STARTED] = NOTICE_SPAWNED,
                                         [DIED] = NOTICE_DIED,
@@ -371,21 +371,21 @@ static bool take_news(gateway *self, proxy *worker, event_kind kind, fields *eve
         return false;
     }
     if (kind == STARTED) {
-        const char *endpoint = worker->share->host->endpoint;
+        const char *endpoint = worker->shard->host->endpoint;
         tail = (vecenv_bytes){(const uint8_t *)endpoint, strlen(endpoint)};
         worker->is_alive = true;
         show_phase(worker, VECENV_PHASE_START);
         worker->pid = news.pid;
     } else if (kind == DIED) {
-        bury(worker);
-    } else if (kind == MEMORY_LOW && (uint32_t)news.env < worker->share->worker_count) {
-        news.env += (int32_t)worker->share->first_worker;
+        mark_dead(worker);
+    } else if (kind == MEMORY_LOW && (uint32_t)news.env < worker->shard->worker_count) {
+        news.env += (int32_t)worker->shard->first_worker;
     }
     tell_of(self, worker, &news, tail);
     return true;
 }
 
-bool proxy_take_event(gateway *self, share *own, fields *event, message *given)
+bool proxy_take_event(gateway *self, shard *own, fields *event, message *given)
 {
     static const char *const names[] = {"started", "ready",   "result",
                                         "died",    "stalled", "memory_low"};
@@ -411,5 +411,5 @@ bool proxy_take_event(gateway *self, share *own, fields *event, message *given)
     if (!worker->is_alive && kind <= DIED && generation > worker->generation) {
         worker->generation = generation;
     }
-    return take_news(self, worker, kind, event);
+    return take_notice(self, worker, kind, event);
 }

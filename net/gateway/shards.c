@@ -1,4 +1,4 @@
-/* Keeps each run of workers on some server: opens its pool, pings it, and moves it after a loss. */
+/* Keeps each shard on some server: opens its pool there, pings it, and moves it after a loss. */
 #include <sodium.h>
 #include <stdlib.h>
 
@@ -7,17 +7,17 @@
 
 static const double longest_ping_period = 1;
 static const double hurried_ping_period = 0.1;
-/* So that the least busy server is chosen, and not the nearest. */
+/* Seconds to wait for the servers' hellos, so that the least busy is chosen and not the nearest. */
 static const double time_to_answer = 0.1;
-static const double longest_farewell = 3;
+static const double close_reply_timeout = 3;
 static const double default_grace = 60;
 
 enum { LONGEST_QUOTE = 1000 };
 
-/* Dividing */
+/* Dividing the workers among the servers */
 
-/* The server that has the fewest for what it offers, among those with room for one more. */
-static size_t neediest(const gateway *self, const uint32_t *given, uint32_t envs_each)
+/* The server with the fewest workers for its size, among those with room for one more. */
+static size_t least_loaded(const gateway *self, const uint32_t *given, uint32_t envs_each)
 {
     size_t best = 0;
     double least = 0;
@@ -33,7 +33,7 @@ static size_t neediest(const gateway *self, const uint32_t *given, uint32_t envs
     return best;
 }
 
-static bool take_terms(gateway *self)
+static bool take_server_limits(gateway *self)
 {
     uint64_t offered = 0;
     self->is_native = self->hosts[0]->is_native;
@@ -60,25 +60,25 @@ static bool take_terms(gateway *self)
     return true;
 }
 
-void shares_divide(gateway *self)
+void shards_divide(gateway *self)
 {
-    if (!take_terms(self)) {
+    if (!take_server_limits(self)) {
         return;
     }
     uint32_t envs = self->settings.num_envs;
     uint32_t workers = self->settings.num_workers;
     uint32_t given[MAX_HOSTS] = {0};
     for (uint32_t worker = 0; worker < workers; worker++) {
-        given[neediest(self, given, (envs - 1) / workers + 1)]++;
+        given[least_loaded(self, given, (envs - 1) / workers + 1)]++;
     }
-    self->shares = calloc(self->host_count, sizeof *self->shares);
-    if (!self->shares) {
+    self->shards = calloc(self->host_count, sizeof *self->shards);
+    if (!self->shards) {
         gateway_fail(self, VECENV_E_NO_MEMORY, "the gateway ran out of memory");
         return;
     }
     for (uint32_t i = 0, first = 0; i < self->host_count; first += given[i++]) {
         if (given[i] > 0) {
-            share *own = &self->shares[self->share_count++];
+            shard *own = &self->shards[self->shard_count++];
             own->host = self->hosts[i];
             own->first_worker = first;
             own->worker_count = given[i];
@@ -93,9 +93,9 @@ void shares_divide(gateway *self)
                  (vecenv_bytes){(const uint8_t *)&size, sizeof size});
 }
 
-/* Speaking */
+/* Opening, pinging and closing */
 
-static void add_opening(const gateway *self, const share *own, container header)
+static void add_opening(const gateway *self, const shard *own, container header)
 {
     map_string(header, "env", self->env);
     map_integer(header, "num_envs", own->env_count);
@@ -111,17 +111,17 @@ static void add_opening(const gateway *self, const share *own, container header)
     map_flag(header, "lock_step", self->options.is_lock_step);
 }
 
-/* Each of the three may be lost, and is repeated until it is answered. */
-static void ping(const gateway *self, share *own)
+/* Sends an open, a ping or a close. Any may be lost, so each is repeated until it is answered. */
+static void ping(const gateway *self, shard *own)
 {
     static const char *const types[] = {
-        [SHARE_OPENING] = "open", [SHARE_RUNNING] = "ping", [SHARE_CLOSING] = "close"};
+        [SHARD_OPENING] = "open", [SHARD_RUNNING] = "ping", [SHARD_CLOSING] = "close"};
     vecenv_buffer out = {0};
     container header = channel_begin_aside(&own->channel, &out, types[own->state]);
     map_flag(header, "resend", own->wants_resend);
-    if (own->state == SHARE_OPENING) {
+    if (own->state == SHARD_OPENING) {
         add_opening(self, own, header);
-    } else if (own->state == SHARE_CLOSING) {
+    } else if (own->state == SHARD_CLOSING) {
         map_real(header, "grace", self->grace);
         map_flag(header, "overdue", self->is_overdue);
     }
@@ -130,12 +130,12 @@ static void ping(const gateway *self, share *own)
     double period = sooner(self->options.server_timeout, own->host->client_timeout) / 5;
     own->next_ping =
         clock_now() +
-        sooner(period, own->state == SHARE_RUNNING ? longest_ping_period : hurried_ping_period);
+        sooner(period, own->state == SHARD_RUNNING ? longest_ping_period : hurried_ping_period);
 }
 
-static void open_on(gateway *self, share *own, host *server)
+static void open_on(gateway *self, shard *own, host *server)
 {
-    own->state = SHARE_OPENING;
+    own->state = SHARD_OPENING;
     own->gap_since = 0;
     own->host = server;
     own->channel.peer.outlet = &server->outlet;
@@ -145,46 +145,46 @@ static void open_on(gateway *self, share *own, host *server)
     ping(self, own);
 }
 
-void shares_open_all(gateway *self)
+void shards_open_all(gateway *self)
 {
-    for (size_t i = 0; i < self->share_count; i++) {
-        open_on(self, &self->shares[i], self->shares[i].host);
+    for (size_t i = 0; i < self->shard_count; i++) {
+        open_on(self, &self->shards[i], self->shards[i].host);
     }
 }
 
-void shares_flush(gateway *self)
+void shards_flush(gateway *self)
 {
-    for (size_t i = 0; i < self->share_count; i++) {
-        channel_flush(&self->shares[i].channel);
-        if (self->shares[i].channel.failed) {
+    for (size_t i = 0; i < self->shard_count; i++) {
+        channel_flush(&self->shards[i].channel);
+        if (self->shards[i].channel.failed) {
             gateway_fail(self, VECENV_E_NO_MEMORY, "the gateway ran out of memory");
         }
     }
 }
 
-void shares_close_all(gateway *self)
+void shards_close_all(gateway *self)
 {
-    for (share *own = self->shares; own < self->shares + self->share_count; own++) {
+    for (shard *own = self->shards; own < self->shards + self->shard_count; own++) {
         own->closing_for = 0;
         own->state =
-            own->state == SHARE_SEEKING || own->state == SHARE_OVER ? SHARE_OVER : SHARE_CLOSING;
-        if (own->state == SHARE_CLOSING) {
+            own->state == SHARD_SEEKING || own->state == SHARD_OVER ? SHARD_OVER : SHARD_CLOSING;
+        if (own->state == SHARD_CLOSING) {
             ping(self, own);
         }
     }
 }
 
-/* Losing and seeking */
+/* Losing a server, and finding another */
 
-static void give_up(gateway *self, share *own, const char *reason)
+static void give_up(gateway *self, shard *own, const char *reason)
 {
-    own->state = SHARE_OVER;
+    own->state = SHARD_OVER;
     proxy_lose(self, &self->proxies[own->first_worker], reason, true);
 }
 
-void share_lose(gateway *self, share *own, const char *how)
+void shard_lose(gateway *self, shard *own, const char *how)
 {
-    if (!self->has_started && own->state != SHARE_CLOSING) {
+    if (!self->has_started && own->state != SHARD_CLOSING) {
         gateway_fail(self, VECENV_E_SERVER_LOST, "the server at %s %s, before the envs had started",
                      own->host->endpoint, how);
     }
@@ -192,8 +192,8 @@ void share_lose(gateway *self, share *own, const char *how)
     own->host = NULL;
     memcpy(own->last_token, own->channel.token, TOKEN_SIZE);
     channel_free(&own->channel);
-    if (own->state == SHARE_CLOSING || !self->has_started) {
-        own->state = SHARE_OVER;
+    if (own->state == SHARD_CLOSING || !self->has_started) {
+        own->state = SHARD_OVER;
         return;
     }
     text reason = {0};
@@ -208,10 +208,10 @@ void share_lose(gateway *self, share *own, const char *how)
             proxy_lose(self, worker, reason.data, false);
         }
     }
-    own->state = SHARE_SEEKING;
+    own->state = SHARD_SEEKING;
     own->sought_from = clock_now();
     own->next_ping = 0;
-    own->homeless = had_workers ? 0 : own->homeless;
+    own->seeking_for = had_workers ? 0 : own->seeking_for;
     own->refusal = had_workers ? (text){0} : reason;
     own->losses += had_workers;
     if (own->losses > self->settings.max_restarts) {
@@ -227,20 +227,20 @@ void share_lose(gateway *self, share *own, const char *how)
 static uint32_t envs_on(const gateway *self, const host *server)
 {
     uint32_t count = 0;
-    for (size_t i = 0; i < self->share_count; i++) {
-        count += self->shares[i].host == server ? self->shares[i].env_count : 0;
+    for (size_t i = 0; i < self->shard_count; i++) {
+        count += self->shards[i].host == server ? self->shards[i].env_count : 0;
     }
     return count;
 }
 
-static host *least_busy(const gateway *self, share *own)
+static host *least_busy(const gateway *self, shard *own)
 {
     host *best = NULL;
     for (size_t i = 0; i < self->host_count; i++) {
         host *server = self->hosts[i];
-        if (server->objection.size > 0) {
+        if (server->refusal.size > 0) {
             own->refusal = (text){0};
-            say(&own->refusal, "The %s.", server->objection.data);
+            say(&own->refusal, "The %s.", server->refusal.data);
         }
         if (server->answered_at <= own->sought_from || server->is_unfit) {
             continue;
@@ -257,8 +257,9 @@ static host *least_busy(const gateway *self, share *own)
     return best;
 }
 
-/* A server that was only cut off still holds the old pool, and the room for the new one with it. */
-static void disown_last_pool(share *own)
+/* A server that was only cut off still holds the old pool, which takes up the room for the new
+ * one. */
+static void disown_last_pool(shard *own)
 {
     vecenv_buffer out = {0};
     container header = map_begin(&out);
@@ -268,16 +269,16 @@ static void disown_last_pool(share *own)
     own->next_ping = clock_now() + longest_ping_period;
 }
 
-static void seek(gateway *self, share *own, double elapsed)
+static void seek(gateway *self, shard *own, double elapsed)
 {
-    own->homeless += elapsed;
+    own->seeking_for += elapsed;
     host *best = clock_now() - own->sought_from >= time_to_answer ? least_busy(self, own) : NULL;
     if (clock_now() >= own->next_ping || best) {
         disown_last_pool(own);
     }
     if (best) {
         open_on(self, own, best);
-    } else if (own->homeless > self->options.reconnect_timeout) {
+    } else if (own->seeking_for > self->options.reconnect_timeout) {
         text reason = {0};
         say(&reason, "No server took its envs in %g s (reconnect_timeout).%s%s",
             self->options.reconnect_timeout, own->refusal.size ? " " : "", own->refusal.data);
@@ -287,40 +288,39 @@ static void seek(gateway *self, share *own, double elapsed)
 
 /* The longest that an honest server can take: the grace for a busy env, and for each env's close.
  */
-static double time_to_close(const gateway *self, const share *own)
+static double time_to_close(const gateway *self, const shard *own)
 {
     double grace = self->grace != 0 ? later(self->grace, 0) : default_grace;
     uint32_t envs = self->proxies[own->first_worker].env_count;
-    return longest_farewell + (self->has_failed ? 0 : grace * (envs + 2));
+    return close_reply_timeout + (self->has_failed ? 0 : grace * (envs + 2));
 }
 
-void shares_tick(gateway *self, double elapsed)
+void shards_tick(gateway *self, double elapsed)
 {
-    for (share *own = self->shares; self->proxies && own < self->shares + self->share_count;
+    for (shard *own = self->shards; self->proxies && own < self->shards + self->shard_count;
          own++) {
-        double patience =
+        double timeout =
             sooner(self->options.server_timeout,
-                   own->state == SHARE_CLOSING ? longest_farewell : self->options.server_timeout);
-        own->closing_for += own->state == SHARE_CLOSING ? elapsed : 0;
-        if (own->state == SHARE_SEEKING) {
+                   own->state == SHARD_CLOSING ? close_reply_timeout : self->options.server_timeout);
+        own->closing_for += own->state == SHARD_CLOSING ? elapsed : 0;
+        if (own->state == SHARD_SEEKING) {
             seek(self, own, elapsed);
-        } else if (own->state == SHARE_CLOSING && own->closing_for > time_to_close(self, own)) {
-            share_lose(self, own, "did not close the pool");
-        } else if (own->state != SHARE_OVER && own->host->silence > patience) {
+        } else if (own->state == SHARD_CLOSING && own->closing_for > time_to_close(self, own)) {
+            shard_lose(self, own, "did not close the pool");
+        } else if (own->state != SHARD_OVER && own->host->silence > timeout) {
             text how = {0};
-            say(&how, "gave no answer for %g s", patience);
+            say(&how, "gave no answer for %g s", timeout);
             say(&how, "%s", own->host->failed_handshakes ? ", and refuses this client's keys" : "");
-            own->homeless += own->state == SHARE_OPENING ? patience : 0;
-            share_lose(self, own, how.data);
-        } else if (own->state != SHARE_OVER && clock_now() >= own->next_ping) {
+            own->seeking_for += own->state == SHARD_OPENING ? timeout : 0;
+            shard_lose(self, own, how.data);
+        } else if (own->state != SHARD_OVER && clock_now() >= own->next_ping) {
             ping(self, own);
         }
     }
 }
 
-/* Hearing */
 
-static void take_refusal(gateway *self, share *own, fields *header)
+static void take_refusal(gateway *self, shard *own, fields *header)
 {
     vecenv_bytes said = field_span(header, "message", VECENV_STRING);
     text how = {0};
@@ -328,33 +328,34 @@ static void take_refusal(gateway *self, share *own, fields *header)
         (const char *)said.data);
     /* After any other refusal, another server may do better. */
     bool is_final = !self->has_started || field_is(header, "code", "malformed");
-    if (is_final && own->state != SHARE_CLOSING && !field_is(header, "code", "unknown_pool")) {
+    if (is_final && own->state != SHARD_CLOSING && !field_is(header, "code", "unknown_pool")) {
         gateway_fail(self,
                      field_is(header, "code", "memory") ? VECENV_E_MEMORY_BUDGET : VECENV_E_REFUSED,
                      "the server at %s %s", own->host->endpoint, how.data);
     }
-    share_lose(self, own, how.data);
-    /* That server is closing the envs already, which disowning them would cut short. */
+    shard_lose(self, own, how.data);
+    /* That server is already closing the envs, which disown_last_pool would cut short. */
     own->last_host = NULL;
 }
 
 /* A pong comes after all that was sent before it, so whatever it shows to be missing is lost. */
-static void take_pong(gateway *self, share *own, fields *header)
+static void take_pong(gateway *self, shard *own, fields *header)
 {
     channel *link = &own->channel;
     bool lacks_ours = link->acknowledged < field_u64(header, "seen");
     bool lacks_its_own = link->received < field_u64(header, "sent");
-    if (own->state != SHARE_RUNNING || !(lacks_ours || lacks_its_own)) {
+    if (own->state != SHARD_RUNNING || !(lacks_ours || lacks_its_own)) {
         own->gap_since = 0;
         return;
     }
-    /* Pings may cross where a long message never does, and would keep the wait up for ever. */
+    /* Pings may get through where a long message never does, so the wait for one message is
+     * bounded. */
     uint64_t place = lacks_ours ? link->acknowledged : link->received;
     if (own->gap_since == 0 || place != own->gap_place) {
         own->gap_since = clock_now();
         own->gap_place = place;
     } else if (clock_now() - own->gap_since > self->options.server_timeout) {
-        share_lose(self, own, "answered pings, but a message was lost each time that it was sent");
+        shard_lose(self, own, "answered pings, but a message was lost each time that it was sent");
         return;
     }
     if (lacks_ours) {
@@ -366,8 +367,8 @@ static void take_pong(gateway *self, share *own, fields *header)
     }
 }
 
-/* One that counts its frames may have more than this release knows of. */
-static bool take_event(gateway *self, share *own, fields *event, message *given)
+/* An event from a later release may have more frames than are read here. Those are skipped. */
+static bool take_event(gateway *self, shard *own, fields *event, message *given)
 {
     size_t before = given->frames_left;
     int64_t count = field_integer(event, "frames", -1, (int64_t)before, -1);
@@ -380,7 +381,7 @@ static bool take_event(gateway *self, share *own, fields *event, message *given)
     return true;
 }
 
-static bool take_work(gateway *self, share *own, message *given)
+static bool take_work(gateway *self, shard *own, message *given)
 {
     if (field_u64(&given->header, "seq") != own->channel.received + 1) {
         return true;
@@ -389,14 +390,14 @@ static bool take_work(gateway *self, share *own, message *given)
     vecenv_bytes items;
     bool is_good = true;
     for (size_t left = field_list(&given->header, "items", &items);
-         is_good && left > 0 && own->state == SHARE_RUNNING; left--) {
+         is_good && left > 0 && own->state == SHARD_RUNNING; left--) {
         fields event;
         is_good = fields_take(&items, &event) && take_event(self, own, &event, given);
     }
     return is_good && own->unfinished == 0;
 }
 
-void share_take(gateway *self, share *own, message *given)
+void shard_take(gateway *self, shard *own, message *given)
 {
     fields *header = &given->header;
     if (field_is(header, "type", "refusal")) {
@@ -404,11 +405,11 @@ void share_take(gateway *self, share *own, message *given)
         return;
     }
     if (field_is(header, "type", "closed")) {
-        share_lose(self, own, "closed the pool");
+        shard_lose(self, own, "closed the pool");
         return;
     }
     const host *server = own->host;
-    own->state = own->state == SHARE_OPENING ? SHARE_RUNNING : own->state;
+    own->state = own->state == SHARD_OPENING ? SHARD_RUNNING : own->state;
     channel_take_ack(&own->channel, field_u64(header, "ack"));
     if (field_is(header, "type", "pong")) {
         take_pong(self, own, header);

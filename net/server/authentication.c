@@ -21,7 +21,7 @@ enum {
     ZAP_KEY,
     ZAP_FRAMES
 };
-enum { KEEPALIVE_SECONDS = 30, FAREWELL_MILLISECONDS = 300 };
+enum { KEEPALIVE_SECONDS = 30, LINGER_MILLISECONDS = 300 };
 
 static bool is_loopback(const char *host, size_t size)
 {
@@ -64,7 +64,7 @@ static bool require_curve(server *self, void *context, text *problem)
         !keys_read_all(self->options.clients_file, KEY_PUBLIC, &self->clients, problem)) {
         return false;
     }
-    /* With no handler, CURVE would admit anyone who knows the server's public key. */
+    /* Without this ZAP handler, CURVE would admit anyone who knows the server's public key. */
     void *socket = self->router.socket;
     bool is_set = outlet_open(&self->gate, context, ZMQ_REP) &&
                   zmq_bind(self->gate.socket, "inproc://zeromq.zap.01") == 0 &&
@@ -88,11 +88,12 @@ bool gate_open(server *self, void *context, text *problem)
         say(problem, "cannot make a socket: %s", zmq_strerror(errno));
         return false;
     }
-    /* Past this ZeroMQ drops the connection, so it leaves room for a refusal with a reason. */
+    /* ZeroMQ drops the connection past this size. Twice the limit lets most oversized messages get
+     * a refusal with a reason. */
     int64_t longest_frame = 2 * (int64_t)self->options.max_message;
     zmq_setsockopt(router->socket, ZMQ_MAXMSGSIZE, &longest_frame, sizeof longest_frame);
     outlet_set(router, ZMQ_RCVHWM, 16);
-    outlet_set(router, ZMQ_LINGER, FAREWELL_MILLISECONDS);
+    outlet_set(router, ZMQ_LINGER, LINGER_MILLISECONDS);
     outlet_set(router, ZMQ_IPV6, strchr(endpoint.data, '[') != NULL);
     outlet_set(router, ZMQ_TCP_KEEPALIVE, 1);
     outlet_set(router, ZMQ_TCP_KEEPALIVE_IDLE, KEEPALIVE_SECONDS);

@@ -10,19 +10,19 @@
 #include "ipc/clock.h"
 #include "net/server/server.h"
 
-enum { MAX_VISITORS = 16, LONGEST_REQUEST = 8192 };
-static const double longest_visit = 10;
+enum { MAX_CONNECTIONS = 16, LONGEST_REQUEST = 8192 };
+static const double connection_timeout = 10;
 
-typedef struct visitor {
+typedef struct connection {
     int socket;
     double deadline;
     char request[LONGEST_REQUEST];
     size_t received;
     vecenv_buffer reply;
     size_t sent;
-} visitor;
+} connection;
 
-static void dismiss(visitor *self)
+static void disconnect(connection *self)
 {
     descriptor_close(&self->socket);
     vecenv_buffer_free(&self->reply);
@@ -30,7 +30,7 @@ static void dismiss(visitor *self)
     self->received = self->sent = 0;
 }
 
-static void compose(server *owner, visitor *self)
+static void compose(server *owner, connection *self)
 {
     static const char wanted[] = "GET /metrics";
     size_t size = strlen(wanted);
@@ -53,8 +53,8 @@ static void compose(server *owner, visitor *self)
     vecenv_buffer_free(&body);
 }
 
-/* False once the visit is over. */
-static bool attend(server *owner, visitor *self)
+/* Moves the request or the reply along. False once the connection is done with. */
+static bool advance(server *owner, connection *self)
 {
     if (self->reply.size > 0) {
         ssize_t size = send(self->socket, self->reply.data + self->sent,
@@ -75,29 +75,29 @@ static bool attend(server *owner, visitor *self)
 static void *answer_all(void *argument)
 {
     server *owner = argument;
-    static visitor visitors[MAX_VISITORS];
-    for (size_t i = 0; i < MAX_VISITORS; i++) {
-        visitors[i].socket = -1;
+    static connection connections[MAX_CONNECTIONS];
+    for (size_t i = 0; i < MAX_CONNECTIONS; i++) {
+        connections[i].socket = -1;
     }
     for (;;) {
-        struct pollfd watched[MAX_VISITORS + 1] = {[MAX_VISITORS] = {owner->listener, POLLIN, 0}};
-        for (size_t i = 0; i < MAX_VISITORS; i++) {
+        struct pollfd watched[MAX_CONNECTIONS + 1] = {[MAX_CONNECTIONS] = {owner->listener, POLLIN, 0}};
+        for (size_t i = 0; i < MAX_CONNECTIONS; i++) {
             watched[i] =
-                (struct pollfd){visitors[i].socket, visitors[i].reply.size ? POLLOUT : POLLIN, 0};
+                (struct pollfd){connections[i].socket, connections[i].reply.size ? POLLOUT : POLLIN, 0};
         }
-        poll(watched, MAX_VISITORS + 1, 1000);
-        visitor *oldest = visitors;
-        for (visitor *own = visitors; own < visitors + MAX_VISITORS; own++) {
+        poll(watched, MAX_CONNECTIONS + 1, 1000);
+        connection *oldest = connections;
+        for (connection *own = connections; own < connections + MAX_CONNECTIONS; own++) {
             if (clock_now() > own->deadline ||
-                (watched[own - visitors].revents && !attend(owner, own))) {
-                dismiss(own);
+                (watched[own - connections].revents && !advance(owner, own))) {
+                disconnect(own);
             }
             oldest = own->deadline < oldest->deadline ? own : oldest;
         }
-        if (watched[MAX_VISITORS].revents) {
-            dismiss(oldest);
+        if (watched[MAX_CONNECTIONS].revents) {
+            disconnect(oldest);
             oldest->socket = accept4(owner->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
-            oldest->deadline = clock_now() + longest_visit;
+            oldest->deadline = clock_now() + connection_timeout;
             if (oldest->socket < 0) {
                 /* With no descriptor to spare, the listener would stay ready. */
                 clock_sleep(0.01);

@@ -14,7 +14,7 @@
 
 static const double busy_tick = 0.02;
 static const double idle_tick = 1;
-/* The clock runs on while the server is stopped, which is no silence of its clients. */
+/* The clock runs on while the server is stopped, which must not count as its clients' silence. */
 static const double longest_counted_tick = 0.25;
 
 /* Before any thread exists, so that all inherit the mask. */
@@ -101,7 +101,7 @@ static bool start(server *self, void *context, int signals, text *problem)
     return is_good;
 }
 
-/* The clients hear at once, and can move their envs while these close. */
+/* Clients are told at once, so they can move their envs while the ones here close. */
 static void stop(server *self)
 {
     log_line(self->is_stopping ? "killing the workers" : "shutting down");

@@ -63,7 +63,7 @@ static bool are_sound_tasks(const rules *self, const journal_entry *entry)
     return is_good;
 }
 
-/* For a command as it is sent, and for one of the past. */
+/* Checks a command, whether it is new or from a replay log. */
 static validity check_entry(const rules *self, const journal_entry *entry, text *problem)
 {
     const command_head *head = &entry->head;
@@ -175,7 +175,7 @@ validity validate_command(const rules *self, enum message_kind kind, fields *ite
     return check_entry(self, &entry, problem);
 }
 
-/* Pasts */
+/* Replay logs */
 
 typedef struct log_copy {
     const rules *rules;
@@ -237,7 +237,7 @@ static bool copy_unit(log_copy *self)
     if (!unseal(self, SEAL_CHECKPOINT, (vecenv_bytes){checkpoint.data, checkpoint.size})) {
         return false;
     }
-    /* A true one may still be of a block of another size. */
+    /* An authentic checkpoint may still be of a block of another size. */
     vecenv_bytes opened = buffer_bytes(&self->opened);
     size_t envs = self->rules->env_count / unit_count(self->rules);
     write_encoded(self->out, opened);
@@ -256,14 +256,14 @@ static bool copy_env(log_copy *self)
               copy_typed(self, VECENV_BOOLEAN, false, &value) &&
               copy_typed(self, VECENV_LIST, false, &value);
     for (size_t left = is_good ? value.size : 0; is_good && left > 0; left--) {
-        sticky_call order;
+        sticky_call call;
         is_good =
-            sticky_call_take(&self->in, &order) && is_plain_value(order.value, DEEPEST_PLAIN) &&
-            (order.kind == COMMAND_CALL || order.kind == COMMAND_SET_ATTR) &&
-            (self->verdict = check_name(self->rules, order.kind, order.name, self->problem)) ==
+            sticky_call_take(&self->in, &call) && is_plain_value(call.value, DEEPEST_PLAIN) &&
+            (call.kind == COMMAND_CALL || call.kind == COMMAND_SET_ATTR) &&
+            (self->verdict = check_name(self->rules, call.kind, call.name, self->problem)) ==
                 VALID;
         if (is_good) {
-            sticky_call_write(self->out, &order);
+            sticky_call_write(self->out, &call);
         }
     }
     return is_good;
@@ -334,7 +334,7 @@ static validity try_copy(const rules *self, vecenv_bytes replay_log, bool drops_
     vecenv_buffer_free(&copy.opened);
     vecenv_buffer_free(&copy.operands);
     return is_whole || copy.verdict != VALID ? copy.verdict
-                                             : malformed(problem, "a past is malformed");
+                                             : malformed(problem, "a replay log is malformed");
 }
 
 validity validate_replay_log(const rules *self, vecenv_bytes replay_log, vecenv_buffer *out,

@@ -1,5 +1,5 @@
-/* Turns what a client sent into what a worker may be given. A worker trusts its commands, so every
- * part of them is checked here. */
+/* Validates a client's commands and replay logs. A worker trusts what it is given, so every part of
+ * them is checked here. */
 #ifndef NET_SERVER_VALIDATION_H
 #define NET_SERVER_VALIDATION_H
 
@@ -16,7 +16,7 @@ typedef struct permits {
 
 bool permits_allow(const permits *self, enum message_kind kind, const char *name);
 
-/* Of one worker. */
+/* What one worker's commands are checked against. */
 typedef struct rules {
     uint32_t env_count;
     bool is_native;
@@ -29,14 +29,14 @@ typedef enum validity {
     VALID,
     INVALID_MALFORMED,
     INVALID_FORBIDDEN, /* its name is not allowed; a command is written all the same */
-    VALID_BUT_FOREIGN, /* another seal closed it; a past that replays nothing is written */
+    VALID_BUT_FOREIGN, /* sealed with another key; a log that replays nothing is written */
 } validity;
 
 /* Writes the command of a reset, step, call or set_attr, and takes its frames. */
 validity validate_command(const rules *self, enum message_kind kind, fields *item, message *frames,
                           vecenv_buffer *out, text *problem);
 
-/* Writes the past with its seals opened. */
+/* Writes the replay log, with its checkpoints and draws unsealed. */
 validity validate_replay_log(const rules *self, vecenv_bytes replay_log, vecenv_buffer *out,
                              text *problem);
 

@@ -159,7 +159,8 @@ bool keys_read_users_own(key_bytes *out, text *problem)
     snprintf(path, sizeof path, "%s%s/vecenv/seal.key", has_state ? state : home,
              has_state ? "" : "/.local/state");
     if (access(path, F_OK) != 0) {
-        /* Linked into place, so that of servers that start together, all read the same. */
+        /* Written aside and linked into place, so that servers that start together all read the
+         * same key. */
         key_bytes secret = new_secret();
         snprintf(draft, sizeof draft, "%s.%08x", path, randombytes_random());
         make_folders_of(path);

@@ -1,4 +1,4 @@
-/* CURVE key files, and the seal on what a client keeps for a server. */
+/* CURVE key files, and the seal (authenticated encryption) on what a client stores for a server. */
 #ifndef NET_WIRE_KEYS_H
 #define NET_WIRE_KEYS_H
 
@@ -12,7 +12,7 @@ typedef struct key_bytes {
 
 typedef enum key_kind { KEY_PUBLIC, KEY_SECRET } key_kind;
 
-/* Each of these is false after it has said the problem. */
+/* Those that take a `problem` return false after writing to it. */
 
 /* Appends every key of the file, of which there must be one at least. */
 bool keys_read_all(const char *path, key_kind kind, vecenv_buffer *keys, text *problem);

@@ -51,7 +51,7 @@ bool rows_unpack(const rows *self, message *in)
             uint8_t task = self->tasks.data[env];
             const uint8_t *given =
                 task == TASK_SKIP ? NULL : bytes_take(&frame, run * column.row_size);
-            /* An env that is reopened keeps the outcome that is in the learner's slot. */
+            /* After TASK_REOPEN, the reward and the flags in the learner's slot must stay. */
             if (given && (task != TASK_REOPEN || index < self->observation->leaf_count)) {
                 memcpy(own + env * column.row_size, given, run * column.row_size);
             }

@@ -7,9 +7,9 @@
 /* Below this, a copy is cheaper than a reference that another thread must drop. */
 enum { LEAST_WORTH_SHARING = 8192, ROOM_FOR_ENVELOPE = 256 };
 
-struct letter {
+struct sent_message {
     _Atomic size_t references;
-    letter *next;
+    sent_message *next;
     uint64_t number;
     parcel parcel;
 };
@@ -109,11 +109,11 @@ static void parcel_free(parcel *self)
     vecenv_buffer_free(&self->frame_sizes);
 }
 
-/* Also on ZeroMQ's own thread. */
-static void drop_letter(void *data, void *kept)
+/* ZeroMQ also calls this, on a thread of its own. */
+static void release_sent(void *data, void *kept)
 {
     (void)data;
-    letter *self = kept;
+    sent_message *self = kept;
     if (atomic_fetch_sub(&self->references, 1) == 1) {
         parcel_free(&self->parcel);
         free(self);
@@ -121,12 +121,12 @@ static void drop_letter(void *data, void *kept)
 }
 
 /* ZeroMQ takes a message whole or not at all, so only the first frame can be refused. */
-static bool send_frame(outlet *to, vecenv_bytes bytes, bool has_more, letter *owner)
+static bool send_frame(outlet *to, vecenv_bytes bytes, bool has_more, sent_message *owner)
 {
     int flags = ZMQ_DONTWAIT | (has_more ? ZMQ_SNDMORE : 0);
     zmq_msg_t shared;
     if (!owner || bytes.size < LEAST_WORTH_SHARING ||
-        zmq_msg_init_data(&shared, (void *)bytes.data, bytes.size, drop_letter, owner) != 0) {
+        zmq_msg_init_data(&shared, (void *)bytes.data, bytes.size, release_sent, owner) != 0) {
         return zmq_send(to->socket, bytes.size ? (const void *)bytes.data : "", bytes.size,
                         flags) >= 0;
     }
@@ -148,7 +148,7 @@ static size_t frame_count(const parcel *self)
     return self->frame_sizes.size / sizeof(size_t);
 }
 
-static void send_parcel(const peer *to, const parcel *whole, letter *owner)
+static void send_parcel(const peer *to, const parcel *whole, sent_message *owner)
 {
     outlet *out = to->outlet;
     if (!out || !out->socket) {
@@ -199,14 +199,14 @@ void channel_flush(channel *self)
     map_envelope(made->fields, "work", self->token);
     map_integer(made->fields, "seq", (int64_t)self->sent + 1);
     map_integer(made->fields, "ack", (int64_t)self->received);
-    letter *kept = malloc(sizeof *kept);
+    sent_message *kept = malloc(sizeof *kept);
     self->failed |= !kept || made->header.failed || made->data.failed || made->frame_sizes.failed;
     if (!kept || self->failed) {
         free(kept);
         parcel_free(made);
         return;
     }
-    *kept = (letter){.references = 1, .number = ++self->sent, .parcel = *made};
+    *kept = (sent_message){.references = 1, .number = ++self->sent, .parcel = *made};
     *made = (parcel){0};
     *(self->oldest ? &self->newest->next : &self->oldest) = kept;
     self->newest = kept;
@@ -225,16 +225,16 @@ void channel_make_room(channel *self, size_t frames, size_t bytes, uint64_t long
 void channel_take_ack(channel *self, uint64_t ack)
 {
     while (self->oldest && self->oldest->number <= ack) {
-        letter *done = self->oldest;
+        sent_message *done = self->oldest;
         self->oldest = done->next;
         self->acknowledged = done->number;
-        drop_letter(NULL, done);
+        release_sent(NULL, done);
     }
 }
 
 void channel_resend(channel *self)
 {
-    for (letter *kept = self->oldest; kept; kept = kept->next) {
+    for (sent_message *kept = self->oldest; kept; kept = kept->next) {
         send_parcel(&self->peer, &kept->parcel, kept);
     }
 }

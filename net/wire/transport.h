@@ -5,7 +5,7 @@
 
 #include "net/wire/wire.h"
 
-/* A socket. Its descriptor signals only changes, and a send may use up such a signal, so
+/* A ZeroMQ socket. Its descriptor signals only changes, and a send may use up such a signal, so
  * `has_input` remembers what the descriptor will no longer tell. */
 typedef struct outlet {
     void *socket;
@@ -42,7 +42,7 @@ void outlet_send_frames(outlet *self, const vecenv_bytes *frames, size_t count);
 /* A header alone, which is freed. */
 void peer_send(const peer *to, vecenv_buffer *header);
 
-/* A numbered message in the making. */
+/* A numbered message that is being built. */
 typedef struct parcel {
     vecenv_buffer header;
     container fields;
@@ -56,7 +56,7 @@ container parcel_add_item(parcel *self);
 /* Returns the frame's bytes, which last until the next frame is added; or NULL. */
 uint8_t *parcel_add_frame(parcel *self, size_t size);
 
-typedef struct letter letter;
+typedef struct sent_message sent_message;
 
 typedef struct channel {
     peer peer;
@@ -64,16 +64,16 @@ typedef struct channel {
     uint64_t sent;
     uint64_t acknowledged;
     uint64_t received;
-    letter *oldest;
-    letter *newest;
+    sent_message *oldest;
+    sent_message *newest;
     parcel parcel;
     bool failed; /* for lack of memory */
 } channel;
 
-/* Sends the parcel, if it holds anything. */
+/* Sends the outgoing message, if it holds anything. */
 void channel_flush(channel *self);
 
-/* Flushes first, unless the parcel has room for so many more frames and bytes. */
+/* Flushes first, unless the outgoing message has room for so many more frames and bytes. */
 void channel_make_room(channel *self, size_t frames, size_t bytes, uint64_t longest);
 
 void channel_take_ack(channel *self, uint64_t ack);

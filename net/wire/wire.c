@@ -1,6 +1,7 @@
 #include "net/wire/wire.h"
 
-/* These numbers cross as they are. A new part or note needs a number of its own on the wire. */
+/* These numbers cross as they are. A new part or step record needs a number of its own on the
+ * wire. */
 _Static_assert(VECENV_PART_ERROR == 5 && RECORD_OUTCOME == 6 && RECORD_RESETS == 13,
                "see protocol.md");
 _Static_assert(TASK_REOPEN == 3 && LOSS_FOREIGN == 4, "see protocol.md");

@@ -119,16 +119,16 @@ EXPORT PyObject *bridge_open_record(PyObject *path)
     }
     return Py_BuildValue("yyNN", saved->env, saved->message,
                          decode(*saved->env ? (vecenv_bytes){0} : saved->recipe),
-                         seat_fields(&saved->seat));
+                         seat_fields(&saved->spec));
 }
 
 /* Returns whether nothing went wrong, and what happened. */
 EXPORT PyObject *bridge_reproduce(PyObject *host, PyObject *dumps)
 {
     vecenv_record *saved = &this_record;
-    this_worker = vecenv_worker_alone(&saved->seat);
+    this_worker = vecenv_worker_alone(&saved->spec);
     const vecenv_driver *driver =
-        python_driver_for(this_worker, saved->seat.env_count, host, dumps);
+        python_driver_for(this_worker, saved->spec.env_count, host, dumps);
     if (!driver) {
         return NULL;
     }

@@ -1,5 +1,5 @@
 /* The part of CUDA's ABI that is used here, which versions 11, 12 and 13 share.
- * tests/gpu/declarations.c holds it against NVIDIA's headers. */
+ * tests/gpu/declarations.c checks it against NVIDIA's headers. */
 #ifndef RUNTIME_CUDA_ABI_H
 #define RUNTIME_CUDA_ABI_H
 

@@ -20,7 +20,7 @@ struct vecenv_device_pool {
     vecenv_batch *batches;
 };
 
-/* Batches that were held when their feed closed. Their last holder cannot free them, since a
+/* Batches that were held when their device pool closed. Their last holder cannot free them, since a
  * deleter may run where CUDA must not be called: in a stream's callback, or at exit. */
 static _Atomic(vecenv_batch *) orphans;
 
@@ -118,7 +118,8 @@ static void reserve(vecenv_device_pool *self, gpu_visit *visit, const vecenv_lea
         }
         batch->next = self->batches;
         self->batches = batch;
-        /* A set that cannot fit must not first take all that the GPU's other users have left. */
+        /* If the buffers cannot all fit, fail before taking the memory that the GPU's other users
+         * have left. */
         cuda_error error = size > total / self->count
                                ? CUDA_OUT_OF_MEMORY
                                : visit->cuda->cudaMalloc((void **)&batch->memory, size);
@@ -172,7 +173,7 @@ void vecenv_device_pool_close(vecenv_device_pool *device_pool)
     free(device_pool);
 }
 
-/* For choice, one that needs no wait. */
+/* Prefers one that needs no wait. */
 static vecenv_batch *find_unheld(const vecenv_device_pool *self)
 {
     vecenv_batch *best = NULL;
@@ -189,9 +190,10 @@ bool vecenv_device_pool_has_room(const vecenv_device_pool *device_pool)
     return find_unheld(device_pool) != NULL;
 }
 
-/* Puts our stream behind the work on a released batch. That of the legacy stream takes an event.
- * Any other stream may have been destroyed by now, so the only safe wait is for the whole GPU. */
-static bool outwait_users(vecenv_device_pool *self, gpu_visit *visit, vecenv_batch *batch)
+/* Makes the pool's stream wait for the work that was queued on a released batch. For the legacy
+ * stream an event does that. Any other stream may have been destroyed by now, so the only safe wait
+ * is for the whole GPU. */
+static bool wait_for_users(vecenv_device_pool *self, gpu_visit *visit, vecenv_batch *batch)
 {
     unsigned users = atomic_load(&batch->users);
     if (users == 0) {
@@ -243,7 +245,7 @@ vecenv_status vecenv_device_pool_send(vecenv_device_pool *device_pool, const voi
     }
     gpu_visit visit;
     next->rows = rows;
-    if (gpu_enter(&visit, device_pool->device) && outwait_users(device_pool, &visit, next)) {
+    if (gpu_enter(&visit, device_pool->device) && wait_for_users(device_pool, &visit, next)) {
         sweep_orphans();
         if (copy_columns(device_pool, &visit, next, columns)) {
             atomic_store(&next->holders, 1);

@@ -5,7 +5,9 @@
 
 #include <vecenv/device.h>
 
-/* DLPack's ABI */
+/* DLPack's ABI. dlpack.h is not included, because the library must build with no Python and Debian
+ * 12's package (0.6) lacks the versioned tensor. tests/gpu/declarations.c checks these against
+ * it. */
 
 enum { DLPACK_CUDA = 2 };
 
@@ -43,7 +45,7 @@ typedef struct dlpack_versioned {
     dlpack_tensor tensor;
 } dlpack_versioned;
 
-/* False if it is none of ours. */
+/* False if vecenv has no such dtype. */
 bool vecenv_dtype_from_dlpack(dlpack_dtype theirs, vecenv_dtype *ours);
 dlpack_legacy *vecenv_batch_export_legacy(vecenv_batch *batch, size_t leaf);
 
@@ -73,8 +75,8 @@ void vecenv_pinned_free(int32_t index, void *memory);
 /* What the machine or the container can still give; UINT64_MAX if that is unknown. */
 uint64_t vecenv_memory_left(void);
 
-/* A feed is a fixed set of device buffers, and the stream that fills them. Use it from one thread
- * at a time. */
+/* A device pool is a fixed set of device buffers, and the stream that fills them. Use it from one
+ * thread at a time. */
 typedef struct vecenv_device_pool vecenv_device_pool;
 
 /* Each buffer holds `rows` rows of each leaf. */

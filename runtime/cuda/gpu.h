@@ -14,7 +14,7 @@ typedef struct gpu_visit {
     vecenv_status status; /* the first failure */
 } gpu_visit;
 
-/* cuda_loader.c */
+/* Finds and loads CUDA. */
 
 /* Loads and initializes CUDA, but makes no context. Fails in a child that was forked after that. */
 vecenv_status cuda_load(const char *runtimes, const cuda_functions **cuda);
@@ -22,7 +22,7 @@ vecenv_status cuda_load(const char *runtimes, const cuda_functions **cuda);
 /* NULL before cuda_load has succeeded, and in a forked child. */
 const cuda_functions *cuda_if_ours(void);
 
-/* gpu.c */
+/* The calling thread's latest CUDA failure, for vecenv_device_error. */
 
 /* Sets the thread's message, and returns the status. */
 __attribute__((format(printf, 2, 3))) vecenv_status gpu_fail(vecenv_status status,
@@ -31,11 +31,11 @@ __attribute__((format(printf, 2, 3))) vecenv_status gpu_fail(vecenv_status statu
 /* "; CUDA_VISIBLE_DEVICES is ...", or nothing. Valid until the thread's next call. */
 const char *gpu_mask_remark(void);
 
-/* If it is false, make no CUDA call, but do leave. */
+/* After false, make no CUDA call, but still call gpu_leave. */
 bool gpu_enter(gpu_visit *visit, int32_t index);
 vecenv_status gpu_leave(const gpu_visit *visit);
 
-/* True if the call succeeded. Otherwise the visit has failed. */
+/* True if the call succeeded. Otherwise it records the failure, if it is the first. */
 bool gpu_check(gpu_visit *visit, const char *call, cuda_error error);
 #define GPU_CALL(visit, name, ...) gpu_check(visit, #name, (visit)->cuda->name(__VA_ARGS__))
 

@@ -17,7 +17,7 @@
 #define TOOLKIT_RUNTIMES                                                                           \
     TOOLKIT "libcudart.so.13:" TOOLKIT "libcudart.so.12:" TOOLKIT "libcudart.so.11.0"
 
-/* Those whose declarations have been held against ours. */
+/* The versions that abi.h has been checked against. */
 enum { OLDEST_MAJOR = 11, NEWEST_MAJOR = 13 };
 
 typedef struct runtime {
@@ -50,7 +50,8 @@ static bool look_up_driver(int flags, cuda_functions *cuda)
     return is_whole;
 }
 
-/* Leaves in `best` the last that it could load. True if it is no use to look further. */
+/* Tries each of the paths, and leaves in `best` the last that loaded. True if the search can
+ * stop. */
 static bool try_runtimes(const char *paths, int flags, runtime *best)
 {
     while (paths && *paths) {
@@ -75,7 +76,7 @@ static bool try_runtimes(const char *paths, int flags, runtime *best)
 }
 
 /* A wheel may bundle its runtime under a name such as libcudart-d0da41ae.so.11.0. */
-static int note_if_renamed(struct dl_phdr_info *library, size_t size, void *paths)
+static int add_if_renamed(struct dl_phdr_info *library, size_t size, void *paths)
 {
     (void)size;
     const char *name = strrchr(library->dlpi_name, '/');
@@ -119,7 +120,7 @@ static vecenv_status explain(const runtime *self, cuda_error error)
 static vecenv_status find(const char *runtimes, runtime *self)
 {
     char present[PATH_MAX] = SYSTEM_RUNTIMES;
-    dl_iterate_phdr(note_if_renamed, present);
+    dl_iterate_phdr(add_if_renamed, present);
     (void)(try_runtimes(present, RTLD_NOLOAD, self) || try_runtimes(runtimes, 0, self) ||
            try_runtimes(SYSTEM_RUNTIMES ":" TOOLKIT_RUNTIMES, 0, self));
     bool has_driver = look_up_driver(0, &self->cuda);

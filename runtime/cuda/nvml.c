@@ -59,11 +59,11 @@ static void add_device(vecenv_buffer *processes, void *device)
     }
 }
 
-static void take(gpu_census *census)
+static void take(gpu_processes *gpus)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load);
-    census->is_taken = true;
+    gpus->is_taken = true;
     unsigned count = 0;
     if (!nvml.is_usable || nvml.count_devices(&count) != NVML_SUCCESS) {
         return;
@@ -71,23 +71,24 @@ static void take(gpu_census *census)
     for (unsigned index = 0; index < count; index++) {
         void *device;
         if (nvml.get_device(index, &device) == NVML_SUCCESS) {
-            add_device(&census->processes, device);
+            add_device(&gpus->processes, device);
         }
     }
 }
 
-uint64_t gpu_bytes_of(gpu_census *census, pid_t pid)
+uint64_t gpu_bytes_of(gpu_processes *gpus, pid_t pid)
 {
-    /* Spares most runs NVML's start, and keeps a host's pid from passing for a worker's. */
+    /* This spares most runs the start of NVML, and keeps a host's pid from being taken for a
+     * worker's. */
     if (process_descriptor(pid, "/nvidiactl") < 0) {
         return 0;
     }
-    if (!census->is_taken) {
-        take(census);
+    if (!gpus->is_taken) {
+        take(gpus);
     }
-    const nvml_process *all = (const nvml_process *)census->processes.data;
+    const nvml_process *all = (const nvml_process *)gpus->processes.data;
     uint64_t sum = 0;
-    for (size_t i = 0; i < census->processes.size / sizeof *all; i++) {
+    for (size_t i = 0; i < gpus->processes.size / sizeof *all; i++) {
         if (all[i].pid == (unsigned)pid && all[i].bytes == ULLONG_MAX) {
             return 0;
         }

@@ -14,14 +14,14 @@ typedef struct nvml_process {
     unsigned compute_instance;
 } nvml_process;
 
-/* Zeroed at first, and freed with vecenv_buffer_free. */
-typedef struct gpu_census {
+/* The processes on the GPUs, listed on first use. Zero it first, and free `processes`. */
+typedef struct gpu_processes {
     bool is_taken;
     vecenv_buffer processes;
-} gpu_census;
+} gpu_processes;
 
-/* On all GPUs together. 0 where NVML cannot tell, as in a container, where it has the host's pids.
- */
-uint64_t gpu_bytes_of(gpu_census *census, pid_t pid);
+/* The process's memory on all GPUs together. 0 where NVML cannot tell, as in a container, where it
+ * reports the host's pids. */
+uint64_t gpu_bytes_of(gpu_processes *gpus, pid_t pid);
 
 #endif

@@ -1,4 +1,4 @@
-/* Reads a pool's board, in its learner or in any other process of the same user. */
+/* Reads a pool's counters, in its learner or in any other process of the same user. */
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,25 +16,25 @@
 
 static const double shortest_trend = 1;
 
-typedef struct scale {
+typedef struct measured_worker {
     pid_t pid;
-    weighing last;
-} scale;
+    memory_measurement last;
+} measured_worker;
 
 struct vecenv_stats_reader {
-    mapping control; /* another process's only during a reading, or it would outlive its pool */
+    mapping control; /* another process's pool is mapped only during a reading */
     ino_t inode;
     pid_t supervisor;
     uint32_t num_envs;
     uint32_t num_workers;
     vecenv_buffer descendants;
-    scale scales[];
+    measured_worker measured[];
 };
 
 vecenv_stats_reader *stats_reader_new(mapping control, pid_t supervisor, uint32_t num_envs,
                                       uint32_t num_workers)
 {
-    vecenv_stats_reader *self = calloc(1, sizeof *self + num_workers * sizeof(scale));
+    vecenv_stats_reader *self = calloc(1, sizeof *self + num_workers * sizeof(measured_worker));
     if (self) {
         *self = (vecenv_stats_reader){control, 0, supervisor, num_envs, num_workers, {0}};
     }
@@ -94,29 +94,29 @@ void vecenv_stats_close(vecenv_stats_reader *self)
     free(self);
 }
 
-static void add_costs(vecenv_stats_reader *self, scale *own, const process_counters *seat,
-                      gpu_census *gpus, container map)
+static void add_costs(vecenv_stats_reader *self, measured_worker *own, const process_counters *process,
+                      gpu_processes *gpus, container map)
 {
     double now = clock_now();
-    list_descendants(seat->pid, &self->descendants);
-    uint64_t anonymous = memory_anonymous(seat->pid) + memory_anonymous_of_all(&self->descendants);
+    list_descendants(process->pid, &self->descendants);
+    uint64_t anonymous = memory_anonymous(process->pid) + memory_anonymous_of_all(&self->descendants);
     if (anonymous == 0) {
         return;
     }
-    if (own->pid != seat->pid || now >= own->last.due) {
-        own->pid = seat->pid;
-        memory_weigh(&own->last, seat->pid, seat->inherited, &self->descendants, anonymous,
+    if (own->pid != process->pid || now >= own->last.due) {
+        own->pid = process->pid;
+        memory_measure(&own->last, process->pid, process->inherited, &self->descendants, anonymous,
                      self->num_workers);
     }
     map_integer(map, "private_bytes", (int64_t)memory_estimate(own->last, anonymous));
     map_integer(map, "anonymous_bytes", (int64_t)anonymous);
-    map_real(map, "cpu_seconds", process_cpu_seconds(seat->pid));
-    map_real(map, "queued_seconds", process_turns(seat->pid).queued);
-    if (seat->settled_at > 0 && now - seat->settled_at >= shortest_trend) {
+    map_real(map, "cpu_seconds", process_cpu_seconds(process->pid));
+    map_real(map, "queued_seconds", process_sched_times(process->pid).queued);
+    if (process->settled_at > 0 && now - process->settled_at >= shortest_trend) {
         map_real(map, "memory_growth",
-                 ((double)anonymous - (double)seat->settled_anonymous) / (now - seat->settled_at));
+                 ((double)anonymous - (double)process->settled_anonymous) / (now - process->settled_at));
     }
-    uint64_t gpu_bytes = gpu_bytes_of(gpus, seat->pid);
+    uint64_t gpu_bytes = gpu_bytes_of(gpus, process->pid);
     for (size_t i = 0; i < pid_count(&self->descendants); i++) {
         gpu_bytes += gpu_bytes_of(gpus, pid_at(&self->descendants, i));
     }
@@ -131,13 +131,13 @@ static bool is_stopped(pid_t pid)
     return state == 'T' || state == 't';
 }
 
-static const char *state_of(const shared_channel *channel, const process_counters *seat,
+static const char *state_of(const shared_channel *channel, const process_counters *process,
                             bool may_look)
 {
-    if (seat->pid <= 0) {
-        return seat->is_given_up ? "gone" : "down";
+    if (process->pid <= 0) {
+        return process->is_given_up ? "gone" : "down";
     }
-    if (may_look && is_stopped(seat->pid)) {
+    if (may_look && is_stopped(process->pid)) {
         return "stopped";
     }
     const shared_status *status = &channel->status;
@@ -145,20 +145,20 @@ static const char *state_of(const shared_channel *channel, const process_counter
                                                              : atomic_load(&status->phase));
 }
 
-/* Without `gpus`, its processes are not looked at. */
-static void add_worker(vecenv_stats_reader *self, uint32_t index, gpu_census *gpus, container map)
+/* If `gpus` is NULL, the worker's memory and CPU time are left out. */
+static void add_worker(vecenv_stats_reader *self, uint32_t index, gpu_processes *gpus, container map)
 {
     const shared_channel *channel = channel_at(self->control, index, self->num_workers);
     const worker_counters *counts = &channel->counters;
-    process_counters seat = channel->seat;
+    process_counters process = channel->process;
     uint32_t first_env = first_env_of(index, self->num_workers, self->num_envs);
-    map_integer(map, "pid", seat.pid);
+    map_integer(map, "pid", process.pid);
     map_integer(map, "first_env", first_env);
     map_integer(map, "env_count",
                 first_env_of(index + 1, self->num_workers, self->num_envs) - first_env);
-    map_string(map, "state", state_of(channel, &seat, gpus != NULL));
-    map_real(map, "state_seconds", seat.stuck);
-    map_integer(map, "restarts", seat.starts > 0 ? seat.starts - 1 : 0);
+    map_string(map, "state", state_of(channel, &process, gpus != NULL));
+    map_real(map, "state_seconds", process.stuck);
+    map_integer(map, "restarts", process.starts > 0 ? process.starts - 1 : 0);
     map_integer(map, "steps", (int64_t)counts->steps);
     map_integer(map, "resets", (int64_t)counts->resets);
     map_real(map, "busy_seconds", counts->busy_seconds);
@@ -170,8 +170,8 @@ static void add_worker(vecenv_stats_reader *self, uint32_t index, gpu_census *gp
                                                              .ndim = 1,
                                                              .shape = {TIME_BUCKETS},
                                                              .data = counts->step_times});
-    if (gpus && seat.pid > 0) {
-        add_costs(self, &self->scales[index], &seat, gpus, map);
+    if (gpus && process.pid > 0) {
+        add_costs(self, &self->measured[index], &process, gpus, map);
     }
 }
 
@@ -194,8 +194,8 @@ static void add_faults(const fault_history *counters, double now, container map)
     }
 }
 
-/* The wait for the batch under way has no cause yet. It is kept apart, so that the sums only grow.
- */
+/* The wait for the current batch has no cause yet. It is reported apart, so that the sums only
+ * grow. */
 static void add_times(const pool_counters *counts, double now, bool is_learner_stopped,
                       container map)
 {
@@ -234,16 +234,16 @@ static void add_pool(vecenv_stats_reader *self, bool with_costs, vecenv_buffer *
     map_integer(map, "cores", header->cores);
     add_faults(&header->faults, now, map);
 
-    /* From another namespace of pids or another machine, they would name strangers. */
+    /* Pids from another namespace or another machine would name unrelated processes here. */
     bool knows_learner = with_costs && header->faults.writer == self->supervisor;
     bool knows_workers = knows_learner && header->role != ROLE_CLIENT;
     bool is_learner_stopped = knows_learner && is_stopped(header->learner);
     add_times(&counts, now, is_learner_stopped, map);
     map_integer(map, "is_learner_stopped", is_learner_stopped);
     map_real(map, "learner_cpu_seconds",
-             knows_learner ? process_turns(header->learner).running : 0);
+             knows_learner ? process_sched_times(header->learner).running : 0);
 
-    gpu_census gpus = {0};
+    gpu_processes gpus = {0};
     container workers = list_begin(map_add(map, "workers"));
     for (uint32_t i = 0; i < self->num_workers; i++) {
         add_worker(self, i, knows_workers ? &gpus : NULL, map_begin(list_add(workers)));

@@ -250,12 +250,12 @@ void native_flush_info(native *self, uint32_t env, vecenv_part part)
     }
 }
 
-vecenv_host native_host(const vecenv_worker_spec *seat)
+vecenv_host native_host(const vecenv_worker_spec *spec)
 {
     return (vecenv_host){.size = sizeof(vecenv_host),
-                         .num_envs = seat->env_count,
-                         .first_env = seat->first_env,
-                         .restarts = seat->restarts,
+                         .num_envs = spec->env_count,
+                         .first_env = spec->first_env,
+                         .restarts = spec->restarts,
                          .option = option,
                          .add_observation = add_observation,
                          .add_action = add_action,

@@ -21,7 +21,8 @@ static int stack_file = -1;
 static void write_stack(int signal_number)
 {
     void *frames[MAX_FRAMES];
-    /* A thread can trace only itself, and a copy made for a stall has only the heartbeat's. */
+    /* A thread can trace only its own stack, and the fork made for a stall warning has only the
+     * heartbeat thread, whose stack is of no interest. */
     if (signal_number == vecenv_stack_signal() && getpid() != getpgrp()) {
         return;
     }
@@ -89,17 +90,17 @@ int main(int argc, char **argv)
     backtrace(&frame, 1);
 
     launch given;
-    vecenv_worker_spec seat;
+    vecenv_worker_spec spec;
     vecenv_supervisor_hooks hooks = {
         .self = &given, .fork_process = fork, .prepare = remember_launch};
-    if (!vecenv_supervise(VECENV_PROGRAM_FDS, &hooks, &seat)) {
+    if (!vecenv_supervise(VECENV_PROGRAM_FDS, &hooks, &spec)) {
         return EXIT_SUCCESS;
     }
-    native_adopt_variables(seat.worker);
-    vecenv_worker *worker = vecenv_worker_attach(&seat);
+    native_adopt_variables(spec.worker);
+    vecenv_worker *worker = vecenv_worker_attach(&spec);
     if (!worker) {
         return EXIT_NO_RESOURCES;
     }
     write_stack_on_signals(worker);
-    return native_run(worker, &seat, given.env, given.options);
+    return native_run(worker, &spec, given.env, given.options);
 }

@@ -313,12 +313,12 @@ static void close_block(void *argument)
     }
 }
 
-static vecenv_driver driver_for(vecenv_worker *worker, const vecenv_worker_spec *seat,
+static vecenv_driver driver_for(vecenv_worker *worker, const vecenv_worker_spec *spec,
                                 const char *name, vecenv_bytes options)
 {
     /* Like the worker, it lasts as long as the process. */
     static native self;
-    self = (native){.host = native_host(seat), .worker = worker, .name = name, .options = options};
+    self = (native){.host = native_host(spec), .worker = worker, .name = name, .options = options};
     return (vecenv_driver){.self = &self,
                            .is_block = true,
                            .open = open_block,
@@ -334,16 +334,16 @@ static vecenv_driver driver_for(vecenv_worker *worker, const vecenv_worker_spec 
                            .resume = resume};
 }
 
-int native_run(vecenv_worker *worker, const vecenv_worker_spec *seat, const char *name,
+int native_run(vecenv_worker *worker, const vecenv_worker_spec *spec, const char *name,
                vecenv_bytes options)
 {
-    vecenv_driver driver = driver_for(worker, seat, name, options);
+    vecenv_driver driver = driver_for(worker, spec, name, options);
     return vecenv_worker_run(worker, &driver);
 }
 
 bool native_reproduce(vecenv_record *saved)
 {
-    vecenv_worker *worker = vecenv_worker_alone(&saved->seat);
-    vecenv_driver driver = driver_for(worker, &saved->seat, saved->env, saved->recipe);
+    vecenv_worker *worker = vecenv_worker_alone(&saved->spec);
+    vecenv_driver driver = driver_for(worker, &saved->spec, saved->env, saved->recipe);
     return vecenv_worker_reproduce(worker, &driver, saved);
 }

@@ -1,4 +1,4 @@
-/* A block of native envs. native_host.c is what the plug-in calls; native.c calls the plug-in. */
+/* A block of native envs. driver.c calls the plug-in, and host.c is what the plug-in calls. */
 #ifndef RUNTIME_NATIVE_NATIVE_H
 #define RUNTIME_NATIVE_NATIVE_H
 
@@ -19,7 +19,7 @@ typedef struct declared_spaces {
 } declared_spaces;
 
 typedef struct native {
-    vecenv_host host; /* first, so that a host is its native */
+    vecenv_host host; /* first, so that a pointer to it can be cast to a native */
     vecenv_worker *worker;
     const char *name;
     const vecenv_plugin *plugin;
@@ -50,9 +50,9 @@ __attribute__((format(printf, 4, 5))) void native_fail(native *self, uint32_t en
 /* Reads a value for the plug-in, such that vecenv_items works on it. */
 bool native_read(vecenv_bytes encoded, vecenv_value *value);
 
-vecenv_host native_host(const vecenv_worker_spec *seat);
+vecenv_host native_host(const vecenv_worker_spec *spec);
 
-/* These fail env 0 if the plug-in's create did not hold up its end. */
+/* After the plug-in's create: fail env 0 if an option was unknown, or a space is missing. */
 void native_check_options(native *self);
 void native_describe(native *self);
 
@@ -63,7 +63,7 @@ void native_flush_info(native *self, uint32_t env, vecenv_part part);
 void native_adopt_variables(uint32_t worker);
 
 /* Runs a worker for a built-in env or a plug-in, and returns the exit code for the process. */
-int native_run(vecenv_worker *worker, const vecenv_worker_spec *seat, const char *name,
+int native_run(vecenv_worker *worker, const vecenv_worker_spec *spec, const char *name,
                vecenv_bytes options);
 bool native_reproduce(vecenv_record *saved);
 

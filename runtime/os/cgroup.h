@@ -14,7 +14,8 @@ typedef struct cgroup {
 
 void cgroup_find(cgroup *scope, const char *root, const char *controller);
 
-/* A level is the length of a cgroup's folder: the process's own, then each ancestor's, then 0. */
+/* To walk up the hierarchy. A level is the length of the prefix of `folder` that names a cgroup:
+ * the process's own, then each ancestor's, then 0. */
 size_t cgroup_own_level(const cgroup *scope);
 size_t cgroup_level_above(const cgroup *scope, size_t level);
 

@@ -10,8 +10,8 @@
 
 enum { FILE_SIZE = 16 << 10, KIB = 1024 };
 
-/* Weighing takes at most one part in so many of the time. */
-static const double weighing_rarity = 200;
+/* Measuring takes at most one part in so many of the time. */
+static const double measuring_rarity = 200;
 
 /* The number after `key` at the start of a line. */
 static bool find_number(const char *content, const char *key, uint64_t *number)
@@ -150,7 +150,7 @@ uint64_t memory_held(pid_t pid, uint64_t inherited)
     uint64_t own = smaller(smaller(dirty, number_in(content, "Anonymous:")),
                            private - smaller(mapped, private));
     own = (own + number_in(content, "SwapPss:")) * KIB;
-    /* What it has allocated stops being private once it forks a child of its own. */
+    /* Pages that it has allocated stop counting as private once it forks a child of its own. */
     uint64_t anonymous = is_exact ? number_in(content, "Anonymous:") * KIB : memory_anonymous(pid);
     return anonymous > inherited && anonymous - inherited > own ? anonymous - inherited : own;
 }
@@ -164,7 +164,7 @@ uint64_t memory_anonymous_of_all(const vecenv_buffer *pids)
     return sum;
 }
 
-void memory_weigh(weighing *last, pid_t pid, uint64_t inherited, const vecenv_buffer *descendants,
+void memory_measure(memory_measurement *last, pid_t pid, uint64_t inherited, const vecenv_buffer *descendants,
                   uint64_t anonymous, uint32_t peers)
 {
     double began = clock_now();
@@ -174,10 +174,10 @@ void memory_weigh(weighing *last, pid_t pid, uint64_t inherited, const vecenv_bu
         last->held += memory_held(pid_at(descendants, i), UINT64_MAX);
     }
     double duration = usual_duration(&last->duration, clock_now() - began);
-    last->due = began + duration * peers * weighing_rarity;
+    last->due = began + duration * peers * measuring_rarity;
 }
 
-uint64_t memory_estimate(weighing last, uint64_t anonymous)
+uint64_t memory_estimate(memory_measurement last, uint64_t anonymous)
 {
     return last.held + anonymous - smaller(last.held + anonymous, last.anonymous);
 }

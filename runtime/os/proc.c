@@ -141,13 +141,13 @@ void add_family_use(resource_use *total, pid_t pid, vecenv_buffer *scratch)
     }
 }
 
-turns process_turns(pid_t pid)
+sched_times process_sched_times(pid_t pid)
 {
     char content[STAT_SIZE];
     read_text(content, sizeof content, "/proc/%d/schedstat", (int)pid);
     char *rest;
     double running = (double)strtoull(content, &rest, 10);
-    return (turns){running * 1e-9, (double)strtoull(rest, NULL, 10) * 1e-9};
+    return (sched_times){running * 1e-9, (double)strtoull(rest, NULL, 10) * 1e-9};
 }
 
 uint64_t own_bytes_written(void)

@@ -16,7 +16,7 @@ pid_t own_pid(void);
 /* The state letter, such as 'T' for stopped and 't' for traced; 0 if it cannot be read. */
 char process_state(pid_t pid);
 
-/* By a debugger. A tracer in the process's own group is its guard. */
+/* True if a debugger traces it. A tracer in the process's own group is the replay guard. */
 bool process_is_debugged(pid_t pid);
 double process_cpu_seconds(pid_t pid);
 double thread_cpu_seconds(pid_t pid, pid_t thread);
@@ -30,11 +30,11 @@ typedef struct resource_use {
 void add_family_use(resource_use *total, pid_t pid, vecenv_buffer *scratch);
 
 /* Seconds that its main thread has been on a core, and waiting for one. 0 where unknown. */
-typedef struct turns {
+typedef struct sched_times {
     double running;
     double queued;
-} turns;
-turns process_turns(pid_t pid);
+} sched_times;
+sched_times process_sched_times(pid_t pid);
 
 /* The bytes that this process, and the children that it has reaped, have written to files, pipes
  * and terminals. 0 where the kernel does not count them. */

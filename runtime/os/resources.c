@@ -97,8 +97,9 @@ bool list_shared_ranges(vecenv_buffer *out)
 bool inherits_descriptor(const inheritance *self, const descriptor *own)
 {
     FOR_EACH (const descriptor, old, &self->descriptors) {
-        /* An env may open one of the learner's files for itself, with an offset of its own. Any
-         * other match is a duplicate, but for eventfds and the like, which all have one inode. */
+        /* An env may open one of the learner's files for itself, with an offset of its own, so a
+         * file counts only under the same number. Pipes, sockets and the standard streams count
+         * under any. */
         bool is_copy = old->number <= STDERR_FILENO || S_ISFIFO(old->type) || S_ISSOCK(old->type);
         if (is_same_file(old->id, own->id) && (is_copy || old->number == own->number)) {
             return true;

@@ -114,7 +114,7 @@ bool tracee_read_string(pid_t thread, uint64_t address, char *out, size_t size)
     return false;
 }
 
-uint64_t tracee_lend_string(pid_t thread, const system_call *call, const char *string)
+uint64_t tracee_push_string(pid_t thread, const system_call *call, const char *string)
 {
     size_t size = strlen(string) + 1;
     uint64_t address = call->stack - RED_ZONE - size;

@@ -27,7 +27,7 @@ void tracee_set_result(pid_t thread, const system_call *original, int64_t result
 bool tracee_read(pid_t thread, uint64_t address, void *out, size_t size);
 bool tracee_read_string(pid_t thread, uint64_t address, char *out, size_t size);
 
-/* Copies a string to unused stack, and returns its address there, or 0. */
-uint64_t tracee_lend_string(pid_t thread, const system_call *call, const char *string);
+/* Copies a string to the unused part of the thread's stack, and returns its address there, or 0. */
+uint64_t tracee_push_string(pid_t thread, const system_call *call, const char *string);
 
 #endif

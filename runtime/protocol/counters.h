@@ -8,19 +8,20 @@
 
 #include "runtime/protocol/messages.h"
 
-/* Eight to an octave, from 2^LEAST_OCTAVE seconds. */
+/* The histogram of step times has eight buckets for each doubling, from 2^LEAST_OCTAVE seconds. */
 enum { TIME_BUCKETS = 256, BUCKETS_AN_OCTAVE = 8, LEAST_OCTAVE = -23, RECENT_FAULTS = 16 };
 
 typedef enum pool_role { ROLE_LOCAL, ROLE_CLIENT, ROLE_SERVED } pool_role;
 
-/* The learner's. */
+/* Written by the learner. */
 typedef struct pool_counters {
-    double began;   /* its first request */
-    double entered; /* the call that it is in, or 0 */
+    double began;   /* the time of its first request */
+    double entered; /* when the call in progress began, or 0 */
     double moved_at;
     uint64_t steps;
 
-    /* Seconds in calls; and of those, what is put down to each cause, or to none yet. */
+    /* Seconds spent inside calls; and of those, the parts put down to the envs, to waiting for the
+     * slowest worker, and to no cause yet. */
     double inside;
     double env;
     double slowest;
@@ -28,7 +29,7 @@ typedef struct pool_counters {
     double resets; /* part of `env` and `slowest` */
 } pool_counters;
 
-/* The learner's too. */
+/* Written by the learner. */
 typedef struct worker_counters {
     uint64_t steps;
     uint64_t resets; /* that were timed */
@@ -39,19 +40,19 @@ typedef struct worker_counters {
     uint64_t step_times[TIME_BUCKETS];
 } worker_counters;
 
-/* The supervisor's, or the gateway's. */
+/* Written by the supervisor, or in a remote pool by the gateway. */
 typedef struct process_counters {
-    int32_t pid; /* 0 while it has none */
+    int32_t pid; /* 0 while the worker has no process */
     uint32_t starts;
     uint32_t is_given_up;
-    uint32_t is_retrying; /* the last start was a failed attempt, and the next takes its place */
+    uint32_t is_retrying; /* the next start follows a failed attempt, so it is not counted */
     double stuck;
     uint64_t inherited;
-    double settled_at; /* as in a footprint */
+    double settled_at; /* see memory_use in runtime/supervisor/supervisor.h */
     uint64_t settled_anonymous;
 } process_counters;
 
-/* Likewise. */
+/* Written by the supervisor or the gateway, whose pid is `writer`. */
 typedef struct fault_history {
     int32_t writer;
     uint64_t count;

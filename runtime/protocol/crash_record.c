@@ -75,23 +75,23 @@ static const char *find_name(vecenv_bytes body, const char *key)
 
 static bool read_body(vecenv_bytes body, vecenv_record *out)
 {
-    vecenv_worker_spec *seat = &out->seat;
+    vecenv_worker_spec *spec = &out->spec;
     out->env = find_name(body, "env");
     out->message = find_name(body, "message");
     return out->env && out->message && vecenv_find(body, "recipe", &out->recipe) &&
            vecenv_find(body, "description", &out->description) &&
            vecenv_find(body, "past", &out->replay_log) &&
-           find_count(body, "worker", &seat->worker) &&
-           find_count(body, "num_workers", &seat->num_workers) &&
-           find_count(body, "first_env", &seat->first_env) &&
-           find_count(body, "env_count", &seat->env_count) &&
-           find_count(body, "restarts", &seat->restarts) && seat->env_count > 0 &&
-           seat->env_count <= VECENV_MAX_ENVS;
+           find_count(body, "worker", &spec->worker) &&
+           find_count(body, "num_workers", &spec->num_workers) &&
+           find_count(body, "first_env", &spec->first_env) &&
+           find_count(body, "env_count", &spec->env_count) &&
+           find_count(body, "restarts", &spec->restarts) && spec->env_count > 0 &&
+           spec->env_count <= VECENV_MAX_ENVS;
 }
 
 bool vecenv_record_open(const char *path, vecenv_record *saved)
 {
-    *saved = (vecenv_record){.seat = {.segment = -1, .stacks = -1}};
+    *saved = (vecenv_record){.spec = {.segment = -1, .stacks = -1}};
     crash_record_head head = {0};
     text problem = {0};
     if (read_file(path, &saved->file, &head, &problem) &&

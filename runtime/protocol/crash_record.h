@@ -1,9 +1,10 @@
-/* Crash records: a worker's past and the command that killed it, in a file.
+/* Crash records: a worker's replay log and the command that killed it, in a file.
  *
  *   "vecenv crash record\n" | version: u32 | digest of the body: u32 | size of the body: u64 | body
  *
- * The numbers are little-endian. The body is a map; a reader ignores keys that it does not know.
- * In version 1 the past has no plan, its orders include calls, and its checkpoints are pickles.
+ * The numbers are little-endian. The body is a map; a reader ignores keys that it does not know. In
+ * version 1 the replay log has no plan, its sticky calls may be method calls, and its checkpoints
+ * are pickles.
  */
 #ifndef RUNTIME_PROTOCOL_CRASH_RECORD_H
 #define RUNTIME_PROTOCOL_CRASH_RECORD_H

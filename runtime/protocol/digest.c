@@ -10,7 +10,7 @@ typedef uint32_t words __attribute__((vector_size(32)));
 
 /* Each step of a lane can be undone, so no change to one word goes unseen in it. It shifts and adds
  * in place of multiplying, since wide multiplications slow the whole core of some processors. */
-__attribute__((always_inline)) static inline void stir(digest_lanes *out, const uint8_t *data,
+__attribute__((always_inline)) static inline void hash_stripes(digest_lanes *out, const uint8_t *data,
                                                        size_t stripes, uint8_t *copy, bool copies)
 {
     words lanes[STRIPE / sizeof(words)] = {0};
@@ -29,34 +29,34 @@ __attribute__((always_inline)) static inline void stir(digest_lanes *out, const 
     memcpy(out->words, lanes, sizeof lanes);
 }
 
-/* `copy` may be NULL. */
+/* Gives the compiler one loop that copies and one that does not. `copy` may be NULL. */
 __attribute__((always_inline)) static inline void
-stir_either(digest_lanes *out, const uint8_t *data, size_t stripes, uint8_t *copy)
+hash_portable(digest_lanes *out, const uint8_t *data, size_t stripes, uint8_t *copy)
 {
     if (copy) {
-        stir(out, data, stripes, copy, true);
+        hash_stripes(out, data, stripes, copy, true);
     } else {
-        stir(out, data, stripes, NULL, false);
+        hash_stripes(out, data, stripes, NULL, false);
     }
 }
 
 #ifdef __x86_64__
-__attribute__((target("avx2"))) static void stir_wide(digest_lanes *out, const uint8_t *data,
+__attribute__((target("avx2"))) static void hash_avx2(digest_lanes *out, const uint8_t *data,
                                                       size_t stripes, uint8_t *copy)
 {
-    stir_either(out, data, stripes, copy);
+    hash_portable(out, data, stripes, copy);
 }
 #endif
 
-static void stir_fastest(digest_lanes *out, const uint8_t *data, size_t stripes, uint8_t *copy)
+static void hash_fastest(digest_lanes *out, const uint8_t *data, size_t stripes, uint8_t *copy)
 {
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx2")) {
-        stir_wide(out, data, stripes, copy);
+        hash_avx2(out, data, stripes, copy);
         return;
     }
 #endif
-    stir_either(out, data, stripes, copy);
+    hash_portable(out, data, stripes, copy);
 }
 
 static size_t stripes_in(size_t size)
@@ -80,26 +80,26 @@ static uint64_t fold_words(uint64_t state, const uint8_t *data, size_t size)
 
 void digest_copy(void *to, const void *from, size_t size, digest_lanes *lanes)
 {
-    size_t stirred = stripes_in(size) * STRIPE;
-    stir_fastest(lanes, from, stripes_in(size), to);
-    memcpy((uint8_t *)to + stirred, (const uint8_t *)from + stirred, size - stirred);
+    size_t hashed = stripes_in(size) * STRIPE;
+    hash_fastest(lanes, from, stripes_in(size), to);
+    memcpy((uint8_t *)to + hashed, (const uint8_t *)from + hashed, size - hashed);
 }
 
 uint32_t digest_copied(uint32_t digest, const void *data, size_t size, const digest_lanes *lanes)
 {
     uint64_t state = mix(digest, size);
-    size_t stirred = stripes_in(size) * STRIPE;
-    if (stirred > 0) {
+    size_t hashed = stripes_in(size) * STRIPE;
+    if (hashed > 0) {
         state = fold_words(state, (const uint8_t *)lanes->words, sizeof lanes->words);
     }
-    return (uint32_t)fold_words(state, (const uint8_t *)data + stirred, size - stirred);
+    return (uint32_t)fold_words(state, (const uint8_t *)data + hashed, size - hashed);
 }
 
 uint32_t digest_bytes(uint32_t digest, const void *data, size_t size)
 {
     digest_lanes lanes;
     if (stripes_in(size) > 0) {
-        stir_fastest(&lanes, data, stripes_in(size), NULL);
+        hash_fastest(&lanes, data, stripes_in(size), NULL);
     }
     return digest_copied(digest, data, size, &lanes);
 }

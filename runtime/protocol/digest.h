@@ -1,5 +1,11 @@
-/* A fast checksum, for telling whether a replay gave the same bytes. It is written here because
- * libvecenv may need nothing but libc. Crash records store its results, so they must not change. */
+/* A fast checksum, for telling whether a replay gave the same bytes. Crash records store its
+ * results, so they must not change.
+ *
+ * It is not xxHash, for two reasons. No PyPI wheel ships xxhash.h, which a build by pip would need.
+ * And XXH3 cannot hash as it copies: even with AVX2 it takes 1.7 times as long to copy and hash a
+ * 28 KB frame, and 1.6 times as long to hash 100 KB. On rows of up to 300 bytes it would save 2 to
+ * 45 ns.
+ */
 #ifndef RUNTIME_PROTOCOL_DIGEST_H
 #define RUNTIME_PROTOCOL_DIGEST_H
 
@@ -22,7 +28,8 @@ typedef struct digest_lanes {
     uint32_t words[DIGEST_LANES];
 } digest_lanes;
 
-/* digest_bytes in two halves. The first does nearly all of the work, for free, as it copies. */
+/* digest_bytes in two halves. digest_copy does nearly all of the work in the same pass as a memcpy,
+ * and digest_copied finishes it. */
 void digest_copy(void *to, const void *from, size_t size, digest_lanes *lanes);
 uint32_t digest_copied(uint32_t digest, const void *data, size_t size, const digest_lanes *lanes);
 

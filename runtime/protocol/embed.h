@@ -27,7 +27,7 @@ typedef struct vecenv_worker_spec {
     uint32_t restarts;
     double beat_period;
     uint32_t has_standbys;
-    uint32_t builds_late; /* it replaces a worker of the same supervisor */
+    uint32_t builds_late; /* it replaces a worker, and its replay plan says how to build the envs */
 } vecenv_worker_spec;
 
 /* The supervisor sends it before it kills a late worker, which may answer by writing its stack. */
@@ -44,19 +44,19 @@ typedef enum vecenv_part {
     VECENV_PART_COUNT,
 } vecenv_part;
 
-/* A crash record. It points into `file`, but for the problem. */
+/* A crash record that has been read. Its pointers point into `file`. */
 typedef struct vecenv_record {
     vecenv_buffer file;
     const char *env;     /* a native env's name, or "" */
     const char *message; /* the fault's */
     vecenv_bytes recipe; /* a native env's options, or the binding's recipe */
-    vecenv_worker_spec seat;
+    vecenv_worker_spec spec;
     vecenv_bytes description;
     vecenv_bytes replay_log;
     char problem[512];
 } vecenv_record;
 
-/* False, with a problem, if the file is not a whole record. Free `file` either way. */
+/* False, with `problem` set, if the file is not a whole record. Free `file` either way. */
 bool vecenv_record_open(const char *path, vecenv_record *record);
 
 #endif

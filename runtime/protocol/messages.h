@@ -10,12 +10,13 @@
 
 /* Learner and worker, through the rings.
  *
- * A worker first sends REPLY_DONE with its envs' descriptions, and then answers each command
- * with one REPLY_DONE. A reply's body is a run of records: the envs' parts, and then the notes.
+ * A worker's first message, its greeting, is a REPLY_DONE with its envs' descriptions. Then it
+ * answers each command with one REPLY_DONE. A reply's body is a run of records: the envs' parts
+ * (vecenv_part), and then the step records (step_record_kind).
  */
 enum message_kind {
-    /* Values: the pool's description, its env count, whether to take notes, the number of slots,
-     * and the past (see past.h). */
+    /* Values: the pool's description, its env count, whether the learner keeps a journal, the
+     * number of slots, and the replay log (see replay_log.h). */
     COMMAND_CONFIGURE,
     /* These begin with a command_head and an env_task byte for each env. Values: a name, the
      * options, the action columns, and an argument for each env if has_arguments.
@@ -33,11 +34,11 @@ enum message_kind {
     REPLY_RETIRING,
 };
 
-/* A call that is taken to only look, however often it comes. */
+/* Calls of this method are assumed to change nothing, so they are not replayed. */
 #define RENDER_METHOD "render"
 
-/* What a worker tells the journal and the tally. A unit is one Python env, or a whole native block.
- */
+/* What a worker reports for the learner's journal and step timing; on the wire, "notes". A unit is
+ * what is saved and replayed as one: a Python env, or all the native envs of a worker. */
 enum step_record_kind {
     RECORD_OUTCOME = VECENV_PART_COUNT, /* a double of seconds spent, and each unit's digest */
     RECORD_DRAWS,                       /* how the shared generators moved; see generators.h */
@@ -47,8 +48,8 @@ enum step_record_kind {
     RECORD_FORBIDDEN,                   /* this unit must never be replayed */
     RECORD_VERDICT,                     /* a unit's replay_verdict */
     RECORD_RESETS,   /* timed_resets; left out where they are too quick to be worth timing */
-    RECORD_ORIGIN,   /* in a replacement's greeting: its origin */
-    RECORD_STANDBY,  /* a standby_report, and why there can be none, if so */
+    RECORD_ORIGIN,   /* in a replacement's greeting: its `origin` */
+    RECORD_STANDBY,  /* a standby_report, followed by the reason if there is no standby */
     RECORD_COMPLETE, /* the checkpoint before this holds all of its unit's state */
     RECORD_WROTE,    /* this env's call wrote to something, and is not to be run again */
     RECORD_MISSING,  /* the name of some state that this unit came back without */
@@ -56,15 +57,16 @@ enum step_record_kind {
     RECORD_END,
 };
 
-/* A worker's position is the number of commands that it and its predecessors have answered. */
+/* Where a replacement's envs come from. A worker's position is the number of commands that it and
+ * its predecessors have answered. */
 typedef struct origin {
     uint64_t kind;
     uint64_t position; /* of a standby */
 } origin;
 
 enum origin_kind {
-    ORIGIN_BUILT,   /* with the pool's first entropy */
-    ORIGIN_UNBUILT, /* it waits for the past to say which entropy its factories get */
+    ORIGIN_BUILT,   /* its factories have run, with the first worker's random numbers */
+    ORIGIN_UNBUILT, /* it waits for the replay plan to say which random numbers they get */
     ORIGIN_STANDBY,
 };
 
@@ -80,7 +82,7 @@ typedef struct timed_resets {
     uint64_t count;
 } timed_resets;
 
-/* What a command gave for a unit. */
+/* Digests of one unit's outputs in one command. */
 typedef struct unit_digest {
     uint32_t outcome; /* rewards, flags and final observations */
     uint32_t observation;
@@ -93,7 +95,7 @@ typedef enum loss {
     LOSS_OBSERVATION,
     LOSS_OUTCOME,
     LOSS_RAISED,
-    LOSS_FOREIGN, /* by its server, which could not unseal the checkpoints */
+    LOSS_FOREIGN, /* its server could not unseal the checkpoints */
     LOSS_UNGUARDED,
     /* Known to the learner */
     LOSS_UNWANTED, /* replay is off, or faults are raised */
@@ -114,7 +116,8 @@ typedef struct replay_verdict {
     uint64_t loss;
 } replay_verdict;
 
-/* The learner decides what each env does, so a replacement needs no memory of episodes. */
+/* What an env does in a command. The learner decides it, so a replacement need not know which
+ * episodes have ended. */
 enum env_task {
     TASK_SKIP,
     TASK_RUN,    /* step, call or set */
@@ -128,7 +131,7 @@ typedef struct command_head {
     uint8_t has_arguments;
     uint8_t reset_finished;
     uint8_t wants_checkpoints; /* the journal since the checkpoints is filling up */
-    uint8_t wants_standby;     /* likewise */
+    uint8_t wants_standby;     /* likewise, since the standby */
 } command_head;
 
 typedef struct record_head {
@@ -197,7 +200,7 @@ typedef struct pool_settings {
     uint64_t memory_limit;
     uint32_t memory_check;
     uint32_t pin_workers;
-    uint32_t has_standbys;     /* and its replacements say their origin */
+    uint32_t has_standbys;     /* and replacements report their origin */
     uint32_t first_generation; /* above 0, the workers replace those of a lost server */
     double idle_timeout;
 } pool_settings;
@@ -205,7 +208,7 @@ typedef struct pool_settings {
 typedef enum notice_kind {
     /* To the supervisor */
     NOTICE_STARTED,  /* from now on, replace workers that die */
-    NOTICE_HEALTHY,  /* this worker has made progress: forget its earlier deaths */
+    NOTICE_HEALTHY,  /* this worker has made progress: reset its count of deaths in a row */
     NOTICE_KILL,     /* for `cause` */
     NOTICE_SHUTDOWN, /* with a grace of `seconds`: 0 for the defaults, negative for none */
     /* To a gateway, which stands in for the supervisor and the workers */
@@ -217,7 +220,7 @@ typedef enum notice_kind {
     /* To the learner */
     NOTICE_SPAWNED,    /* its tail is the server's endpoint, if there is one */
     NOTICE_DIED,       /* its tail is the stack */
-    NOTICE_STALLED,    /* for `seconds`; likewise */
+    NOTICE_STALLED,    /* for `seconds`; its tail is the stack */
     NOTICE_MEMORY_LOW, /* `env` is the worker that grows most, or NO_ENV if workers do not */
     NOTICE_NO_ROOM,    /* each env takes memory.held, and `env` of them are built */
 } notice_kind;
@@ -238,7 +241,7 @@ typedef enum death_cause {
     CAUSE_IDLE,        /* it used no processor time for idle_timeout */
     CAUSE_BAD_RESTORE, /* an env raised soon after it was given a checkpoint that lacks something */
     /* These two end an attempt at recovery, and are no faults. */
-    CAUSE_UNFIT,         /* the replacement was not of the origin that is needed */
+    CAUSE_UNFIT,         /* the replacement's origin cannot give the state that is needed */
     CAUSE_UNSAFE_REPLAY, /* the guard killed it; the tail says what the env did */
 } death_cause;
 
@@ -254,7 +257,7 @@ typedef struct remote_options {
     uint32_t is_lock_step;
 } remote_options;
 
-/* What the servers will give. */
+/* The settings and limits that the servers impose on a remote pool. */
 typedef struct remote_size {
     pool_settings settings;
     uint64_t longest_message;
@@ -264,7 +267,7 @@ typedef struct remote_size {
 typedef struct notice {
     uint32_t kind;
     uint32_t worker;
-    uint32_t generation; /* how many processes held the seat before */
+    uint32_t generation; /* how many processes this worker has had before */
     int32_t pid;
     uint32_t cause;
     int32_t signal;
@@ -276,13 +279,13 @@ typedef struct notice {
     double seconds;
     double cpu_share;
     memory_facts memory;
-    uint64_t is_overdue; /* of a shutdown: the caller has given up on the work in hand */
+    uint64_t is_overdue; /* in a shutdown: the caller no longer waits for the pending request */
 } notice;
 
 /* Workers share one sparse file for their stacks, so the supervisor needs no descriptor each. */
 enum { STACK_STRIDE = 16 << 20, STACK_KEPT = 32 << 10 };
 
-/* Sent to a worker's heartbeat thread, for its stack. */
+/* Asks a worker's heartbeat thread for the stack, without interrupting the env. */
 static inline int stall_signal(void)
 {
     return SIGRTMAX - 4;

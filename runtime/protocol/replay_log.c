@@ -21,7 +21,8 @@ static bool take_binary(vecenv_bytes *in, vecenv_bytes *bytes)
     return true;
 }
 
-/* A step mostly ends in a column of small int64 actions, which is kept at an eighth of its size. */
+/* A step's operands usually end in a column of small int64 actions. If each fits in a byte, that is
+ * how they are stored. */
 static void write_operands(vecenv_buffer *out, vecenv_bytes operands, size_t count)
 {
     enum { MIN_WORDS = 16 };
@@ -136,21 +137,21 @@ bool plan_take(vecenv_bytes *in, replay_plan *plan, bool *has_plan)
     return is_whole && plan->source <= SOURCE_PARTIAL;
 }
 
-void sticky_call_write(vecenv_buffer *out, const sticky_call *order)
+void sticky_call_write(vecenv_buffer *out, const sticky_call *call)
 {
     write_header(out, VECENV_LIST, STICKY_CALL_FIELDS);
-    write_integer(out, (int64_t)order->number);
-    write_integer(out, order->kind);
-    write_name(out, order->name);
-    write_encoded(out, order->value);
+    write_integer(out, (int64_t)call->number);
+    write_integer(out, call->kind);
+    write_name(out, call->name);
+    write_encoded(out, call->value);
 }
 
-bool sticky_call_take(vecenv_bytes *in, sticky_call *order)
+bool sticky_call_take(vecenv_bytes *in, sticky_call *call)
 {
     uint64_t fields[2];
     if (!take_integers(in, STICKY_CALL_FIELDS, fields, 2)) {
         return false;
     }
-    *order = (sticky_call){fields[0], (enum message_kind)fields[1], read_name(in), {0}};
-    return order->name && vecenv_take(in, &order->value);
+    *call = (sticky_call){fields[0], (enum message_kind)fields[1], read_name(in), {0}};
+    return call->name && vecenv_take(in, &call->value);
 }

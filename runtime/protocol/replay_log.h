@@ -1,6 +1,6 @@
-/* The past: all that a replacement needs to become its predecessor. The learner writes it, and
- * replay.c acts on it. Crash records store it and servers take it, so a change here needs a new
- * version of both the record and the protocol.
+/* The replay log: all that a replacement needs to reach its predecessor's state. The learner writes
+ * it, and runtime/worker/replay.c acts on it. Crash records store it and servers accept it, so a
+ * change here needs a new version of both the record and the protocol.
  *
  * It is a list of three lists, whose items are lists of these fields:
  *
@@ -9,19 +9,20 @@
  *             none for a unit that is to stay as it is
  *   envs      a seed for its very first reset, or none; a seed for a fresh start, or none in the
  *             first process; whether it is to start afresh whatever the replay finds; whether to
- *             restore only its wrappers if it is not replayed; its orders
+ *             restore only its wrappers if it is not replayed; its sticky calls
  *   commands  its number; its kind; action_count; has_arguments; reset_finished; the tasks; the
  *             operands; more of them, in which each byte stands for a 64-bit integer; the digests;
  *             the draws
  *
- * For a replacement that has said its origin, a fourth list comes before these: the integers of a
- * replay_plan.
+ * For a replacement that has reported its origin, a fourth list comes before these: the integers of
+ * a replay_plan.
  *
- * An order is a set_attr, which outlives the checkpoints: the command's number, its kind, the name,
- * and the value. In a crash record of format 1 it may be a call, with its arguments.
+ * A sticky call is a set_attr that is applied again to every replacement, since a checkpoint may
+ * not hold it: the command's number, its kind, the name, and the value. In a crash record of format
+ * 1 it may be a method call, with its arguments.
  *
- * A checkpoint is a list: the shared generators' states, and for each env of the unit the seed
- * that its next reset is owed, or none, and what the driver saved.
+ * A checkpoint is a list: the shared generators' states, and for each env of the unit the seed for
+ * its next reset, or none, and what the driver saved.
  */
 #ifndef RUNTIME_PROTOCOL_REPLAY_LOG_H
 #define RUNTIME_PROTOCOL_REPLAY_LOG_H
@@ -53,7 +54,7 @@ typedef struct replay_plan {
 
 void plan_write(vecenv_buffer *out, const replay_plan *plan);
 
-/* Takes the head of a past, and its plan if it has one. */
+/* Takes the list header of a replay log off `in`, and its plan if it has one. */
 bool plan_take(vecenv_bytes *in, replay_plan *plan, bool *has_plan);
 
 typedef struct journal_entry {
@@ -75,14 +76,14 @@ typedef struct sticky_call {
 
 void entry_write(vecenv_buffer *out, const journal_entry *entry);
 
-/* The entry's operands may be in `room`. */
+/* The entry's operands may point into `room`, which is overwritten by the next call. */
 bool entry_take(vecenv_bytes *in, journal_entry *entry, vecenv_buffer *room);
 
 /* Fills in all but the number, the digests and the draws from a command as it is sent. */
 bool entry_of_command(enum message_kind kind, vecenv_bytes command, uint32_t env_count,
                       journal_entry *entry);
 
-void sticky_call_write(vecenv_buffer *out, const sticky_call *order);
-bool sticky_call_take(vecenv_bytes *in, sticky_call *order);
+void sticky_call_write(vecenv_buffer *out, const sticky_call *call);
+bool sticky_call_take(vecenv_bytes *in, sticky_call *call);
 
 #endif

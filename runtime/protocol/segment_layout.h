@@ -1,8 +1,8 @@
-/* The layout of a pool's segment:
+/* The layout of a pool's shared-memory segment:
  *
- *   hall | one channel for each worker | slots
+ *   header | one channel for each worker | slots
  *
- * A worker maps the hall, its own channel and the slots, and may write anything there as it dies.
+ * A worker maps the header, its own channel and the slots, and may write anything there as it dies.
  * So nothing read from the segment is trusted: at worst it delays a wake-up or fails a check.
  */
 #ifndef RUNTIME_PROTOCOL_SEGMENT_LAYOUT_H
@@ -16,7 +16,7 @@
 #include "runtime/protocol/counters.h"
 
 #define SEGMENT_LABEL "vecenv"
-/* Not just 1, so that a stray write is unlikely to pass for an order. */
+/* Not just 1, so that a stray write is unlikely to set a flag. */
 #define FLAG_IS_SET 0x6f726472U
 
 enum { SEGMENT_HEADER_SIZE = SEGMENT_ALIGNMENT, NO_ENV = -1 };
@@ -33,17 +33,18 @@ typedef struct segment_header {
     int32_t learner;
     spin_style spin;
 
-    /* Rung by the learner, and by the supervisor at shutdown. */
+    /* Workers sleep on this. The learner notifies it, and so does the supervisor at shutdown. */
     alignas(CACHE_LINE) eventcount workers;
 
-    /* Rung by the supervisor and by workers. Before it sleeps, the learner sets `awaited` to the
-     * number of replies that it needs, so that only the last one wakes it. */
+    /* The learner sleeps on this, and the supervisor and the workers notify it. Before it sleeps,
+     * the learner sets `awaited` to the number of replies that it needs, so that only the last one
+     * wakes it. */
     alignas(CACHE_LINE) eventcount learner_wakeup;
     _Atomic int32_t awaited;
 
     /* Bumped by the supervisor, so that the learner need not poll its socket on every step. */
     alignas(CACHE_LINE) _Atomic uint32_t notices;
-    _Atomic int32_t learner_core; /* learner */
+    _Atomic int32_t learner_core; /* written by the learner */
 
     alignas(CACHE_LINE) pool_counters counters;
     alignas(CACHE_LINE) fault_history faults;
@@ -57,15 +58,15 @@ typedef struct shared_status {
     _Atomic int32_t env;         /* within the worker, or NO_ENV */
     _Atomic uint32_t exit_cause; /* a death_cause, if the worker or its guard ends it on purpose */
     _Atomic uint32_t replaying;
-    _Atomic uint32_t saving; /* a checkpoint, to which no deadline applies */
+    _Atomic uint32_t saving; /* a checkpoint is being taken, to which no deadline applies */
     _Atomic int32_t beat_thread;
     _Atomic uint64_t steps;
-    _Atomic uint32_t stack_copies; /* rises as a copy is made for the stack, and as it ends */
+    _Atomic uint32_t stack_copies; /* odd while a forked copy is writing the stack */
 } shared_status;
 
 enum { MAX_OFFSETS = 16 };
 
-/* Where a worker was in the files that it writes, once it had reached a position. */
+/* A worker's offsets in the files that it writes, after `position` commands. */
 typedef struct file_offsets {
     uint64_t position;
     struct {
@@ -79,34 +80,35 @@ typedef struct shared_channel {
     alignas(CACHE_LINE) shared_status status;
 
     alignas(
-        CACHE_LINE) _Atomic uint32_t admitted; /* learner: rings are fresh for this generation */
+        CACHE_LINE) _Atomic uint32_t admitted; /* learner: the generation that the rings are ready for, plus 1 */
     _Atomic uint32_t closing;                  /* supervisor: FLAG_IS_SET */
-    _Atomic uint32_t condemned;                /* likewise */
+    _Atomic uint32_t kill_pending;                /* supervisor: FLAG_IS_SET */
     _Atomic uint32_t worker_asleep;            /* worker */
-    _Atomic int32_t worker_core;               /* likewise */
+    _Atomic int32_t worker_core;               /* worker */
     _Atomic uint32_t learner_asleep;           /* set by the learner, cleared by the worker */
-    _Atomic uint64_t ceiling; /* supervisor: anonymous bytes that it should retire before, or 0 */
+    _Atomic uint64_t ceiling; /* supervisor: it should retire before it holds this many anonymous bytes; or 0 */
 
     _Atomic uint32_t lacks_standby_room; /* supervisor */
 
     ring_shared commands;
     ring_shared replies;
 
-    alignas(CACHE_LINE) process_counters seat;
+    alignas(CACHE_LINE) process_counters process;
     alignas(CACHE_LINE) worker_counters counters;
 
-    /* A worker leaves these to its replacement. */
+    /* Written by a worker, for its replacement to read. */
     alignas(CACHE_LINE) file_offsets offsets[2]; /* the last two positions */
-    name_list kept;                              /* paths that the learner has yet to hear of */
+    name_list kept;                              /* backup files that the learner has yet to hear of */
 
-    /* Set by the worker if one of its envs does. It holds for the replacements' starts too. */
+    /* Set by the worker if one of its envs forbids replay. It stays set for the replacements. */
     _Atomic uint32_t forbids_replay;
 } shared_channel;
 
 enum { CHANNEL_HEAD_SIZE = 8192 };
 _Static_assert(sizeof(shared_channel) <= CHANNEL_HEAD_SIZE, "the ring data follows the head");
 
-/* Large rings carry large messages in few turns, but many workers must not add up to much. */
+/* Large rings carry large messages with few wake-ups, but the rings of many workers must not add up
+ * to much memory. */
 static inline size_t ring_capacity(uint32_t num_workers)
 {
     size_t capacity = 256 << 10;
@@ -127,7 +129,7 @@ static inline size_t channel_offset(uint32_t worker, uint32_t num_workers)
     return SEGMENT_HEADER_SIZE + worker * round_up(channel_size(num_workers), SEGMENT_ALIGNMENT);
 }
 
-/* Within a mapping of the hall and all channels. */
+/* `control` maps the header and all channels. */
 static inline shared_channel *channel_at(mapping control, uint32_t worker, uint32_t num_workers)
 {
     return (shared_channel *)(control.base + channel_offset(worker, num_workers));
@@ -161,15 +163,16 @@ static inline void alert_learner(segment_header *header)
     eventcount_notify(&header->learner_wakeup, WAKE_ALL);
 }
 
-/* By whoever tells the learner, which may be too busy to hear it. */
+/* Updates the counters for a notice. Its sender does this, so that `vecenv top` is current even
+ * while the learner is too busy to read notices. */
 static inline void counters_take_notice(mapping control, uint32_t num_workers, const notice *news)
 {
-    process_counters *seat = &channel_at(control, news->worker, num_workers)->seat;
+    process_counters *process = &channel_at(control, news->worker, num_workers)->process;
     fault_history *faults = &((segment_header *)control.base)->faults;
     if (news->kind == NOTICE_SPAWNED) {
-        *seat = (process_counters){.pid = news->pid, .starts = seat->starts + !seat->is_retrying};
+        *process = (process_counters){.pid = news->pid, .starts = process->starts + !process->is_retrying};
     } else if (news->kind == NOTICE_DIED) {
-        *seat = (process_counters){.starts = seat->starts,
+        *process = (process_counters){.starts = process->starts,
                                    .is_given_up = news->gave_up,
                                    .is_retrying = is_failed_attempt(news->cause)};
     }
@@ -182,11 +185,12 @@ static inline void counters_take_notice(mapping control, uint32_t num_workers, c
     }
 }
 
-/* A worker's end of its rings, once the learner has cleared them for this generation. */
+/* Opens a worker's end of its rings. False until the learner has cleared them for this
+ * generation. */
 static inline bool channel_join(shared_channel *channel, uint32_t num_workers, uint32_t generation,
                                 stream *end)
 {
-    /* Pairs with link_admit. */
+    /* Pairs with the learner's release store, after it has cleared the rings. */
     if (atomic_load_explicit(&channel->admitted, memory_order_acquire) != generation + 1) {
         return false;
     }

@@ -22,8 +22,8 @@ bool space_same_leaves(const space *self, const vecenv_leaf *leaves, size_t coun
 void space_write_row(const space *self, void *const *columns, size_t row, vecenv_bytes objects,
                      vecenv_buffer *out);
 
-/* A command writes to one slot while another keeps the last good observations. The rest are for
- * lending. */
+/* A slot is the shared memory for one batch of results. A command writes to one slot while another
+ * keeps the last good observations. The rest back zero-copy views. */
 enum { MIN_SLOTS = 2, MAX_SLOTS = 5 };
 
 typedef struct slot {

@@ -1,14 +1,14 @@
-/* Holds the other workers back until the first shows that they will fit in memory. */
+/* Holds back the start of the other workers until the first shows that they will fit in memory. */
 #include "ipc/clock.h"
 #include "runtime/supervisor/supervisor.h"
 
 /* A first worker that has stopped growing may be waiting for the others. */
-static const double longest_stillness = 1;
+static const double longest_pause = 1;
 enum { NOTABLE_GROWTH = 1 << 20, LEAST_EVIDENCE = 4 << 20 };
 
 static uint32_t envs_built(const supervisor *self, uint32_t env_count)
 {
-    const shared_status *status = status_of(self, &self->seats[self->admission.sample]);
+    const shared_status *status = status_of(self, &self->workers[self->admission.sample]);
     if (atomic_load(&status->phase) != VECENV_PHASE_START) {
         return env_count;
     }
@@ -16,13 +16,13 @@ static uint32_t envs_built(const supervisor *self, uint32_t env_count)
     return env < env_count ? env : 0;
 }
 
-static bool has_stopped_growing(admission *gate, uint64_t anonymous)
+static bool has_stopped_growing(admission *own, uint64_t anonymous)
 {
-    if (gate->grew_at == 0 || anonymous > gate->anonymous + NOTABLE_GROWTH) {
-        gate->anonymous = anonymous;
-        gate->grew_at = clock_now();
+    if (own->grew_at == 0 || anonymous > own->anonymous + NOTABLE_GROWTH) {
+        own->anonymous = anonymous;
+        own->grew_at = clock_now();
     }
-    return clock_now() - gate->grew_at > longest_stillness;
+    return clock_now() - own->grew_at > longest_pause;
 }
 
 static void refuse(supervisor *self, memory_facts room, uint32_t built, uint64_t each)
@@ -33,69 +33,72 @@ static void refuse(supervisor *self, memory_facts room, uint32_t built, uint64_t
     self->admission.has_refused = true;
 }
 
-/* The imports that the supervisor has repeated since the fork are paid for only once. */
-static uint64_t held_by(supervisor *self, seat *place)
+/* What the supervisor has imported since this worker's fork will be shared by all later workers, so
+ * it does not count towards the cost of each. */
+static uint64_t held_by(supervisor *self, worker_entry *worker)
 {
     uint64_t now = memory_anonymous(getpid());
-    uint64_t shared = now > place->footprint.inherited ? now - place->footprint.inherited : 0;
-    uint64_t held = footprint_measure(self, place);
+    uint64_t shared = now > worker->memory.inherited ? now - worker->memory.inherited : 0;
+    uint64_t held = memory_use_measure(self, worker);
     return held > shared ? held - shared : 0;
 }
 
 /* What each env adds to a worker that is still being built, if that is clear yet. */
-static uint64_t added_by_each(const admission *gate, uint32_t built, uint64_t held)
+static uint64_t added_by_each(const admission *own, uint32_t built, uint64_t held)
 {
     bool is_clear =
-        gate->built && built > gate->first_built && held > gate->first_held + LEAST_EVIDENCE;
-    return is_clear ? (held - gate->first_held) / (built - gate->first_built + 1) : 0;
+        own->built && built > own->first_built && held > own->first_held + LEAST_EVIDENCE;
+    return is_clear ? (held - own->first_held) / (built - own->first_built + 1) : 0;
 }
 
 static bool rest_will_fit(supervisor *self)
 {
-    admission *gate = &self->admission;
-    seat *place = &self->seats[gate->sample];
+    admission *own = &self->admission;
+    worker_entry *worker = &self->workers[own->sample];
     uint32_t workers = self->settings.num_workers;
-    uint32_t first_env = first_env_of(gate->sample, workers, self->settings.num_envs);
+    uint32_t first_env = first_env_of(own->sample, workers, self->settings.num_envs);
     uint32_t env_count =
-        first_env_of(gate->sample + 1, workers, self->settings.num_envs) - first_env;
+        first_env_of(own->sample + 1, workers, self->settings.num_envs) - first_env;
     uint32_t built = envs_built(self, env_count);
-    footprint_look(self, place);
-    if (built == 0 || built == gate->built) {
-        return has_stopped_growing(gate, place->footprint.anonymous);
+    memory_use_sample(self, worker);
+    if (built == 0 || built == own->built) {
+        return has_stopped_growing(own, worker->memory.anonymous);
     }
-    uint64_t held = held_by(self, place);
+    uint64_t held = held_by(self, worker);
     uint64_t unbuilt = self->settings.num_envs - first_env - built;
     memory_facts room = memory_headroom(&self->scope);
-    /* Until the worker is whole, its own cost is spread over too few envs. */
+    /* This overestimates while the worker is half built, so it can admit the rest but not refuse
+     * them. */
     if (room.total == 0 || held / built * unbuilt <= room.left) {
         return true;
     }
     bool is_whole = built == env_count;
-    /* The first env may be a special one, so a second has its say if there is room for it. */
-    if (is_whole && gate->sample == 0 && held + held / 2 < room.left) {
-        *gate = (admission){.hook_agrees = true, .sample = 1};
+    /* The first worker's envs may be unusually large, so measure a second if there is room for
+     * it. */
+    if (is_whole && own->sample == 0 && held + held / 2 < room.left) {
+        *own = (admission){.hook_agrees = true, .sample = 1};
         return false;
     }
-    uint64_t least_each = is_whole ? held / built : added_by_each(gate, built, held);
+    uint64_t least_each = is_whole ? held / built : added_by_each(own, built, held);
     if (least_each * unbuilt > room.left) {
         refuse(self, room, first_env + built, least_each);
-    } else if (gate->built == 0) {
-        gate->first_built = built;
-        gate->first_held = held;
+    } else if (own->built == 0) {
+        own->first_built = built;
+        own->first_held = held;
     }
-    gate->built = built;
+    own->built = built;
     return false;
 }
 
 bool admission_opens(supervisor *self)
 {
-    admission *gate = &self->admission;
+    admission *own = &self->admission;
     const vecenv_supervisor_hooks *hooks = self->hooks;
-    gate->hook_agrees =
-        gate->hook_agrees || !hooks->may_start_rest || hooks->may_start_rest(hooks->self);
-    if (!gate->hook_agrees || gate->has_refused) {
+    own->hook_agrees =
+        own->hook_agrees || !hooks->may_start_rest || hooks->may_start_rest(hooks->self);
+    if (!own->hook_agrees || own->has_refused) {
         return false;
     }
     return !self->settings.memory_check ||
-           (self->seats[gate->sample].state == SEAT_RUNNING && rest_will_fit(self));
+           (self->workers[own->sample].state == WORKER_RUNNING && rest_will_fit(self));
 }

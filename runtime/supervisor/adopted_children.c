@@ -1,8 +1,8 @@
 /* Processes that workers started, and that left their worker's process group.
  *
- * The supervisor adopts each when its parent dies, but is not told whose it was. One that turns up
- * while all workers live is some env's daemon, and stays until the pool closes. One that turns up
- * with a worker's death was that worker's.
+ * The supervisor adopts each when its parent dies, but is not told whose it was. One that appears
+ * while all workers live is some env's daemon, and stays until the pool closes. One that appears
+ * with a worker's death was that worker's, and is killed.
  */
 #include <errno.h>
 #include <signal.h>
@@ -13,9 +13,9 @@
 #include "runtime/os/proc.h"
 #include "runtime/supervisor/supervisor.h"
 
-static const double census_period = 0.1;
-static const double census_rarity = 1000; /* a census takes at most one part in so many of time */
-static const double teardown_patience = 10;
+static const double scan_period = 0.1;
+static const double scan_rarity = 1000; /* a scan takes at most one part in so many of the time */
+static const double teardown_timeout = 10;
 
 static bool has_unreaped_child(void)
 {
@@ -23,51 +23,52 @@ static bool has_unreaped_child(void)
     return waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) == 0 && info.si_pid != 0;
 }
 
-void strays_take_census(supervisor *self)
+void adopted_scan(supervisor *self)
 {
     double began = clock_now();
-    /* What a leftover starts or orphans is a leftover too, not a daemon. */
-    if (began < self->next_census || leftovers_remain(self)) {
+    /* What a lingering child starts or orphans must be ended with it, and not taken for a
+     * daemon. */
+    if (began < self->next_scan || lingering_remain(self)) {
         return;
     }
     list_children(&self->children);
     if (has_unreaped_child()) {
         return;
     }
-    vecenv_buffer older = self->strays;
-    self->strays = self->children;
+    vecenv_buffer older = self->daemons;
+    self->daemons = self->children;
     self->children = older;
-    double rest = usual_duration(&self->census_duration, clock_now() - began) * census_rarity;
-    self->next_census = began + (rest > census_period ? sooner(rest, 2) : census_period);
+    double rest = usual_duration(&self->scan_duration, clock_now() - began) * scan_rarity;
+    self->next_scan = began + (rest > scan_period ? sooner(rest, 2) : scan_period);
 }
 
-bool strays_may_end(const supervisor *self, pid_t pid)
+bool adopted_may_be_killed(const supervisor *self, pid_t pid)
 {
-    return !seat_of(self, pid) && !seat_of(self, getpgid(pid)) && !keeper_holds(self, pid);
+    return !worker_with_pid(self, pid) && !worker_with_pid(self, getpgid(pid)) && !standbys_include(self, pid);
 }
 
-void strays_end_new(supervisor *self)
+void adopted_kill_new(supervisor *self)
 {
     list_children(&self->children);
     for (size_t i = 0; i < pid_count(&self->children); i++) {
         pid_t pid = pid_at(&self->children, i);
-        if (!has_pid(&self->strays, pid) && !has_pid(&self->leftovers.pids, pid) &&
-            strays_may_end(self, pid)) {
+        if (!has_pid(&self->daemons, pid) && !has_pid(&self->lingering.pids, pid) &&
+            adopted_may_be_killed(self, pid)) {
             kill(pid, SIGKILL);
         }
     }
 }
 
-void strays_end_all(supervisor *self)
+void kill_all_children(supervisor *self)
 {
-    for (uint32_t i = 0; self->seats && i < self->settings.num_workers; i++) {
-        if (seat_has_process(&self->seats[i])) {
-            kill(-self->seats[i].pid, SIGKILL);
-            kill(self->seats[i].pid, SIGKILL);
+    for (uint32_t i = 0; self->workers && i < self->settings.num_workers; i++) {
+        if (worker_has_process(&self->workers[i])) {
+            kill(-self->workers[i].pid, SIGKILL);
+            kill(self->workers[i].pid, SIGKILL);
         }
     }
     /* Each round orphans the next generation. The bound is for a process stuck in the kernel. */
-    for (double end = clock_now() + teardown_patience; clock_now() < end; clock_sleep(0.001)) {
+    for (double end = clock_now() + teardown_timeout; clock_now() < end; clock_sleep(0.001)) {
         pid_t reaped;
         while ((reaped = waitpid(-1, NULL, WNOHANG)) > 0) {
         }

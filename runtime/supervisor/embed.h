@@ -13,9 +13,9 @@ typedef struct vecenv_supervisor_hooks {
     bool (*may_start_rest)(void *self);
 } vecenv_supervisor_hooks;
 
-/* Supervises until the pool is shut down or the learner dies, and then returns false. Like fork,
- * it also returns in each new worker: with true, and `seat` filled in. */
+/* Supervises until the pool is shut down or the learner dies, and then returns false. Like fork, it
+ * also returns in each new worker: with true, and `spec` filled in. */
 bool vecenv_supervise(vecenv_supervisor_fds fds, const vecenv_supervisor_hooks *hooks,
-                      vecenv_worker_spec *seat);
+                      vecenv_worker_spec *spec);
 
 #endif

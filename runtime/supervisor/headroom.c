@@ -1,15 +1,16 @@
 /* Watches the memory that the container or the machine has left: warns when it will run out, and
- * has workers retire if it is they who are using it up. */
+ * has workers retire (save their envs and be replaced) if it is they who are using it up. */
 #include "ipc/clock.h"
 #include "runtime/supervisor/supervisor.h"
 
 #define MIB ((double)(1 << 20))
 #define GIB ((double)(1 << 30))
 
-/* Growth is looked for over seconds, minutes and hours. Each horizon is this many spacings. */
+/* Growth is looked for over seconds, minutes and hours: these are the seconds between samples. Each
+ * trend warns if memory would run out within horizon_spacings times its spacing. */
 static const double trend_spacings[TREND_COUNT] = {0.3, 5, 100};
 static const double horizon_spacings = 100;
-static const double fastest_growth = 2 * GIB; /* a second; it sets how often to look */
+static const double fastest_growth = 2 * GIB; /* bytes a second; it sets how often to look */
 static const double least_leak = 8 * MIB;
 
 /* What is to be left when a worker retires. */
@@ -18,7 +19,8 @@ static double reserve_of(const memory_facts *room)
     return sooner((double)room->total / 10, 2 * GIB);
 }
 
-/* The slowest rate of the trend's intervals, so that a single leap is no growth. */
+/* Adds a sample if one is due. Returns the slowest rate among the trend's intervals, so that one
+ * large allocation does not count as growth. */
 static double sustained_growth(trend *self, double spacing, double now, double left)
 {
     if (self->count == 0 || now - self->times[self->count - 1] >= spacing) {
@@ -37,78 +39,78 @@ static double sustained_growth(trend *self, double spacing, double now, double l
     return growth;
 }
 
-static double growth_of(const seat *place)
+static double growth_of(const worker_entry *worker)
 {
-    const footprint *own = &place->footprint;
-    bool counts = place->state == SEAT_RUNNING && own->settled_at > 0;
+    const memory_use *own = &worker->memory;
+    bool counts = worker->state == WORKER_RUNNING && own->settled_at > 0;
     return counts ? later((double)own->anonymous - (double)own->marks[0], 0) : 0;
 }
 
-/* The marks are set each time that another reserve's worth is used up, and growth is counted from
- * the last but one. So it is always the latest use that is put down to someone. */
+/* A mark is a baseline for growth. A new one is set each time that another reserve's worth is used
+ * up, and growth is counted from the last but one, so only recent growth is blamed on a worker. */
 static void move_marks(supervisor *self, bool is_afresh)
 {
     headroom *watch = &self->headroom;
     watch->marks[0] = is_afresh ? watch->room.left : watch->marks[1];
     watch->marks[1] = watch->room.left;
     for (uint32_t i = 0; i < self->settings.num_workers; i++) {
-        footprint *own = &self->seats[i].footprint;
+        memory_use *own = &self->workers[i].memory;
         own->marks[0] = is_afresh ? own->anonymous : own->marks[1];
         own->marks[1] = own->anonymous;
     }
     watch->has_marks = true;
 }
 
-/* The worker that has grown most, if the workers have a large part in the latest use. */
-static const seat *find_culprit(const supervisor *self)
+/* The worker that has grown most, if the workers account for a quarter of the recent growth. */
+static const worker_entry *find_top_grower(const supervisor *self)
 {
-    const seat *most = &self->seats[0];
+    const worker_entry *most = &self->workers[0];
     double sum = 0;
     for (uint32_t i = 0; i < self->settings.num_workers; i++) {
-        sum += growth_of(&self->seats[i]);
-        most = growth_of(&self->seats[i]) > growth_of(most) ? &self->seats[i] : most;
+        sum += growth_of(&self->workers[i]);
+        most = growth_of(&self->workers[i]) > growth_of(most) ? &self->workers[i] : most;
     }
     double used = (double)self->headroom.marks[0] - (double)self->headroom.room.left;
     return used > 0 && sum >= used / 4 ? most : NULL;
 }
 
-static bool is_guilty(const seat *place, const seat *culprit)
+static bool is_leaking(const worker_entry *worker, const worker_entry *top_grower)
 {
-    return culprit && growth_of(place) > 0 && growth_of(place) >= growth_of(culprit) / 2;
+    return top_grower && growth_of(worker) > 0 && growth_of(worker) >= growth_of(top_grower) / 2;
 }
 
-static void set_ceilings(supervisor *self, const seat *culprit)
+static void set_ceilings(supervisor *self, const worker_entry *top_grower)
 {
     const memory_facts *room = &self->headroom.room;
     double growth = 0;
     double leaked = 0;
     for (uint32_t i = 0; i < self->settings.num_workers; i++) {
-        const seat *place = &self->seats[i];
-        growth += growth_of(place);
-        if (is_guilty(place, culprit)) {
+        const worker_entry *worker = &self->workers[i];
+        growth += growth_of(worker);
+        if (is_leaking(worker, top_grower)) {
             leaked +=
-                (double)place->footprint.anonymous - (double)place->footprint.settled_anonymous;
+                (double)worker->memory.anonymous - (double)worker->memory.settled_anonymous;
         }
     }
     /* Every worker grows a little as it warms up, and recycling would not win that back. */
-    culprit = leaked >= later(least_leak, reserve_of(room) / 2) ? culprit : NULL;
+    top_grower = leaked >= later(least_leak, reserve_of(room) / 2) ? top_grower : NULL;
     for (uint32_t i = 0; i < self->settings.num_workers; i++) {
-        seat *place = &self->seats[i];
-        footprint *own = &place->footprint;
+        worker_entry *worker = &self->workers[i];
+        memory_use *own = &worker->memory;
         double spare = (double)room->left - reserve_of(room);
-        own->headroom_ceiling = is_guilty(place, culprit)
-                                    ? footprint_ceiling(own, spare * growth_of(place) / growth)
+        own->headroom_ceiling = is_leaking(worker, top_grower)
+                                    ? memory_use_ceiling(own, spare * growth_of(worker) / growth)
                                     : 0;
-        if (place->state == SEAT_RUNNING) {
-            footprint_publish_ceiling(self, place);
+        if (worker->state == WORKER_RUNNING) {
+            memory_use_publish_ceiling(self, worker);
         }
     }
 }
 
-static void warn(supervisor *self, double growth, const seat *culprit)
+static void warn(supervisor *self, double growth, const worker_entry *top_grower)
 {
     notice news = {.kind = NOTICE_MEMORY_LOW,
-                   .env = culprit ? (int32_t)(culprit - self->seats) : NO_ENV,
+                   .env = top_grower ? (int32_t)(top_grower - self->workers) : NO_ENV,
                    .memory = self->headroom.room};
     news.memory.growth = growth;
     tell_learner(self, &news, (vecenv_bytes){0});
@@ -134,7 +136,7 @@ static void look(supervisor *self, double now)
     headroom *watch = &self->headroom;
     watch->room = memory_headroom(&self->scope);
     double growth = alarming_growth(watch, now);
-    /* Workers are looked at only once half is gone, since that costs more. */
+    /* Sampling the workers costs more, so it is done only once half of the memory is gone. */
     bool is_tight = watch->room.left < watch->room.total / 2;
     if (!is_tight) {
         if (watch->has_marks) {
@@ -144,8 +146,8 @@ static void look(supervisor *self, double now)
         return;
     }
     for (uint32_t i = 0; i < self->settings.num_workers; i++) {
-        if (self->seats[i].state == SEAT_RUNNING) {
-            footprint_look(self, &self->seats[i]);
+        if (self->workers[i].state == WORKER_RUNNING) {
+            memory_use_sample(self, &self->workers[i]);
         }
     }
     bool is_afresh = !watch->has_marks;
@@ -153,14 +155,14 @@ static void look(supervisor *self, double now)
         (double)watch->room.left + reserve_of(&watch->room) < (double)watch->marks[1]) {
         move_marks(self, is_afresh);
     }
-    const seat *culprit = find_culprit(self);
-    set_ceilings(self, culprit);
+    const worker_entry *top_grower = find_top_grower(self);
+    set_ceilings(self, top_grower);
     if (growth > 0 && !watch->has_warned && watch->marks[0] > watch->room.left) {
-        warn(self, growth, culprit);
+        warn(self, growth, top_grower);
     }
 }
 
-double headroom_rest(const memory_facts *room, double shortest, double longest)
+double headroom_check_period(const memory_facts *room, double shortest, double longest)
 {
     return sooner(later((double)room->left / fastest_growth, shortest), longest);
 }
@@ -173,16 +175,16 @@ double headroom_watch(supervisor *self)
         return NEVER;
     }
     for (uint32_t i = 0; i < self->settings.num_workers; i++) {
-        seat *place = &self->seats[i];
-        if (place->state == SEAT_RUNNING && place->footprint.settled_at == 0 &&
-            atomic_load_explicit(&status_of(self, place)->steps, memory_order_relaxed) > 0) {
-            footprint_look(self, place);
+        worker_entry *worker = &self->workers[i];
+        if (worker->state == WORKER_RUNNING && worker->memory.settled_at == 0 &&
+            atomic_load_explicit(&status_of(self, worker)->steps, memory_order_relaxed) > 0) {
+            memory_use_sample(self, worker);
         }
     }
     if (began >= watch->next_look) {
         look(self, began);
         double looking = usual_duration(&watch->look_duration, clock_now() - began);
-        watch->next_look = began + headroom_rest(&watch->room, later(looking * 50, 0.05), 2);
+        watch->next_look = began + headroom_check_period(&watch->room, later(looking * 50, 0.05), 2);
     }
     return watch->next_look - clock_now();
 }

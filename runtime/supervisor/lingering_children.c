@@ -9,40 +9,42 @@
 #include "runtime/os/proc.h"
 #include "runtime/supervisor/supervisor.h"
 
-/* In seconds. Waiting goes on past the first while they compute, but not past the second. */
+/* In seconds. The wait before SIGTERM is the shortest, or up to the longest while they compute. */
 static const double shortest_wait = 3;
 static const double longest_wait = 10;
 static const double wait_after_sigterm = 2;
 static const double sample_period = 1;
 static const double computing_share = 0.1;
 
-bool leftovers_remain(const supervisor *self)
+bool lingering_remain(const supervisor *self)
 {
-    return pid_count(&self->leftovers.pids) > 0;
+    return pid_count(&self->lingering.pids) > 0;
 }
 
-bool leftovers_get_time(const supervisor *self, const seat *place, bool has_exited)
+bool exit_is_orderly(const supervisor *self, const worker_entry *worker, bool has_exited)
 {
     if (!self->closing) {
-        return has_exited && place->state == SEAT_LEAVING;
+        return has_exited && worker->state == WORKER_RECYCLING;
     }
-    /* Once its envs are closed, Python waits for its children as it exits, and may be killed so. */
-    return has_exited || atomic_load(&status_of(self, place)->phase) == VECENV_PHASE_IDLE;
+    /* After its envs have closed, a Python worker waits for its children, and may be killed for
+     * taking too long. That is still an orderly end. */
+    return has_exited || atomic_load(&status_of(self, worker)->phase) == VECENV_PHASE_IDLE;
 }
 
-/* `group` is that of a worker that has just ended, or 0. An env's daemon that is in no worker's
- * group could be anyone's, so it stays until the pool closes. True if any is new. */
+/* Updates the list of lingering children, and returns true if any is new. `group` is that of a
+ * worker that has just ended, or 0. A daemon that is in no worker's group could be anyone's, so it
+ * is included only with `takes_daemons`, as the pool closes. */
 static bool gather(supervisor *self, pid_t group, bool takes_daemons)
 {
-    leftovers *own = &self->leftovers;
+    lingering_children *own = &self->lingering;
     vecenv_buffer found = {0};
     bool has_new = false;
     list_children(&self->children);
     for (size_t i = 0; i < pid_count(&self->children); i++) {
         pid_t pid = pid_at(&self->children, i);
-        if (strays_may_end(self, pid) &&
+        if (adopted_may_be_killed(self, pid) &&
             (takes_daemons || getpgid(pid) == group || has_pid(&own->pids, pid) ||
-             !has_pid(&self->strays, pid))) {
+             !has_pid(&self->daemons, pid))) {
             has_new |= !has_pid(&own->pids, pid);
             buffer_append(&found, &pid, sizeof pid);
         }
@@ -52,17 +54,17 @@ static bool gather(supervisor *self, pid_t group, bool takes_daemons)
     return has_new;
 }
 
-void leftovers_adopt(supervisor *self, seat *place)
+void lingering_adopt(supervisor *self, worker_entry *worker)
 {
-    place->awaits_leftovers = gather(self, place->pid, false);
-    if (place->awaits_leftovers) {
-        self->leftovers = (leftovers){.pids = self->leftovers.pids};
+    worker->awaits_lingering = gather(self, worker->pid, false);
+    if (worker->awaits_lingering) {
+        self->lingering = (lingering_children){.pids = self->lingering.pids};
     }
 }
 
 static void signal_all(supervisor *self, int signal_number)
 {
-    const vecenv_buffer *pids = &self->leftovers.pids;
+    const vecenv_buffer *pids = &self->lingering.pids;
     for (size_t i = 0; i < pid_count(pids); i++) {
         list_descendants(pid_at(pids, i), &self->descendants);
         kill(pid_at(pids, i), signal_number);
@@ -74,7 +76,7 @@ static void signal_all(supervisor *self, int signal_number)
 
 static void sample(supervisor *self)
 {
-    leftovers *own = &self->leftovers;
+    lingering_children *own = &self->lingering;
     resource_use total = {0};
     for (size_t i = 0; i < pid_count(&own->pids); i++) {
         add_family_use(&total, pid_at(&own->pids, i), &self->descendants);
@@ -89,7 +91,7 @@ static void sample(supervisor *self)
 
 static void escalate(supervisor *self, double elapsed)
 {
-    leftovers *own = &self->leftovers;
+    lingering_children *own = &self->lingering;
     own->waited += elapsed;
     if (own->are_terminated) {
         if (own->waited >= sooner(wait_after_sigterm, self->close_grace)) {
@@ -110,23 +112,23 @@ static void escalate(supervisor *self, double elapsed)
     }
 }
 
-bool leftovers_tend(supervisor *self, double elapsed)
+bool lingering_tick(supervisor *self, double elapsed)
 {
-    leftovers *own = &self->leftovers;
+    lingering_children *own = &self->lingering;
     /* While the pool closes, an env that is still at work may need a process that another began. */
-    if (self->closing && any_seat_has_process(self)) {
-        *own = (leftovers){.pids = own->pids};
+    if (self->closing && any_worker_has_process(self)) {
+        *own = (lingering_children){.pids = own->pids};
         return false;
     }
-    if (self->closing || leftovers_remain(self)) {
+    if (self->closing || lingering_remain(self)) {
         gather(self, 0, self->closing);
         escalate(self, elapsed);
     }
-    if (leftovers_remain(self)) {
+    if (lingering_remain(self)) {
         return false;
     }
     for (uint32_t i = 0; i < self->settings.num_workers; i++) {
-        self->seats[i].awaits_leftovers = false;
+        self->workers[i].awaits_lingering = false;
     }
     return self->closing;
 }

@@ -1,91 +1,91 @@
-/* What each worker holds, together with what it started, and the memory_limit on that. */
+/* Measures the memory of each worker, together with that of the processes that it started. */
 #include "ipc/clock.h"
 #include "runtime/os/proc.h"
 #include "runtime/supervisor/supervisor.h"
 
 static const double shortest_look = 0.05;
-/* Looking takes at most one part in so many of the time. */
+/* Checking the limit takes at most one part in so many of the time. */
 static const double look_rarity = 100;
 static const double nearly_all = 0.9;
 
-void footprint_look(supervisor *self, seat *place)
+void memory_use_sample(supervisor *self, worker_entry *worker)
 {
-    footprint *own = &place->footprint;
-    list_descendants(place->pid, &self->descendants);
-    own->worker_anonymous = memory_anonymous(place->pid);
+    memory_use *own = &worker->memory;
+    list_descendants(worker->pid, &self->descendants);
+    own->worker_anonymous = memory_anonymous(worker->pid);
     own->anonymous = own->worker_anonymous + memory_anonymous_of_all(&self->descendants);
     double now = clock_now();
     if (own->settled_at > 0 && own->anonymous > own->settled_anonymous) {
-        place->death.memory.growth =
+        worker->death.memory.growth =
             (double)(own->anonymous - own->settled_anonymous) / (now - own->settled_at);
-    } else if (own->settled_at == 0 && atomic_load(&status_of(self, place)->steps) > 0) {
+    } else if (own->settled_at == 0 && atomic_load(&status_of(self, worker)->steps) > 0) {
         own->settled_at = now;
         own->settled_anonymous = own->anonymous;
         own->marks[0] = own->marks[1] = own->anonymous;
     }
 }
 
-uint64_t footprint_measure(supervisor *self, seat *place)
+uint64_t memory_use_measure(supervisor *self, worker_entry *worker)
 {
-    footprint *own = &place->footprint;
-    footprint_look(self, place);
-    memory_weigh(&own->measured, place->pid, own->inherited, &self->descendants, own->anonymous,
+    memory_use *own = &worker->memory;
+    memory_use_sample(self, worker);
+    memory_measure(&own->measured, worker->pid, own->inherited, &self->descendants, own->anonymous,
                  self->settings.num_workers);
     return own->measured.held;
 }
 
-void footprint_publish(supervisor *self, seat *place)
+void memory_use_publish(supervisor *self, worker_entry *worker)
 {
-    const footprint *own = &place->footprint;
-    if (own->settled_at == 0 && atomic_load(&status_of(self, place)->steps) > 0) {
-        footprint_look(self, place);
+    const memory_use *own = &worker->memory;
+    if (own->settled_at == 0 && atomic_load(&status_of(self, worker)->steps) > 0) {
+        memory_use_sample(self, worker);
     }
-    process_counters *counters = &channel_of(self, place)->seat;
+    process_counters *counters = &channel_of(self, worker)->process;
     counters->inherited = own->inherited;
     counters->settled_anonymous = own->settled_anonymous;
     counters->settled_at = own->settled_at;
 }
 
-uint64_t footprint_ceiling(const footprint *own, double room)
+uint64_t memory_use_ceiling(const memory_use *own, double room)
 {
     return (uint64_t)later((double)own->worker_anonymous + room, 1);
 }
 
-void footprint_publish_ceiling(const supervisor *self, const seat *place)
+void memory_use_publish_ceiling(const supervisor *self, const worker_entry *worker)
 {
-    uint64_t by_limit = place->footprint.limit_ceiling;
-    uint64_t by_headroom = place->footprint.headroom_ceiling;
-    atomic_store_explicit(&channel_of(self, place)->ceiling,
+    uint64_t by_limit = worker->memory.limit_ceiling;
+    uint64_t by_headroom = worker->memory.headroom_ceiling;
+    atomic_store_explicit(&channel_of(self, worker)->ceiling,
                           by_headroom && (!by_limit || by_headroom < by_limit) ? by_headroom
                                                                                : by_limit,
                           memory_order_relaxed);
 }
 
-void footprint_begin(supervisor *self, seat *place)
+void memory_use_begin(supervisor *self, worker_entry *worker)
 {
-    footprint *own = &place->footprint;
+    memory_use *own = &worker->memory;
     own->inherited = own->worker_anonymous = own->anonymous = own->measured.anonymous =
         memory_anonymous(getpid());
     if (self->settings.memory_limit) {
-        own->limit_ceiling = footprint_ceiling(own, (double)self->settings.memory_limit);
+        own->limit_ceiling = memory_use_ceiling(own, (double)self->settings.memory_limit);
     }
-    footprint_publish_ceiling(self, place);
+    memory_use_publish_ceiling(self, worker);
 }
 
-static void enforce_limit(supervisor *self, seat *place)
+static void enforce_limit(supervisor *self, worker_entry *worker)
 {
-    footprint *own = &place->footprint;
+    memory_use *own = &worker->memory;
     uint64_t limit = self->settings.memory_limit;
-    footprint_look(self, place);
+    memory_use_sample(self, worker);
     uint64_t held = memory_estimate(own->measured, own->anonymous);
     uint64_t drift =
         held > own->measured.held ? held - own->measured.held : own->measured.held - held;
     if (held > limit || drift > limit / 16 || clock_now() >= own->measured.due) {
-        held = footprint_measure(self, place);
+        held = memory_use_measure(self, worker);
     }
-    place->death.memory.held = held;
+    worker->death.memory.held = held;
     if (held > limit) {
-        condemn(self, place, CAUSE_MEMORY_LIMIT, 0);
+        end_worker(self, worker, CAUSE_MEMORY_LIMIT, 0);
         return;
     }
     /* Recycling a worker that needs nearly its limit from the start would gain nothing. */
@@ -93,11 +93,11 @@ static void enforce_limit(supervisor *self, seat *place)
     double near = own->first_held
                       ? later(nearly_all * (double)limit, (double)(own->first_held + limit) / 2)
                       : (double)limit;
-    own->limit_ceiling = footprint_ceiling(own, near - (double)held);
-    footprint_publish_ceiling(self, place);
+    own->limit_ceiling = memory_use_ceiling(own, near - (double)held);
+    memory_use_publish_ceiling(self, worker);
 }
 
-double footprints_enforce_limit(supervisor *self)
+double memory_limit_enforce(supervisor *self)
 {
     double began = clock_now();
     if (!self->settings.memory_limit || self->closing) {
@@ -106,13 +106,13 @@ double footprints_enforce_limit(supervisor *self)
     if (began >= self->next_limit_look) {
         double looking = 0;
         for (uint32_t i = 0; i < self->settings.num_workers; i++) {
-            seat *place = &self->seats[i];
-            double planned = place->footprint.measured.due;
+            worker_entry *worker = &self->workers[i];
+            double planned = worker->memory.measured.due;
             double start = clock_now();
-            if (place->state == SEAT_RUNNING) {
-                enforce_limit(self, place);
+            if (worker->state == WORKER_RUNNING) {
+                enforce_limit(self, worker);
             }
-            looking += place->footprint.measured.due == planned ? clock_now() - start : 0;
+            looking += worker->memory.measured.due == planned ? clock_now() - start : 0;
         }
         looking = usual_duration(&self->limit_look_duration, looking);
         self->next_limit_look =

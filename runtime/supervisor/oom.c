@@ -13,7 +13,7 @@
 
 static const double count_period = 0.25;
 
-void oom_rank(pid_t pid, int rank)
+void oom_set_score(pid_t pid, int rank)
 {
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/oom_score_adj", (int)pid);
@@ -26,60 +26,60 @@ void oom_rank(pid_t pid, int rank)
 
 static void count_kills(supervisor *self)
 {
-    oom_evidence *counters = &self->oom;
+    oom_evidence *evidence = &self->oom;
     oom_counts counts = memory_oom_counts(&self->scope);
-    bool is_first = counters->next_count == 0;
-    bool is_stalling = !is_first && counts.stalls > counters->counts.stalls;
+    bool is_first = evidence->next_count == 0;
+    bool is_stalling = !is_first && counts.stalls > evidence->counts.stalls;
     /* The machine's count also rises for a kill in any container, which causes no such stall. */
-    if (!is_first && counts.kills > counters->counts.kills &&
-        (counts.are_own || is_stalling || counters->was_stalling)) {
-        counters->unclaimed += counts.kills - counters->counts.kills;
-        counters->expiry = clock_now() + count_period;
+    if (!is_first && counts.kills > evidence->counts.kills &&
+        (counts.are_own || is_stalling || evidence->was_stalling)) {
+        evidence->unclaimed += counts.kills - evidence->counts.kills;
+        evidence->expiry = clock_now() + count_period;
     }
-    counters->counts = counts;
-    counters->was_stalling = is_stalling;
-    counters->next_count = clock_now() + count_period;
+    evidence->counts = counts;
+    evidence->was_stalling = is_stalling;
+    evidence->next_count = clock_now() + count_period;
 }
 
-static void claim(oom_evidence *counters, seat *place)
+static void claim(oom_evidence *evidence, worker_entry *worker)
 {
-    if (counters->unclaimed > 0 && !place->is_oom_victim) {
-        counters->unclaimed--;
-        place->is_oom_victim = true;
+    if (evidence->unclaimed > 0 && !worker->is_oom_victim) {
+        evidence->unclaimed--;
+        worker->is_oom_victim = true;
     }
 }
 
 void oom_watch(supervisor *self)
 {
-    oom_evidence *counters = &self->oom;
-    if (clock_now() < counters->next_count) {
+    oom_evidence *evidence = &self->oom;
+    if (clock_now() < evidence->next_count) {
         return;
     }
     count_kills(self);
-    for (uint32_t i = 0; counters->unclaimed > 0 && i < self->settings.num_workers; i++) {
-        if (self->seats[i].state == SEAT_RUNNING && process_is_being_killed(self->seats[i].pid)) {
-            claim(counters, &self->seats[i]);
+    for (uint32_t i = 0; evidence->unclaimed > 0 && i < self->settings.num_workers; i++) {
+        if (self->workers[i].state == WORKER_RUNNING && process_is_being_killed(self->workers[i].pid)) {
+            claim(evidence, &self->workers[i]);
         }
     }
-    if (clock_now() >= counters->expiry) {
-        counters->unclaimed = 0;
+    if (clock_now() >= evidence->expiry) {
+        evidence->unclaimed = 0;
     }
 }
 
-void oom_excuse(supervisor *self)
+void oom_discount_standby(supervisor *self)
 {
     count_kills(self);
     self->oom.unclaimed -= self->oom.unclaimed > 0;
 }
 
-void oom_examine(supervisor *self, seat *place)
+void oom_examine(supervisor *self, worker_entry *worker)
 {
     count_kills(self);
-    claim(&self->oom, place);
-    if (place->is_oom_victim) {
+    claim(&self->oom, worker);
+    if (worker->is_oom_victim) {
         memory_facts room = memory_headroom(&self->scope);
-        room.growth = place->death.memory.growth;
-        place->death.cause = CAUSE_KERNEL_OOM;
-        place->death.memory = room;
+        room.growth = worker->death.memory.growth;
+        worker->death.cause = CAUSE_KERNEL_OOM;
+        worker->death.memory = room;
     }
 }

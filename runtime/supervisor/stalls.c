@@ -1,66 +1,67 @@
-/* Reports an operation that has no deadline and takes far too long, without disturbing it. */
+/* stall_warning: reports an operation that has no deadline and takes far too long, without
+ * disturbing it. */
 #include "ipc/clock.h"
 #include "runtime/os/proc.h"
 #include "runtime/supervisor/supervisor.h"
 
-static const double stack_patience = 3;
+static const double stack_timeout = 3;
 
 /* A debugger would stop at the signal, and copying the worker takes memory. */
-bool ask_gently_for_stack(supervisor *self, seat *place)
+bool ask_for_stack_from_fork(supervisor *self, worker_entry *worker)
 {
     memory_facts room = memory_headroom(&self->scope);
-    char state = process_state(place->pid);
-    pid_t thread = atomic_load(&status_of(self, place)->beat_thread);
+    char state = process_state(worker->pid);
+    pid_t thread = atomic_load(&status_of(self, worker)->beat_thread);
     return state != 't' && state != 'T' && !headroom_is_short(&room) &&
-           ask_for_stack(place, thread, stall_signal(), stack_patience);
+           ask_for_stack(worker, thread, stall_signal(), stack_timeout);
 }
 
-static void report(supervisor *self, seat *place)
+static void report(supervisor *self, worker_entry *worker)
 {
     char stack[STACK_KEPT];
-    size_t size = take_stack(self, place, stack);
-    tell_learner(self, &place->stall.news, (vecenv_bytes){(const uint8_t *)stack, size});
-    place->stall.awaits_stack = false;
+    size_t size = take_stack(self, worker, stack);
+    tell_learner(self, &worker->stall.news, (vecenv_bytes){(const uint8_t *)stack, size});
+    worker->stall.awaits_stack = false;
 }
 
-static void begin_report(supervisor *self, seat *place)
+static void begin_report(supervisor *self, worker_entry *worker)
 {
-    stall *own = &place->stall;
-    own->news = place->death;
-    record_activity(self, place, &own->news);
+    stall *own = &worker->stall;
+    own->news = worker->death;
+    record_activity(self, worker, &own->news);
     own->news.kind = NOTICE_STALLED;
-    own->news.seconds = place->stuck;
-    own->news.cpu_share = (process_cpu_seconds(place->pid) - own->cpu_seconds) /
+    own->news.seconds = worker->stuck;
+    own->news.cpu_share = (process_cpu_seconds(worker->pid) - own->cpu_seconds) /
                           later(clock_now() - own->since, 1e-3);
     memory_facts room = memory_headroom(&self->scope);
     own->news.memory = headroom_is_short(&room) ? room : (memory_facts){0};
-    own->awaits_stack = ask_gently_for_stack(self, place);
+    own->awaits_stack = ask_for_stack_from_fork(self, worker);
     if (!own->awaits_stack) {
-        report(self, place);
+        report(self, worker);
     }
 }
 
-void watch_stall(supervisor *self, seat *place, bool may_stall)
+void hang_warn(supervisor *self, worker_entry *worker, bool may_stall)
 {
-    stall *own = &place->stall;
+    stall *own = &worker->stall;
     if (own->awaits_stack) {
-        if (stack_is_complete(self, place)) {
-            report(self, place);
+        if (stack_is_complete(self, worker)) {
+            report(self, worker);
         }
         return;
     }
-    if (!may_stall || place->stuck == 0 || own->next_report == 0) {
+    if (!may_stall || worker->stuck == 0 || own->next_report == 0) {
         own->next_report = self->settings.stall_warning;
         own->since = 0;
         return;
     }
     /* CPU use is taken over the second half of the wait. */
-    if (own->since == 0 && place->stuck >= own->next_report / 2) {
+    if (own->since == 0 && worker->stuck >= own->next_report / 2) {
         own->since = clock_now();
-        own->cpu_seconds = process_cpu_seconds(place->pid);
-    } else if (place->stuck >= own->next_report) {
-        begin_report(self, place);
-        own->next_report = 2 * place->stuck;
+        own->cpu_seconds = process_cpu_seconds(worker->pid);
+    } else if (worker->stuck >= own->next_report) {
+        begin_report(self, worker);
+        own->next_report = 2 * worker->stuck;
         own->since = 0;
     }
 }

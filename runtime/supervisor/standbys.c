@@ -6,83 +6,83 @@
 #include "runtime/supervisor/supervisor.h"
 
 static const double share_of_free_memory = 0.1;
-/* So that one which only just fits is not made and ended by turns. */
+/* So that a standby which only just fits is not made and killed over and over. */
 static const double margin_to_return = 1.25;
 static const double shortest_look = 0.05;
 static const double longest_look = 2;
-/* Weighing takes at most one part in so many of the time. */
-static const double weighing_rarity = 200;
+/* Measuring takes at most one part in so many of the time. */
+static const double measuring_rarity = 200;
 
-/* What a fork of an interpreter comes to hold, before any was weighed. */
+/* The bytes that a standby is assumed to hold until one has been measured. */
 enum { USUAL_SIZE = 4 << 20 };
 
-void keeper_drop(supervisor *self, seat *place)
+void standbys_drop(supervisor *self, worker_entry *worker)
 {
-    kept_standby *own = &place->standby;
+    worker_standby *own = &worker->standby;
     if (own->pid > 0) {
         kill(own->pid, SIGKILL);
-        buffer_append(&self->keeper.dying, &own->pid, sizeof own->pid);
+        buffer_append(&self->standbys.dying, &own->pid, sizeof own->pid);
         own->pid = 0;
-        if (seat_has_process(place)) {
-            oom_rank(place->pid, OOM_FIRST);
+        if (worker_has_process(worker)) {
+            oom_set_score(worker->pid, OOM_FIRST);
         }
     }
 }
 
-void keeper_adopt(supervisor *self, pid_t worker, pid_t pid)
+void standbys_adopt(supervisor *self, pid_t worker_pid, pid_t pid)
 {
-    seat *place = seat_of(self, worker);
+    worker_entry *worker = worker_with_pid(self, worker_pid);
     /* Until now it was in its worker's group, and would have ended with that. This also fails for
      * a process that is no child of the supervisor's. */
-    if (!place || (pid != 0 && (getpgid(pid) != worker || pid == worker || setpgid(pid, pid)))) {
+    if (!worker || (pid != 0 && (getpgid(pid) != worker_pid || pid == worker_pid || setpgid(pid, pid)))) {
         return;
     }
-    keeper_drop(self, place);
-    place->standby.pid = pid;
+    standbys_drop(self, worker);
+    worker->standby.pid = pid;
     if (self->closing) {
-        keeper_drop(self, place);
+        standbys_drop(self, worker);
     } else if (pid > 0) {
-        oom_rank(pid, OOM_FIRST);
-        oom_rank(worker, OOM_SECOND);
-        place->standby.anonymous = memory_anonymous(pid);
-        self->keeper.next_look = sooner(self->keeper.next_look, self->keeper.earliest_look);
+        oom_set_score(pid, OOM_FIRST);
+        oom_set_score(worker_pid, OOM_SECOND);
+        worker->standby.anonymous = memory_anonymous(pid);
+        self->standbys.next_look = sooner(self->standbys.next_look, self->standbys.earliest_look);
     }
 }
 
-pid_t keeper_wake(seat *place)
+pid_t standbys_wake(worker_entry *worker)
 {
-    pid_t pid = place->standby.pid;
-    union sigval generation = {.sival_int = (int)place->death.generation};
-    place->standby.pid = 0;
+    pid_t pid = worker->standby.pid;
+    union sigval generation = {.sival_int = (int)worker->death.generation};
+    worker->standby.pid = 0;
     if (pid > 0 && (sigqueue(pid, standby_signal(), generation) != 0 || kill(pid, SIGCONT) != 0)) {
         kill(pid, SIGKILL);
     }
     return pid;
 }
 
-static seat *seat_of_standby(const supervisor *self, pid_t pid)
+static worker_entry *worker_with_standby(const supervisor *self, pid_t pid)
 {
     for (uint32_t i = 0; i < self->settings.num_workers; i++) {
-        if (self->seats[i].standby.pid == pid) {
-            return &self->seats[i];
+        if (self->workers[i].standby.pid == pid) {
+            return &self->workers[i];
         }
     }
     return NULL;
 }
 
-bool keeper_holds(const supervisor *self, pid_t pid)
+bool standbys_include(const supervisor *self, pid_t pid)
 {
-    return seat_of_standby(self, pid) || has_pid(&self->keeper.dying, pid);
+    return worker_with_standby(self, pid) || has_pid(&self->standbys.dying, pid);
 }
 
-bool keeper_take_death(supervisor *self, pid_t pid)
+bool standbys_take_death(supervisor *self, pid_t pid)
 {
-    seat *place = seat_of_standby(self, pid);
-    if (place) {
-        oom_excuse(self);
-        keeper_drop(self, place);
+    worker_entry *worker = worker_with_standby(self, pid);
+    if (worker) {
+        oom_discount_standby(self);
+        standbys_drop(self, worker);
     }
-    vecenv_buffer *dying = &self->keeper.dying;
+    vecenv_buffer *dying = &self->standbys.dying;
     for (size_t i = 0; i < pid_count(dying); i++) {
         if (pid_at(dying, i) == pid) {
             dying->size -= sizeof pid;
@@ -97,44 +97,45 @@ bool keeper_take_death(supervisor *self, pid_t pid)
 static bool all_surely_fit(const supervisor *self, double budget)
 {
     for (uint32_t i = 0; i < self->settings.num_workers; i++) {
-        budget -= later((double)self->seats[i].standby.anonymous, USUAL_SIZE);
+        budget -= later((double)self->workers[i].standby.anonymous, USUAL_SIZE);
     }
     return budget >= 0;
 }
 
-static void weigh_all(supervisor *self)
+static void measure_all(supervisor *self)
 {
     for (uint32_t i = 0; i < self->settings.num_workers; i++) {
-        kept_standby *own = &self->seats[i].standby;
+        worker_standby *own = &self->workers[i].standby;
         if (own->pid > 0) {
-            /* A new one holds nothing yet, but will as its forerunner did. */
+            /* A new standby holds nothing yet, but will grow as the last did, so the estimate falls
+             * slowly. */
             uint64_t held = memory_held(own->pid, UINT64_MAX);
             own->held = held > own->held ? held : own->held - (own->held - held) / 16;
         }
     }
 }
 
-static void share_out(supervisor *self, double budget, bool all_fit)
+static void divide_budget(supervisor *self, double budget, bool all_fit)
 {
     for (uint32_t i = 0; i < self->settings.num_workers; i++) {
-        seat *place = &self->seats[i];
-        _Atomic uint32_t *lacks_room = &channel_of(self, place)->lacks_standby_room;
-        double need = place->standby.held ? (double)place->standby.held : USUAL_SIZE;
-        bool fits = all_fit || need * (place->standby.was_refused ? margin_to_return : 1) <= budget;
+        worker_entry *worker = &self->workers[i];
+        _Atomic uint32_t *lacks_room = &channel_of(self, worker)->lacks_standby_room;
+        double need = worker->standby.held ? (double)worker->standby.held : USUAL_SIZE;
+        bool fits = all_fit || need * (worker->standby.was_refused ? margin_to_return : 1) <= budget;
         budget -= fits ? need : 0;
-        place->standby.was_refused = !fits;
+        worker->standby.was_refused = !fits;
         if (atomic_load(lacks_room) != !fits) {
             atomic_store(lacks_room, !fits);
         }
         if (!fits) {
-            keeper_drop(self, place);
+            standbys_drop(self, worker);
         }
     }
 }
 
-double keeper_watch(supervisor *self)
+double standbys_check_memory(supervisor *self)
 {
-    keeper *own = &self->keeper;
+    standby_set *own = &self->standbys;
     double began = clock_now();
     if (!self->settings.has_standbys || self->closing) {
         return NEVER;
@@ -143,14 +144,14 @@ double keeper_watch(supervisor *self)
         memory_facts room = memory_headroom(&self->scope);
         double budget = share_of_free_memory * (double)room.left;
         bool all_fit = room.total == 0 || all_surely_fit(self, budget);
-        if (!all_fit && began >= own->next_weighing) {
-            weigh_all(self);
-            double duration = usual_duration(&own->weighing_duration, clock_now() - began);
-            own->next_weighing = began + duration * weighing_rarity;
+        if (!all_fit && began >= own->next_measurement) {
+            measure_all(self);
+            double duration = usual_duration(&own->measurement_duration, clock_now() - began);
+            own->next_measurement = began + duration * measuring_rarity;
         }
-        share_out(self, budget, all_fit);
+        divide_budget(self, budget, all_fit);
         own->earliest_look = began + shortest_look;
-        own->next_look = began + headroom_rest(&room, shortest_look, longest_look);
+        own->next_look = began + headroom_check_period(&room, shortest_look, longest_look);
     }
     return own->next_look - clock_now();
 }

@@ -19,7 +19,7 @@ static const double first_backoff = 0.05;
 static const double longest_backoff = 2;
 static const double default_busy_grace = 3;
 static const double default_close_grace = 60;
-static const double hurried_tick = 0.005;
+static const double short_tick = 0.005;
 
 static segment_header *header_of(const supervisor *self)
 {
@@ -40,15 +40,15 @@ static void release(supervisor *self)
     mailbox_close(&self->mailbox);
     descriptor_close(&self->child_events);
     segment_unmap(&self->control);
-    vecenv_buffer_free(&self->strays);
+    vecenv_buffer_free(&self->daemons);
     vecenv_buffer_free(&self->children);
     vecenv_buffer_free(&self->descendants);
-    vecenv_buffer_free(&self->keeper.dying);
-    vecenv_buffer_free(&self->leftovers.pids);
-    free(self->seats);
+    vecenv_buffer_free(&self->standbys.dying);
+    vecenv_buffer_free(&self->lingering.pids);
+    free(self->workers);
 }
 
-/* Deaths */
+/* Reaping workers */
 
 static double backoff(uint32_t deaths_in_a_row)
 {
@@ -59,53 +59,53 @@ static double backoff(uint32_t deaths_in_a_row)
     return sooner(delay, longest_backoff);
 }
 
-static void vacate(supervisor *self, seat *place)
+static void report_death(supervisor *self, worker_entry *worker)
 {
     char stack[STACK_KEPT];
-    size_t size = take_stack(self, place, stack);
-    segment_release(self->stacks, (size_t)place->death.worker * STACK_STRIDE, STACK_STRIDE);
-    place->death.kind = NOTICE_DIED;
-    uint32_t cause = place->death.cause;
+    size_t size = take_stack(self, worker, stack);
+    segment_release(self->stacks, (size_t)worker->death.worker * STACK_STRIDE, STACK_STRIDE);
+    worker->death.kind = NOTICE_DIED;
+    uint32_t cause = worker->death.cause;
     bool is_excused = cause == CAUSE_RECYCLED || is_failed_attempt(cause);
-    place->deaths_in_a_row += !is_excused;
-    place->death.gave_up = place->deaths_in_a_row > self->settings.max_restarts;
-    place->state = place->death.gave_up ? SEAT_RETIRED : SEAT_VACANT;
-    place->due = clock_now() + (is_excused ? 0 : backoff(place->deaths_in_a_row));
-    /* A standby holds its worker's leak. */
-    if (place->death.gave_up || cause == CAUSE_UNFIT || cause == CAUSE_RECYCLED ||
+    worker->deaths_in_a_row += !is_excused;
+    worker->death.gave_up = worker->deaths_in_a_row > self->settings.max_restarts;
+    worker->state = worker->death.gave_up ? WORKER_GIVEN_UP : WORKER_ABSENT;
+    worker->due = clock_now() + (is_excused ? 0 : backoff(worker->deaths_in_a_row));
+    /* The standby is of no use if it has the same leak, or has just proved unfit. */
+    if (worker->death.gave_up || cause == CAUSE_UNFIT || cause == CAUSE_RECYCLED ||
         cause == CAUSE_KERNEL_OOM || cause == CAUSE_MEMORY_LIMIT) {
-        keeper_drop(self, place);
+        standbys_drop(self, worker);
     }
     self->headroom.has_marks = false;
-    tell_learner(self, &place->death, (vecenv_bytes){(const uint8_t *)stack, size});
+    tell_learner(self, &worker->death, (vecenv_bytes){(const uint8_t *)stack, size});
 }
 
 /* For a worker that the supervisor did not end. */
-static death_cause own_cause(const supervisor *self, const seat *place)
+static death_cause own_cause(const supervisor *self, const worker_entry *worker)
 {
-    const shared_status *status = status_of(self, place);
+    const shared_status *status = status_of(self, worker);
     uint32_t cause = atomic_load(&status->exit_cause);
-    bool is_recovering = place->death.generation > 0 && atomic_load(&status->steps) == 0;
+    bool is_recovering = worker->death.generation > 0 && atomic_load(&status->steps) == 0;
     if (cause == CAUSE_RAISED || cause == CAUSE_BAD_RESTORE ||
         (is_recovering && is_failed_attempt(cause))) {
         return (death_cause)cause;
     }
-    /* A standby that was killed together with its worker is not one more fault. */
-    return place->was_woken && atomic_load(&status->activity) == 0 ? CAUSE_UNFIT : CAUSE_OWN;
+    /* A standby that was killed together with its worker does not count as a second fault. */
+    return worker->was_woken && atomic_load(&status->activity) == 0 ? CAUSE_UNFIT : CAUSE_OWN;
 }
 
-static void record_exit(supervisor *self, seat *place, int status, const struct rusage *usage)
+static void record_exit(supervisor *self, worker_entry *worker, int status, const struct rusage *usage)
 {
-    if (place->state == SEAT_RUNNING) {
-        record_activity(self, place, &place->death);
-        place->death.cause = own_cause(self, place);
+    if (worker->state == WORKER_RUNNING) {
+        record_activity(self, worker, &worker->death);
+        worker->death.cause = own_cause(self, worker);
     }
-    place->death.signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
-    place->death.exit_code = WIFSIGNALED(status) ? -1 : WEXITSTATUS(status);
-    place->death.rss_bytes = (uint64_t)usage->ru_maxrss * 1024;
-    if (place->state == SEAT_RUNNING && place->death.signal == SIGKILL &&
-        place->death.cause != CAUSE_UNSAFE_REPLAY) {
-        oom_examine(self, place);
+    worker->death.signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
+    worker->death.exit_code = WIFSIGNALED(status) ? -1 : WEXITSTATUS(status);
+    worker->death.rss_bytes = (uint64_t)usage->ru_maxrss * 1024;
+    if (worker->state == WORKER_RUNNING && worker->death.signal == SIGKILL &&
+        worker->death.cause != CAUSE_UNSAFE_REPLAY) {
+        oom_examine(self, worker);
     }
 }
 
@@ -113,7 +113,7 @@ static void read_signals(supervisor *self)
 {
     for (struct signalfd_siginfo event; read(self->child_events, &event, sizeof event) > 0;) {
         if ((int)event.ssi_signo == standby_signal()) {
-            keeper_adopt(self, (pid_t)event.ssi_pid, event.ssi_int);
+            standbys_adopt(self, (pid_t)event.ssi_pid, event.ssi_int);
         }
     }
 }
@@ -121,7 +121,7 @@ static void read_signals(supervisor *self)
 static void reap(supervisor *self)
 {
     read_signals(self);
-    bool left_strays = false;
+    bool has_new_orphans = false;
     for (;;) {
         siginfo_t info = {0};
         if (waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid == 0) {
@@ -129,33 +129,33 @@ static void reap(supervisor *self)
         }
         /* A worker may have announced a standby just before it died. */
         read_signals(self);
-        bool is_standby = keeper_take_death(self, info.si_pid);
-        seat *place = seat_of(self, info.si_pid);
-        bool is_orderly = place && leftovers_get_time(self, place, info.si_code == CLD_EXITED);
-        if (place && !is_orderly) {
+        bool is_standby = standbys_take_death(self, info.si_pid);
+        worker_entry *worker = worker_with_pid(self, info.si_pid);
+        bool is_orderly = worker && exit_is_orderly(self, worker, info.si_code == CLD_EXITED);
+        if (worker && !is_orderly) {
             /* While the worker is a zombie, nothing else can have its group's number. */
-            kill(-place->pid, SIGKILL);
+            kill(-worker->pid, SIGKILL);
         }
         int status = 0;
         struct rusage usage = {0};
         wait4(info.si_pid, &status, 0, &usage);
-        left_strays |= place || (!is_standby && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
-        if (place) {
-            record_exit(self, place, status, &usage);
-            vacate(self, place);
+        has_new_orphans |= worker || (!is_standby && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
+        if (worker) {
+            record_exit(self, worker, status, &usage);
+            report_death(self, worker);
         }
         if (is_orderly && !self->closing) {
-            leftovers_adopt(self, place);
+            lingering_adopt(self, worker);
         }
     }
-    if (left_strays && !self->closing) {
-        strays_end_new(self);
+    if (has_new_orphans && !self->closing) {
+        adopted_kill_new(self);
     }
 }
 
-/* Births */
+/* Starting workers */
 
-static void become_worker(supervisor *self, uint32_t worker, pid_t parent, vecenv_worker_spec *out)
+static void become_worker(supervisor *self, uint32_t index, pid_t parent, vecenv_worker_spec *out)
 {
     /* A group of its own keeps Ctrl-C away, and lets one signal end all that it starts. */
     setpgid(0, 0);
@@ -163,87 +163,87 @@ static void become_worker(supervisor *self, uint32_t worker, pid_t parent, vecen
     if (getppid() != parent) {
         _exit(EXIT_NOT_STARTED);
     }
-    oom_rank(getpid(), OOM_FIRST);
+    oom_set_score(getpid(), OOM_FIRST);
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
 
     const pool_settings *settings = &self->settings;
     if (settings->pin_workers) {
-        cores_pin(worker, settings->num_workers);
+        cores_pin(index, settings->num_workers);
     }
-    uint32_t first_env = first_env_of(worker, settings->num_workers, settings->num_envs);
+    uint32_t first_env = first_env_of(index, settings->num_workers, settings->num_envs);
     *out = (vecenv_worker_spec){
         .segment = self->segment,
         .stacks = self->stacks,
-        .worker = worker,
+        .worker = index,
         .num_workers = settings->num_workers,
         .first_env = first_env,
         .env_count =
-            first_env_of(worker + 1, settings->num_workers, settings->num_envs) - first_env,
-        .restarts = self->seats[worker].death.generation,
+            first_env_of(index + 1, settings->num_workers, settings->num_envs) - first_env,
+        .restarts = self->workers[index].death.generation,
         .beat_period = beat_period(self),
         .has_standbys = settings->has_standbys,
-        .builds_late = settings->has_standbys && self->seats[worker].spawned > 1,
+        .builds_late = settings->has_standbys && self->workers[index].spawned > 1,
     };
-    /* Only the socket: freeing the rest would copy pages that the worker can go on sharing. */
+    /* Close descriptors only: freeing memory would copy pages that the index can go on sharing. */
     descriptor_close(&self->mailbox.socket);
     descriptor_close(&self->child_events);
 }
 
 /* True in the new worker. */
-static bool spawn(supervisor *self, uint32_t worker, vecenv_worker_spec *out)
+static bool spawn(supervisor *self, uint32_t index, vecenv_worker_spec *out)
 {
-    seat *place = &self->seats[worker];
-    footprint before = place->footprint;
-    *place = (seat){
-        .state = SEAT_RUNNING,
-        .spawned = place->spawned + 1,
-        .deaths_in_a_row = place->deaths_in_a_row,
-        .standby = place->standby,
-        .was_woken = place->standby.pid > 0,
-        .death = {.worker = worker,
-                  .generation = self->settings.first_generation + place->spawned,
+    worker_entry *worker = &self->workers[index];
+    memory_use before = worker->memory;
+    *worker = (worker_entry){
+        .state = WORKER_RUNNING,
+        .spawned = worker->spawned + 1,
+        .deaths_in_a_row = worker->deaths_in_a_row,
+        .standby = worker->standby,
+        .was_woken = worker->standby.pid > 0,
+        .death = {.worker = index,
+                  .generation = self->settings.first_generation + worker->spawned,
                   .env = NO_ENV},
     };
-    memset(status_of(self, place), 0, sizeof(shared_status));
-    atomic_store(&status_of(self, place)->env, NO_ENV);
-    atomic_store(&channel_of(self, place)->condemned, 0);
-    atomic_store(&channel_of(self, place)->closing, 0);
-    if (place->was_woken) {
-        place->footprint = before;
+    memset(status_of(self, worker), 0, sizeof(shared_status));
+    atomic_store(&status_of(self, worker)->env, NO_ENV);
+    atomic_store(&channel_of(self, worker)->kill_pending, 0);
+    atomic_store(&channel_of(self, worker)->closing, 0);
+    if (worker->was_woken) {
+        worker->memory = before;
     } else {
-        footprint_begin(self, place);
+        memory_use_begin(self, worker);
     }
     pid_t parent = getpid();
-    pid_t pid = place->was_woken ? keeper_wake(place) : self->hooks->fork_process();
+    pid_t pid = worker->was_woken ? standbys_wake(worker) : self->hooks->fork_process();
     if (pid == 0) {
-        become_worker(self, worker, parent, out);
+        become_worker(self, index, parent, out);
         return true;
     }
     if (pid < 0) {
-        place->death.cause = CAUSE_NO_FORK;
-        place->death.exit_code = errno;
-        vacate(self, place);
+        worker->death.cause = CAUSE_NO_FORK;
+        worker->death.exit_code = errno;
+        report_death(self, worker);
         return false;
     }
     setpgid(pid, pid);
-    place->pid = place->death.pid = pid;
-    place->death.kind = NOTICE_SPAWNED;
-    tell_learner(self, &place->death, (vecenv_bytes){0});
-    footprint_publish(self, place);
+    worker->pid = worker->death.pid = pid;
+    worker->death.kind = NOTICE_SPAWNED;
+    tell_learner(self, &worker->death, (vecenv_bytes){0});
+    memory_use_publish(self, worker);
     return false;
 }
 
-static bool may_fill(const supervisor *self, uint32_t worker)
+static bool may_start(const supervisor *self, uint32_t index)
 {
-    const seat *place = &self->seats[worker];
-    bool allowed = place->spawned > 0 ? self->replacing
-                                      : worker <= self->admission.sample || self->rest_may_start;
-    return allowed && place->state == SEAT_VACANT && !self->closing && !place->awaits_leftovers;
+    const worker_entry *worker = &self->workers[index];
+    bool allowed = worker->spawned > 0 ? self->replacing
+                                      : index <= self->admission.sample || self->rest_may_start;
+    return allowed && worker->state == WORKER_ABSENT && !self->closing && !worker->awaits_lingering;
 }
 
-/* The learner */
+/* Messages from the learner */
 
 static void begin_closing(supervisor *self, double grace)
 {
@@ -251,10 +251,10 @@ static void begin_closing(supervisor *self, double grace)
     self->busy_grace = grace != 0 ? grace : default_busy_grace;
     self->close_grace = grace != 0 ? grace : default_close_grace;
     for (uint32_t i = 0; grace >= 0 && i < self->settings.num_workers; i++) {
-        keeper_drop(self, &self->seats[i]);
-        self->seats[i].stuck_before_closing += self->seats[i].stuck;
-        self->seats[i].stuck = self->seats[i].silent = 0;
-        atomic_store(&channel_of(self, &self->seats[i])->closing, FLAG_IS_SET);
+        standbys_drop(self, &self->workers[i]);
+        self->workers[i].stuck_before_closing += self->workers[i].stuck;
+        self->workers[i].stuck = self->workers[i].silent = 0;
+        atomic_store(&channel_of(self, &self->workers[i])->closing, FLAG_IS_SET);
     }
     eventcount_notify(&header_of(self)->workers, WAKE_ALL);
 }
@@ -267,17 +267,17 @@ static void read_notices(supervisor *self)
     notice news;
     vecenv_bytes tail;
     while (mailbox_take(&self->mailbox, &news, sizeof news, &tail)) {
-        seat *place = &self->seats[news.worker % self->settings.num_workers];
-        bool is_current = seat_has_process(place) && place->death.generation == news.generation;
+        worker_entry *worker = &self->workers[news.worker % self->settings.num_workers];
+        bool is_current = worker_has_process(worker) && worker->death.generation == news.generation;
         if (news.kind == NOTICE_STARTED) {
             self->replacing = true;
         } else if (news.kind == NOTICE_SHUTDOWN) {
             self->is_overdue = news.is_overdue;
             begin_closing(self, news.seconds);
         } else if (news.kind == NOTICE_HEALTHY && is_current) {
-            place->deaths_in_a_row = 0;
+            worker->deaths_in_a_row = 0;
         } else if (news.kind == NOTICE_KILL && is_current) {
-            condemn(self, place, (death_cause)news.cause, news.seconds);
+            end_worker(self, worker, (death_cause)news.cause, news.seconds);
         }
     }
 }
@@ -297,27 +297,28 @@ static bool must_end(const supervisor *self)
 /* A native worker is ready within a millisecond or two. */
 static double admission_tick(const supervisor *self)
 {
-    return self->hooks->may_start_rest ? hurried_tick : hurried_tick / 5;
+    return self->hooks->may_start_rest ? short_tick : short_tick / 5;
 }
 
-/* Returns the seconds until there is more to do, and in `vacancy` a seat to fill now, or -1. */
-static double survey(supervisor *self, double elapsed, int64_t *vacancy)
+/* Runs every check. Returns the seconds until the next is due, and in `vacancy` a worker to start
+ * now, or -1. */
+static double check_all(supervisor *self, double elapsed, int64_t *due_worker)
 {
     oom_watch(self);
-    double pause = self->rest_may_start ? watch_period(self) : admission_tick(self);
-    pause = sooner(pause, sooner(footprints_enforce_limit(self), headroom_watch(self)));
-    pause = sooner(pause, keeper_watch(self));
+    double pause = self->rest_may_start ? hang_check_period(self) : admission_tick(self);
+    pause = sooner(pause, sooner(memory_limit_enforce(self), headroom_watch(self)));
+    pause = sooner(pause, standbys_check_memory(self));
     double now = clock_now();
-    *vacancy = -1;
+    *due_worker = -1;
     for (uint32_t i = self->settings.num_workers; i-- > 0;) {
-        seat *place = &self->seats[i];
-        watch_seat(self, place, elapsed);
-        if (place->state == SEAT_CONDEMNED ||
-            (seat_has_process(place) && place->stall.awaits_stack)) {
-            pause = sooner(pause, 4 * hurried_tick);
-        } else if (may_fill(self, i)) {
-            pause = sooner(pause, place->due - now);
-            *vacancy = place->due <= now ? i : *vacancy;
+        worker_entry *worker = &self->workers[i];
+        hang_check(self, worker, elapsed);
+        if (worker->state == WORKER_DUMPING_STACK ||
+            (worker_has_process(worker) && worker->stall.awaits_stack)) {
+            pause = sooner(pause, 4 * short_tick);
+        } else if (may_start(self, i)) {
+            pause = sooner(pause, worker->due - now);
+            *due_worker = worker->due <= now ? i : *due_worker;
         }
     }
     return pause;
@@ -329,24 +330,24 @@ static bool run(supervisor *self, vecenv_worker_spec *out)
         read_notices(self);
         reap(self);
         if (must_end(self) ||
-            leftovers_tend(self, sooner(clock_now() - last, 2 * watch_period(self)))) {
+            lingering_tick(self, sooner(clock_now() - last, 2 * hang_check_period(self)))) {
             return false;
         }
         if (!self->rest_may_start && !self->closing) {
             self->rest_may_start = admission_opens(self);
         }
         double now = clock_now();
-        int64_t vacancy;
-        double pause = survey(self, sooner(now - last, 2 * watch_period(self)), &vacancy);
+        int64_t due_worker;
+        double pause = check_all(self, sooner(now - last, 2 * hang_check_period(self)), &due_worker);
         last = now;
-        if (vacancy >= 0 && spawn(self, (uint32_t)vacancy, out)) {
+        if (due_worker >= 0 && spawn(self, (uint32_t)due_worker, out)) {
             return true;
         }
         if (self->closing) {
             /* Shows the learner that the wait is for the envs, not for a stuck supervisor. */
             atomic_fetch_add(&header_of(self)->notices, 1);
         }
-        strays_take_census(self);
+        adopted_scan(self);
         mailbox_wait(&self->mailbox, self->child_events, pause);
     }
 }
@@ -395,9 +396,9 @@ static bool set_up(supervisor *self, vecenv_bytes *tail)
     title_set("vecenv-super", "of pid %d", (int)self->settings.learner);
     memory_scope_find(&self->scope, "");
     uint32_t count = self->settings.num_workers;
-    self->seats = calloc(count, sizeof *self->seats);
+    self->workers = calloc(count, sizeof *self->workers);
     self->stacks = segment_create(SEGMENT_LABEL "-stacks");
-    return self->seats && self->stacks >= 0 && self->child_events >= 0 &&
+    return self->workers && self->stacks >= 0 && self->child_events >= 0 &&
            segment_map(self->segment, 0, channel_offset(count, count), &self->control) == 0;
 }
 
@@ -415,7 +416,8 @@ bool vecenv_supervise(vecenv_supervisor_fds fds, const vecenv_supervisor_hooks *
     vecenv_bytes tail = {0};
     if (set_up(&self, &tail)) {
         header_of(&self)->faults.writer = getpid();
-        /* A worker could leak into the learner's free pages, and its anonymous memory not grow. */
+        /* Free heap pages inherited from the learner would hide a worker's leak, which could fill
+         * them with no growth in its anonymous memory. */
         vecenv_trim_heap();
         launch = (vecenv_buffer){0};
         buffer_append(&launch, tail.data, tail.size);
@@ -425,7 +427,7 @@ bool vecenv_supervise(vecenv_supervisor_fds fds, const vecenv_supervisor_hooks *
             return true;
         }
     }
-    strays_end_all(&self);
+    kill_all_children(&self);
     release(&self);
     return false;
 }

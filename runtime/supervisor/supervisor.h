@@ -1,6 +1,11 @@
-/* The supervisor's state. supervisor.c starts and replaces workers, watch.c and idle.c find late,
- * silent and deadlocked ones, and strays.c and leftovers.c end what they leave behind. The rest
- * watch their memory. */
+/* The state of the supervisor process, and the functions of its files. Each file calls only those
+ * that are declared before its own here.
+ *
+ *   loop.c            the main loop: starts, reaps and replaces workers
+ *   hang_*.c          detect workers that are late, silent or deadlocked
+ *   memory_*.c, oom.c watch the memory of the workers and of the machine
+ *   *_children.c      end the processes that workers leave behind
+ */
 #ifndef RUNTIME_SUPERVISOR_SUPERVISOR_H
 #define RUNTIME_SUPERVISOR_SUPERVISOR_H
 
@@ -14,24 +19,24 @@
 
 #define NEVER 1e9 /* seconds */
 
-typedef enum seat_state {
-    SEAT_VACANT,    /* a worker is due at `due` */
-    SEAT_RUNNING,   /* the states from here to SEAT_KILLED have a process */
-    SEAT_CONDEMNED, /* asked for its stack, and to be killed once that is in */
-    SEAT_LEAVING,   /* closing its envs, to be recycled */
-    SEAT_KILLED,
-    SEAT_RETIRED,
-} seat_state;
+typedef enum worker_state {
+    WORKER_ABSENT,    /* a new process is to be started at `due` */
+    WORKER_RUNNING,   /* the states from here to WORKER_KILLED have a process */
+    WORKER_DUMPING_STACK, /* asked for its stack, and to be killed once it is written */
+    WORKER_RECYCLING,   /* closing its envs, to be replaced */
+    WORKER_KILLED,
+    WORKER_GIVEN_UP,
+} worker_state;
 
-/* In bytes. Anonymous memory is cheap to look at; what is really held is dear to measure, and in
- * between is taken to move with it. */
-typedef struct footprint {
+/* A worker's memory, in bytes. Anonymous memory is cheap to read. What it really holds is slow to
+ * measure, and between measurements is assumed to change as the anonymous memory does. */
+typedef struct memory_use {
     uint64_t inherited;
     uint64_t worker_anonymous;
     uint64_t anonymous; /* with its descendants, like all below */
-    weighing measured;
+    memory_measurement measured;
 
-    /* From the first look after its first step */
+    /* The baseline for its growth: the first sample after its first step */
     double settled_at;
     uint64_t settled_anonymous;
     uint64_t first_held;
@@ -39,7 +44,7 @@ typedef struct footprint {
 
     uint64_t limit_ceiling; /* each is 0 if there is none */
     uint64_t headroom_ceiling;
-} footprint;
+} memory_use;
 
 typedef struct stall {
     double next_report; /* in seconds of being stuck */
@@ -49,20 +54,20 @@ typedef struct stall {
     notice news;
 } stall;
 
-typedef struct kept_standby {
+typedef struct worker_standby {
     pid_t pid; /* or 0 */
     uint64_t anonymous;
-    uint64_t held; /* by this seat's standbys of late, or 0 if none was weighed */
+    uint64_t held; /* by this worker's recent standbys, or 0 if none was measured */
     bool was_refused;
-} kept_standby;
+} worker_standby;
 
-typedef struct keeper {
+typedef struct standby_set {
     vecenv_buffer dying; /* pids of standbys that have yet to be reaped */
     double next_look;
     double earliest_look;
-    double next_weighing;
-    double weighing_duration;
-} keeper;
+    double next_measurement;
+    double measurement_duration;
+} standby_set;
 
 /* Totals since the worker began. */
 typedef struct idle_sample {
@@ -77,37 +82,37 @@ typedef struct idleness {
     idle_sample latest;
     double since_sample;
     double seconds;          /* with no sign of work */
-    resource_use background; /* within those */
+    resource_use background; /* used within those seconds */
     bool awaits_stack;
 } idleness;
 
-typedef struct seat {
-    seat_state state;
+typedef struct worker_entry {
+    worker_state state;
     pid_t pid;
     uint32_t spawned;
     uint32_t deaths_in_a_row;
     double due;
 
-    /* The last values seen, and for how long each has stood still. */
+    /* The last heartbeat and activity seen, and the seconds for which each has not changed. */
     uint32_t beat;
     uint32_t activity;
     double silent;
     double stuck;
-    size_t stack_start; /* earlier ones have been reported */
+    size_t stack_start; /* in its part of the stack file; what is before has been reported */
     size_t stack_size;
     double stack_due;
 
     stall stall;
-    footprint footprint;
-    kept_standby standby;
+    memory_use memory;
+    worker_standby standby;
     bool was_woken;
     bool is_oom_victim;
     notice death; /* filled in as the facts become known */
 
     idleness idleness;
-    double stuck_before_closing; /* in the operation that it is still in */
-    bool awaits_leftovers;       /* they may hold a port or a file that its replacement needs */
-} seat;
+    double stuck_before_closing; /* seconds, in the operation that it is still in */
+    bool awaits_lingering;       /* they may hold a port or a file that it needs */
+} worker_entry;
 
 enum { TREND_COUNT = 3, TREND_POINTS = 4 };
 
@@ -129,13 +134,13 @@ typedef struct headroom {
 
 typedef struct oom_evidence {
     oom_counts counts;
-    bool was_stalling; /* between the last two counts */
+    bool was_stalling; /* the machine was short of pages between the last two counts */
     uint64_t unclaimed;
     double expiry;
     double next_count;
 } oom_evidence;
 
-/* What the first worker has shown so far. */
+/* What the first worker has shown of its envs' need for memory. */
 typedef struct admission {
     bool hook_agrees;
     bool has_refused;
@@ -147,14 +152,14 @@ typedef struct admission {
     double grew_at;
 } admission;
 
-typedef struct leftovers {
+typedef struct lingering_children {
     vecenv_buffer pids;
     double waited;       /* since the latest orderly exit, or since SIGTERM */
     bool are_terminated; /* they were sent SIGTERM */
     bool are_computing;
     double sampled_at; /* in seconds waited */
     double cpu_seconds;
-} leftovers;
+} lingering_children;
 
 typedef struct supervisor {
     pool_settings settings;
@@ -164,16 +169,16 @@ typedef struct supervisor {
     int stacks;
     int child_events;
     mapping control;
-    seat *seats;
+    worker_entry *workers;
     bool rest_may_start;
     bool replacing;
     bool closing;
     double busy_grace;
     double close_grace;
-    vecenv_buffer strays; /* pids of adopted processes that may belong to a living worker */
+    vecenv_buffer daemons; /* pids of adopted processes that may belong to a living worker */
     vecenv_buffer children;
-    double next_census;
-    double census_duration;
+    double next_scan;
+    double scan_duration;
 
     memory_scope scope;
     vecenv_buffer descendants;
@@ -182,153 +187,125 @@ typedef struct supervisor {
     headroom headroom;
     oom_evidence oom;
     admission admission;
-    keeper keeper;
+    standby_set standbys;
 
-    bool is_overdue; /* the learner had given up on the work in hand when it closed the pool */
-    leftovers leftovers;
+    bool is_overdue; /* the learner closed the pool without waiting for its pending request */
+    lingering_children lingering;
 } supervisor;
 
-static inline bool seat_has_process(const seat *self)
+static inline bool worker_has_process(const worker_entry *self)
 {
-    return self->state >= SEAT_RUNNING && self->state <= SEAT_KILLED;
+    return self->state >= WORKER_RUNNING && self->state <= WORKER_KILLED;
 }
 
-static inline shared_channel *channel_of(const supervisor *self, const seat *place)
+static inline shared_channel *channel_of(const supervisor *self, const worker_entry *worker)
 {
-    return channel_at(self->control, (uint32_t)(place - self->seats), self->settings.num_workers);
+    return channel_at(self->control, (uint32_t)(worker - self->workers), self->settings.num_workers);
 }
 
-static inline shared_status *status_of(const supervisor *self, const seat *place)
+static inline shared_status *status_of(const supervisor *self, const worker_entry *worker)
 {
-    return &channel_of(self, place)->status;
+    return &channel_of(self, worker)->status;
 }
 
-static inline seat *seat_of(const supervisor *self, pid_t pid)
+static inline worker_entry *worker_with_pid(const supervisor *self, pid_t pid)
 {
     for (uint32_t i = 0; i < self->settings.num_workers; i++) {
-        if (seat_has_process(&self->seats[i]) && self->seats[i].pid == pid) {
-            return &self->seats[i];
+        if (worker_has_process(&self->workers[i]) && self->workers[i].pid == pid) {
+            return &self->workers[i];
         }
     }
     return NULL;
 }
 
-static inline bool any_seat_has_process(const supervisor *self)
+static inline bool any_worker_has_process(const supervisor *self)
 {
     for (uint32_t i = 0; i < self->settings.num_workers; i++) {
-        if (seat_has_process(&self->seats[i])) {
+        if (worker_has_process(&self->workers[i])) {
             return true;
         }
     }
     return false;
 }
 
-/* supervisor.c */
 
 void tell_learner(supervisor *self, const notice *news, vecenv_bytes tail);
 
-/* watch.c */
 
-/* How often to look at the workers, and how often they beat. */
-double watch_period(const supervisor *self);
+double hang_check_period(const supervisor *self);
 double beat_period(const supervisor *self);
 
-/* Counts `elapsed` seconds against a seat's limits. */
-void watch_seat(supervisor *self, seat *place, double elapsed);
-void condemn(supervisor *self, seat *place, death_cause cause, double seconds);
+void hang_check(supervisor *self, worker_entry *worker, double elapsed);
+void end_worker(supervisor *self, worker_entry *worker, death_cause cause, double seconds);
 
-/* Notes what the worker is doing. */
-void record_activity(const supervisor *self, const seat *place, notice *news);
+void record_activity(const supervisor *self, const worker_entry *worker, notice *news);
 
-/* A worker answers by writing its stack, which is complete once it has stopped growing. */
-bool ask_for_stack(seat *place, pid_t thread, int signal_number, double patience);
-bool stack_is_complete(const supervisor *self, seat *place);
-size_t take_stack(const supervisor *self, seat *place, char text[STACK_KEPT]);
+bool ask_for_stack(worker_entry *worker, pid_t thread, int signal_number, double timeout);
+bool stack_is_complete(const supervisor *self, worker_entry *worker);
+size_t take_stack(const supervisor *self, worker_entry *worker, char text[STACK_KEPT]);
 
-/* stalls.c */
 
-void watch_stall(supervisor *self, seat *place, bool may_stall);
+void hang_warn(supervisor *self, worker_entry *worker, bool may_stall);
 
-/* ask_for_stack, in a way that the env cannot notice. False if there will be no answer. */
-bool ask_gently_for_stack(supervisor *self, seat *place);
+bool ask_for_stack_from_fork(supervisor *self, worker_entry *worker);
 
-/* idle.c */
 
-void watch_idleness(supervisor *self, seat *place, bool applies, double elapsed);
+void hang_check_idle(supervisor *self, worker_entry *worker, bool applies, double elapsed);
 
-/* footprints.c. Here and below, a double is the seconds until there is more to do. */
 
-void footprint_begin(supervisor *self, seat *place);
-void footprint_look(supervisor *self, seat *place);
-uint64_t footprint_measure(supervisor *self, seat *place);
+void memory_use_begin(supervisor *self, worker_entry *worker);
+void memory_use_sample(supervisor *self, worker_entry *worker);
+uint64_t memory_use_measure(supervisor *self, worker_entry *worker);
 
-/* Puts on the board what a reader needs to weigh the worker. */
-void footprint_publish(supervisor *self, seat *place);
+void memory_use_publish(supervisor *self, worker_entry *worker);
 
-/* The ceiling that leaves the worker `room` bytes to grow. */
-uint64_t footprint_ceiling(const footprint *own, double room);
-void footprint_publish_ceiling(const supervisor *self, const seat *place);
-double footprints_enforce_limit(supervisor *self);
+uint64_t memory_use_ceiling(const memory_use *own, double room);
+void memory_use_publish_ceiling(const supervisor *self, const worker_entry *worker);
+double memory_limit_enforce(supervisor *self);
 
-/* headroom.c */
 
 double headroom_watch(supervisor *self);
 bool headroom_is_short(const memory_facts *room);
 
-/* How long what is left is sure to last, within bounds. */
-double headroom_rest(const memory_facts *room, double shortest, double longest);
+double headroom_check_period(const memory_facts *room, double shortest, double longest);
 
-/* oom.c */
 
 /* Values of oom_score_adj. The kernel is to kill a standby before its worker, and any worker before
  * the learner. */
 enum { OOM_FIRST = 1000, OOM_SECOND = 900 };
-void oom_rank(pid_t pid, int rank);
+void oom_set_score(pid_t pid, int rank);
 
-/* A standby has died, so a kill that the kernel has just counted may have been that. */
-void oom_excuse(supervisor *self);
+void oom_discount_standby(supervisor *self);
 void oom_watch(supervisor *self);
 
-/* After a SIGKILL that was not the supervisor's. */
-void oom_examine(supervisor *self, seat *place);
+void oom_examine(supervisor *self, worker_entry *worker);
 
-/* standby_keeper.c */
 
-/* A worker has announced its new standby, or with 0 disowned its last. */
-void keeper_adopt(supervisor *self, pid_t worker, pid_t pid);
-void keeper_drop(supervisor *self, seat *place);
+void standbys_adopt(supervisor *self, pid_t worker_pid, pid_t pid);
+void standbys_drop(supervisor *self, worker_entry *worker);
 
-/* Returns the pid of the standby, which is now the seat's worker; or 0. */
-pid_t keeper_wake(seat *place);
-bool keeper_holds(const supervisor *self, pid_t pid);
+pid_t standbys_wake(worker_entry *worker);
+bool standbys_include(const supervisor *self, pid_t pid);
 
-/* For a child that is about to be reaped. True if it was a standby. */
-bool keeper_take_death(supervisor *self, pid_t pid);
-double keeper_watch(supervisor *self);
+bool standbys_take_death(supervisor *self, pid_t pid);
+double standbys_check_memory(supervisor *self);
 
-/* admission.c */
 
 bool admission_opens(supervisor *self);
 
-/* strays.c */
 
-void strays_take_census(supervisor *self);
-void strays_end_new(supervisor *self);
-void strays_end_all(supervisor *self);
+void adopted_scan(supervisor *self);
+void adopted_kill_new(supervisor *self);
+void kill_all_children(supervisor *self);
 
-/* Whether a child of the supervisor is some env's, and not known to be a living worker's. */
-bool strays_may_end(const supervisor *self, pid_t pid);
+bool adopted_may_be_killed(const supervisor *self, pid_t pid);
 
-/* leftovers.c */
 
-/* Whether a worker that has ended did so in an orderly way. If not, its group is killed at once. */
-bool leftovers_get_time(const supervisor *self, const seat *place, bool has_exited);
+bool exit_is_orderly(const supervisor *self, const worker_entry *worker, bool has_exited);
 
-/* After a worker that is being recycled has closed its envs, exited and been reaped. */
-void leftovers_adopt(supervisor *self, seat *place);
-bool leftovers_remain(const supervisor *self);
+void lingering_adopt(supervisor *self, worker_entry *worker);
+bool lingering_remain(const supervisor *self);
 
-/* True once a pool that is closing has neither workers nor leftovers to wait for. */
-bool leftovers_tend(supervisor *self, double elapsed);
+bool lingering_tick(supervisor *self, double elapsed);
 
 #endif

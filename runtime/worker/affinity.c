@@ -4,24 +4,24 @@
 
 #include "ipc/clock.h"
 
-/* If the kernel keeps moving a worker away it has a reason, and hopping should cost little. */
+/* In seconds. If the kernel keeps moving a worker away it has a reason, so do not fight it hard. */
 static const double hop_period = 0.02;
 
-homing homing_for(uint32_t worker, uint32_t num_workers)
+affinity affinity_for(uint32_t worker, uint32_t num_workers)
 {
     cpu_set_t allowed;
     if (num_workers > 1 && sched_getaffinity(0, sizeof allowed, &allowed) == 0 &&
         CPU_COUNT(&allowed) == (int)num_workers) {
         for (size_t core = 0; core < CPU_SETSIZE; core++) {
             if (CPU_ISSET(core, &allowed) && worker-- == 0) {
-                return (homing){.core = (int)core};
+                return (affinity){.core = (int)core};
             }
         }
     }
-    return (homing){.core = -1};
+    return (affinity){.core = -1};
 }
 
-void homing_return(homing *self)
+void affinity_restore(affinity *self)
 {
     if (self->core < 0 || sched_getcpu() == self->core || clock_now() < self->next_hop) {
         return;

@@ -9,12 +9,12 @@
 
 #include <stdint.h>
 
-typedef struct homing {
-    int core; /* negative: it has none */
+typedef struct affinity {
+    int core; /* negative if it has none */
     double next_hop;
-} homing;
+} affinity;
 
-homing homing_for(uint32_t worker, uint32_t num_workers);
-void homing_return(homing *self);
+affinity affinity_for(uint32_t worker, uint32_t num_workers);
+void affinity_restore(affinity *self);
 
 #endif

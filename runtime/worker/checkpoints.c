@@ -1,18 +1,20 @@
-/* When a worker takes checkpoints, and when it takes its last and retires. */
+/* When a worker takes checkpoints, and when it retires: saves its envs and asks to be replaced,
+ * because it is near its memory ceiling. */
 #include "ipc/clock.h"
 #include "runtime/os/memory.h"
 #include "runtime/worker/worker.h"
 
 /* A checkpoint holds up the whole batch, so this share of the time is for all envs together. */
 static const double checkpoint_share = 0.01;
-/* With a standby, they are needed only for a leak or another machine. */
+/* With a standby, checkpoints are needed only after a leak, or to move to another server. */
 static const double checkpoint_share_with_standby = 0.002;
-/* Seconds for which an unused share is kept. A short run is then saved at every reset. */
+/* Unused time for checkpoints is saved up for this many seconds, so a short run is saved at every
+ * reset. */
 static const double longest_credit = 3;
 static const double shortest_block_interval = 0.001;
 static const double block_look_period = 0.001;
-/* With no ceiling to keep under, memory is read only so that a leak brings a checkpoint. */
-static const double glance_period = 0.1;
+/* With no ceiling, memory is read only this often, to take a checkpoint after a leak. */
+static const double poll_period = 0.1;
 
 enum { NOTABLE_GROWTH = 1 << 20 };
 
@@ -42,7 +44,7 @@ void vecenv_worker_save_every_reset(vecenv_worker *worker, uint32_t env)
     worker->units[unit_of(worker, env)].saves_every_reset = true;
 }
 
-/* An env that cannot be saved spoils the checkpoint, unless it `may_be_blank`. */
+/* If an env cannot be saved there is no checkpoint, unless its state `may_be_blank`. */
 static bool write_checkpoint(vecenv_worker *worker, uint32_t index, enum step_record_kind kind,
                              bool may_be_blank)
 {
@@ -55,10 +57,10 @@ static bool write_checkpoint(vecenv_worker *worker, uint32_t index, enum step_re
     write_header(out, VECENV_LIST, 1 + 2 * (size_t)(end - index));
     generators_write(&worker->generators, out);
     for (uint32_t env = index; env < end; env++) {
-        if (worker->owed_seeds[env] == VECENV_NO_SEED) {
+        if (worker->pending_seeds[env] == VECENV_NO_SEED) {
             write_none(out);
         } else {
-            write_integer(out, worker->owed_seeds[env]);
+            write_integer(out, worker->pending_seeds[env]);
         }
         vecenv_saved saved = driver->save(driver->self, env, out);
         is_complete &= saved == VECENV_SAVED_ALL;
@@ -95,17 +97,17 @@ static bool save(vecenv_worker *worker, uint32_t unit, enum step_record_kind kin
     return is_saved;
 }
 
-static void glance_at_memory(memory_trail *trail, double now)
+static void poll_memory(memory_history *history, double now)
 {
-    if (now >= trail->next_glance) {
-        trail->next_glance = now + glance_period;
-        trail->anonymous = memory_anonymous(getpid());
+    if (now >= history->next_poll) {
+        history->next_poll = now + poll_period;
+        history->anonymous = memory_anonymous(getpid());
     }
 }
 
 void checkpoints_begin(vecenv_worker *worker)
 {
-    glance_at_memory(&worker->memory, clock_now());
+    poll_memory(&worker->memory, clock_now());
     worker->follows_draws = envs_share_generators(worker);
     for (uint32_t unit = 0; unit < worker->unit_count; unit++) {
         if (worker->units[unit].is_forbidden) {
@@ -117,12 +119,12 @@ void checkpoints_begin(vecenv_worker *worker)
     }
 }
 
-/* The nearest thing to a checkpoint for a plug-in that has no save. */
-static bool reseeds_whole_block(const vecenv_worker *worker, const command *order)
+/* For a plug-in that cannot save, a seeded reset of every env serves as a checkpoint. */
+static bool reseeds_whole_block(const vecenv_worker *worker, const command *cmd)
 {
-    bool has_seeds = order->kind == COMMAND_RESET && order->head.has_arguments;
+    bool has_seeds = cmd->kind == COMMAND_RESET && cmd->head.has_arguments;
     for (uint32_t env = 0; env < worker->env_count; env++) {
-        if (!worker->active[env] || (worker->owed_seeds[env] == VECENV_NO_SEED &&
+        if (!worker->active[env] || (worker->pending_seeds[env] == VECENV_NO_SEED &&
                                      (!has_seeds || is_none(worker->arguments[env])))) {
             return false;
         }
@@ -150,20 +152,20 @@ static void save_if_due(vecenv_worker *worker, uint32_t env, bool is_wanted)
     }
 }
 
-void checkpoints_before_resets(vecenv_worker *worker, const command *order)
+void checkpoints_before_resets(vecenv_worker *worker, const command *cmd)
 {
     if (!worker->keeps_journal) {
         return;
     }
     if (worker->driver->is_block) {
-        if (reseeds_whole_block(worker, order)) {
+        if (reseeds_whole_block(worker, cmd)) {
             save(worker, 0, RECORD_SAVED_AT_RESET, true);
         }
         return;
     }
     for (uint32_t env = 0; env < worker->env_count; env++) {
         if (worker->active[env]) {
-            save_if_due(worker, env, order->head.wants_checkpoints);
+            save_if_due(worker, env, cmd->head.wants_checkpoints);
         }
     }
 }
@@ -185,25 +187,25 @@ void checkpoints_after_command(vecenv_worker *worker, bool is_wanted)
 /* True if the worker may well reach its ceiling before its next chance to retire. */
 static bool is_near_ceiling(vecenv_worker *worker)
 {
-    memory_trail *trail = &worker->memory;
+    memory_history *history = &worker->memory;
     uint64_t ceiling = atomic_load_explicit(&worker->port.channel->ceiling, memory_order_relaxed);
     if (ceiling == 0) {
-        trail->last_look = 0;
-        glance_at_memory(trail, worker->began);
+        history->last_look = 0;
+        poll_memory(history, worker->began);
         return false;
     }
-    if (worker->began < trail->next_look) {
+    if (worker->began < history->next_look) {
         return false;
     }
-    trail->next_look = worker->driver->is_block ? worker->began + block_look_period : 0;
-    uint64_t before = trail->last_look;
-    trail->last_look = trail->anonymous = memory_anonymous(getpid());
-    uint64_t growth = before > 0 && trail->anonymous > before ? trail->anonymous - before : 0;
-    /* One leap is something being loaded. Only a second shows what to expect. */
-    uint64_t repeated = growth < trail->leap ? growth : trail->leap;
-    trail->stride = repeated > trail->stride ? repeated : trail->stride - trail->stride / 8;
-    trail->leap = growth > trail->leap ? growth : trail->leap - trail->leap / 8;
-    return worker->steps > 0 && trail->anonymous + trail->stride + trail->stride / 2 >= ceiling;
+    history->next_look = worker->driver->is_block ? worker->began + block_look_period : 0;
+    uint64_t before = history->last_look;
+    history->last_look = history->anonymous = memory_anonymous(getpid());
+    uint64_t growth = before > 0 && history->anonymous > before ? history->anonymous - before : 0;
+    /* One jump in memory is something being loaded. Only one that repeats predicts the next. */
+    uint64_t repeated = growth < history->peak_growth ? growth : history->peak_growth;
+    history->repeated_growth = repeated > history->repeated_growth ? repeated : history->repeated_growth - history->repeated_growth / 8;
+    history->peak_growth = growth > history->peak_growth ? growth : history->peak_growth - history->peak_growth / 8;
+    return worker->steps > 0 && history->anonymous + history->repeated_growth + history->repeated_growth / 2 >= ceiling;
 }
 
 bool checkpoints_retire(vecenv_worker *worker, bool has_resets)

@@ -21,8 +21,8 @@ typedef struct vecenv_work {
     uint8_t *truncated;
 } vecenv_work;
 
-/* The memory of a random generator that all envs of a process share. Any draw must change its
- * first or its last 16 bytes. */
+/* The memory of a random generator that all envs of a process share. Any draw must change its first
+ * or its last 16 bytes, since only those are polled. */
 typedef struct vecenv_generator {
     uint8_t *state;
     size_t size;
@@ -30,7 +30,7 @@ typedef struct vecenv_generator {
 
 typedef enum vecenv_saved {
     VECENV_SAVED_NOTHING,
-    VECENV_SAVED_PART, /* as far as anyone knows */
+    VECENV_SAVED_PART, /* it may lack some of the env's state */
     VECENV_SAVED_ALL,
 } vecenv_saved;
 
@@ -42,7 +42,7 @@ typedef enum vecenv_restoring {
 
 typedef struct vecenv_driver {
     void *self;
-    /* Its envs are saved and replayed all together, and can be saved between any two steps.
+    /* True if its envs are saved and replayed all together, and can be saved between any two steps.
      * Otherwise each is saved by itself, just before a reset. */
     bool is_block;
     /* Builds the envs. Env 0 must give its description as its value; the others may. Given the same
@@ -60,19 +60,19 @@ typedef struct vecenv_driver {
     /* Writes one value, unless the env cannot be saved. */
     vecenv_saved (*save)(void *self, uint32_t env, vecenv_buffer *out);
     void (*restore)(void *self, uint32_t env, vecenv_bytes state, vecenv_restoring how);
-    /* Told when a replacement begins and ends repeating the past. */
+    /* Called when a replacement begins its replay, and when it ends it. */
     void (*set_replaying)(void *self, bool is_replaying);
     /* A standby has become the worker, after so many restarts. */
     void (*resume)(void *self, uint32_t restarts);
-    /* Optional. The env must not repeat its random numbers: any if its episode `is_lost`, and else
-     * those of the generators that its checkpoint did not hold. */
+    /* Optional. Keeps the env from repeating its random numbers: reseeds all of its generators if
+     * its episode `is_lost`, and otherwise those that its checkpoint did not hold. */
     void (*reseed)(void *self, uint32_t env, int64_t seed, bool is_lost);
     /* Optional. Writes out what the language's own file objects have buffered. */
     void (*flush_files)(void *self);
 } vecenv_driver;
 
 /* Maps the worker's part of the segment and starts its heartbeat. NULL on failure. */
-vecenv_worker *vecenv_worker_attach(const vecenv_worker_spec *seat);
+vecenv_worker *vecenv_worker_attach(const vecenv_worker_spec *spec);
 
 /* Serves the learner until the pool closes, and returns the exit code for the process. */
 int vecenv_worker_run(vecenv_worker *worker, const vecenv_driver *driver);
@@ -111,7 +111,7 @@ _Noreturn void vecenv_worker_crash(vecenv_worker *worker);
 int vecenv_worker_stack_file(const vecenv_worker *worker);
 
 /* A worker with no pool, for vecenv_worker_reproduce. */
-vecenv_worker *vecenv_worker_alone(const vecenv_worker_spec *seat);
+vecenv_worker *vecenv_worker_alone(const vecenv_worker_spec *spec);
 
 /* Builds the envs and repeats the record. If the process survives that, `problem` says what
  * happened instead, and the result is true unless it was an error or a difference. */

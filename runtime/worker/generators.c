@@ -4,7 +4,7 @@
 
 #include "ipc/buffer.h"
 
-enum { TELLTALE = 16 };
+enum { PROBE_SIZE = 16 };
 
 bool generators_add(generators *self, vecenv_generator generator)
 {
@@ -12,7 +12,7 @@ bool generators_add(generators *self, vecenv_generator generator)
     if (!known) {
         return false;
     }
-    generator.size = generator.size < TELLTALE ? 0 : generator.size;
+    generator.size = generator.size < PROBE_SIZE ? 0 : generator.size;
     if (generator.size > 0) {
         memcpy(known, generator.state, generator.size);
     }
@@ -23,23 +23,23 @@ bool generators_add(generators *self, vecenv_generator generator)
 
 static bool has_moved(vecenv_generator live, const uint8_t *known)
 {
-    size_t tail = live.size - TELLTALE;
-    return live.size > 0 && (memcmp(live.state, known, TELLTALE) != 0 ||
-                             memcmp(live.state + tail, known + tail, TELLTALE) != 0);
+    size_t tail = live.size - PROBE_SIZE;
+    return live.size > 0 && (memcmp(live.state, known, PROBE_SIZE) != 0 ||
+                             memcmp(live.state + tail, known + tail, PROBE_SIZE) != 0);
 }
 
 /* Most draws move only a position, which is at one end of the state. */
 static vecenv_bytes changed_part(vecenv_generator live, const uint8_t *known)
 {
-    size_t rest = live.size - TELLTALE;
+    size_t rest = live.size - PROBE_SIZE;
     if (memcmp(live.state, known, rest) == 0) {
-        return (vecenv_bytes){live.state + rest, TELLTALE};
+        return (vecenv_bytes){live.state + rest, PROBE_SIZE};
     }
-    bool is_only_head = memcmp(live.state + TELLTALE, known + TELLTALE, rest) == 0;
-    return (vecenv_bytes){live.state, is_only_head ? TELLTALE : live.size};
+    bool is_only_head = memcmp(live.state + PROBE_SIZE, known + PROBE_SIZE, rest) == 0;
+    return (vecenv_bytes){live.state, is_only_head ? PROBE_SIZE : live.size};
 }
 
-void generators_note_draws(generators *self, uint64_t turn, vecenv_buffer *draws)
+void generators_record_draws(generators *self, uint64_t turn, vecenv_buffer *draws)
 {
     for (size_t i = 0; i < self->count; i++) {
         if (has_moved(self->live[i], self->known[i])) {
@@ -96,7 +96,7 @@ void generators_read(generators *self, vecenv_bytes states)
     }
 }
 
-void generators_impose(const generators *self)
+void generators_load_known(const generators *self)
 {
     for (size_t i = 0; i < self->count; i++) {
         if (self->live[i].size > 0) {

@@ -1,9 +1,9 @@
 /* The global random generators of a worker.
  *
- * Packed envs draw from them in turn, but are saved at different times, so a replay runs some
- * envs without their siblings. To give each the numbers that it had, the worker notes every change
- * that it finds between two envs' turns, as four values: the turn's place in the command, the
- * generator, an offset, and the bytes from there on.
+ * Envs that share a worker draw from them in turn, but are saved at different times, so a replay
+ * runs some envs without their siblings. To give each the numbers that it had, the worker records
+ * every change that it finds between two envs' turns. These records are the draws, four values
+ * each: the turn's place in the command, the generator, an offset, and the bytes from there on.
  */
 #ifndef RUNTIME_WORKER_GENERATORS_H
 #define RUNTIME_WORKER_GENERATORS_H
@@ -19,14 +19,14 @@ typedef struct generators {
 } generators;
 
 bool generators_add(generators *self, vecenv_generator generator);
-void generators_note_draws(generators *self, uint64_t turn, vecenv_buffer *draws);
+void generators_record_draws(generators *self, uint64_t turn, vecenv_buffer *draws);
 
 /* Takes the draws up to and including those of `turn`, and applies them to the known states. */
 void generators_repeat_draws(generators *self, uint64_t turn, vecenv_bytes *draws);
 void generators_write(const generators *self, vecenv_buffer *out);
 void generators_read(generators *self, vecenv_bytes states);
 
-/* Gives the generators their known states. */
-void generators_impose(const generators *self);
+/* Overwrites the live generators with their known states. */
+void generators_load_known(const generators *self);
 
 #endif

@@ -64,7 +64,7 @@ static void write_stack_from_copy(const worker_port *port)
 static void *beat(void *argument)
 {
     const worker_port *port = argument;
-    struct timespec period = clock_timespec(port->seat.beat_period);
+    struct timespec period = clock_timespec(port->spec.beat_period);
     sigset_t requests;
     sigemptyset(&requests);
     sigaddset(&requests, stall_signal());
@@ -96,47 +96,47 @@ static bool start_heartbeat(worker_port *port)
 }
 
 /* Opened anew, because the inherited descriptor shares its offset with every other worker. */
-static int open_stack_file(const vecenv_worker_spec *seat)
+static int open_stack_file(const vecenv_worker_spec *spec)
 {
     char path[64];
-    snprintf(path, sizeof path, "/proc/self/fd/%d", seat->stacks);
+    snprintf(path, sizeof path, "/proc/self/fd/%d", spec->stacks);
     int file = open(path, O_WRONLY | O_CLOEXEC);
-    close(seat->stacks);
+    close(spec->stacks);
     return file < 0 ? open("/dev/null", O_WRONLY | O_CLOEXEC) : file;
 }
 
 static void take_title(const worker_port *port)
 {
-    const vecenv_worker_spec *seat = &port->seat;
+    const vecenv_worker_spec *spec = &port->spec;
     title_set("vecenv-worker",
-              seat->env_count > 1 ? "%u of pid %d, envs %u to %u" : "%u of pid %d, env %u",
-              seat->worker, (int)port->header->learner, seat->first_env,
-              seat->first_env + seat->env_count - 1);
+              spec->env_count > 1 ? "%u of pid %d, envs %u to %u" : "%u of pid %d, env %u",
+              spec->worker, (int)port->header->learner, spec->first_env,
+              spec->first_env + spec->env_count - 1);
 }
 
-bool port_attach(worker_port *port, const vecenv_worker_spec *seat)
+bool port_attach(worker_port *port, const vecenv_worker_spec *spec)
 {
     mapping header;
     mapping channel;
-    fcntl(seat->segment, F_SETFD, FD_CLOEXEC);
-    if (segment_map(seat->segment, 0, SEGMENT_HEADER_SIZE, &header) != 0 ||
-        segment_map(seat->segment, channel_offset(seat->worker, seat->num_workers),
-                    channel_size(seat->num_workers), &channel) != 0) {
+    fcntl(spec->segment, F_SETFD, FD_CLOEXEC);
+    if (segment_map(spec->segment, 0, SEGMENT_HEADER_SIZE, &header) != 0 ||
+        segment_map(spec->segment, channel_offset(spec->worker, spec->num_workers),
+                    channel_size(spec->num_workers), &channel) != 0) {
         return false;
     }
-    *port = (worker_port){.seat = *seat,
+    *port = (worker_port){.spec = *spec,
                           .header = (segment_header *)header.base,
                           .channel = (shared_channel *)channel.base,
                           .spinner = spinner_for(((segment_header *)header.base)->spin),
-                          .homing = homing_for(seat->worker, seat->num_workers),
-                          .stack_file = open_stack_file(seat)};
-    return port_resume(port, seat->restarts);
+                          .affinity = affinity_for(spec->worker, spec->num_workers),
+                          .stack_file = open_stack_file(spec)};
+    return port_resume(port, spec->restarts);
 }
 
 bool port_resume(worker_port *port, uint32_t restarts)
 {
-    port->seat.restarts = restarts;
-    lseek(port->stack_file, (off_t)port->seat.worker * STACK_STRIDE, SEEK_SET);
+    port->spec.restarts = restarts;
+    lseek(port->stack_file, (off_t)port->spec.worker * STACK_STRIDE, SEEK_SET);
     take_title(port);
     die_with_supervisor();
     return start_heartbeat(port);
@@ -146,7 +146,7 @@ void port_share_with_forks(const worker_port *port, bool shares)
 {
     int advice = shares ? MADV_DOFORK : MADV_DONTFORK;
     madvise(port->header, SEGMENT_HEADER_SIZE, advice);
-    madvise(port->channel, channel_size(port->seat.num_workers), advice);
+    madvise(port->channel, channel_size(port->spec.num_workers), advice);
     madvise(port->slots.base, port->slots.size, advice);
 }
 
@@ -168,8 +168,8 @@ typedef stream_state attempt_function(worker_port *port);
 
 static stream_state try_admission(worker_port *port)
 {
-    const vecenv_worker_spec *seat = &port->seat;
-    return channel_join(port->channel, seat->num_workers, seat->restarts, &port->stream)
+    const vecenv_worker_spec *spec = &port->spec;
+    return channel_join(port->channel, spec->num_workers, spec->restarts, &port->stream)
                ? STREAM_DONE
                : STREAM_WAITING;
 }
@@ -184,7 +184,7 @@ static stream_state attempt_then_sleep(worker_port *port, attempt_function *atte
         if (attempt != try_admission) {
             stream_republish(&port->stream);
         }
-        eventcount_wait(&port->header->workers, ticket, wake_group(port->seat.worker), 0);
+        eventcount_wait(&port->header->workers, ticket, wake_group(port->spec.worker), 0);
     }
     atomic_store_explicit(&port->channel->worker_asleep, 0, memory_order_relaxed);
     return state;
@@ -222,7 +222,7 @@ static stream_state try_receive(worker_port *port)
 
 bool port_receive(worker_port *port)
 {
-    homing_return(&port->homing);
+    affinity_restore(&port->affinity);
     port->spinner.shares_core =
         publish_core(&port->channel->worker_core) ==
         atomic_load_explicit(&port->header->learner_core, memory_order_relaxed);
@@ -237,9 +237,9 @@ static stream_state try_flush(worker_port *port)
 
 bool port_send(worker_port *port, enum message_kind kind, vecenv_bytes body)
 {
-    /* The signal that asks for the stack can cut a system call short, and so end a stuck step
-     * with a result that is wrong. */
-    if (atomic_load(&port->channel->condemned) == FLAG_IS_SET) {
+    /* The worker is about to be killed, and the signal that asked for its stack may have cut a
+     * system call short. So the result could be wrong, and must not be sent. */
+    if (atomic_load(&port->channel->kill_pending) == FLAG_IS_SET) {
         raise(SIGKILL);
     }
     stream_state state = stream_send(&port->stream, kind, body);

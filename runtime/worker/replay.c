@@ -7,7 +7,8 @@
 #include "runtime/protocol/describe.h"
 #include "runtime/worker/worker.h"
 
-/* The one that begins an episode, and the one that ends it. */
+/* After a partial restore, an error counts as a crash for one whole episode: from the first reset
+ * to the second. */
 enum { TRIAL_RESETS = 2 };
 
 typedef struct logged_unit {
@@ -16,10 +17,10 @@ typedef struct logged_unit {
     bool is_wanted;
     vecenv_bytes checkpoint;
 
-    bool has_begun;
+    bool is_restored;
     bool is_doubtful; /* it was given a checkpoint that is not known to be complete */
     bool lacks_state; /* and something is known to be missing */
-    bool is_running;  /* a standby's unit goes on after a difference, to keep its state current */
+    bool is_running;  /* on a standby it runs on even after a difference, to stay current */
     uint64_t next;    /* the first command that it has not repeated */
     replay_verdict verdict;
 } logged_unit;
@@ -28,7 +29,7 @@ typedef struct logged_env {
     int64_t fresh_seed;
     bool is_lost;
     bool is_distrusted;
-    vecenv_bytes sticky_calls; /* those that it has yet to be given */
+    vecenv_bytes sticky_calls; /* those that have yet to be applied */
 } logged_env;
 
 typedef struct replay {
@@ -40,7 +41,8 @@ typedef struct replay {
     uint8_t *tasks;
     bool knows_generators;
     bool is_alone; /* it reproduces a crash record */
-    /* The shared slots hold the last good batch, and part of the next. */
+    /* A replay writes its rows here, since the shared slots hold the last good batch and part of
+     * the next. */
     slot scratch;
     bool failed; /* a set_attr was refused; its error is in the reply */
     text first_loss;
@@ -58,7 +60,8 @@ static void take_list(vecenv_bytes *in, size_t size)
     require(take_typed(in, VECENV_LIST).size == size, EXIT_CORRUPT);
 }
 
-/* Leaves `in` at the commands. False if there is nothing to restore or to repeat. */
+/* Reads the log's units and envs, and leaves `in` at its commands. False if there is nothing to
+ * restore or to repeat. */
 static bool read_log(replay *self, vecenv_bytes *in)
 {
     vecenv_worker *worker = self->worker;
@@ -79,7 +82,7 @@ static bool read_log(replay *self, vecenv_bytes *in)
         take_list(in, ENV_FIELDS);
         int64_t first_seed = take_seed(in);
         if (self->plan.source != SOURCE_STANDBY) {
-            worker->owed_seeds[i] = first_seed;
+            worker->pending_seeds[i] = first_seed;
         }
         env->fresh_seed = take_seed(in);
         env->is_lost = take_typed(in, VECENV_BOOLEAN).integer;
@@ -91,7 +94,7 @@ static bool read_log(replay *self, vecenv_bytes *in)
     return take_typed(in, VECENV_LIST).size > 0 || has_history;
 }
 
-static void note_verdict(replay *self, uint32_t unit, const char *detail)
+static void report_verdict(replay *self, uint32_t unit, const char *detail)
 {
     vecenv_buffer *out = &self->worker->step_records;
     size_t mark = record_begin(out, unit, RECORD_VERDICT);
@@ -100,7 +103,7 @@ static void note_verdict(replay *self, uint32_t unit, const char *detail)
     record_end(out, mark);
 }
 
-static void lose(replay *self, uint32_t index, loss reason, const char *why)
+static void fail_unit(replay *self, uint32_t index, loss reason, const char *why)
 {
     logged_unit *unit = &self->units[index];
     vecenv_bytes error = worker_error_of(self->worker, index);
@@ -112,7 +115,7 @@ static void lose(replay *self, uint32_t index, loss reason, const char *why)
     unit->is_wanted = false;
     unit->verdict.loss = error.size > 0 ? LOSS_RAISED : reason;
     unit->is_running = self->plan.source == SOURCE_STANDBY && unit->verdict.loss < LOSS_RAISED;
-    note_verdict(self, index, detail.data);
+    report_verdict(self, index, detail.data);
     if (self->first_loss.size == 0) {
         say_verdict(&self->first_loss, unit->verdict, detail.data);
     }
@@ -123,7 +126,8 @@ static bool must_stop(const replay *self)
     return self->failed || port_is_closing(&self->worker->port);
 }
 
-/* A unit may begin halfway through a command, whose records must stay. */
+/* A unit may be restored halfway through a command. A mark lets its records be dropped from the
+ * reply, and the command's be kept. */
 typedef struct reply_mark {
     size_t size;
     bool has_error;
@@ -143,22 +147,23 @@ static void rewind_reply(vecenv_worker *worker, reply_mark mark)
     worker->has_error = mark.has_error;
 }
 
-/* Gives an env its orders from the commands numbered `from` up to, but not including, `end`. */
+/* Applies an env's sticky calls from the commands numbered `from` up to, but not including,
+ * `end`. */
 static void apply_sticky_calls(replay *self, uint32_t env, uint64_t from, uint64_t end)
 {
     vecenv_worker *worker = self->worker;
     const vecenv_driver *driver = worker->driver;
-    sticky_call order;
+    sticky_call call;
     for (vecenv_bytes in = self->envs[env].sticky_calls;
-         !must_stop(self) && sticky_call_take(&in, &order) && order.number < end;
+         !must_stop(self) && sticky_call_take(&in, &call) && call.number < end;
          self->envs[env].sticky_calls = in) {
-        if (order.number < from) {
+        if (call.number < from) {
             continue;
         }
-        bool is_call = order.kind == COMMAND_CALL;
+        bool is_call = call.kind == COMMAND_CALL;
         reply_mark mark = mark_reply(worker);
         port_enter(&worker->port, VECENV_PHASE_CALL, (int32_t)env);
-        (is_call ? driver->call : driver->set_attr)(driver->self, env, order.name, order.value);
+        (is_call ? driver->call : driver->set_attr)(driver->self, env, call.name, call.value);
         self->failed = !is_call && worker->has_error;
         if (!self->failed) {
             rewind_reply(worker, mark);
@@ -166,15 +171,16 @@ static void apply_sticky_calls(replay *self, uint32_t env, uint64_t from, uint64
     }
 }
 
-/* True if this unit's checkpoint is the one that the shared generators start from. */
-static bool begin_unit(replay *self, uint32_t index)
+/* Applies a unit's earlier sticky calls and restores its checkpoint. True if the shared generators
+ * were restored from that checkpoint too. */
+static bool restore_unit(replay *self, uint32_t index)
 {
     vecenv_worker *worker = self->worker;
     logged_unit *unit = &self->units[index];
     uint32_t end = unit_end(worker, index);
     bool is_first = !self->knows_generators && unit->is_wanted;
     self->knows_generators |= is_first;
-    unit->has_begun = true;
+    unit->is_restored = true;
     for (uint32_t env = index; env < end; env++) {
         apply_sticky_calls(self, env, 0, unit->start);
     }
@@ -186,7 +192,7 @@ static bool begin_unit(replay *self, uint32_t index)
     vecenv_bytes generator_states = take_value(&in);
     reply_mark mark = mark_reply(worker);
     for (uint32_t env = index; env < end; env++) {
-        worker->owed_seeds[env] = take_seed(&in);
+        worker->pending_seeds[env] = take_seed(&in);
         vecenv_bytes state = take_value(&in);
         port_enter(&worker->port, VECENV_PHASE_CALL, (int32_t)env);
         vecenv_restoring how = unit->is_wanted                 ? VECENV_RESTORE_FOR_REPLAY
@@ -201,30 +207,30 @@ static bool begin_unit(replay *self, uint32_t index)
         }
     }
     if (worker->has_error && unit->is_wanted) {
-        lose(self, index, LOSS_RAISED, "");
+        fail_unit(self, index, LOSS_RAISED, "");
     }
     rewind_reply(worker, mark);
     if (is_first) {
         generators_read(&worker->generators, generator_states);
-        generators_impose(&worker->generators);
+        generators_load_known(&worker->generators);
     }
     return is_first;
 }
 
-/* Those that are not replayed come first, so that an object which envs share ends up as the replay
- * leaves it. */
-static void begin_unreplayed_units(replay *self)
+/* Units that are not replayed are restored first, so that an object which envs share ends up as the
+ * replay leaves it. */
+static void restore_unreplayed_units(replay *self)
 {
     for (uint32_t i = 0; i < self->worker->unit_count; i++) {
-        if (!self->units[i].is_wanted && !self->units[i].has_begun) {
-            begin_unit(self, i);
+        if (!self->units[i].is_wanted && !self->units[i].is_restored) {
+            restore_unit(self, i);
         }
     }
 }
 
 static bool is_due(const logged_unit *unit, const journal_entry *entry, bool at_reset)
 {
-    return !unit->has_begun && unit->start <= entry->number && unit->starts_at_reset == at_reset;
+    return !unit->is_restored && unit->start <= entry->number && unit->starts_at_reset == at_reset;
 }
 
 static bool skips_steps(const logged_unit *unit, const journal_entry *entry)
@@ -232,21 +238,22 @@ static bool skips_steps(const logged_unit *unit, const journal_entry *entry)
     return unit->starts_at_reset && unit->start == entry->number;
 }
 
-/* Begins the units that were saved before the command, and gives the envs their tasks. */
+/* Restores the units that were saved before the command, and gives the envs their tasks. */
 static void join_at_start(replay *self, const journal_entry *entry)
 {
     for (uint32_t i = 0; i < self->worker->unit_count; i++) {
         if (is_due(&self->units[i], entry, false)) {
-            begin_unit(self, i);
+            restore_unit(self, i);
         }
     }
     for (uint32_t env = 0; env < self->worker->env_count; env++) {
         const logged_unit *unit = &self->units[unit_of(self->worker, env)];
-        self->tasks[env] = unit->has_begun && unit->is_running ? entry->tasks.data[env] : TASK_SKIP;
+        self->tasks[env] = unit->is_restored && unit->is_running ? entry->tasks.data[env] : TASK_SKIP;
     }
 }
 
-/* Begins the units that were saved between the command's halves, and has them reset. */
+/* Restores the units that were saved between the command's steps and its resets, and marks their
+ * envs for a reset. True if there are any. */
 static bool join_at_reset(replay *self, journal_entry *entry)
 {
     vecenv_worker *worker = self->worker;
@@ -255,7 +262,7 @@ static bool join_at_reset(replay *self, journal_entry *entry)
         if (!is_due(&self->units[i], entry, true)) {
             continue;
         }
-        if (begin_unit(self, i)) {
+        if (restore_unit(self, i)) {
             /* The checkpoint already holds the draws of this command's steps. */
             generators skipped = {0};
             generators_repeat_draws(&skipped, worker->env_count - 1, &entry->draws);
@@ -286,46 +293,46 @@ static void compare(replay *self, const journal_entry *entry)
         logged_unit *unit = &self->units[i];
         unit_digest recorded;
         memcpy(&recorded, entry->digests.data + i * sizeof recorded, sizeof recorded);
-        if (!unit->has_begun || !unit->is_wanted) {
+        if (!unit->is_restored || !unit->is_wanted) {
             continue;
         }
         if (recorded.observation != worker->digests[i].observation) {
-            lose(self, i, LOSS_OBSERVATION, "");
+            fail_unit(self, i, LOSS_OBSERVATION, "");
         } else if (recorded.outcome != worker->digests[i].outcome && !skips_steps(unit, entry)) {
-            lose(self, i, LOSS_OUTCOME, "");
+            fail_unit(self, i, LOSS_OUTCOME, "");
         } else {
             unit->verdict.steps += count_steps(self, i);
         }
     }
 }
 
-/* Leaves the command's records in the reply. */
+/* Runs one logged command and compares its digests. Leaves its records in the reply. */
 static void repeat(replay *self, journal_entry *entry)
 {
     vecenv_worker *worker = self->worker;
-    command order = worker_read_command(worker, entry);
+    command cmd = worker_read_command(worker, entry);
     join_at_start(self, entry);
-    order.tasks = self->tasks;
-    order.out = &self->scratch;
+    cmd.tasks = self->tasks;
+    cmd.out = &self->scratch;
     worker->logged_draws = &entry->draws;
     step_records_begin(worker);
-    if (order.kind == COMMAND_CALL || order.kind == COMMAND_SET_ATTR) {
-        worker_call(worker, &order);
+    if (cmd.kind == COMMAND_CALL || cmd.kind == COMMAND_SET_ATTR) {
+        worker_call(worker, &cmd);
     } else {
-        bool has_resets = worker_step(worker, &order);
+        bool has_resets = worker_step(worker, &cmd);
         if (join_at_reset(self, entry) || has_resets) {
-            worker_reset(worker, &order);
+            worker_reset(worker, &cmd);
         }
     }
     generators_repeat_draws(&worker->generators, UINT64_MAX, &entry->draws);
     worker->logged_draws = NULL;
     for (uint32_t i = 0; i < worker->unit_count; i++) {
         logged_unit *unit = &self->units[i];
-        unit->next = unit->has_begun && unit->is_running ? entry->number + 1 : unit->next;
+        unit->next = unit->is_restored && unit->is_running ? entry->number + 1 : unit->next;
     }
     if (entry->digests.size > 0) {
         step_records_digest_records(worker);
-        step_records_digest_rows(worker, &order);
+        step_records_digest_rows(worker, &cmd);
         compare(self, entry);
     }
 }
@@ -349,7 +356,8 @@ static text repeat_all(replay *self, vecenv_bytes commands)
     for (journal_entry entry; commands.size > 0 && !must_stop(self);) {
         require(entry_take(&commands, &entry, &operands), EXIT_CORRUPT);
         if (self->is_alone && commands.size == 0 && entry.digests.size == 0) {
-            /* The command that crashed was no replay, and an env may act on the difference. */
+            /* The last command, which crashed, was not a replay when it first ran, and an env can
+             * tell. */
             join_at_start(self, &entry);
             set_replaying(worker, false);
         }
@@ -386,14 +394,16 @@ static struct timespec time_of_first_command(const vecenv_worker *worker, const 
     if (plan->source == SOURCE_STANDBY) {
         return worker->standby.taken_at;
     }
-    /* The clock of files' times, which lags, and so makes up for the past's time on its way. */
+    /* Files are stamped by this clock. It lags, which makes up for the time that the log took to
+     * arrive. */
     struct timespec now;
     clock_gettime(CLOCK_REALTIME_COARSE, &now);
     return clock_timespec((double)now.tv_sec + 1e-9 * (double)now.tv_nsec -
                           1e-6 * (double)plan->age);
 }
 
-/* Without the guard, only units that are known to be harmless may run. */
+/* Starts guarding the replay. If that fails, only the units that allow an unguarded replay are
+ * run. */
 static void enter_guard(replay *self)
 {
     vecenv_worker *worker = self->worker;
@@ -413,14 +423,15 @@ static void enter_guard(replay *self)
     for (uint32_t i = 0; i < worker->unit_count; i++) {
         if (self->units[i].is_wanted && !worker->units[i].is_allowed &&
             self->units[i].start < self->plan.end) {
-            lose(self, i, LOSS_UNGUARDED, strerror(own->error));
+            fail_unit(self, i, LOSS_UNGUARDED, strerror(own->error));
         }
     }
-    begin_unreplayed_units(self);
+    restore_unreplayed_units(self);
 }
 
-/* What is buffered now was written by the predecessor, or else never was. Only a replay that began
- * with the predecessor's own buffers, and went just as that did, can tell which. */
+/* Flushes buffered output while the guard still discards writes, so that it is not written twice.
+ * Buffers are kept only if the replay began with the predecessor's own and matched throughout: then
+ * they hold just what the predecessor had not written. */
 static void discard_buffers(const replay *self)
 {
     const vecenv_worker *worker = self->worker;
@@ -449,27 +460,28 @@ static void finish_units(replay *self)
     vecenv_worker *worker = self->worker;
     for (uint32_t i = 0; i < worker->unit_count; i++) {
         logged_unit *unit = &self->units[i];
-        if (!unit->has_begun) {
-            begin_unit(self, i);
+        if (!unit->is_restored) {
+            restore_unit(self, i);
         }
         for (uint32_t env = i; !unit->is_running && env < unit_end(worker, i); env++) {
             apply_sticky_calls(self, env, unit->next, UINT64_MAX);
         }
         if (unit->is_wanted) {
-            note_verdict(self, i, "");
+            report_verdict(self, i, "");
         }
-        /* The replay's resets do not count. If it matched and nothing is known to be missing, an
-         * error is more likely the caller's, such as a bad action. */
+        /* Put a doubtful unit on trial. If its replay matched and nothing is known to be missing,
+         * an error is more likely the caller's, such as a bad action. */
         if (unit->is_doubtful && (unit->lacks_state || !unit->is_wanted)) {
             worker->units[i].resets_on_trial = TRIAL_RESETS;
         }
     }
     if (worker->env_count > 1) {
-        generators_impose(&worker->generators);
+        generators_load_known(&worker->generators);
     }
 }
 
-/* An env that is not exactly back must not go through its old episodes again. True if any. */
+/* Reseeds the envs that were not restored exactly, so that they do not repeat old episodes. True if
+ * there are any. */
 static bool reseed_inexact_envs(replay *self)
 {
     vecenv_worker *worker = self->worker;
@@ -480,7 +492,7 @@ static bool reseed_inexact_envs(replay *self)
         uint32_t unit = unit_of(worker, i);
         bool is_lost = env->is_lost || !self->units[unit].is_wanted;
         if (env->fresh_seed != VECENV_NO_SEED && (is_lost || self->plan.source == SOURCE_PARTIAL)) {
-            worker->owed_seeds[i] = is_lost ? env->fresh_seed : worker->owed_seeds[i];
+            worker->pending_seeds[i] = is_lost ? env->fresh_seed : worker->pending_seeds[i];
             any = worker->units[unit].needs_checkpoint = true;
             if (driver->reseed) {
                 driver->reseed(driver->self, i, env->fresh_seed, is_lost);
@@ -490,7 +502,7 @@ static bool reseed_inexact_envs(replay *self)
     return any;
 }
 
-/* Leaves `past` at its units. */
+/* Takes the plan, and leaves `replay_log` at its units. */
 static replay new_replay(vecenv_worker *worker, vecenv_bytes *replay_log)
 {
     replay self = {.worker = worker,
@@ -499,7 +511,7 @@ static replay new_replay(vecenv_worker *worker, vecenv_bytes *replay_log)
                    .tasks = worker_allocate(worker->env_count, 1)};
     bool has_plan;
     require(plan_take(replay_log, &self.plan, &has_plan), EXIT_CORRUPT);
-    self.plan.end = has_plan || worker->port.seat.restarts == 0 ? self.plan.end : UINT64_MAX;
+    self.plan.end = has_plan || worker->port.spec.restarts == 0 ? self.plan.end : UINT64_MAX;
     self.since = time_of_first_command(worker, &self.plan);
     self.knows_generators = self.plan.source == SOURCE_STANDBY;
     return self;
@@ -518,7 +530,7 @@ static void catch_up(replay *self, vecenv_bytes replay_log)
     if (read_log(self, &replay_log)) {
         double began = clock_now();
         set_replaying(worker, true);
-        begin_unreplayed_units(self);
+        restore_unreplayed_units(self);
         if (replay_log.size > 0) {
             worker->standby.is_catching_up = true;
             enter_guard(self);
@@ -536,7 +548,7 @@ static void catch_up(replay *self, vecenv_bytes replay_log)
     standby_catch_up(worker, self->plan.end, all_matched(self));
     finish_units(self);
     if (reseed_inexact_envs(self)) {
-        standby_disown(worker);
+        standby_drop(worker);
     }
     set_replaying(worker, false);
 }
@@ -571,7 +583,7 @@ bool vecenv_worker_reproduce(vecenv_worker *worker, const vecenv_driver *driver,
     if (!worker->has_error) {
         read_log(&self, &commands);
         set_replaying(worker, true);
-        begin_unreplayed_units(&self);
+        restore_unreplayed_units(&self);
         raised = repeat_all(&self, commands);
     }
     text out = {0};

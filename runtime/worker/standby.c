@@ -6,19 +6,21 @@
 #include "runtime/os/proc.h"
 #include "runtime/worker/worker.h"
 
-/* Of a core's time: for renewals that keep replays short, and for each kind of event that is kept
- * out of replays. Writes are one kind and each method is another, so that a frequent one leaves
- * time for a rare one. */
+/* Shares of a core's time that forks may take: for renewals, which keep replays short, and for each
+ * kind of event that should not be replayed. Writes are one kind and each method is another, so
+ * that a frequent one leaves time for a rare one. */
 static const double renewal_share = 0.035;
 static const double event_share = 0.01;
 /* Seconds of work within which a restart from a checkpoint counts as quick. */
 static const double longest_quick_restart = 0.25;
-/* After a fork, the worker copies each page that it writes, and the old standby is torn down. */
+/* A fork costs this many times its own duration: the worker then copies each page that it writes,
+ * and the old standby is torn down. */
 static const double cost_of_fork = 3;
-/* Seconds of the envs' work between renewals, and between looks at whether to take one. */
+/* Seconds of the envs' work: at least so many between renewals, and between tries after a
+ * refusal. */
 static const double least_work = 0.002;
 static const double retry_work = 0.05;
-/* Asking the kernel whether a quicker command wrote would slow it down. */
+/* In seconds. Asking the kernel whether a command wrote anything would slow down a quicker one. */
 static const double least_worth_asking = 0.0005;
 
 /* How many events in a row may take a standby before their share of the time is used up. */
@@ -27,7 +29,7 @@ enum { NOTABLE_GROWTH = 32 << 20 };
 
 static bool keeps_standbys(const vecenv_worker *worker)
 {
-    return worker->keeps_journal && worker->port.seat.has_standbys;
+    return worker->keeps_journal && worker->port.spec.has_standbys;
 }
 
 static bool is_grown(const standby *self, uint64_t anonymous)
@@ -35,8 +37,9 @@ static bool is_grown(const standby *self, uint64_t anonymous)
     return anonymous > self->first_anonymous + NOTABLE_GROWTH;
 }
 
-/* A standby costs time and memory, and gains nothing over a checkpoint that is proved complete and
- * is quick to restore. Packed envs are saved at different times, which makes their replay long. */
+/* A standby costs time and memory, and gains nothing over a checkpoint that is known to be complete
+ * and is quick to restore. Several Python envs are saved at different times, which makes their
+ * replay long. */
 static bool is_superfluous(vecenv_worker *worker)
 {
     standby *self = &worker->standby;
@@ -47,7 +50,7 @@ static bool is_superfluous(vecenv_worker *worker)
            self->build_seconds + worker->unsaved_work < longest_quick_restart;
 }
 
-static void note(vecenv_worker *worker, uint64_t position, const text *obstacle)
+static void report_standby(vecenv_worker *worker, uint64_t position, const text *obstacle)
 {
     standby *self = &worker->standby;
     uint64_t anonymous = memory_anonymous(getpid());
@@ -82,7 +85,7 @@ static void await_file_clock(struct timespec moment)
     }
 }
 
-static fork_outcome take(vecenv_worker *worker)
+static fork_outcome take_standby(vecenv_worker *worker)
 {
     standby *self = &worker->standby;
     double began = clock_now();
@@ -96,8 +99,8 @@ static fork_outcome take(vecenv_worker *worker)
     } else if (atomic_load(&worker->port.channel->lacks_standby_room)) {
         say(&obstacle, "memory was too short for one");
     } else if (standby_is_safe(worker, &obstacle)) {
-        /* Before the fork, since the standby may have to send these notes itself. */
-        note(worker, worker->position, &obstacle);
+        /* Before the fork, since the standby may have to send this record itself. */
+        report_standby(worker, worker->position, &obstacle);
         clock_gettime(CLOCK_REALTIME, &self->taken_at);
         outcome = standby_fork(worker);
         say(&obstacle, "the fork failed (%s)", strerror(errno));
@@ -106,20 +109,20 @@ static fork_outcome take(vecenv_worker *worker)
     if (outcome == FORK_FAILED) {
         worker->step_records.size = mark;
         self->writes_files = false;
-        note(worker, NO_STANDBY, &obstacle);
+        report_standby(worker, NO_STANDBY, &obstacle);
     }
     if (outcome == FORK_WOKEN) {
         self->is_catching_up = true;
         self->written = self->written_at_fork = 0;
         standby_rewind_files(worker);
-        worker->driver->resume(worker->driver->self, worker->port.seat.restarts);
+        worker->driver->resume(worker->driver->self, worker->port.spec.restarts);
         return outcome;
     }
     if (outcome == FORK_DONE && written != self->written_at_fork) {
         self->written_at_fork = written;
         await_file_clock(self->taken_at);
     }
-    standby_note_offsets(worker);
+    standby_record_offsets(worker);
     pace(worker, began);
     return outcome;
 }
@@ -128,7 +131,7 @@ static bool can_afford_event(const vecenv_worker *worker, double *due, unsigned 
 {
     double now = clock_now();
     double cores = later(worker->port.header->cores, 1);
-    double workers_a_core = later(worker->port.seat.num_workers / cores, 1);
+    double workers_a_core = later(worker->port.spec.num_workers / cores, 1);
     double price = worker->standby.cost * workers_a_core / event_share;
     if (now + burst * price < *due) {
         return false;
@@ -146,8 +149,8 @@ void standby_before_command(vecenv_worker *worker, const journal_entry *entry)
     self->is_render = strcmp(name, RENDER_METHOD) == 0;
     self->call_budget = self->is_call ? digest_bytes(0, name, strlen(name)) % CALL_BUDGETS : 0;
     self->written = self->is_call ? own_bytes_written() : self->written;
-    /* The proof does not cover what the caller sets, and a Python env is saved only at a reset,
-     * which may come too late for a journal that is filling up. */
+    /* Even a known env's checkpoint may lack what set_attr sets. And a Python env is saved only at
+     * a reset, which may come too late for a journal that is filling up. */
     if (!self->is_needed && (entry->kind == COMMAND_SET_ATTR ||
                              (entry->head.wants_checkpoints && !worker->driver->is_block))) {
         self->is_needed = self->is_due = true;
@@ -169,23 +172,24 @@ void standby_after_command(vecenv_worker *worker, double seconds)
     }
 }
 
-/* A replay leaves out a call that wrote, unless that may have been to the env's own child. */
-static void disclaim_call(vecenv_worker *worker)
+/* Tells the learner not to replay a call that wrote, unless that may have been to the env's
+ * child. */
+static void exclude_call_from_replay(vecenv_worker *worker)
 {
     if (worker->has_written && !worker->standby.has_children) {
         record_append(&worker->step_records, 0, RECORD_WROTE, (vecenv_bytes){0});
     }
 }
 
-/* Of what a command asks for. Its head differs between a first try and a second. */
+/* The digest of a command without its head, which differs between a first try and a retry. */
 static uint32_t digest_of(vecenv_bytes body)
 {
     bytes_take(&body, sizeof(command_head));
     return digest_bytes(0, body.data, body.size);
 }
 
-/* A call is left behind before the learner hears that it is done, so that no death in between can
- * make it run again. */
+/* After a method call, the standby is taken before the reply is sent. So once the learner knows
+ * that the call is done, no death can make it run again. */
 bool standby_before_reply(vecenv_worker *worker, vecenv_bytes body)
 {
     standby *self = &worker->standby;
@@ -197,7 +201,7 @@ bool standby_before_reply(vecenv_worker *worker, vecenv_bytes body)
     fork_outcome outcome = FORK_FAILED;
     if (can_afford_event(worker, &self->calls_due[self->call_budget],
                          worker->has_written ? WRITING_CALL_BURST : EVENT_BURST)) {
-        outcome = take(worker);
+        outcome = take_standby(worker);
     }
     if (outcome == FORK_WOKEN) {
         buffer_clear(&self->unsent_reply);
@@ -208,7 +212,7 @@ bool standby_before_reply(vecenv_worker *worker, vecenv_bytes body)
         worker_clear_reply(worker);
         worker->step_records.size = 0;
     } else if (!self->is_current) {
-        disclaim_call(worker);
+        exclude_call_from_replay(worker);
     }
     worker->has_written = false;
     return outcome == FORK_WOKEN;
@@ -226,13 +230,13 @@ bool standby_take_reply(vecenv_worker *worker, vecenv_bytes body)
         worker->position++;
     } else {
         /* The learner has discarded the call, so its journal will never hold it. */
-        standby_disown(worker);
+        standby_drop(worker);
     }
     vecenv_buffer_free(&self->unsent_reply);
     return is_same;
 }
 
-/* In lock-step one worker's fork holds up all, so they fork after the same commands. */
+/* In lock-step one worker's fork holds up all, so all fork at the same round-numbered positions. */
 static bool is_round_position(const vecenv_worker *worker)
 {
     uint64_t commands = worker->position - worker->standby.position;
@@ -249,15 +253,16 @@ bool standby_after_reply(vecenv_worker *worker)
     if (!keeps_standbys(worker) || self->unsent_reply.size > 0) {
         return false;
     }
-    /* Unless the learner hears of a leak before it kills, the replacement will repeat it. */
-    bool has_news = !self->has_grown && is_grown(self, worker->memory.anonymous);
-    bool has_lost_proof = !self->is_needed && !worker->units[0].is_known;
-    bool is_due = has_lost_proof || self->is_due || self->due == 0 ||
+    /* The learner must hear of a leak before the worker dies of it, or the replacement would replay
+     * it. */
+    bool has_new_leak = !self->has_grown && is_grown(self, worker->memory.anonymous);
+    bool is_no_longer_known = !self->is_needed && !worker->units[0].is_known;
+    bool is_due = is_no_longer_known || self->is_due || self->due == 0 ||
                   (self->work >= self->due && is_round_position(worker)) ||
-                  ((worker->has_written || has_news) &&
+                  ((worker->has_written || has_new_leak) &&
                    can_afford_event(worker, &self->writes_due, EVENT_BURST));
     worker->has_written = false;
-    if (!is_due || take(worker) != FORK_WOKEN) {
+    if (!is_due || take_standby(worker) != FORK_WOKEN) {
         return false;
     }
     worker->step_records.size = 0;
@@ -281,7 +286,7 @@ void standby_catch_up(vecenv_worker *worker, uint64_t end, bool has_matched)
     worker->position = end;
 }
 
-void standby_disown(vecenv_worker *worker)
+void standby_drop(vecenv_worker *worker)
 {
     if (keeps_standbys(worker)) {
         require(standby_tell_supervisor(0), EXIT_NO_RESOURCES);

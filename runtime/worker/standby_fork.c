@@ -1,4 +1,4 @@
-/* Makes a standby, and is one. */
+/* Forks a standby, which sleeps here until the supervisor wakes it. */
 #include <errno.h>
 #include <pthread.h>
 #include <signal.h>
@@ -49,16 +49,16 @@ static pid_t fork_orphan(volatile pid_t *go_between)
     return orphan;
 }
 
-/* Returns the generation that this process is to be. */
+/* Returns the generation of the worker that this process becomes. */
 static uint32_t sleep_until_woken(const vecenv_worker *worker, pid_t go_between, pid_t supervisor)
 {
-    /* The signal would come with the go-between's exit if it were asked for before that. */
+    /* PR_SET_PDEATHSIG must wait for the go-between's exit, which would otherwise trigger it. */
     while (getppid() == go_between) {
         clock_sleep(adoption_period);
     }
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     require(getppid() == supervisor, EXIT_NOT_STARTED);
-    title_set("vecenv-standby", "%u of pid %d", worker->port.seat.worker,
+    title_set("vecenv-standby", "%u of pid %d", worker->port.spec.worker,
               (int)worker->port.header->learner);
     sigset_t signals;
     sigemptyset(&signals);
@@ -81,7 +81,7 @@ static pid_t fork_standby(vecenv_worker *worker, bool *is_woken)
     int error = errno;
     port_share_with_forks(&worker->port, false);
     if (pid == 0) {
-        worker->port.seat.restarts = sleep_until_woken(worker, go_between, supervisor);
+        worker->port.spec.restarts = sleep_until_woken(worker, go_between, supervisor);
         *is_woken = true;
         return 0;
     }
@@ -106,11 +106,11 @@ fork_outcome standby_fork(vecenv_worker *worker)
     pthread_sigmask(SIG_SETMASK, &all, &before);
     bool is_woken = false;
     pid_t pid;
-    /* One that is woken first leaves another in its place, in case the replay does not succeed. */
+    /* A standby that is woken forks another at once, in case its replay fails. */
     while ((pid = fork_standby(worker, &is_woken)) == 0) {
     }
     if (is_woken) {
-        require(port_resume(&worker->port, worker->port.seat.restarts), EXIT_NO_RESOURCES);
+        require(port_resume(&worker->port, worker->port.spec.restarts), EXIT_NO_RESOURCES);
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return is_woken ? FORK_WOKEN : pid > 0 ? FORK_DONE : FORK_FAILED;

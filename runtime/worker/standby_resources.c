@@ -10,7 +10,7 @@
 /* The main thread and the heartbeat. */
 enum { OWN_THREADS = 2, PATH_SHOWN = 120 };
 
-/* One that the envs opened. A standby shares its offset, which so must be put back. */
+/* A file that the envs opened. A standby shares its offset with the worker, so must restore it. */
 typedef struct open_file {
     descriptor descriptor;
     int flags;
@@ -48,8 +48,8 @@ static bool is_alone(vecenv_worker *worker, text *obstacle)
     return obstacle->size == 0;
 }
 
-/* A standby would keep a peer from seeing it closed, and a lock from being released. A GPU, and so
- * a GL context on one, shows as a device. */
+/* A standby's copy of a socket or a pipe would keep the peer from seeing it closed, and its copy of
+ * a locked file would keep the lock. A GPU, and so a GL context on one, shows as a device. */
 static bool holds_only_files(vecenv_worker *worker, text *obstacle)
 {
     standby *self = &worker->standby;
@@ -87,7 +87,7 @@ static bool is_segment(const worker_port *port, const shared_range *range)
            range->start == (uint8_t *)port->channel;
 }
 
-/* State that an env keeps there would go on changing in the standby. Listing the mappings is slow,
+/* State in shared memory would go on changing under a paused standby. Listing the mappings is slow,
  * so that is done only when their total size has changed. */
 static bool shares_no_memory(vecenv_worker *worker, text *obstacle)
 {
@@ -116,7 +116,7 @@ bool standby_is_safe(vecenv_worker *worker, text *obstacle)
            shares_no_memory(worker, obstacle);
 }
 
-void standby_note_offsets(vecenv_worker *worker)
+void standby_record_offsets(vecenv_worker *worker)
 {
     if (!worker->standby.writes_files) {
         return;
@@ -130,7 +130,7 @@ void standby_note_offsets(vecenv_worker *worker)
             now.files[count++].offset = lseek(file->descriptor.number, 0, SEEK_CUR);
         }
     }
-    /* The position goes in last, so that a record which a death tore is never used. */
+    /* The position is written last, so that a record left half written by a death is never used. */
     volatile file_offsets *shared = &worker->port.channel->offsets[worker->position % 2];
     shared->position = NO_STANDBY;
     atomic_signal_fence(memory_order_seq_cst);
@@ -146,7 +146,7 @@ void standby_rewind_files(const vecenv_worker *worker)
     }
 }
 
-/* Where the predecessor was before the command that it died in, or -1. */
+/* The predecessor's offset in this file before the command that it died in, or -1. */
 static off_t last_offset(const vecenv_worker *worker, const descriptor *own, uint64_t end)
 {
     const file_offsets *last = &worker->port.channel->offsets[end % 2];
@@ -158,8 +158,9 @@ static off_t last_offset(const vecenv_worker *worker, const descriptor *own, uin
     return -1;
 }
 
-/* The replay's own offsets will not do, since it may have written more or less. With the
- * predecessor's, the command that is retried writes over what it had written already. */
+/* Sets the files' offsets after a replay. The replay's own will not do, since it may have written
+ * more or less. With the predecessor's, the retried command overwrites what it had already
+ * written. */
 void standby_settle_files(const vecenv_worker *worker, uint64_t end, bool has_matched)
 {
     const standby *self = &worker->standby;

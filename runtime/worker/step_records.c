@@ -1,11 +1,12 @@
-/* What a worker tells the journal about each command: how long it took, and what came out. */
+/* The records that a worker adds to each reply for the learner's journal: how long the command
+ * took, and digests of its outputs. */
 #include "ipc/clock.h"
 #include "runtime/protocol/digest.h"
 #include "runtime/worker/worker.h"
 
 static const double least_worth_timing = 20e-6;
 
-/* What a unit gave in a command that raised is of no account. */
+/* The digest of a unit that raised an error, whose outputs are not compared. */
 static const unit_digest raised = {UINT32_MAX, UINT32_MAX};
 
 void vecenv_worker_note_method(vecenv_worker *worker, uint32_t env)
@@ -16,7 +17,7 @@ void vecenv_worker_note_method(vecenv_worker *worker, uint32_t env)
     }
 }
 
-static void note_name(vecenv_worker *worker, uint32_t unit, enum step_record_kind kind,
+static void add_name(vecenv_worker *worker, uint32_t unit, enum step_record_kind kind,
                       const char *name)
 {
     record_append(&worker->step_records, unit, kind,
@@ -25,14 +26,14 @@ static void note_name(vecenv_worker *worker, uint32_t unit, enum step_record_kin
 
 void vecenv_worker_note_missing(vecenv_worker *worker, uint32_t env, const char *name)
 {
-    note_name(worker, unit_of(worker, env), RECORD_MISSING, name);
+    add_name(worker, unit_of(worker, env), RECORD_MISSING, name);
 }
 
 void step_records_add_names(vecenv_worker *worker, enum step_record_kind kind,
                             const name_list *names)
 {
     for (const char *name = NULL; (name = names_next(names, name));) {
-        note_name(worker, 0, kind, name);
+        add_name(worker, 0, kind, name);
     }
 }
 
@@ -68,10 +69,10 @@ void step_records_begin(vecenv_worker *worker)
     }
 }
 
-void step_records_time_resets(vecenv_worker *worker, const command *order)
+void step_records_time_resets(vecenv_worker *worker, const command *cmd)
 {
     double began = worker->resets_are_quick ? 0 : clock_now();
-    size_t count = worker_reset(worker, order);
+    size_t count = worker_reset(worker, cmd);
     worker->has_reset = true;
     if (!worker->resets_are_quick) {
         timed_resets spent = {clock_now() - began, count};
@@ -120,11 +121,11 @@ static void digest_whole_block(vecenv_worker *worker, const slot *out)
     *digest = digest_bytes(*digest, out->truncated, worker->env_count);
 }
 
-static void digest_row(vecenv_worker *worker, const command *order, uint32_t env)
+static void digest_row(vecenv_worker *worker, const command *cmd, uint32_t env)
 {
-    const slot *out = order->out;
+    const slot *out = cmd->out;
     digest_observations(worker, out, env, 1);
-    if (order->tasks[env] != TASK_REOPEN) {
+    if (cmd->tasks[env] != TASK_REOPEN) {
         uint32_t *digest = &worker->digests[unit_of(worker, env)].outcome;
         uint64_t reward;
         memcpy(&reward, &out->rewards[env], sizeof reward);
@@ -133,15 +134,15 @@ static void digest_row(vecenv_worker *worker, const command *order, uint32_t env
     }
 }
 
-void step_records_digest_rows(vecenv_worker *worker, const command *order)
+void step_records_digest_rows(vecenv_worker *worker, const command *cmd)
 {
-    if (worker->driver->is_block && !memchr(order->tasks, TASK_SKIP, worker->env_count) &&
-        !memchr(order->tasks, TASK_REOPEN, worker->env_count)) {
-        digest_whole_block(worker, order->out);
+    if (worker->driver->is_block && !memchr(cmd->tasks, TASK_SKIP, worker->env_count) &&
+        !memchr(cmd->tasks, TASK_REOPEN, worker->env_count)) {
+        digest_whole_block(worker, cmd->out);
     } else {
         for (uint32_t env = 0; env < worker->env_count; env++) {
-            if (order->tasks[env] != TASK_SKIP) {
-                digest_row(worker, order, env);
+            if (cmd->tasks[env] != TASK_SKIP) {
+                digest_row(worker, cmd, env);
             }
         }
     }
@@ -163,17 +164,17 @@ static bool is_step_compared(const vecenv_worker *worker)
            worker->position % SPOT_CHECK_PERIOD == 0;
 }
 
-void step_records_end(vecenv_worker *worker, const command *order)
+void step_records_end(vecenv_worker *worker, const command *cmd)
 {
     bool has_digests =
         worker->keeps_journal &&
-        (order->kind == COMMAND_RESET || (order->kind == COMMAND_STEP && is_step_compared(worker)));
+        (cmd->kind == COMMAND_RESET || (cmd->kind == COMMAND_STEP && is_step_compared(worker)));
     if (has_digests) {
         step_records_digest_records(worker);
-        step_records_digest_rows(worker, order);
+        step_records_digest_rows(worker, cmd);
     }
     if (worker->follows_draws) {
-        generators_note_draws(&worker->generators, 2 * (uint64_t)worker->env_count, &worker->draws);
+        generators_record_draws(&worker->generators, 2 * (uint64_t)worker->env_count, &worker->draws);
     }
     if (worker->draws.size > 0 || worker->draws.failed) {
         require(!worker->draws.failed, EXIT_NO_RESOURCES);
@@ -193,6 +194,6 @@ void step_records_end(vecenv_worker *worker, const command *order)
     if (worker->keeps_journal) {
         standby_after_command(worker, seconds);
         worker->unsaved_work += seconds;
-        checkpoints_after_command(worker, order->head.wants_checkpoints);
+        checkpoints_after_command(worker, cmd->head.wants_checkpoints);
     }
 }

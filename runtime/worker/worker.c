@@ -1,4 +1,4 @@
-/* The worker loop: one for Python envs and native envs alike. */
+/* A worker's setup, its reply, and the services that a driver calls. */
 #include "runtime/worker/worker.h"
 
 #include <endian.h>
@@ -21,28 +21,28 @@ static vecenv_worker *new_worker(uint32_t env_count)
     worker->active = worker_allocate(round_up(env_count, sizeof(uint64_t)), sizeof *worker->active);
     worker->resets = worker_allocate(env_count, sizeof *worker->resets);
     worker->arguments = worker_allocate(env_count, sizeof *worker->arguments);
-    worker->owed_seeds = worker_allocate(env_count, sizeof *worker->owed_seeds);
+    worker->pending_seeds = worker_allocate(env_count, sizeof *worker->pending_seeds);
     worker->encoded_seeds = worker_allocate(env_count, sizeof *worker->encoded_seeds);
     return worker;
 }
 
-vecenv_worker *vecenv_worker_attach(const vecenv_worker_spec *seat)
+vecenv_worker *vecenv_worker_attach(const vecenv_worker_spec *spec)
 {
     static vecenv_worker *worker;
-    worker = new_worker(seat->env_count);
-    /* In this order, the worker's part of the segment is not among the mappings, and its file for
-     * stacks is among the descriptors. */
+    worker = new_worker(spec->env_count);
+    /* The order matters: the segment must not count as an inherited mapping, and the stack file
+     * must count as an inherited descriptor. */
     bool is_attached = list_shared_ranges(&worker->inherited.ranges) &&
-                       port_attach(&worker->port, seat) &&
+                       port_attach(&worker->port, spec) &&
                        list_descriptors(getpid(), &worker->inherited.descriptors);
     return is_attached ? worker : NULL;
 }
 
-vecenv_worker *vecenv_worker_alone(const vecenv_worker_spec *seat)
+vecenv_worker *vecenv_worker_alone(const vecenv_worker_spec *spec)
 {
     static shared_channel unread;
-    vecenv_worker *worker = new_worker(seat->env_count);
-    worker->port = (worker_port){.seat = *seat, .channel = &unread, .stack_file = STDERR_FILENO};
+    vecenv_worker *worker = new_worker(spec->env_count);
+    worker->port = (worker_port){.spec = *spec, .channel = &unread, .stack_file = STDERR_FILENO};
     return worker;
 }
 
@@ -79,9 +79,9 @@ void vecenv_worker_enter(vecenv_worker *worker, uint32_t env)
     uint64_t turn = env + (worker->phase == VECENV_PHASE_RESET ? worker->env_count : 0);
     if (worker->logged_draws) {
         generators_repeat_draws(&worker->generators, turn, worker->logged_draws);
-        generators_impose(&worker->generators);
+        generators_load_known(&worker->generators);
     } else {
-        generators_note_draws(&worker->generators, turn, &worker->draws);
+        generators_record_draws(&worker->generators, turn, &worker->draws);
     }
 }
 
@@ -151,7 +151,7 @@ static bool reply(vecenv_worker *worker, enum message_kind kind)
 void worker_begin_guard(vecenv_worker *worker)
 {
     worker_port *port = &worker->port;
-    if (!worker->guard.page && !worker->guard.error && port->header && port->seat.restarts > 0) {
+    if (!worker->guard.page && !worker->guard.error && port->header && port->spec.restarts > 0) {
         port_share_with_forks(port, true);
         guard_begin(&worker->guard, &worker->inherited, port->channel, port->stack_file);
         port_share_with_forks(port, false);
@@ -191,15 +191,15 @@ void worker_build(vecenv_worker *worker, uint32_t entropy, vecenv_bytes descript
 
 static void map_slots(vecenv_worker *worker, size_t count)
 {
-    vecenv_worker_spec *seat = &worker->port.seat;
+    vecenv_worker_spec *spec = &worker->port.spec;
     const space *observation = &worker->observation;
     mapping *map = &worker->port.slots;
-    require(segment_map(seat->segment, channel_offset(seat->num_workers, seat->num_workers),
+    require(segment_map(spec->segment, channel_offset(spec->num_workers, spec->num_workers),
                         count * slot_size(observation, worker->pool_envs), map) == 0 &&
                 slots_locate(worker->slots, count, map->base, observation, worker->pool_envs,
-                             seat->first_env),
+                             spec->first_env),
             EXIT_NO_RESOURCES);
-    descriptor_close(&seat->segment);
+    descriptor_close(&spec->segment);
 }
 
 static void configure(vecenv_worker *worker, vecenv_bytes in)
@@ -256,12 +256,12 @@ static bool activate(vecenv_worker *worker, const uint8_t *tasks, uint8_t first,
 }
 
 /* After the steps: adds the envs that they finished to those whose task is a reset. */
-static bool activate_finished(vecenv_worker *worker, const command *order)
+static bool activate_finished(vecenv_worker *worker, const command *cmd)
 {
     uint8_t *restrict active = worker->active;
-    const uint8_t *terminated = order->out->terminated;
-    const uint8_t *truncated = order->out->truncated;
-    const uint8_t *tasks = order->tasks;
+    const uint8_t *terminated = cmd->out->terminated;
+    const uint8_t *truncated = cmd->out->truncated;
+    const uint8_t *tasks = cmd->tasks;
     uint8_t any = 0;
     for (size_t env = 0, count = worker->env_count; env < count; env++) {
         active[env] &= (terminated[env] | truncated[env]) != 0;
@@ -285,9 +285,9 @@ static size_t list_resets(vecenv_worker *worker)
     return count;
 }
 
-static vecenv_work work_on(const vecenv_worker *worker, const command *order)
+static vecenv_work work_on(const vecenv_worker *worker, const command *cmd)
 {
-    const slot *out = order->out;
+    const slot *out = cmd->out;
     return (vecenv_work){.active = worker->active,
                          .observations = out->observations,
                          .rewards = out->rewards,
@@ -295,31 +295,31 @@ static vecenv_work work_on(const vecenv_worker *worker, const command *order)
                          .truncated = out->truncated};
 }
 
-static vecenv_bytes owed_seed(vecenv_worker *worker, uint32_t env)
+static vecenv_bytes pending_seed(vecenv_worker *worker, uint32_t env)
 {
-    if (worker->owed_seeds[env] == VECENV_NO_SEED) {
+    if (worker->pending_seeds[env] == VECENV_NO_SEED) {
         return (vecenv_bytes){0};
     }
     vecenv_buffer encoded = {.data = worker->encoded_seeds[env], .capacity = SEED_SIZE};
-    write_integer(&encoded, worker->owed_seeds[env]);
+    write_integer(&encoded, worker->pending_seeds[env]);
     return buffer_bytes(&encoded);
 }
 
-size_t worker_reset(vecenv_worker *worker, const command *order)
+size_t worker_reset(vecenv_worker *worker, const command *cmd)
 {
     /* In an autoreset, the command's arguments are actions, not seeds. */
-    bool is_explicit = order->kind == COMMAND_RESET;
-    vecenv_work work = work_on(worker, order);
+    bool is_explicit = cmd->kind == COMMAND_RESET;
+    vecenv_work work = work_on(worker, cmd);
     work.arguments = worker->arguments;
-    work.options = is_explicit ? order->options : (vecenv_bytes){0};
+    work.options = is_explicit ? cmd->options : (vecenv_bytes){0};
     work.resets = worker->resets;
     work.reset_count = list_resets(worker);
     for (size_t i = 0; i < work.reset_count; i++) {
         uint32_t env = work.resets[i];
-        if (!is_explicit || !order->head.has_arguments || is_none(worker->arguments[env])) {
-            worker->arguments[env] = owed_seed(worker, env);
+        if (!is_explicit || !cmd->head.has_arguments || is_none(worker->arguments[env])) {
+            worker->arguments[env] = pending_seed(worker, env);
         }
-        if (order->tasks[env] == TASK_RESET) {
+        if (cmd->tasks[env] == TASK_RESET) {
             work.rewards[env] = 0;
             work.terminated[env] = work.truncated[env] = 0;
         }
@@ -330,46 +330,47 @@ size_t worker_reset(vecenv_worker *worker, const command *order)
     for (size_t i = 0; i < work.reset_count && !worker->has_error; i++) {
         worker_unit *unit = &worker->units[unit_of(worker, work.resets[i])];
         unit->resets_on_trial = unit->resets_on_trial > 1 ? unit->resets_on_trial - 1 : 0;
-        worker->owed_seeds[work.resets[i]] = VECENV_NO_SEED;
+        worker->pending_seeds[work.resets[i]] = VECENV_NO_SEED;
     }
     return work.reset_count;
 }
 
-bool worker_step(vecenv_worker *worker, const command *order)
+bool worker_step(vecenv_worker *worker, const command *cmd)
 {
-    if (activate(worker, order->tasks, TASK_RUN, TASK_RUN)) {
-        vecenv_work work = work_on(worker, order);
-        work.arguments = order->head.has_arguments ? worker->arguments : NULL;
+    if (activate(worker, cmd->tasks, TASK_RUN, TASK_RUN)) {
+        vecenv_work work = work_on(worker, cmd);
+        work.arguments = cmd->head.has_arguments ? worker->arguments : NULL;
         work.actions = worker->actions;
-        work.action_count = order->head.action_count;
-        work.keep_final = order->head.reset_finished;
+        work.action_count = cmd->head.action_count;
+        work.keep_final = cmd->head.reset_finished;
         worker_enter_phase(worker, VECENV_PHASE_STEP);
         worker->driver->step(worker->driver->self, &work);
         drop_open_part(worker);
-        /* In a replay, one env's error is no reason to spoil its siblings. */
+        /* In a replay, one env's error must not keep its siblings from being reset. */
         if (work.keep_final && (!worker->has_error || worker->logged_draws)) {
-            return activate_finished(worker, order);
+            return activate_finished(worker, cmd);
         }
     }
-    return activate(worker, order->tasks, TASK_RESET, TASK_REOPEN);
+    return activate(worker, cmd->tasks, TASK_RESET, TASK_REOPEN);
 }
 
-void worker_call(vecenv_worker *worker, const command *order)
+void worker_call(vecenv_worker *worker, const command *cmd)
 {
     const vecenv_driver *driver = worker->driver;
-    require(order->head.has_arguments, EXIT_CORRUPT);
+    require(cmd->head.has_arguments, EXIT_CORRUPT);
     worker->phase = VECENV_PHASE_CALL;
     for (uint32_t env = 0; env < worker->env_count; env++) {
-        if (order->tasks[env] == TASK_RUN) {
+        if (cmd->tasks[env] == TASK_RUN) {
             vecenv_worker_enter(worker, env);
-            (order->kind == COMMAND_CALL ? driver->call : driver->set_attr)(
-                driver->self, env, order->name, worker->arguments[env]);
+            (cmd->kind == COMMAND_CALL ? driver->call : driver->set_attr)(
+                driver->self, env, cmd->name, worker->arguments[env]);
         }
     }
     drop_open_part(worker);
 }
 
-/* A restore can break an env, by bringing back a flag or an id without what it stands for. */
+/* A partial restore can break an env, by bringing back a flag or an id without what it stands for.
+ * An error soon after one ends the worker, so that the next can do without that checkpoint. */
 static void end_if_broken_by_restore(vecenv_worker *worker)
 {
     for (uint32_t unit = 0; worker->has_error && unit < worker->unit_count; unit++) {
@@ -383,52 +384,52 @@ static void end_if_broken_by_restore(vecenv_worker *worker)
     }
 }
 
-static enum message_kind move_envs(vecenv_worker *worker, const command *order)
+static enum message_kind step_and_reset(vecenv_worker *worker, const command *cmd)
 {
-    bool has_resets = worker_step(worker, order);
-    if (order->kind == COMMAND_STEP) {
+    bool has_resets = worker_step(worker, cmd);
+    if (cmd->kind == COMMAND_STEP) {
         atomic_store_explicit(&worker->port.channel->status.steps, ++worker->steps,
                               memory_order_relaxed);
     }
     if (checkpoints_retire(worker, has_resets)) {
         return REPLY_RETIRING;
     }
-    if (has_resets && order->head.reset_finished && !worker->has_error) {
+    if (has_resets && cmd->head.reset_finished && !worker->has_error) {
         step_records_digest_records(worker);
         has_resets = reply(worker, REPLY_STEPPED);
     }
     if (has_resets) {
-        checkpoints_before_resets(worker, order);
-        step_records_time_resets(worker, order);
+        checkpoints_before_resets(worker, cmd);
+        step_records_time_resets(worker, cmd);
     }
     end_if_broken_by_restore(worker);
     return REPLY_DONE;
 }
 
 /* Returns the kind of the reply. */
-static enum message_kind obey(vecenv_worker *worker, enum message_kind kind, vecenv_bytes body)
+static enum message_kind execute(vecenv_worker *worker, enum message_kind kind, vecenv_bytes body)
 {
     journal_entry entry;
     require(entry_of_command(kind, body, worker->env_count, &entry), EXIT_CORRUPT);
-    command order = worker_read_command(worker, &entry);
+    command cmd = worker_read_command(worker, &entry);
     enum message_kind answer = REPLY_DONE;
     step_records_begin(worker);
     standby_before_command(worker, &entry);
     if (kind == COMMAND_CALL || kind == COMMAND_SET_ATTR) {
-        worker_call(worker, &order);
+        worker_call(worker, &cmd);
     } else {
-        answer = move_envs(worker, &order);
+        answer = step_and_reset(worker, &cmd);
     }
-    step_records_end(worker, &order);
+    step_records_end(worker, &cmd);
     worker->position++;
-    standby_note_offsets(worker);
+    standby_record_offsets(worker);
     return answer;
 }
 
 static void greet(vecenv_worker *worker, enum origin_kind kind)
 {
     origin own = {kind, worker->position};
-    if (worker->port.seat.has_standbys && worker->port.seat.restarts > 0) {
+    if (worker->port.spec.has_standbys && worker->port.spec.restarts > 0) {
         record_append(&worker->step_records, 0, RECORD_ORIGIN,
                       (vecenv_bytes){(const uint8_t *)&own, sizeof own});
     }
@@ -458,7 +459,7 @@ static bool serve(vecenv_worker *worker)
         }
         enum message_kind kind = (enum message_kind)in->frame.kind;
         vecenv_bytes body = buffer_bytes(&in->message);
-        answer = standby_take_reply(worker, body) ? REPLY_DONE : obey(worker, kind, body);
+        answer = standby_take_reply(worker, body) ? REPLY_DONE : execute(worker, kind, body);
         if (standby_before_reply(worker, body)) {
             return true;
         }
@@ -467,15 +468,16 @@ static bool serve(vecenv_worker *worker)
 
 int vecenv_worker_run(vecenv_worker *worker, const vecenv_driver *driver)
 {
-    const vecenv_worker_spec *seat = &worker->port.seat;
+    const vecenv_worker_spec *spec = &worker->port.spec;
     worker_adopt_driver(worker, driver);
-    if (!seat->builds_late) {
+    if (!spec->builds_late) {
         run_factories(worker, 0);
     }
     for (greet(worker, worker->is_built ? ORIGIN_BUILT : ORIGIN_UNBUILT); serve(worker);) {
         greet(worker, ORIGIN_STANDBY);
     }
-    /* Envs that are behind their predecessors would write out again what those had written. */
+    /* A worker that has not finished its replay must not close its envs, which would write out
+     * again what the predecessor had written. */
     require(!worker->standby.is_catching_up, EXIT_SUCCESS);
     guard_end(&worker->guard);
     worker_enter_phase(worker, VECENV_PHASE_CLOSE);

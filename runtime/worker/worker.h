@@ -1,5 +1,6 @@
-/* A worker. worker_port.c moves its messages, worker.c acts on them, notes.c says what the journal
- * needs to know, standby.c keeps a paused copy of it, and replay.c repeats a predecessor's past. */
+/* The state of a worker process, and the functions of its files. A command comes in through port.c
+ * to loop.c, and commands.c gives it to the driver. After a death, replay.c brings the replacement
+ * to its predecessor's state. */
 #ifndef RUNTIME_WORKER_WORKER_H
 #define RUNTIME_WORKER_WORKER_H
 
@@ -16,41 +17,42 @@
 #include "runtime/worker/standby.h"
 
 typedef struct worker_port {
-    vecenv_worker_spec seat;
+    vecenv_worker_spec spec;
     segment_header *header;
     shared_channel *channel;
     mapping slots;
     stream stream;
     spinner spinner;
-    homing homing;
+    affinity affinity;
     uint32_t activity;
     int stack_file;
 } worker_port;
 
 enum { SEED_SIZE = 9, NO_PART = -1 };
 
-/* What a worker keeps about an env, or about a native block. */
+/* A unit is what is saved and replayed as one: a Python env, or a whole block of native envs. */
 typedef struct worker_unit {
     bool has_raised; /* in this command */
     bool is_forbidden;
     bool is_known; /* see vecenv_worker_mark_known */
     bool is_allowed;
-    uint32_t resets_on_trial; /* until a partial checkpoint has shown that it does no harm */
+    uint32_t resets_on_trial; /* after a partial restore, errors count as crashes until so many resets */
     bool saves_every_reset;
     bool needs_checkpoint;
-    double due;         /* for the next one */
-    uint64_t anonymous; /* the worker's memory at the last one */
+    double due;         /* when its next checkpoint is due */
+    uint64_t anonymous; /* the worker's memory at its last checkpoint */
 } worker_unit;
 
-/* The worker looks closely at its own memory only when the supervisor has set a ceiling. */
-typedef struct memory_trail {
+/* The worker's own anonymous memory. It is read often only while the supervisor has set a
+ * ceiling. */
+typedef struct memory_history {
     uint64_t anonymous;
     uint64_t last_look; /* `anonymous`, if it was read under a ceiling; else 0 */
-    uint64_t leap;      /* the most that it has grown between two looks, of late */
-    uint64_t stride;    /* the most that it has grown twice */
+    uint64_t peak_growth;      /* the largest recent growth between two readings */
+    uint64_t repeated_growth;    /* the largest growth that has occurred twice */
     double next_look;
-    double next_glance;
-} memory_trail;
+    double next_poll;
+} memory_history;
 
 /* A large row that was digested as it was copied, in this command. */
 typedef struct copied_row {
@@ -74,8 +76,8 @@ struct vecenv_worker {
     uint8_t *active;
     uint32_t *resets;
     vecenv_bytes *arguments;
-    /* For its next reset that is given none; or VECENV_NO_SEED. */
-    int64_t *owed_seeds;
+    /* The seed for its next reset that is given none; or VECENV_NO_SEED. */
+    int64_t *pending_seeds;
     uint8_t (*encoded_seeds)[SEED_SIZE];
 
     vecenv_value *actions;
@@ -90,20 +92,20 @@ struct vecenv_worker {
     copied_row *copied_rows; /* for each env and leaf; NULL until there is one */
     uint64_t commands;
     vecenv_buffer step_records;
-    double began;   /* this command */
-    bool has_reset; /* in it */
+    double began;   /* the time at which this command began */
+    bool has_reset; /* in this command */
     bool resets_are_quick;
     double unsaved_work; /* seconds, since the last checkpoint of any unit */
     generators generators;
     bool follows_draws;
     vecenv_buffer draws;
     vecenv_bytes *logged_draws; /* while it replays a command */
-    memory_trail memory;
+    memory_history memory;
 
     uint64_t position;
     bool is_built;
     bool ran_method;  /* in this command */
-    bool has_written; /* likewise, as far as was looked */
+    bool has_written; /* in this command, as far as was checked */
     inheritance inherited;
     standby standby;
     guard guard;
@@ -155,7 +157,7 @@ static inline bool envs_share_generators(const vecenv_worker *worker)
     return worker->env_count > 1 && worker->generators.count > 0;
 }
 
-/* worker.c */
+/* worker.c: the reply, the envs' construction, and other services for the files below */
 
 void *worker_allocate(size_t count, size_t size);
 void worker_enter_phase(vecenv_worker *worker, vecenv_phase phase);
@@ -177,42 +179,43 @@ command worker_read_command(vecenv_worker *worker, const journal_entry *entry);
 
 /* A reset or a step has two halves. The first steps envs and leaves those active that are due a
  * reset, if there are any. The second resets them, and returns how many. */
-bool worker_step(vecenv_worker *worker, const command *order);
-size_t worker_reset(vecenv_worker *worker, const command *order);
-void worker_call(vecenv_worker *worker, const command *order);
+bool worker_step(vecenv_worker *worker, const command *cmd);
+size_t worker_reset(vecenv_worker *worker, const command *cmd);
+void worker_call(vecenv_worker *worker, const command *cmd);
 
-/* notes.c */
+/* step_records.c */
 
 void step_records_begin(vecenv_worker *worker);
 
 /* Calls worker_reset. */
-void step_records_time_resets(vecenv_worker *worker, const command *order);
+void step_records_time_resets(vecenv_worker *worker, const command *cmd);
 
-/* The first is for each reply's records, and the second for the slot once the command is over. */
+/* Digest the outputs: the first those in each reply, the second those in the slot once the command
+ * is over. */
 void step_records_digest_records(vecenv_worker *worker);
-void step_records_digest_rows(vecenv_worker *worker, const command *order);
-void step_records_end(vecenv_worker *worker, const command *order);
+void step_records_digest_rows(vecenv_worker *worker, const command *cmd);
+void step_records_end(vecenv_worker *worker, const command *cmd);
 void step_records_add_names(vecenv_worker *worker, enum step_record_kind kind,
                             const name_list *names);
 
 /* checkpoints.c */
 
 void checkpoints_begin(vecenv_worker *worker);
-void checkpoints_before_resets(vecenv_worker *worker, const command *order);
+void checkpoints_before_resets(vecenv_worker *worker, const command *cmd);
 void checkpoints_after_command(vecenv_worker *worker, bool is_wanted);
 
-/* Between a command's halves. If it is time to retire, this has taken the checkpoints. */
+/* Between a command's steps and its resets. True if the worker is near its memory ceiling, and has
+ * saved its envs for a replacement to go on from. */
 bool checkpoints_retire(vecenv_worker *worker, bool has_resets);
 
 /* replay.c */
 
-/* Builds the envs if need be, and brings them to the end of the past. */
+/* Builds the envs if need be, and brings them to the end of the log. */
 void replay_from_log(vecenv_worker *worker, vecenv_bytes description, vecenv_bytes replay_log);
 
-/* worker_port.c */
 
 /* Maps the channel and starts the heartbeat. */
-bool port_attach(worker_port *port, const vecenv_worker_spec *seat);
+bool port_attach(worker_port *port, const vecenv_worker_spec *spec);
 
 /* In a standby that has become the worker. */
 bool port_resume(worker_port *port, uint32_t restarts);

@@ -1,11 +1,12 @@
 /* The files that a replacement makes, and those that it must not harm.
  *
- * A factory acts for real, but what it would empty or remove is first kept under another name.
+ * A factory acts for real, but a file that it would empty or remove is first kept under another
+ * name.
  *
- * A replay leaves existing files as they are, since they hold its effects already. One that it
- * writes from the start goes to a shadow beside it, which the replay can read back. In the end only
- * what the env still has open is worth having: such a shadow takes its file's place, so that a
- * video that was begun in the replay is whole.
+ * A replay leaves existing files as they are, since they hold its effects already. A file that it
+ * writes from the start is redirected to a shadow file beside it, which the replay can read back.
+ * At the end, a shadow that the env still has open replaces its file, so that a video that was
+ * begun in the replay is whole.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -20,7 +21,7 @@
 typedef struct own_file {
     char *path; /* as the env knows it; NULL once it is gone */
     char *shadow;
-    char *kept; /* where what it held before is */
+    char *kept; /* the backup of what it held before */
     file_id id;
     bool lasts; /* a factory made it, or it is the env's scratch space */
 } own_file;
@@ -94,7 +95,7 @@ static void expect(const tracer *self, task *maker, const own_file *own)
     maker->creating = (size_t)(own - (const own_file *)self->files.data) + 1;
 }
 
-void files_note_created(tracer *self, task *own, bool is_made)
+void files_record_created(tracer *self, task *own, bool is_made)
 {
     own_file *made = (own_file *)self->files.data + own->creating - 1;
     struct stat file;
@@ -115,10 +116,10 @@ static void give_shadow(tracer *self, own_file *own)
     own->lasts = false;
 }
 
-/* Keeping */
+/* Backups */
 
-/* "log.kept-1.csv" is the first part of "log.csv", for whoever reads every "*.csv". But
- * "log.csv.kept-1" is a spare, whose content the file is about to get again. */
+/* The backup of "log.csv" is "log.kept-1.csv", so that whoever reads every "*.csv" finds it. If the
+ * file is about to get the same content again (`is_spare`), it is "log.csv.kept-1". */
 static void name_to_keep(const char *path, bool is_spare, char kept[PATH_MAX])
 {
     const char *dot = is_spare ? NULL : strchr(strrchr(path, '/') + 2, '.');
@@ -149,14 +150,15 @@ static bool is_worth_keeping(const char *path, const struct stat *file)
     return S_ISREG(file->st_mode) && file->st_size > 0 && !strstr(path, "/__pycache__/");
 }
 
-/* Returns the file's new entry. If it cannot be kept, the call that would destroy it fails. */
+/* Backs up a file, and returns its new entry. If that fails, so does the call that would destroy
+ * it. */
 static own_file *keep(tracer *self, task *own, const char *path, const struct stat *file,
                       bool may_move)
 {
     char kept[PATH_MAX];
     name_to_keep(path, self->page->repeats_all, kept);
     if (may_move ? rename(path, kept) != 0 : !copy_file(path, kept, file->st_mode & ALLPERMS)) {
-        task_pretend(own, -errno);
+        task_fake_result(own, -errno);
         return NULL;
     }
     own_file *entry = add(self, path, true);
@@ -171,7 +173,7 @@ static void open_shadow(tracer *self, task *own, const own_file *entry, int path
                         int flags)
 {
     system_call call = own->call;
-    call.arguments[path_at] = tracee_lend_string(own->id, &call, entry->shadow);
+    call.arguments[path_at] = tracee_push_string(own->id, &call, entry->shadow);
     if (!call.arguments[path_at]) {
         tracer_stop(self, "wrote over %s", entry->path);
     }
@@ -232,11 +234,11 @@ void files_make(tracer *self, task *own, const char *path, bool is_private)
     if (lstat(path, &file) != 0) {
         expect(self, own, entry ? entry : add(self, path, is_private));
     } else if (self->is_replaying && !entry && is_recent(self, path, &file)) {
-        task_pretend(own, 0);
+        task_fake_result(own, 0);
     }
 }
 
-/* A folder that a factory removes holds what was kept from it, and so is kept in turn. */
+/* A folder that a factory removes may hold backups, and is then backed up in turn. */
 static void keep_folder(tracer *self, task *own, const char *path, const struct stat *folder)
 {
     size_t size = strlen(path);
@@ -258,7 +260,7 @@ static void keep_folder(tracer *self, task *own, const char *path, const struct 
         snprintf(to, sizeof to, "%s%s", moved_to, inner->path ? inner->path + size : kept + size);
         rename(from, to);
         inner->kept = inner->path = NULL;
-        task_pretend(own, 0);
+        task_fake_result(own, 0);
     }
 }
 
@@ -268,18 +270,18 @@ void files_remove(tracer *self, task *own, const char *path)
     struct stat file;
     if (entry && entry->shadow) {
         unlink(entry->shadow);
-        task_pretend(own, 0);
+        task_fake_result(own, 0);
     }
     if (entry) {
         entry->path = entry->kept ? entry->path : NULL;
     } else if (self->is_replaying) {
-        task_pretend(own, 0);
+        task_fake_result(own, 0);
     } else if (lstat(path, &file) != 0) {
         return;
     } else if (S_ISDIR(file.st_mode)) {
         keep_folder(self, own, path, &file);
     } else if (is_worth_keeping(path, &file) && keep(self, own, path, &file, true)) {
-        task_pretend(own, 0);
+        task_fake_result(own, 0);
     }
 }
 
@@ -298,7 +300,7 @@ void files_rename(tracer *self, task *own, const char *from, const char *to)
     own_file *entry = find_path(self, from);
     if (!entry || entry == replaced) {
         if (self->is_replaying) {
-            task_pretend(own, 0);
+            task_fake_result(own, 0);
         }
         return;
     }
@@ -317,7 +319,7 @@ void files_rename(tracer *self, task *own, const char *from, const char *to)
         if (is_taken) {
             give_shadow(self, entry);
         }
-        task_pretend(own, rename(place, place_of(entry)) == 0 ? 0 : -errno);
+        task_fake_result(own, rename(place, place_of(entry)) == 0 ? 0 : -errno);
     }
 }
 
@@ -326,22 +328,21 @@ void files_truncate(tracer *self, task *own, const char *path, off_t size)
     own_file *entry = find_path(self, path);
     struct stat file;
     if (self->is_replaying && (!entry || entry->shadow)) {
-        task_pretend(own, entry && truncate(entry->shadow, size) != 0 ? -errno : 0);
+        task_fake_result(own, entry && truncate(entry->shadow, size) != 0 ? -errno : 0);
     } else if (!entry && stat(path, &file) == 0 && size < file.st_size &&
                is_worth_keeping(path, &file)) {
         keep(self, own, path, &file, false);
     }
 }
 
-void files_permit(tracer *self, task *own, const char *path)
+void files_change_mode(tracer *self, task *own, const char *path)
 {
     const own_file *entry = find_path(self, path);
     if (self->is_replaying && (!entry || entry->shadow)) {
-        task_pretend(own, 0);
+        task_fake_result(own, 0);
     }
 }
 
-/* The end */
 
 /* Whether `whole` begins with all that `part` holds. */
 static bool begins_with(const char *whole, const char *part)

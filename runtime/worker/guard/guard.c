@@ -23,7 +23,7 @@ static void release(guard *self)
 }
 
 /* Returns the tracer's errno. */
-static int shake_hands(pid_t tracer_pid, int socket)
+static int handshake(pid_t tracer_pid, int socket)
 {
     /* Under Yama, a child may trace its parent only if asked. */
     prctl(PR_SET_PTRACER, tracer_pid);
@@ -59,7 +59,7 @@ bool guard_begin(guard *self, const inheritance *inherited, shared_channel *chan
     }
     self->error = errno;
     close(ends[1]);
-    self->error = self->tracer < 0 ? self->error : shake_hands(self->tracer, ends[0]);
+    self->error = self->tracer < 0 ? self->error : handshake(self->tracer, ends[0]);
     close(ends[0]);
     if (self->error) {
         release(self);
@@ -107,7 +107,8 @@ name_list guard_end(guard *self)
 {
     name_list changed = {0};
     if (self->page) {
-        /* The tracer holds this thread at its next system call, until all are let go. */
+        /* The tracer holds this thread at its next system call, until it has detached from all
+         * others. */
         self->page->mode = GUARD_ENDING;
         syscall(SYS_getpid);
         ranges_share_again();

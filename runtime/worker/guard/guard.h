@@ -1,9 +1,9 @@
-/* Keeps a replacement from doing again to the world what its predecessor has done.
+/* The guard keeps a replacement from repeating its predecessor's side effects.
  *
  * A second process traces the system calls of the replacement, its threads and its children, so it
  * makes no difference which library makes them, and a healthy worker pays nothing. While factories
- * run, what they would destroy is kept. While commands are replayed, nothing that was there before
- * is changed; where that cannot be had by pretending, the replacement is killed.
+ * run, files that they would destroy are backed up. While commands are replayed, nothing that
+ * existed before is changed; where a call cannot be faked, the replacement is killed.
  */
 #ifndef RUNTIME_WORKER_GUARD_GUARD_H
 #define RUNTIME_WORKER_GUARD_GUARD_H
@@ -19,17 +19,17 @@ enum { MAX_OUTSIDE_RANGES = 256 };
 
 /* Shared by the worker and its tracer. */
 typedef struct guard_page {
-    /* The worker's */
+    /* Written by the worker */
     _Atomic guard_mode mode;
-    _Atomic bool may_talk; /* every env that is replayed has opted in */
-    struct timespec since; /* when the commands that are replayed first began */
-    bool repeats_all;      /* since the factory, so that its files will be made whole again */
+    _Atomic bool may_talk; /* every replayed env may talk to other processes */
+    struct timespec since; /* when the replayed commands first began to run */
+    bool repeats_all;      /* all commands since the factory, so its files will be whole again */
     size_t range_count;
-    shared_range ranges[MAX_OUTSIDE_RANGES]; /* those that are private for now */
+    shared_range ranges[MAX_OUTSIDE_RANGES]; /* shared mappings, private during the replay */
 
-    /* The tracer's */
+    /* Written by the tracer */
     size_t mapped_count;
-    file_id mapped[MAX_OUTSIDE_RANGES]; /* others' files that a factory mapped */
+    file_id mapped[MAX_OUTSIDE_RANGES]; /* files of others that a factory mapped */
     name_list changed;                  /* files that the replay read, and that had changed */
 } guard_page;
 
@@ -40,18 +40,18 @@ typedef struct guard {
 } guard;
 
 /* The caller must have no thread but its heartbeat, and a child must inherit the channel. The
- * tracer lists there the files that it has kept, and says there and in `stack_file` why it killed.
- */
+ * tracer lists its backup files there. If it kills the worker, it says why there and in
+ * `stack_file`. */
 bool guard_begin(guard *self, const inheritance *inherited, shared_channel *channel,
                  int stack_file);
 
 /* False if the memory that is shared with others could not be made private. */
 bool guard_enter_replay(guard *self, const inheritance *inherited, struct timespec since);
 
-/* Returns the page's `changed`. */
+/* Stops tracing. Returns the files that the replay read and that had changed. */
 name_list guard_end(guard *self);
 
-/* guard_memory.c: writes to these ranges go to private copies, until they are shared again. */
+/* Copy-on-write for memory that is shared with other processes, until it is shared again. */
 bool ranges_make_private(const shared_range *ranges, size_t count);
 void ranges_share_again(void);
 

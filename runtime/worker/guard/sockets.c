@@ -1,5 +1,5 @@
-/* Tells whether an address belongs to a traced process, such as a simulator that the env started.
- */
+/* Tells whether an address belongs to a traced process, such as a simulator that the env
+ * started. */
 #include <arpa/inet.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,7 +9,7 @@
 
 typedef enum owner { OWNER_NOBODY, OWNER_TRACED, OWNER_OTHER } owner;
 
-/* Drawing and looking up names change nothing that a user keeps. */
+/* Display servers, name caches and the GPU driver: talking to them changes nothing that lasts. */
 static const char *const harmless_peers[] = {"/.X11-unix/", "/wayland-", "/nscd/", "nvidia"};
 
 static const char *column(const char *line, int index)

@@ -68,12 +68,12 @@ static target target_of(const tracer *self, const task *own, int number, struct 
     return was_open || !is_private ? TARGET_PEER : TARGET_OWN;
 }
 
-/* The descriptor's path follows the `deed`. */
-static _Noreturn void stop_over(tracer *self, const task *own, int number, const char *deed)
+/* Stops the replay, with `reason` and the descriptor's path as the reason. */
+static _Noreturn void stop_over(tracer *self, const task *own, int number, const char *reason)
 {
     char path[PATH_MAX];
     descriptor_path(own->id, number, path, sizeof path);
-    tracer_stop(self, "%s %s", deed, path);
+    tracer_stop(self, "%s %s", reason, path);
 }
 
 static void talk(tracer *self, const task *own, int number)
@@ -83,7 +83,7 @@ static void talk(tracer *self, const task *own, int number)
     }
 }
 
-/* Whether it is fresh or stale makes no difference to a result. Also gives its path. */
+/* True for a file whose content cannot change a result. Also gives its path. */
 static bool is_cache(const task *own, int number, char path[PATH_MAX])
 {
     descriptor_path(own->id, number, path, PATH_MAX);
@@ -105,7 +105,8 @@ static int64_t total_size(const task *own)
     return total;
 }
 
-/* The file has these bytes already. The offset moves on all the same, unless others share it. */
+/* Skips a write, since the file has these bytes already. The offset still moves on, unless others
+ * share it. */
 static void write_bytes(tracer *self, task *own, int64_t size, bool moves_offset)
 {
     struct stat file;
@@ -114,7 +115,7 @@ static void write_bytes(tracer *self, task *own, int64_t size, bool moves_offset
     if (kind == TARGET_PEER) {
         talk(self, own, number);
     } else if (kind != TARGET_OWN) {
-        task_pretend(own, size);
+        task_fake_result(own, size);
         descriptor used = {number, S_IFREG, 0, file_id_of(&file)};
         if (kind == TARGET_FILE && moves_offset && !inherits_descriptor(self->inherited, &used)) {
             task_rewrite(own,
@@ -124,7 +125,7 @@ static void write_bytes(tracer *self, task *own, int64_t size, bool moves_offset
     }
 }
 
-/* For calls whose result cannot be made up. */
+/* For writes whose result cannot be faked. */
 static void write_opaquely(tracer *self, const task *own, int number)
 {
     struct stat file;
@@ -136,7 +137,7 @@ static void write_opaquely(tracer *self, const task *own, int number)
     }
 }
 
-/* A file holds what it did at the death, and not what it did when this command first ran. */
+/* A file holds what it held at the death, which may not be what this command first read. */
 static void read_bytes(tracer *self, const task *own, int number)
 {
     struct stat file;
@@ -147,7 +148,7 @@ static void read_bytes(tracer *self, const task *own, int number)
     if (kind != TARGET_FILE || file.st_blocks == 0 || !files_has_changed(self, &file)) {
         return;
     }
-    /* A database would take in its own future, and go on to spoil the file. */
+    /* A database would read its own later writes, and go on to corrupt the file. */
     if ((descriptor_flags(own->id, number, NULL) & O_ACCMODE) == O_RDWR) {
         stop_over(self, own, number, "read back what it had since written to");
     }
@@ -276,7 +277,7 @@ typedef enum path_action {
     REMOVE,
     RENAME,
     TRUNCATE,
-    PERMIT
+    CHANGE_MODE
 } path_action;
 
 static const struct path_call {
@@ -294,8 +295,8 @@ static const struct path_call {
     {SYS_renameat, RENAME, 0, 1},
     {SYS_renameat2, RENAME, 0, 1},
     {SYS_truncate, TRUNCATE, NO_ARGUMENT, 0},
-    {SYS_fchmodat, PERMIT, 0, 1},
-    {SYS_fchownat, PERMIT, 0, 1},
+    {SYS_fchmodat, CHANGE_MODE, 0, 1},
+    {SYS_fchownat, CHANGE_MODE, 0, 1},
 #ifdef SYS_open
     {SYS_open, OPEN, NO_ARGUMENT, 0},
     {SYS_creat, CREATE, NO_ARGUMENT, 0},
@@ -306,9 +307,9 @@ static const struct path_call {
     {SYS_unlink, REMOVE, NO_ARGUMENT, 0},
     {SYS_rmdir, REMOVE, NO_ARGUMENT, 0},
     {SYS_rename, RENAME, NO_ARGUMENT, 0},
-    {SYS_chmod, PERMIT, NO_ARGUMENT, 0},
-    {SYS_chown, PERMIT, NO_ARGUMENT, 0},
-    {SYS_lchown, PERMIT, NO_ARGUMENT, 0},
+    {SYS_chmod, CHANGE_MODE, NO_ARGUMENT, 0},
+    {SYS_chown, CHANGE_MODE, NO_ARGUMENT, 0},
+    {SYS_lchown, CHANGE_MODE, NO_ARGUMENT, 0},
 #endif
 };
 
@@ -341,8 +342,8 @@ static void act_on_path(tracer *self, task *own, const struct path_call *call)
     case TRUNCATE:
         files_truncate(self, own, path, (off_t)own->call.arguments[next]);
         break;
-    case PERMIT:
-        files_permit(self, own, path);
+    case CHANGE_MODE:
+        files_change_mode(self, own, path);
         break;
     }
 }
@@ -390,7 +391,7 @@ static void enter_in_replay(tracer *self, task *own)
     case SYS_kill:
         if (arguments[1] != 0 && number_at(own, 0) > 0 &&
             !tracer_follows(self, number_at(own, 0))) {
-            task_pretend(own, 0);
+            task_fake_result(own, 0);
         }
         break;
     case SYS_futex:
@@ -458,7 +459,7 @@ void calls_enter(tracer *self, task *own)
 void calls_exit(tracer *self, task *own)
 {
     if (own->creating) {
-        files_note_created(self, own, tracee_get_result(own->id) >= 0);
+        files_record_created(self, own, tracee_get_result(own->id) >= 0);
     } else if (own->is_accepting && !self->has_own_client) {
         mark_outside(self, own, (int)tracee_get_result(own->id));
     }

@@ -12,7 +12,7 @@
 
 #include "runtime/os/title.h"
 
-/* Other threads and children may still be working off what the replay handed them. */
+/* In seconds. Other threads and children may still be busy with what the replay handed them. */
 static const double settled_after = 0.02;
 static const double longest_settling = 0.5;
 
@@ -22,7 +22,7 @@ enum { SYSCALL_STOP = SIGTRAP | 0x80 };
 static const long trace_options = PTRACE_O_TRACESYSGOOD | PTRACE_O_TRACECLONE | PTRACE_O_TRACEFORK |
                                   PTRACE_O_TRACEVFORK | PTRACE_O_TRACEEXEC | PTRACE_O_EXITKILL;
 
-static long order(long request, pid_t thread, long data)
+static long trace_request(long request, pid_t thread, long data)
 {
     return syscall(SYS_ptrace, request, thread, 0, data);
 }
@@ -85,7 +85,7 @@ void task_rewrite(task *own, const system_call *call)
     tracee_set_call(own->id, call);
 }
 
-void task_pretend(task *own, int64_t result)
+void task_fake_result(task *own, int64_t result)
 {
     task_rewrite(own, &(system_call){.number = SYS_getpid});
     own->has_result = true;
@@ -98,11 +98,11 @@ void tracer_give_up(tracer *self)
     _exit(0);
 }
 
-void tracer_stop(tracer *self, const char *deed, ...)
+void tracer_stop(tracer *self, const char *reason, ...)
 {
     va_list arguments;
-    va_start(arguments, deed);
-    vdprintf(self->stack_file, deed, arguments);
+    va_start(arguments, reason);
+    vdprintf(self->stack_file, reason, arguments);
     va_end(arguments);
     atomic_store(&self->channel->status.exit_cause, CAUSE_UNSAFE_REPLAY);
     kill(self->worker, SIGKILL);
@@ -113,8 +113,8 @@ void tracer_stop(tracer *self, const char *deed, ...)
 static pid_t next_stop(tracer *self, bool waits, int *status)
 {
     for (;;) {
-        /* The supervisor hears of the worker's death only once it is reaped here, which leaves
-         * time to tidy up. */
+        /* Peek first. The supervisor hears of the worker's death only once it is reaped here, which
+         * leaves time to clean up. */
         siginfo_t info = {0};
         int flags = WEXITED | WSTOPPED | WNOWAIT | __WALL | (waits ? 0 : WNOHANG);
         if (waitid(P_ALL, 0, &info, flags) != 0 ||
@@ -150,7 +150,7 @@ static int take_stop(tracer *self, pid_t thread, int status)
     int event = status >> 16;
     unsigned long other = 0;
     if (event != 0 && event != PTRACE_EVENT_STOP) {
-        order(PTRACE_GETEVENTMSG, thread, (long)&other);
+        trace_request(PTRACE_GETEVENTMSG, thread, (long)&other);
     }
     if (event == PTRACE_EVENT_EXEC) {
         /* Whichever thread called it goes on under the process's id. */
@@ -176,7 +176,7 @@ static int take_stop(tracer *self, pid_t thread, int status)
 static void resume(pid_t thread, int status, int signal_number)
 {
     bool is_job_stopped = status >> 16 == PTRACE_EVENT_STOP && WSTOPSIG(status) != SIGTRAP;
-    order(is_job_stopped ? PTRACE_LISTEN : PTRACE_SYSCALL, thread, signal_number);
+    trace_request(is_job_stopped ? PTRACE_LISTEN : PTRACE_SYSCALL, thread, signal_number);
 }
 
 /* Until the worker's own thread is stopped in guard_end. */
@@ -209,15 +209,15 @@ static void let_others_settle(tracer *self)
     }
 }
 
-/* A thread can be let go only while it is stopped. */
-static void let_others_go(tracer *self)
+/* ptrace can detach from a thread only while that is stopped. */
+static void detach_others(tracer *self)
 {
     for (;;) {
         bool any = false;
         FOR_EACH (task, own, &self->tasks) {
             if (own->id != self->worker) {
                 own->is_interrupted = true;
-                any |= order(PTRACE_INTERRUPT, own->id, 0) == 0;
+                any |= trace_request(PTRACE_INTERRUPT, own->id, 0) == 0;
             }
         }
         if (!any) {
@@ -234,13 +234,13 @@ static void let_others_go(tracer *self)
         if (find_task(self, thread)->is_rewritten) {
             resume(thread, status, signal_number);
         } else {
-            order(PTRACE_DETACH, thread, signal_number);
+            trace_request(PTRACE_DETACH, thread, signal_number);
             forget_task(self, thread);
         }
     }
 }
 
-/* The worker's peers must see it close what it closes. */
+/* The tracer must not hold the worker's descriptors open, or its peers would not see them close. */
 static void close_copies(const tracer *self, int socket)
 {
     FOR_EACH (const descriptor, own, &self->open_at_start) {
@@ -260,8 +260,8 @@ void tracer_run(tracer *self, int socket)
     int error = list_descriptors(getpid(), &self->open_at_start) ? 0 : ENOMEM;
     close_copies(self, socket);
     char go;
-    if (!error && (read(socket, &go, 1) != 1 || order(PTRACE_SEIZE, self->worker, trace_options) ||
-                   order(PTRACE_INTERRUPT, self->worker, 0))) {
+    if (!error && (read(socket, &go, 1) != 1 || trace_request(PTRACE_SEIZE, self->worker, trace_options) ||
+                   trace_request(PTRACE_INTERRUPT, self->worker, 0))) {
         error = errno ? errno : ESRCH;
     }
     (void)!write(socket, &error, sizeof error);
@@ -269,8 +269,8 @@ void tracer_run(tracer *self, int socket)
         follow(self);
         let_others_settle(self);
         files_finish(self, false);
-        let_others_go(self);
-        order(PTRACE_DETACH, self->worker, 0);
+        detach_others(self);
+        trace_request(PTRACE_DETACH, self->worker, 0);
     }
     _exit(0);
 }

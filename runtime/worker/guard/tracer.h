@@ -1,5 +1,5 @@
-/* The guard's tracer. tracer.c follows the threads, tracer_calls.c rules on each system call, and
- * tracer_files.c and tracer_sockets.c know which files and peers are the replacement's own. */
+/* The guard's tracer process. trace_loop.c follows the threads, system_calls.c decides what becomes
+ * of each call, and files.c and sockets.c know which files and peers are the replacement's own. */
 #ifndef RUNTIME_WORKER_GUARD_TRACER_H
 #define RUNTIME_WORKER_GUARD_TRACER_H
 
@@ -12,7 +12,7 @@
 typedef struct task {
     pid_t id;
     bool is_inside;      /* between a call's entry and its exit */
-    bool is_interrupted; /* in order to be let go */
+    bool is_interrupted; /* in order to detach from it */
     system_call call;    /* as it was made */
     bool is_rewritten;
     bool has_result;
@@ -30,22 +30,22 @@ typedef struct tracer {
 
     bool is_replaying;
     vecenv_buffer tasks;
-    vecenv_buffer open_at_start; /* descriptors */
-    vecenv_buffer files;         /* see tracer_files.c */
+    vecenv_buffer open_at_start; /* of descriptor */
+    vecenv_buffer files;         /* of own_file */
     vecenv_buffer outside;       /* the file_ids of sockets whose peer is not traced */
     bool has_own_client;         /* a traced process has connected to another */
 } tracer;
 
-/* tracer.c */
+/* trace_loop.c */
 
 /* Waits for a byte on the socket, attaches, and answers with an errno. */
 _Noreturn void tracer_run(tracer *self, int socket);
 
-/* Tidies up and exits, which kills all that is traced. */
+/* Removes the replay's files and exits, which kills all that is traced. */
 _Noreturn void tracer_give_up(tracer *self);
 
-/* Likewise, with a reason. `deed` ends the sentence "It was stopped before it ...". */
-__attribute__((format(printf, 2, 3))) _Noreturn void tracer_stop(tracer *self, const char *deed,
+/* Likewise, with a reason. `reason` ends the sentence "It was stopped before it ...". */
+__attribute__((format(printf, 2, 3))) _Noreturn void tracer_stop(tracer *self, const char *reason,
                                                                  ...);
 bool tracer_follows(const tracer *self, pid_t thread);
 
@@ -56,14 +56,14 @@ bool tracer_sees_open(const tracer *self, file_id id);
 void task_rewrite(task *own, const system_call *call);
 
 /* Its call is not made, and gives this result. */
-void task_pretend(task *own, int64_t result);
+void task_fake_result(task *own, int64_t result);
 
-/* tracer_calls.c */
+/* system_calls.c */
 
 void calls_enter(tracer *self, task *own);
 void calls_exit(tracer *self, task *own);
 
-/* tracer_files.c. Paths are absolute. */
+/* files.c. Paths are absolute. */
 
 bool files_is_own(const tracer *self, const struct stat *file);
 bool files_has_changed(const tracer *self, const struct stat *file);
@@ -74,15 +74,17 @@ void files_make(tracer *self, task *own, const char *path, bool is_private);
 void files_remove(tracer *self, task *own, const char *path);
 void files_rename(tracer *self, task *own, const char *from, const char *to);
 void files_truncate(tracer *self, task *own, const char *path, off_t size);
-void files_permit(tracer *self, task *own, const char *path); /* changes its mode or its owner */
-void files_note_created(tracer *self, task *own, bool is_made);
+void files_change_mode(tracer *self, task *own, const char *path); /* changes its mode or its owner */
+void files_record_created(tracer *self, task *own, bool is_made);
 
-/* Leaves only what the replay has to hand on; or with `is_abandoned`, nothing of it. */
+/* Keeps the files that the env still has open and removes the replay's others; with `is_abandoned`,
+ * removes them all. */
 void files_finish(tracer *self, bool is_abandoned);
 
-/* tracer_sockets.c */
+/* sockets.c */
 
-/* The call connects the socket, or sends to an address. True if that may be another's. */
+/* For a call that connects a socket or sends to an address: true if the peer may be a process that
+ * is not traced. `name` describes the peer. */
 bool sockets_reach_outside(tracer *self, const task *own, uint64_t address, size_t size,
                            char name[PATH_MAX]);
 
