@@ -1,6 +1,6 @@
 /* native/CartPole-v1: balance a pole on a cart. This file steps one env, and picks the kernel that
  * steps many at once. */
-#include "envs/cartpole.h"
+#include "envs/cartpole_constants.h"
 
 #include "envs/builtin.h"
 #include "envs/options.h"

@@ -1,4 +1,4 @@
-#include "envs/cartpole.h"
+#include "envs/cartpole_constants.h"
 
 #ifdef __x86_64__
 #include "envs/lanes_avx2.h"

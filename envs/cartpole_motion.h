@@ -4,7 +4,7 @@
 #ifndef ENVS_CARTPOLE_MOTION_H
 #define ENVS_CARTPOLE_MOTION_H
 
-#include "envs/cartpole.h"
+#include "envs/cartpole_constants.h"
 
 /* Taylor series, which are exact to rounding up to SMALL_ANGLE and, unlike libm, vectorize. */
 INLINE reals small_sine(reals x)

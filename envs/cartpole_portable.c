@@ -1,4 +1,4 @@
-#include "envs/cartpole.h"
+#include "envs/cartpole_constants.h"
 
 #include "envs/lanes_portable.h"
 

@@ -31,6 +31,11 @@ static inline vecenv_bytes buffer_bytes(const vecenv_buffer *buffer)
     return (vecenv_bytes){buffer->data, buffer->size};
 }
 
+static inline vecenv_bytes string_bytes(const char *string)
+{
+    return (vecenv_bytes){(const uint8_t *)string, strlen(string)};
+}
+
 /* Takes `size` raw bytes off `in`. NULL if there are fewer. */
 static inline const uint8_t *bytes_take(vecenv_bytes *in, size_t size)
 {

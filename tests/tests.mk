@@ -57,9 +57,9 @@ SABOTAGE := $(foreach name,malloc calloc realloc free strdup strndup mmap fork m
 TEST_OBJECTS := $(call objects,$(wildcard tests/c/*.c envs/*.c) net/wire/keys.c net/server/validation.c net/wire/wire.c)
 TEST_PLUGINS := $(patsubst tests/c/plugins/%.c,$(BUILD)/%.so,$(wildcard tests/c/plugins/*.c))
 # No wildcard: a file that has moved must fail the build, and not drop out of the kill sweep.
-WATCHED_SOURCES := $(addprefix runtime/worker/,worker.c port.c replay.c checkpoints.c standby.c \
-	standby_fork.c standby_resources.c guard/guard.c) runtime/native/native.c ipc/ring.c \
-	ipc/stream.c envs/synthetic.c
+WATCHED_SOURCES := $(addprefix runtime/worker/,loop.c commands.c worker.c port.c replay.c \
+	catch_up.c checkpoints.c standby_policy.c standby_fork.c standby_resources.c guard/guard.c) \
+	runtime/native/driver.c ipc/ring.c ipc/stream.c envs/synthetic.c
 
 $(BUILD)/watched/%.o: %.c Makefile
 	@mkdir -p $(@D)
@@ -112,7 +112,8 @@ C_FILES = $(shell find include ipc runtime net envs python/bridge examples bench
 # How far the analyzer follows each function. Its own default, 225000, takes ten times as long.
 ANALYZER_NODES ?= 12000
 
-lint: venv criterion ## run clang-format, clang-tidy, ruff and mypy
+lint: venv criterion ## check the layers, and run clang-format, clang-tidy, ruff and mypy
+	$(VENV_PYTHON) scripts/check_layers.py
 	$(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)
 	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P $(JOBS) -I FILE \
 		$(VENV)/bin/clang-tidy --quiet FILE -- $(LANGUAGE) -isystem $(PYTHON_INCLUDE) \

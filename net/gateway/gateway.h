@@ -21,6 +21,8 @@
 
 enum { MAX_HOSTS = 1024, LONGEST_ENDPOINT = 320 };
 
+static const double hurried_ping_period = 0.1;
+
 /* A server. */
 typedef struct host {
     char endpoint[LONGEST_ENDPOINT]; /* "" once it is removed */
@@ -31,7 +33,7 @@ typedef struct host {
     unsigned failed_handshakes; /* since the last good one */
     double redial_at;           /* 0 while ZeroMQ does that by itself */
     bool is_unfit;              /* its env is not the pool's */
-    text refusal;             /* why it takes no envs, if that is known */
+    text refusal;               /* why it takes no envs, if that is known */
 
     /* From its latest hello */
     double answered_at;
@@ -69,7 +71,7 @@ typedef struct shard {
     uint64_t gap_place;  /* how many messages had crossed by then */
     double closing_for;  /* seconds */
 
-    uint32_t losses; /* of servers in a row, with no progress */
+    uint32_t losses;    /* of servers in a row, with no progress */
     double seeking_for; /* seconds since it lost its server */
     double sought_from;
     host *last_host; /* which may still hold the pool */
@@ -147,14 +149,20 @@ void gateway_tell(gateway *self, const notice *news, vecenv_bytes tail);
 __attribute__((format(printf, 3, 4))) void gateway_fail(gateway *self, vecenv_status status,
                                                         const char *format, ...);
 
+void host_record_refusal(host *server, const char *verb, vecenv_bytes reason);
+void shards_flush(gateway *self);
+
 /* hosts.c */
 
 void hosts_add(gateway *self, const char *endpoint, size_t size);
 void hosts_remove(gateway *self, const char *endpoint);
 void host_read(gateway *self, host *server);
 void host_read_monitor(gateway *self, host *server);
-void host_record_refusal(host *server, const char *verb, vecenv_bytes reason);
 void hosts_tick(gateway *self, double elapsed);
+
+/* events.c */
+
+void shard_take(gateway *self, shard *own, message *given);
 
 /* shards.c */
 
@@ -162,9 +170,7 @@ void hosts_tick(gateway *self, double elapsed);
 void shards_divide(gateway *self);
 void shards_open_all(gateway *self);
 void shards_tick(gateway *self, double elapsed);
-void shards_flush(gateway *self);
 void shards_close_all(gateway *self);
-void shard_take(gateway *self, shard *own, message *given);
 
 /* The shard has lost its server. `how` ends the sentence "The server ...". */
 void shard_lose(gateway *self, shard *own, const char *how);
@@ -177,7 +183,14 @@ bool proxies_make(gateway *self);
 void proxies_poll(gateway *self);
 void proxy_pass_notice(gateway *self, const notice *news);
 
-bool proxy_take_event(gateway *self, shard *own, fields *event, message *given);
+/* For one worker. True if anything moved. */
+bool proxy_poll(gateway *self, proxy *worker);
+
+/* Sends the learner what is in `reply`. */
+void proxy_reply(gateway *self, proxy *worker, enum message_kind kind);
+void proxy_tell(gateway *self, const proxy *worker, notice *news, vecenv_bytes tail);
+void proxy_show_phase(const proxy *worker, vecenv_phase phase);
+void proxy_mark_dead(proxy *worker);
 
 /* Reports the worker as dead, for the reason given. */
 void proxy_lose(gateway *self, proxy *worker, const char *reason, bool gives_up);

@@ -14,7 +14,7 @@ static const double redial_period = 0.5;
 
 /* TCP backs off for minutes after a cut, so a connection that stalls is dropped and made again. */
 enum { STALL_MILLISECONDS = 3000, RETRY_MILLISECONDS = 50, HANDSHAKES_TO_GIVE_UP = 3 };
-enum { MESSAGES_A_TURN = 256, LONGEST_QUOTE = 1200 };
+enum { MESSAGES_A_TURN = 256 };
 
 static bool set_keys(const gateway *self, void *socket)
 {
@@ -148,17 +148,6 @@ static bool take_hello(gateway *self, host *server, fields *header)
     return true;
 }
 
-void host_record_refusal(host *server, const char *verb, vecenv_bytes reason)
-{
-    server->refusal.size = 0;
-    say(&server->refusal, "server at %s %s", server->endpoint, verb);
-    if (reason.size > 0) {
-        say(&server->refusal, ": %.*s",
-            reason.size < LONGEST_QUOTE ? (int)reason.size : LONGEST_QUOTE,
-            (const char *)reason.data);
-    }
-}
-
 /* Records a server's refusal. It ends the run only if that server is needed: a spare holds no
  * envs. */
 static void take_host_refusal(gateway *self, host *server, const char *verb, vecenv_bytes reason)
@@ -180,7 +169,7 @@ static void take_message(gateway *self, host *server, const vecenv_bytes *frames
     problem.size = 0;
     if (message_read(&given, frames, count, UINT64_MAX, &problem)) {
         take_host_refusal(self, server, "sent what this client cannot read",
-               (vecenv_bytes){(const uint8_t *)problem.data, problem.size});
+                          (vecenv_bytes){(const uint8_t *)problem.data, problem.size});
         return;
     }
     server->silence = 0;
@@ -192,10 +181,12 @@ static void take_message(gateway *self, host *server, const vecenv_bytes *frames
         }
     }
     if (given.token.size == 0 && field_is(&given.header, "type", "refusal")) {
-        take_host_refusal(self, server, "refused", field_span(&given.header, "message", VECENV_STRING));
+        take_host_refusal(self, server, "refused",
+                          field_span(&given.header, "message", VECENV_STRING));
     } else if (field_is(&given.header, "type", "hello") &&
                !take_hello(self, server, &given.header)) {
-        take_host_refusal(self, server, "sent a malformed hello", (vecenv_bytes){(const uint8_t *)"", 0});
+        take_host_refusal(self, server, "sent a malformed hello",
+                          (vecenv_bytes){(const uint8_t *)"", 0});
     }
 }
 
@@ -217,8 +208,7 @@ static void refuse_handshake(gateway *self, host *server, bool is_unlisted)
                          : is_unlisted
                              ? "this client's public key is not in its --clients file"
                              : "the server key is not its public key, or it runs with no --key";
-    host_record_refusal(server, "refused the connection",
-                        (vecenv_bytes){(const uint8_t *)advice, strlen(advice)});
+    host_record_refusal(server, "refused the connection", string_bytes(advice));
     if (!self->shards) {
         gateway_fail(self, VECENV_E_REFUSED, "the %s", server->refusal.data);
     }

@@ -2,7 +2,6 @@
 #include <poll.h>
 #include <signal.h>
 #include <sodium.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
@@ -17,29 +16,6 @@ static const double tick = 0.02;
 static const double longest_counted_tick = 0.25;
 
 enum { EXIT_USAGE = 64, LINGER_MILLISECONDS = 200 };
-
-void gateway_tell(gateway *self, const notice *news, vecenv_bytes tail)
-{
-    if (self->has_failed || self->is_closing) {
-        return;
-    }
-    mailbox_post(&self->mailbox, news, sizeof *news, tail);
-    if (self->header) {
-        alert_learner(self->header);
-    }
-}
-
-void gateway_fail(gateway *self, vecenv_status status, const char *format, ...)
-{
-    char reason[TEXT_SIZE];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(reason, sizeof reason, format, arguments);
-    va_end(arguments);
-    gateway_tell(self, &(notice){.kind = NOTICE_REFUSED, .exit_code = (int32_t)status},
-                 (vecenv_bytes){(const uint8_t *)reason, strlen(reason)});
-    self->has_failed = true;
-}
 
 static bool has_input(const gateway *self)
 {

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "net/gateway/gateway.h"
-#include "net/wire/rows.h"
 #include "runtime/os/proc.h"
 #include "runtime/protocol/replay_log.h"
 
@@ -28,12 +27,11 @@ bool proxies_make(gateway *self)
     for (uint32_t i = 0; i < workers; i++) {
         own += i == own->first_worker + own->worker_count;
         uint32_t first_env = first_env_of(i, workers, self->settings.num_envs);
-        self->proxies[i] =
-            (proxy){.index = i,
-                    .first_env = first_env,
-                    .env_count = first_env_of(i + 1, workers, self->settings.num_envs) - first_env,
-                    .shard = own,
-                    .channel = channel_at(self->control, i, workers)};
+        self->proxies[i] = (proxy){.index = i,
+                                   .first_env = first_env,
+                                   .env_count = env_count_of(i, workers, self->settings.num_envs),
+                                   .shard = own,
+                                   .channel = channel_at(self->control, i, workers)};
         /* The gateway does not spin, so the learner must notify it of every command. */
         atomic_store(&self->proxies[i].channel->worker_asleep, 1);
         atomic_store(&self->proxies[i].channel->worker_core, -1);
@@ -41,7 +39,7 @@ bool proxies_make(gateway *self)
     return true;
 }
 
-static void show_phase(const proxy *worker, vecenv_phase phase)
+void proxy_show_phase(const proxy *worker, vecenv_phase phase)
 {
     atomic_store_explicit(&worker->channel->status.phase, phase, memory_order_relaxed);
 }
@@ -158,7 +156,8 @@ void proxy_pass_notice(gateway *self, const notice *news)
 /* The rings */
 
 /* True if anything moved. */
-static bool take_stream_state(gateway *self, const proxy *worker, stream_state state, bool is_sending)
+static bool take_stream_state(gateway *self, const proxy *worker, stream_state state,
+                              bool is_sending)
 {
     if (state == STREAM_CORRUPT || state == STREAM_NO_MEMORY) {
         gateway_fail(self, VECENV_E_SYSTEM,
@@ -171,17 +170,17 @@ static bool take_stream_state(gateway *self, const proxy *worker, stream_state s
     return state != STREAM_WAITING;
 }
 
-static void reply(gateway *self, proxy *worker, enum message_kind kind)
+void proxy_reply(gateway *self, proxy *worker, enum message_kind kind)
 {
     vecenv_buffer *body = &worker->reply;
     take_stream_state(self, worker,
-                  body->failed ? STREAM_NO_MEMORY
-                               : stream_send(&worker->stream, kind, buffer_bytes(body)),
-                  true);
+                      body->failed ? STREAM_NO_MEMORY
+                                   : stream_send(&worker->stream, kind, buffer_bytes(body)),
+                      true);
     buffer_clear(body);
 }
 
-static bool poll_rings(gateway *self, proxy *worker)
+bool proxy_poll(gateway *self, proxy *worker)
 {
     stream *own = &worker->stream;
     if (!worker->is_admitted) {
@@ -191,7 +190,7 @@ static bool poll_rings(gateway *self, proxy *worker)
     }
     if (worker->has_greeting) {
         worker->has_greeting = false;
-        reply(self, worker, REPLY_DONE);
+        proxy_reply(self, worker, REPLY_DONE);
         return true;
     }
     if (stream_has_backlog(own)) {
@@ -201,7 +200,7 @@ static bool poll_rings(gateway *self, proxy *worker)
     if (state == STREAM_DONE) {
         worker->is_busy = true;
         worker->kind = (enum message_kind)own->frame.kind;
-        show_phase(worker, phases[worker->kind]);
+        proxy_show_phase(worker, phases[worker->kind]);
         if (worker->kind == COMMAND_CONFIGURE) {
             pass_restore(self, worker, buffer_bytes(&own->message));
         } else {
@@ -215,119 +214,14 @@ void proxies_poll(gateway *self)
 {
     for (proxy *worker = self->proxies; worker < self->proxies + self->settings.num_workers;
          worker++) {
-        while (worker->is_alive && !self->has_failed && !self->is_closing && poll_rings(self, worker)) {
+        while (worker->is_alive && !self->has_failed && !self->is_closing &&
+               proxy_poll(self, worker)) {
         }
     }
     shards_flush(self);
 }
 
-
-/* Turns a list of [env, kind, value] into records. Kinds that a later release adds are left out. */
-static bool take_records(proxy *worker, fields *event, const char *name, uint32_t first_kind,
-                         uint32_t end_kind)
-{
-    vecenv_bytes in;
-    for (size_t left = field_list(event, name, &in); left > 0; left--) {
-        vecenv_value token;
-        vecenv_value env;
-        vecenv_value kind;
-        vecenv_bytes value;
-        vecenv_bytes own;
-        if (!vecenv_take(&in, &own) || !read_typed(&own, VECENV_LIST, &token) ||
-            !read_typed(&own, VECENV_INTEGER, &env) || (uint64_t)env.integer >= worker->env_count ||
-            !read_typed(&own, VECENV_INTEGER, &kind) || !vecenv_take(&own, &value)) {
-            return false;
-        }
-        if (kind.integer < first_kind || kind.integer >= end_kind) {
-            continue;
-        }
-        /* Step records travel wrapped in a binary. A sealed checkpoint stays wrapped, since the
-         * journal stores it as one value. */
-        if (kind.integer >= VECENV_PART_COUNT && kind.integer != RECORD_SAVED_AT_RESET &&
-            kind.integer != RECORD_SAVED_AT_END) {
-            if (!read_typed(&value, VECENV_BINARY, &token)) {
-                return false;
-            }
-            value = (vecenv_bytes){token.data, token.size};
-        }
-        record_append(&worker->reply, (uint32_t)env.integer, (uint32_t)kind.integer, value);
-    }
-    return true;
-}
-
-static bool have_same(vecenv_bytes one, vecenv_bytes other, const char *name)
-{
-    return vecenv_find(one, name, &one) && vecenv_find(other, name, &other) &&
-           one.size == other.size && memcmp(one.data, other.data, one.size) == 0;
-}
-
-static bool is_the_pools_env(gateway *self, vecenv_bytes description)
-{
-    if (self->description.size == 0) {
-        buffer_append(&self->description, description.data, description.size);
-    }
-    vecenv_bytes first = buffer_bytes(&self->description);
-    return have_same(first, description, "observation_space") &&
-           have_same(first, description, "action_space");
-}
-
-static bool take_ready(gateway *self, proxy *worker, fields *event)
-{
-    shard *own = worker->shard;
-    vecenv_bytes description = field_value(event, "description");
-    if (worker->is_ready) {
-        return false;
-    }
-    if (description.size > 0 && !is_the_pools_env(self, description)) {
-        if (!self->has_started) {
-            gateway_fail(self, VECENV_E_REFUSED,
-                         "the servers' envs differ in their spaces, at %s for one",
-                         own->host->endpoint);
-        }
-        own->host->is_unfit = true;
-        host_record_refusal(own->host, "runs an env with other spaces", (vecenv_bytes){0});
-        shard_lose(self, own, "runs an env with other spaces");
-        return true;
-    }
-    if (description.size > 0 && worker->index == 0) {
-        record_append(&worker->reply, 0, VECENV_PART_VALUE, description);
-    }
-    worker->is_ready = worker->has_greeting = true;
-    show_phase(worker, VECENV_PHASE_IDLE);
-    bool is_good = take_records(worker, event, "parts", VECENV_PART_ERROR, VECENV_PART_ERROR + 1) &&
-                   take_records(worker, event, "notes", RECORD_ORIGIN, RECORD_ORIGIN + 1);
-    while (is_good && !self->has_failed && poll_rings(self, worker)) {
-    }
-    return is_good;
-}
-
-static bool take_result(gateway *self, proxy *worker, fields *event, message *given)
-{
-    static const char *const states[] = {"stepped", "done", "retiring"};
-    size_t state = field_choice(event, "state", states, 3);
-    bool moves_envs = worker->kind == COMMAND_RESET || worker->kind == COMMAND_STEP;
-    if (!worker->is_busy || event->bad || (REPLY_STEPPED + state != REPLY_DONE && !moves_envs)) {
-        return false;
-    }
-    worker->shard->unfinished += worker->is_unfinished = REPLY_STEPPED + state == REPLY_STEPPED;
-    rows own = {&self->observation, &self->slots[worker->slot], worker->first_env,
-                buffer_bytes(&worker->tasks)};
-    if ((moves_envs && !rows_unpack(&own, given)) ||
-        !take_records(worker, event, "parts", 0, VECENV_PART_COUNT) ||
-        !take_records(worker, event, "notes", RECORD_OUTCOME, RECORD_END)) {
-        return false;
-    }
-    worker->is_busy = false;
-    show_phase(worker, VECENV_PHASE_IDLE);
-    reply(self, worker, (enum message_kind)(REPLY_STEPPED + state));
-    /* Wake the learner now, or it would wait for the other workers before it replaced this one. */
-    if (REPLY_STEPPED + state == REPLY_RETIRING) {
-        eventcount_notify(&self->header->learner_wakeup, WAKE_ALL);
-    }
-    return true;
-}
-
-static void tell_of(gateway *self, const proxy *worker, notice *news, vecenv_bytes tail)
+void proxy_tell(gateway *self, const proxy *worker, notice *news, vecenv_bytes tail)
 {
     news->worker = worker->index;
     news->generation = worker->generation;
@@ -335,7 +229,7 @@ static void tell_of(gateway *self, const proxy *worker, notice *news, vecenv_byt
     gateway_tell(self, news, tail);
 }
 
-static void mark_dead(proxy *worker)
+void proxy_mark_dead(proxy *worker)
 {
     worker->is_alive = worker->is_admitted = worker->is_busy = false;
     worker->shard->unfinished -= worker->is_unfinished;
@@ -352,64 +246,6 @@ void proxy_lose(gateway *self, proxy *worker, const char *reason, bool gives_up)
                     .phase = worker->is_busy ? phases[worker->kind] : VECENV_PHASE_IDLE,
                     .env = NO_ENV,
                     .gave_up = gives_up};
-    mark_dead(worker);
-    tell_of(self, worker, &death, (vecenv_bytes){(const uint8_t *)reason, strlen(reason)});
-}
-
-typedef enum event_kind { STARTED, READY, RESULT, DIED, STALLED, MEMORY_LOW, UNKNOWN } event_kind;
-
-static bool take_notice(gateway *self, proxy *worker, event_kind kind, fields *event)
-{
-    static const notice_kind kinds[] = {[STARTED] = NOTICE_SPAWNED,
-                                        [DIED] = NOTICE_DIED,
-                                        [STALLED] = NOTICE_STALLED,
-                                        [MEMORY_LOW] = NOTICE_MEMORY_LOW};
-    notice news = {.kind = kinds[kind]};
-    vecenv_bytes tail;
-    notice_read(event, &news, &tail);
-    if (event->bad || (kind == STARTED && (worker->is_alive || news.pid == 0))) {
-        return false;
-    }
-    if (kind == STARTED) {
-        const char *endpoint = worker->shard->host->endpoint;
-        tail = (vecenv_bytes){(const uint8_t *)endpoint, strlen(endpoint)};
-        worker->is_alive = true;
-        show_phase(worker, VECENV_PHASE_START);
-        worker->pid = news.pid;
-    } else if (kind == DIED) {
-        mark_dead(worker);
-    } else if (kind == MEMORY_LOW && (uint32_t)news.env < worker->shard->worker_count) {
-        news.env += (int32_t)worker->shard->first_worker;
-    }
-    tell_of(self, worker, &news, tail);
-    return true;
-}
-
-bool proxy_take_event(gateway *self, shard *own, fields *event, message *given)
-{
-    static const char *const names[] = {"started", "ready",   "result",
-                                        "died",    "stalled", "memory_low"};
-    event_kind kind = (event_kind)field_choice(event, "event", names, UNKNOWN);
-    if (kind == UNKNOWN || self->has_failed) {
-        return field_span(event, "event", VECENV_STRING).size > 0;
-    }
-    proxy *worker = &self->proxies[own->first_worker +
-                                   field_integer(event, "worker", 0, own->worker_count - 1, -1)];
-    uint32_t generation = (uint32_t)field_integer(event, "generation", 0, INT32_MAX, -1);
-    /* The learner's rings for an older generation may look fresh, and must not be joined again. */
-    if (event->bad || (kind == STARTED && worker->pid && generation <= worker->generation)) {
-        return false;
-    }
-    if (kind == READY || kind == RESULT) {
-        return worker->is_alive && generation == worker->generation &&
-               (kind == READY ? take_ready(self, worker, event)
-                              : take_result(self, worker, event, given));
-    }
-    if (worker->is_alive && kind == DIED && generation != worker->generation) {
-        return false;
-    }
-    if (!worker->is_alive && kind <= DIED && generation > worker->generation) {
-        worker->generation = generation;
-    }
-    return take_notice(self, worker, kind, event);
+    proxy_mark_dead(worker);
+    proxy_tell(self, worker, &death, string_bytes(reason));
 }

@@ -6,13 +6,10 @@
 #include "net/gateway/gateway.h"
 
 static const double longest_ping_period = 1;
-static const double hurried_ping_period = 0.1;
 /* Seconds to wait for the servers' hellos, so that the least busy is chosen and not the nearest. */
 static const double time_to_answer = 0.1;
 static const double close_reply_timeout = 3;
 static const double default_grace = 60;
-
-enum { LONGEST_QUOTE = 1000 };
 
 /* Dividing the workers among the servers */
 
@@ -149,16 +146,6 @@ void shards_open_all(gateway *self)
 {
     for (size_t i = 0; i < self->shard_count; i++) {
         open_on(self, &self->shards[i], self->shards[i].host);
-    }
-}
-
-void shards_flush(gateway *self)
-{
-    for (size_t i = 0; i < self->shard_count; i++) {
-        channel_flush(&self->shards[i].channel);
-        if (self->shards[i].channel.failed) {
-            gateway_fail(self, VECENV_E_NO_MEMORY, "the gateway ran out of memory");
-        }
     }
 }
 
@@ -299,9 +286,9 @@ void shards_tick(gateway *self, double elapsed)
 {
     for (shard *own = self->shards; self->proxies && own < self->shards + self->shard_count;
          own++) {
-        double timeout =
-            sooner(self->options.server_timeout,
-                   own->state == SHARD_CLOSING ? close_reply_timeout : self->options.server_timeout);
+        double timeout = sooner(self->options.server_timeout, own->state == SHARD_CLOSING
+                                                                  ? close_reply_timeout
+                                                                  : self->options.server_timeout);
         own->closing_for += own->state == SHARD_CLOSING ? elapsed : 0;
         if (own->state == SHARD_SEEKING) {
             seek(self, own, elapsed);
@@ -316,106 +303,5 @@ void shards_tick(gateway *self, double elapsed)
         } else if (own->state != SHARD_OVER && clock_now() >= own->next_ping) {
             ping(self, own);
         }
-    }
-}
-
-
-static void take_refusal(gateway *self, shard *own, fields *header)
-{
-    vecenv_bytes said = field_span(header, "message", VECENV_STRING);
-    text how = {0};
-    say(&how, "said: %.*s", said.size < LONGEST_QUOTE ? (int)said.size : LONGEST_QUOTE,
-        (const char *)said.data);
-    /* After any other refusal, another server may do better. */
-    bool is_final = !self->has_started || field_is(header, "code", "malformed");
-    if (is_final && own->state != SHARD_CLOSING && !field_is(header, "code", "unknown_pool")) {
-        gateway_fail(self,
-                     field_is(header, "code", "memory") ? VECENV_E_MEMORY_BUDGET : VECENV_E_REFUSED,
-                     "the server at %s %s", own->host->endpoint, how.data);
-    }
-    shard_lose(self, own, how.data);
-    /* That server is already closing the envs, which disown_last_pool would cut short. */
-    own->last_host = NULL;
-}
-
-/* A pong comes after all that was sent before it, so whatever it shows to be missing is lost. */
-static void take_pong(gateway *self, shard *own, fields *header)
-{
-    channel *link = &own->channel;
-    bool lacks_ours = link->acknowledged < field_u64(header, "seen");
-    bool lacks_its_own = link->received < field_u64(header, "sent");
-    if (own->state != SHARD_RUNNING || !(lacks_ours || lacks_its_own)) {
-        own->gap_since = 0;
-        return;
-    }
-    /* Pings may get through where a long message never does, so the wait for one message is
-     * bounded. */
-    uint64_t place = lacks_ours ? link->acknowledged : link->received;
-    if (own->gap_since == 0 || place != own->gap_place) {
-        own->gap_since = clock_now();
-        own->gap_place = place;
-    } else if (clock_now() - own->gap_since > self->options.server_timeout) {
-        shard_lose(self, own, "answered pings, but a message was lost each time that it was sent");
-        return;
-    }
-    if (lacks_ours) {
-        channel_resend(link);
-    }
-    if (lacks_its_own) {
-        own->wants_resend = true;
-        own->next_ping = sooner(own->next_ping, clock_now() + hurried_ping_period / 10);
-    }
-}
-
-/* An event from a later release may have more frames than are read here. Those are skipped. */
-static bool take_event(gateway *self, shard *own, fields *event, message *given)
-{
-    size_t before = given->frames_left;
-    int64_t count = field_integer(event, "frames", -1, (int64_t)before, -1);
-    if (event->bad || !proxy_take_event(self, own, event, given)) {
-        return false;
-    }
-    while ((int64_t)(before - given->frames_left) < count) {
-        message_take_frame(given, &(vecenv_bytes){0});
-    }
-    return true;
-}
-
-static bool take_work(gateway *self, shard *own, message *given)
-{
-    if (field_u64(&given->header, "seq") != own->channel.received + 1) {
-        return true;
-    }
-    own->channel.received++;
-    vecenv_bytes items;
-    bool is_good = true;
-    for (size_t left = field_list(&given->header, "items", &items);
-         is_good && left > 0 && own->state == SHARD_RUNNING; left--) {
-        fields event;
-        is_good = fields_take(&items, &event) && take_event(self, own, &event, given);
-    }
-    return is_good && own->unfinished == 0;
-}
-
-void shard_take(gateway *self, shard *own, message *given)
-{
-    fields *header = &given->header;
-    if (field_is(header, "type", "refusal")) {
-        take_refusal(self, own, header);
-        return;
-    }
-    if (field_is(header, "type", "closed")) {
-        shard_lose(self, own, "closed the pool");
-        return;
-    }
-    const host *server = own->host;
-    own->state = own->state == SHARD_OPENING ? SHARD_RUNNING : own->state;
-    channel_take_ack(&own->channel, field_u64(header, "ack"));
-    if (field_is(header, "type", "pong")) {
-        take_pong(self, own, header);
-    }
-    if ((field_is(header, "type", "work") && !take_work(self, own, given)) || header->bad) {
-        gateway_fail(self, VECENV_E_REFUSED, "the server at %s sent a malformed message",
-                     server->endpoint);
     }
 }

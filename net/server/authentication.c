@@ -116,11 +116,6 @@ static bool is_listed(const server *self, vecenv_bytes offered)
     return is_found;
 }
 
-static vecenv_bytes bytes_of(const char *string)
-{
-    return (vecenv_bytes){(const uint8_t *)string, strlen(string)};
-}
-
 void gate_answer(server *self)
 {
     const vecenv_bytes *request;
@@ -139,11 +134,11 @@ void gate_answer(server *self)
                  (int)request[ZAP_ADDRESS].size, (const char *)request[ZAP_ADDRESS].data, user,
                  self->options.clients_file);
     }
-    const vecenv_bytes reply[] = {bytes_of("1.0"),
+    const vecenv_bytes reply[] = {string_bytes("1.0"),
                                   request[ZAP_ID],
-                                  bytes_of(is_allowed ? "200" : "400"),
-                                  bytes_of(""),
-                                  bytes_of(is_allowed ? user : ""),
-                                  bytes_of("")};
+                                  string_bytes(is_allowed ? "200" : "400"),
+                                  string_bytes(""),
+                                  string_bytes(is_allowed ? user : ""),
+                                  string_bytes("")};
     outlet_send_frames(&self->gate, reply, sizeof reply / sizeof reply[0]);
 }

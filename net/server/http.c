@@ -80,10 +80,11 @@ static void *answer_all(void *argument)
         connections[i].socket = -1;
     }
     for (;;) {
-        struct pollfd watched[MAX_CONNECTIONS + 1] = {[MAX_CONNECTIONS] = {owner->listener, POLLIN, 0}};
+        struct pollfd watched[MAX_CONNECTIONS + 1] = {
+            [MAX_CONNECTIONS] = {owner->listener, POLLIN, 0}};
         for (size_t i = 0; i < MAX_CONNECTIONS; i++) {
-            watched[i] =
-                (struct pollfd){connections[i].socket, connections[i].reply.size ? POLLOUT : POLLIN, 0};
+            watched[i] = (struct pollfd){connections[i].socket,
+                                         connections[i].reply.size ? POLLOUT : POLLIN, 0};
         }
         poll(watched, MAX_CONNECTIONS + 1, 1000);
         connection *oldest = connections;

@@ -260,8 +260,7 @@ static bool copy_env(log_copy *self)
         is_good =
             sticky_call_take(&self->in, &call) && is_plain_value(call.value, DEEPEST_PLAIN) &&
             (call.kind == COMMAND_CALL || call.kind == COMMAND_SET_ATTR) &&
-            (self->verdict = check_name(self->rules, call.kind, call.name, self->problem)) ==
-                VALID;
+            (self->verdict = check_name(self->rules, call.kind, call.name, self->problem)) == VALID;
         if (is_good) {
             sticky_call_write(self->out, &call);
         }

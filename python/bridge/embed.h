@@ -7,7 +7,7 @@
 #define PYTHON_BRIDGE_EMBED_H
 
 #include "runtime/learner/embed.h"
-#include "runtime/os/memory.h"
+#include "runtime/os/embed.h"
 #include "runtime/supervisor/embed.h"
 #include "runtime/worker/embed.h"
 

@@ -2,9 +2,8 @@
 #ifndef RUNTIME_CUDA_GPU_H
 #define RUNTIME_CUDA_GPU_H
 
-#include "runtime/cuda/embed.h"
-
-#include "runtime/cuda/abi.h"
+#include "runtime/cuda/errors.h"
+#include "runtime/cuda/loader.h"
 
 /* From gpu_enter to gpu_leave, the GPU is the thread's current one. */
 typedef struct gpu_visit {
@@ -13,23 +12,6 @@ typedef struct gpu_visit {
     cuda_context previous;
     vecenv_status status; /* the first failure */
 } gpu_visit;
-
-/* Finds and loads CUDA. */
-
-/* Loads and initializes CUDA, but makes no context. Fails in a child that was forked after that. */
-vecenv_status cuda_load(const char *runtimes, const cuda_functions **cuda);
-
-/* NULL before cuda_load has succeeded, and in a forked child. */
-const cuda_functions *cuda_if_ours(void);
-
-/* The calling thread's latest CUDA failure, for vecenv_device_error. */
-
-/* Sets the thread's message, and returns the status. */
-__attribute__((format(printf, 2, 3))) vecenv_status gpu_fail(vecenv_status status,
-                                                             const char *format, ...);
-
-/* "; CUDA_VISIBLE_DEVICES is ...", or nothing. Valid until the thread's next call. */
-const char *gpu_mask_remark(void);
 
 /* After false, make no CUDA call, but still call gpu_leave. */
 bool gpu_enter(gpu_visit *visit, int32_t index);

@@ -7,7 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "runtime/cuda/gpu.h"
+#include "runtime/cuda/errors.h"
+#include "runtime/cuda/loader.h"
 #include "runtime/os/proc.h"
 
 #define DRIVER "libcuda.so.1"

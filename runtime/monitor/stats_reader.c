@@ -94,19 +94,20 @@ void vecenv_stats_close(vecenv_stats_reader *self)
     free(self);
 }
 
-static void add_costs(vecenv_stats_reader *self, measured_worker *own, const process_counters *process,
-                      gpu_processes *gpus, container map)
+static void add_costs(vecenv_stats_reader *self, measured_worker *own,
+                      const process_counters *process, gpu_processes *gpus, container map)
 {
     double now = clock_now();
     list_descendants(process->pid, &self->descendants);
-    uint64_t anonymous = memory_anonymous(process->pid) + memory_anonymous_of_all(&self->descendants);
+    uint64_t anonymous =
+        memory_anonymous(process->pid) + memory_anonymous_of_all(&self->descendants);
     if (anonymous == 0) {
         return;
     }
     if (own->pid != process->pid || now >= own->last.due) {
         own->pid = process->pid;
         memory_measure(&own->last, process->pid, process->inherited, &self->descendants, anonymous,
-                     self->num_workers);
+                       self->num_workers);
     }
     map_integer(map, "private_bytes", (int64_t)memory_estimate(own->last, anonymous));
     map_integer(map, "anonymous_bytes", (int64_t)anonymous);
@@ -114,7 +115,8 @@ static void add_costs(vecenv_stats_reader *self, measured_worker *own, const pro
     map_real(map, "queued_seconds", process_sched_times(process->pid).queued);
     if (process->settled_at > 0 && now - process->settled_at >= shortest_trend) {
         map_real(map, "memory_growth",
-                 ((double)anonymous - (double)process->settled_anonymous) / (now - process->settled_at));
+                 ((double)anonymous - (double)process->settled_anonymous) /
+                     (now - process->settled_at));
     }
     uint64_t gpu_bytes = gpu_bytes_of(gpus, process->pid);
     for (size_t i = 0; i < pid_count(&self->descendants); i++) {
@@ -125,28 +127,22 @@ static void add_costs(vecenv_stats_reader *self, measured_worker *own, const pro
     }
 }
 
-static bool is_stopped(pid_t pid)
-{
-    char state = process_state(pid);
-    return state == 'T' || state == 't';
-}
-
 static const char *state_of(const shared_channel *channel, const process_counters *process,
                             bool may_look)
 {
     if (process->pid <= 0) {
         return process->is_given_up ? "gone" : "down";
     }
-    if (may_look && is_stopped(process->pid)) {
+    if (may_look && process_is_stopped(process->pid)) {
         return "stopped";
     }
     const shared_status *status = &channel->status;
-    return vecenv_phase_name(atomic_load(&status->replaying) ? VECENV_PHASE_REPLAY
-                                                             : atomic_load(&status->phase));
+    return vecenv_phase_name(phase_of(status));
 }
 
 /* If `gpus` is NULL, the worker's memory and CPU time are left out. */
-static void add_worker(vecenv_stats_reader *self, uint32_t index, gpu_processes *gpus, container map)
+static void add_worker(vecenv_stats_reader *self, uint32_t index, gpu_processes *gpus,
+                       container map)
 {
     const shared_channel *channel = channel_at(self->control, index, self->num_workers);
     const worker_counters *counts = &channel->counters;
@@ -154,8 +150,7 @@ static void add_worker(vecenv_stats_reader *self, uint32_t index, gpu_processes 
     uint32_t first_env = first_env_of(index, self->num_workers, self->num_envs);
     map_integer(map, "pid", process.pid);
     map_integer(map, "first_env", first_env);
-    map_integer(map, "env_count",
-                first_env_of(index + 1, self->num_workers, self->num_envs) - first_env);
+    map_integer(map, "env_count", env_count_of(index, self->num_workers, self->num_envs));
     map_string(map, "state", state_of(channel, &process, gpus != NULL));
     map_real(map, "state_seconds", process.stuck);
     map_integer(map, "restarts", process.starts > 0 ? process.starts - 1 : 0);
@@ -237,7 +232,7 @@ static void add_pool(vecenv_stats_reader *self, bool with_costs, vecenv_buffer *
     /* Pids from another namespace or another machine would name unrelated processes here. */
     bool knows_learner = with_costs && header->faults.writer == self->supervisor;
     bool knows_workers = knows_learner && header->role != ROLE_CLIENT;
-    bool is_learner_stopped = knows_learner && is_stopped(header->learner);
+    bool is_learner_stopped = knows_learner && process_is_stopped(header->learner);
     add_times(&counts, now, is_learner_stopped, map);
     map_integer(map, "is_learner_stopped", is_learner_stopped);
     map_real(map, "learner_cpu_seconds",

@@ -13,26 +13,6 @@ enum { FILE_SIZE = 16 << 10, KIB = 1024 };
 /* Measuring takes at most one part in so many of the time. */
 static const double measuring_rarity = 200;
 
-/* The number after `key` at the start of a line. */
-static bool find_number(const char *content, const char *key, uint64_t *number)
-{
-    size_t size = strlen(key);
-    for (const char *at = content; (at = strstr(at, key)); at += size) {
-        if ((at == content || at[-1] == '\n') && (at[size] == ' ' || at[size] == '\t')) {
-            *number = strtoull(at + size, NULL, 10);
-            return true;
-        }
-    }
-    return false;
-}
-
-static uint64_t number_in(const char *content, const char *key)
-{
-    uint64_t number = 0;
-    find_number(content, key, &number);
-    return number;
-}
-
 static uint64_t smaller(uint64_t a, uint64_t b)
 {
     return a < b ? a : b;
@@ -164,8 +144,8 @@ uint64_t memory_anonymous_of_all(const vecenv_buffer *pids)
     return sum;
 }
 
-void memory_measure(memory_measurement *last, pid_t pid, uint64_t inherited, const vecenv_buffer *descendants,
-                  uint64_t anonymous, uint32_t peers)
+void memory_measure(memory_measurement *last, pid_t pid, uint64_t inherited,
+                    const vecenv_buffer *descendants, uint64_t anonymous, uint32_t peers)
 {
     double began = clock_now();
     last->anonymous = anonymous;

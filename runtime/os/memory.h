@@ -6,6 +6,7 @@
 
 #include "ipc/buffer.h"
 #include "runtime/os/cgroup.h"
+#include "runtime/os/embed.h"
 
 /* Bytes, or 0 where unknown. */
 typedef struct memory_facts {
@@ -56,12 +57,8 @@ uint64_t memory_anonymous_of_all(const vecenv_buffer *pids);
 
 /* Updates `last`, and sets its `due` so that measuring `peers` such processes takes a small share
  * of the time. */
-void memory_measure(memory_measurement *last, pid_t pid, uint64_t inherited, const vecenv_buffer *descendants,
-                  uint64_t anonymous, uint32_t peers);
+void memory_measure(memory_measurement *last, pid_t pid, uint64_t inherited,
+                    const vecenv_buffer *descendants, uint64_t anonymous, uint32_t peers);
 uint64_t memory_estimate(memory_measurement last, uint64_t anonymous);
-
-/* Gives the heap's free pages back to the kernel, but for up to 64 MiB that glibc keeps at the top
- * of each arena after the first. */
-void vecenv_trim_heap(void);
 
 #endif

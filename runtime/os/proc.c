@@ -75,18 +75,30 @@ char process_state(pid_t pid)
     return *stat_field(content, STATE);
 }
 
-/* In a file of "name: number" lines. 0 if there is none. */
-static double named_number(const char *content, const char *name)
+bool find_number(const char *content, const char *key, uint64_t *number)
 {
-    const char *at = strstr(content, name);
-    return at ? strtod(at + strlen(name), NULL) : 0;
+    size_t size = strlen(key);
+    for (const char *at = content; (at = strstr(at, key)); at += size) {
+        if ((at == content || at[-1] == '\n') && (at[size] == ' ' || at[size] == '\t')) {
+            *number = strtoull(at + size, NULL, 10);
+            return true;
+        }
+    }
+    return false;
+}
+
+uint64_t number_in(const char *content, const char *key)
+{
+    uint64_t number = 0;
+    find_number(content, key, &number);
+    return number;
 }
 
 bool process_is_debugged(pid_t pid)
 {
     char content[4096];
     read_text(content, sizeof content, "/proc/%d/status", (int)pid);
-    pid_t tracer = (pid_t)named_number(content, "\nTracerPid:");
+    pid_t tracer = (pid_t)number_in(content, "TracerPid:");
     return tracer != 0 && getpgid(tracer) != pid;
 }
 
@@ -129,7 +141,7 @@ static void add_process_use(resource_use *total, pid_t pid)
     read_text(content, sizeof content, "/proc/%d/stat", (int)pid);
     total->cpu_seconds += process_cpu_seconds(pid) + ticked_seconds(content, REAPED_USER_TICKS);
     read_text(content, sizeof content, "/proc/%d/io", (int)pid);
-    total->io_bytes += named_number(content, "rchar:") + named_number(content, "wchar:");
+    total->io_bytes += (double)(number_in(content, "rchar:") + number_in(content, "wchar:"));
 }
 
 void add_family_use(resource_use *total, pid_t pid, vecenv_buffer *scratch)
@@ -154,7 +166,7 @@ uint64_t own_bytes_written(void)
 {
     char content[STAT_SIZE];
     read_text(content, sizeof content, "/proc/self/io");
-    return (uint64_t)named_number(content, "wchar:");
+    return number_in(content, "wchar:");
 }
 
 bool process_is_being_killed(pid_t pid)
@@ -252,4 +264,10 @@ int process_descriptor(pid_t pid, const char *part)
         closedir(folder);
     }
     return found;
+}
+
+bool process_is_stopped(pid_t pid)
+{
+    char state = process_state(pid);
+    return state == 'T' || state == 't';
 }

@@ -10,11 +10,18 @@
 __attribute__((format(printf, 3, 4))) bool read_text(char *content, size_t size, const char *format,
                                                      ...);
 
+/* The number after `key` at the start of a line. number_in gives 0 if there is none. */
+bool find_number(const char *content, const char *key, uint64_t *number);
+uint64_t number_in(const char *content, const char *key);
+
 /* getpid, but with no system call after the first in each process. */
 pid_t own_pid(void);
 
 /* The state letter, such as 'T' for stopped and 't' for traced; 0 if it cannot be read. */
 char process_state(pid_t pid);
+
+/* By a signal or by a tracer. */
+bool process_is_stopped(pid_t pid);
 
 /* True if a debugger traces it. A tracer in the process's own group is the replay guard. */
 bool process_is_debugged(pid_t pid);

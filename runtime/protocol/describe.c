@@ -9,6 +9,11 @@ const char *vecenv_phase_name(vecenv_phase phase)
     return (unsigned)phase <= VECENV_PHASE_REPLAY ? names[phase] : "unknown";
 }
 
+int vecenv_stack_signal(void)
+{
+    return SIGRTMAX - 2;
+}
+
 static const signal_facts signals[] = {
     {"SIGSEGV", SIGSEGV, true},  {"SIGABRT", SIGABRT, true},  {"SIGBUS", SIGBUS, true},
     {"SIGFPE", SIGFPE, true},    {"SIGILL", SIGILL, true},    {"SIGTRAP", SIGTRAP, true},

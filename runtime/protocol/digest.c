@@ -10,8 +10,8 @@ typedef uint32_t words __attribute__((vector_size(32)));
 
 /* Each step of a lane can be undone, so no change to one word goes unseen in it. It shifts and adds
  * in place of multiplying, since wide multiplications slow the whole core of some processors. */
-__attribute__((always_inline)) static inline void hash_stripes(digest_lanes *out, const uint8_t *data,
-                                                       size_t stripes, uint8_t *copy, bool copies)
+__attribute__((always_inline)) static inline void
+hash_stripes(digest_lanes *out, const uint8_t *data, size_t stripes, uint8_t *copy, bool copies)
 {
     words lanes[STRIPE / sizeof(words)] = {0};
     for (size_t at = 0; at < stripes * STRIPE;) {

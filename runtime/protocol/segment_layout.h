@@ -64,6 +64,11 @@ typedef struct shared_status {
     _Atomic uint32_t stack_copies; /* odd while a forked copy is writing the stack */
 } shared_status;
 
+static inline vecenv_phase phase_of(const shared_status *status)
+{
+    return atomic_load(&status->replaying) ? VECENV_PHASE_REPLAY : atomic_load(&status->phase);
+}
+
 enum { MAX_OFFSETS = 16 };
 
 /* A worker's offsets in the files that it writes, after `position` commands. */
@@ -79,14 +84,15 @@ typedef struct file_offsets {
 typedef struct shared_channel {
     alignas(CACHE_LINE) shared_status status;
 
-    alignas(
-        CACHE_LINE) _Atomic uint32_t admitted; /* learner: the generation that the rings are ready for, plus 1 */
-    _Atomic uint32_t closing;                  /* supervisor: FLAG_IS_SET */
-    _Atomic uint32_t kill_pending;                /* supervisor: FLAG_IS_SET */
-    _Atomic uint32_t worker_asleep;            /* worker */
-    _Atomic int32_t worker_core;               /* worker */
-    _Atomic uint32_t learner_asleep;           /* set by the learner, cleared by the worker */
-    _Atomic uint64_t ceiling; /* supervisor: it should retire before it holds this many anonymous bytes; or 0 */
+    alignas(CACHE_LINE) _Atomic uint32_t
+        admitted;             /* learner: the generation that the rings are ready for, plus 1 */
+    _Atomic uint32_t closing; /* supervisor: FLAG_IS_SET */
+    _Atomic uint32_t kill_pending;   /* supervisor: FLAG_IS_SET */
+    _Atomic uint32_t worker_asleep;  /* worker */
+    _Atomic int32_t worker_core;     /* worker */
+    _Atomic uint32_t learner_asleep; /* set by the learner, cleared by the worker */
+    _Atomic uint64_t
+        ceiling; /* supervisor: it should retire before it holds this many anonymous bytes; or 0 */
 
     _Atomic uint32_t lacks_standby_room; /* supervisor */
 
@@ -98,7 +104,7 @@ typedef struct shared_channel {
 
     /* Written by a worker, for its replacement to read. */
     alignas(CACHE_LINE) file_offsets offsets[2]; /* the last two positions */
-    name_list kept;                              /* backup files that the learner has yet to hear of */
+    name_list kept; /* backup files that the learner has yet to hear of */
 
     /* Set by the worker if one of its envs forbids replay. It stays set for the replacements. */
     _Atomic uint32_t forbids_replay;
@@ -170,11 +176,12 @@ static inline void counters_take_notice(mapping control, uint32_t num_workers, c
     process_counters *process = &channel_at(control, news->worker, num_workers)->process;
     fault_history *faults = &((segment_header *)control.base)->faults;
     if (news->kind == NOTICE_SPAWNED) {
-        *process = (process_counters){.pid = news->pid, .starts = process->starts + !process->is_retrying};
+        *process =
+            (process_counters){.pid = news->pid, .starts = process->starts + !process->is_retrying};
     } else if (news->kind == NOTICE_DIED) {
         *process = (process_counters){.starts = process->starts,
-                                   .is_given_up = news->gave_up,
-                                   .is_retrying = is_failed_attempt(news->cause)};
+                                      .is_given_up = news->gave_up,
+                                      .is_retrying = is_failed_attempt(news->cause)};
     }
     if (news->kind == NOTICE_DIED && news->cause != CAUSE_RECYCLED &&
         !is_failed_attempt(news->cause)) {
@@ -211,6 +218,11 @@ static inline uint32_t first_env_of(uint32_t worker, uint32_t num_workers, uint3
 {
     uint32_t fuller = num_envs % num_workers;
     return worker * (num_envs / num_workers) + (worker < fuller ? worker : fuller);
+}
+
+static inline uint32_t env_count_of(uint32_t worker, uint32_t num_workers, uint32_t num_envs)
+{
+    return num_envs / num_workers + (worker < num_envs % num_workers);
 }
 
 static inline uint32_t worker_of(uint32_t env, uint32_t num_workers, uint32_t num_envs)

@@ -44,7 +44,8 @@ void adopted_scan(supervisor *self)
 
 bool adopted_may_be_killed(const supervisor *self, pid_t pid)
 {
-    return !worker_with_pid(self, pid) && !worker_with_pid(self, getpgid(pid)) && !standbys_include(self, pid);
+    return !worker_with_pid(self, pid) && !worker_with_pid(self, getpgid(pid)) &&
+           !standbys_include(self, pid);
 }
 
 void adopted_kill_new(supervisor *self)

@@ -13,12 +13,6 @@ static const double samples_per_timeout = 50;
 static const double background_share = 0.01;
 static const double background_bytes_a_second = 16 << 10;
 
-static bool is_stopped(pid_t pid)
-{
-    char state = process_state(pid);
-    return state == 'T' || state == 't';
-}
-
 /* A process whose parent has ended is the supervisor's child. Unless it is in another worker's
  * group, it may be what this worker waits for. */
 static void add_orphans(supervisor *self, const worker_entry *worker, resource_use *total)
@@ -48,11 +42,11 @@ static idle_sample take_sample(supervisor *self, const worker_entry *worker)
  * be taken for deadlocked. */
 static bool is_suspended(supervisor *self, const worker_entry *worker)
 {
-    bool any = process_is_debugged(worker->pid) || is_stopped(worker->pid) ||
-               is_stopped(self->settings.learner);
+    bool any = process_is_debugged(worker->pid) || process_is_stopped(worker->pid) ||
+               process_is_stopped(self->settings.learner);
     list_descendants(worker->pid, &self->descendants);
     for (size_t i = 0; i < pid_count(&self->descendants) && !any; i++) {
-        any = is_stopped(pid_at(&self->descendants, i));
+        any = process_is_stopped(pid_at(&self->descendants, i));
     }
     return any;
 }
@@ -81,7 +75,8 @@ static void sample(supervisor *self, worker_entry *worker)
     own->since_sample = 0;
     if (!before.is_taken || now.env_thread != before.env_thread ||
         own->background.cpu_seconds > background_share * limit ||
-        own->background.io_bytes > background_bytes_a_second * limit || is_suspended(self, worker)) {
+        own->background.io_bytes > background_bytes_a_second * limit ||
+        is_suspended(self, worker)) {
         start_over(own);
     }
 }

@@ -4,9 +4,6 @@
  * Time is counted in short capped ticks, because the clock runs on while the whole job is
  * suspended, and that is no worker's fault.
  */
-#include <signal.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "ipc/clock.h"
 #include "runtime/os/proc.h"
@@ -15,7 +12,6 @@
 static const double longest_tick = 0.1;
 static const double shortest_tick = 0.002;
 static const double longest_beat = 1.0;
-static const double stack_timeout = 0.5;
 static const double closing_silence = 3.0;
 
 static double within(double period, double limit, double fraction)
@@ -44,91 +40,6 @@ double hang_check_period(const supervisor *self)
         period = within(period, limits[i], 0.1);
     }
     return period;
-}
-
-void record_activity(const supervisor *self, const worker_entry *worker, notice *news)
-{
-    const shared_status *status = status_of(self, worker);
-    news->phase =
-        atomic_load(&status->replaying) ? VECENV_PHASE_REPLAY : atomic_load(&status->phase);
-    news->env = atomic_load(&status->env);
-}
-
-static size_t read_stack(const supervisor *self, const worker_entry *worker, size_t from,
-                         char text[STACK_KEPT])
-{
-    off_t start = (off_t)worker->death.worker * STACK_STRIDE + (off_t)from;
-    ssize_t size =
-        from + STACK_KEPT <= STACK_STRIDE ? pread(self->stacks, text, STACK_KEPT, start) : 0;
-    return size > 0 ? strnlen(text, (size_t)size) : 0;
-}
-
-size_t take_stack(const supervisor *self, worker_entry *worker, char text[STACK_KEPT])
-{
-    size_t start = worker->stack_start;
-    for (size_t size; (size = read_stack(self, worker, worker->stack_start, text)) > 0;) {
-        worker->stack_start += size;
-    }
-    return read_stack(self, worker, start, text);
-}
-
-bool ask_for_stack(worker_entry *worker, pid_t thread, int signal_number, double timeout)
-{
-    worker->stack_size = 0;
-    worker->stack_due = clock_now() + timeout;
-    return worker->stack_start < STACK_STRIDE / 2 && thread > 0 &&
-           syscall(SYS_tgkill, worker->pid, thread, signal_number) == 0;
-}
-
-bool stack_is_complete(const supervisor *self, worker_entry *worker)
-{
-    char text[STACK_KEPT];
-    size_t before = worker->stack_size;
-    worker->stack_size = read_stack(self, worker, worker->stack_start, text);
-    return (before > 0 && worker->stack_size == before) || clock_now() >= worker->stack_due;
-}
-
-static void kill_now(worker_entry *worker)
-{
-    kill(worker->pid, SIGKILL);
-    worker->state = WORKER_KILLED;
-}
-
-static void begin_recycling(supervisor *self, worker_entry *worker)
-{
-    const memory_use *own = &worker->memory;
-    double growth = worker->death.memory.growth;
-    bool is_for_headroom = atomic_load(&channel_of(self, worker)->ceiling) == own->headroom_ceiling;
-    worker->death.memory = is_for_headroom ? self->headroom.room : (memory_facts){0};
-    worker->death.memory.growth = growth;
-    worker->death.memory.held = memory_use_measure(self, worker);
-    worker->state = WORKER_RECYCLING;
-    worker->stuck = 0;
-    atomic_store(&channel_of(self, worker)->closing, FLAG_IS_SET);
-    eventcount_notify(&((segment_header *)self->control.base)->workers,
-                      wake_group(worker->death.worker));
-}
-
-void end_worker(supervisor *self, worker_entry *worker, death_cause cause, double seconds)
-{
-    if (worker->state != WORKER_RUNNING) {
-        return;
-    }
-    record_activity(self, worker, &worker->death);
-    worker->death.cause = cause;
-    worker->death.seconds = seconds;
-    if (cause == CAUSE_RECYCLED) {
-        begin_recycling(self, worker);
-        return;
-    }
-    if (self->closing ||
-        (cause != CAUSE_DEADLINE && cause != CAUSE_ABANDONED && cause != CAUSE_IDLE)) {
-        kill_now(worker);
-        return;
-    }
-    atomic_store(&channel_of(self, worker)->kill_pending, FLAG_IS_SET);
-    ask_for_stack(worker, worker->pid, vecenv_stack_signal(), stack_timeout);
-    worker->state = WORKER_DUMPING_STACK;
 }
 
 static double timeout_for(const supervisor *self, uint32_t phase)

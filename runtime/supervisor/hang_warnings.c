@@ -4,18 +4,6 @@
 #include "runtime/os/proc.h"
 #include "runtime/supervisor/supervisor.h"
 
-static const double stack_timeout = 3;
-
-/* A debugger would stop at the signal, and copying the worker takes memory. */
-bool ask_for_stack_from_fork(supervisor *self, worker_entry *worker)
-{
-    memory_facts room = memory_headroom(&self->scope);
-    char state = process_state(worker->pid);
-    pid_t thread = atomic_load(&status_of(self, worker)->beat_thread);
-    return state != 't' && state != 'T' && !headroom_is_short(&room) &&
-           ask_for_stack(worker, thread, stall_signal(), stack_timeout);
-}
-
 static void report(supervisor *self, worker_entry *worker)
 {
     char stack[STACK_KEPT];

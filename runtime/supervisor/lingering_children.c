@@ -16,11 +16,6 @@ static const double wait_after_sigterm = 2;
 static const double sample_period = 1;
 static const double computing_share = 0.1;
 
-bool lingering_remain(const supervisor *self)
-{
-    return pid_count(&self->lingering.pids) > 0;
-}
-
 bool exit_is_orderly(const supervisor *self, const worker_entry *worker, bool has_exited)
 {
     if (!self->closing) {

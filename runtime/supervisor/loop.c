@@ -21,20 +21,6 @@ static const double default_busy_grace = 3;
 static const double default_close_grace = 60;
 static const double short_tick = 0.005;
 
-static segment_header *header_of(const supervisor *self)
-{
-    return (segment_header *)self->control.base;
-}
-
-void tell_learner(supervisor *self, const notice *news, vecenv_bytes tail)
-{
-    if (!self->closing) {
-        counters_take_notice(self->control, self->settings.num_workers, news);
-        mailbox_post(&self->mailbox, news, sizeof *news, tail);
-        alert_learner(header_of(self));
-    }
-}
-
 static void release(supervisor *self)
 {
     mailbox_close(&self->mailbox);
@@ -94,7 +80,8 @@ static death_cause own_cause(const supervisor *self, const worker_entry *worker)
     return worker->was_woken && atomic_load(&status->activity) == 0 ? CAUSE_UNFIT : CAUSE_OWN;
 }
 
-static void record_exit(supervisor *self, worker_entry *worker, int status, const struct rusage *usage)
+static void record_exit(supervisor *self, worker_entry *worker, int status,
+                        const struct rusage *usage)
 {
     if (worker->state == WORKER_RUNNING) {
         record_activity(self, worker, &worker->death);
@@ -139,7 +126,8 @@ static void reap(supervisor *self)
         int status = 0;
         struct rusage usage = {0};
         wait4(info.si_pid, &status, 0, &usage);
-        has_new_orphans |= worker || (!is_standby && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
+        has_new_orphans |=
+            worker || (!is_standby && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
         if (worker) {
             record_exit(self, worker, status, &usage);
             report_death(self, worker);
@@ -179,8 +167,7 @@ static void become_worker(supervisor *self, uint32_t index, pid_t parent, vecenv
         .worker = index,
         .num_workers = settings->num_workers,
         .first_env = first_env,
-        .env_count =
-            first_env_of(index + 1, settings->num_workers, settings->num_envs) - first_env,
+        .env_count = env_count_of(index, settings->num_workers, settings->num_envs),
         .restarts = self->workers[index].death.generation,
         .beat_period = beat_period(self),
         .has_standbys = settings->has_standbys,
@@ -239,7 +226,7 @@ static bool may_start(const supervisor *self, uint32_t index)
 {
     const worker_entry *worker = &self->workers[index];
     bool allowed = worker->spawned > 0 ? self->replacing
-                                      : index <= self->admission.sample || self->rest_may_start;
+                                       : index <= self->admission.sample || self->rest_may_start;
     return allowed && worker->state == WORKER_ABSENT && !self->closing && !worker->awaits_lingering;
 }
 
@@ -338,7 +325,8 @@ static bool run(supervisor *self, vecenv_worker_spec *out)
         }
         double now = clock_now();
         int64_t due_worker;
-        double pause = check_all(self, sooner(now - last, 2 * hang_check_period(self)), &due_worker);
+        double pause =
+            check_all(self, sooner(now - last, 2 * hang_check_period(self)), &due_worker);
         last = now;
         if (due_worker >= 0 && spawn(self, (uint32_t)due_worker, out)) {
             return true;

@@ -57,8 +57,7 @@ static bool rest_will_fit(supervisor *self)
     worker_entry *worker = &self->workers[own->sample];
     uint32_t workers = self->settings.num_workers;
     uint32_t first_env = first_env_of(own->sample, workers, self->settings.num_envs);
-    uint32_t env_count =
-        first_env_of(own->sample + 1, workers, self->settings.num_envs) - first_env;
+    uint32_t env_count = env_count_of(own->sample, workers, self->settings.num_envs);
     uint32_t built = envs_built(self, env_count);
     memory_use_sample(self, worker);
     if (built == 0 || built == own->built) {

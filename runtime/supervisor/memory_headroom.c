@@ -88,8 +88,7 @@ static void set_ceilings(supervisor *self, const worker_entry *top_grower)
         const worker_entry *worker = &self->workers[i];
         growth += growth_of(worker);
         if (is_leaking(worker, top_grower)) {
-            leaked +=
-                (double)worker->memory.anonymous - (double)worker->memory.settled_anonymous;
+            leaked += (double)worker->memory.anonymous - (double)worker->memory.settled_anonymous;
         }
     }
     /* Every worker grows a little as it warms up, and recycling would not win that back. */
@@ -184,7 +183,8 @@ double headroom_watch(supervisor *self)
     if (began >= watch->next_look) {
         look(self, began);
         double looking = usual_duration(&watch->look_duration, clock_now() - began);
-        watch->next_look = began + headroom_check_period(&watch->room, later(looking * 50, 0.05), 2);
+        watch->next_look =
+            began + headroom_check_period(&watch->room, later(looking * 50, 0.05), 2);
     }
     return watch->next_look - clock_now();
 }

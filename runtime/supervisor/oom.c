@@ -57,7 +57,8 @@ void oom_watch(supervisor *self)
     }
     count_kills(self);
     for (uint32_t i = 0; evidence->unclaimed > 0 && i < self->settings.num_workers; i++) {
-        if (self->workers[i].state == WORKER_RUNNING && process_is_being_killed(self->workers[i].pid)) {
+        if (self->workers[i].state == WORKER_RUNNING &&
+            process_is_being_killed(self->workers[i].pid)) {
             claim(evidence, &self->workers[i]);
         }
     }

@@ -34,7 +34,8 @@ void standbys_adopt(supervisor *self, pid_t worker_pid, pid_t pid)
     worker_entry *worker = worker_with_pid(self, worker_pid);
     /* Until now it was in its worker's group, and would have ended with that. This also fails for
      * a process that is no child of the supervisor's. */
-    if (!worker || (pid != 0 && (getpgid(pid) != worker_pid || pid == worker_pid || setpgid(pid, pid)))) {
+    if (!worker ||
+        (pid != 0 && (getpgid(pid) != worker_pid || pid == worker_pid || setpgid(pid, pid)))) {
         return;
     }
     standbys_drop(self, worker);
@@ -121,7 +122,8 @@ static void divide_budget(supervisor *self, double budget, bool all_fit)
         worker_entry *worker = &self->workers[i];
         _Atomic uint32_t *lacks_room = &channel_of(self, worker)->lacks_standby_room;
         double need = worker->standby.held ? (double)worker->standby.held : USUAL_SIZE;
-        bool fits = all_fit || need * (worker->standby.was_refused ? margin_to_return : 1) <= budget;
+        bool fits =
+            all_fit || need * (worker->standby.was_refused ? margin_to_return : 1) <= budget;
         budget -= fits ? need : 0;
         worker->standby.was_refused = !fits;
         if (atomic_load(lacks_room) != !fits) {

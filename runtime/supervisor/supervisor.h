@@ -1,5 +1,4 @@
-/* The state of the supervisor process, and the functions of its files. Each file calls only those
- * that are declared before its own here.
+/* The state of the supervisor process, and the functions of its files.
  *
  *   loop.c            the main loop: starts, reaps and replaces workers
  *   hang_*.c          detect workers that are late, silent or deadlocked
@@ -20,10 +19,10 @@
 #define NEVER 1e9 /* seconds */
 
 typedef enum worker_state {
-    WORKER_ABSENT,    /* a new process is to be started at `due` */
-    WORKER_RUNNING,   /* the states from here to WORKER_KILLED have a process */
+    WORKER_ABSENT,        /* a new process is to be started at `due` */
+    WORKER_RUNNING,       /* the states from here to WORKER_KILLED have a process */
     WORKER_DUMPING_STACK, /* asked for its stack, and to be killed once it is written */
-    WORKER_RECYCLING,   /* closing its envs, to be replaced */
+    WORKER_RECYCLING,     /* closing its envs, to be replaced */
     WORKER_KILLED,
     WORKER_GIVEN_UP,
 } worker_state;
@@ -200,7 +199,8 @@ static inline bool worker_has_process(const worker_entry *self)
 
 static inline shared_channel *channel_of(const supervisor *self, const worker_entry *worker)
 {
-    return channel_at(self->control, (uint32_t)(worker - self->workers), self->settings.num_workers);
+    return channel_at(self->control, (uint32_t)(worker - self->workers),
+                      self->settings.num_workers);
 }
 
 static inline shared_status *status_of(const supervisor *self, const worker_entry *worker)
@@ -228,84 +228,137 @@ static inline bool any_worker_has_process(const supervisor *self)
     return false;
 }
 
+static inline segment_header *header_of(const supervisor *self)
+{
+    return (segment_header *)self->control.base;
+}
+
+static inline bool lingering_remain(const supervisor *self)
+{
+    return pid_count(&self->lingering.pids) > 0;
+}
+
+/* notices.c */
 
 void tell_learner(supervisor *self, const notice *news, vecenv_bytes tail);
 
-
-double hang_check_period(const supervisor *self);
-double beat_period(const supervisor *self);
-
-void hang_check(supervisor *self, worker_entry *worker, double elapsed);
-void end_worker(supervisor *self, worker_entry *worker, death_cause cause, double seconds);
-
-void record_activity(const supervisor *self, const worker_entry *worker, notice *news);
-
-bool ask_for_stack(worker_entry *worker, pid_t thread, int signal_number, double timeout);
-bool stack_is_complete(const supervisor *self, worker_entry *worker);
-size_t take_stack(const supervisor *self, worker_entry *worker, char text[STACK_KEPT]);
-
-
-void hang_warn(supervisor *self, worker_entry *worker, bool may_stall);
-
-bool ask_for_stack_from_fork(supervisor *self, worker_entry *worker);
-
-
-void hang_check_idle(supervisor *self, worker_entry *worker, bool applies, double elapsed);
-
+/* memory_use.c */
 
 void memory_use_begin(supervisor *self, worker_entry *worker);
+
+/* The first reads anonymous memory, which is cheap. The second returns what the worker holds. */
 void memory_use_sample(supervisor *self, worker_entry *worker);
 uint64_t memory_use_measure(supervisor *self, worker_entry *worker);
 
+/* Puts in the counters what a stats reader needs to measure the worker. */
 void memory_use_publish(supervisor *self, worker_entry *worker);
 
+/* A ceiling is the anonymous memory before which a worker should retire. This one leaves it `room`
+ * bytes to grow. */
 uint64_t memory_use_ceiling(const memory_use *own, double room);
 void memory_use_publish_ceiling(const supervisor *self, const worker_entry *worker);
-double memory_limit_enforce(supervisor *self);
 
+/* memory_headroom.c */
 
+/* Returns the seconds until it should be called again. */
 double headroom_watch(supervisor *self);
 bool headroom_is_short(const memory_facts *room);
 
+/* The seconds that the free memory is sure to last, clamped to the bounds. */
 double headroom_check_period(const memory_facts *room, double shortest, double longest);
 
+/* memory_admission.c */
+
+/* True once the remaining workers may start. */
+bool admission_opens(supervisor *self);
+
+/* stacks.c */
+
+/* Both are false if there will be no answer. The second does not interrupt the env. */
+bool ask_for_stack(worker_entry *worker, pid_t thread, int signal_number, double timeout);
+bool ask_for_stack_from_fork(supervisor *self, worker_entry *worker);
+
+/* True once the stack has stopped growing, or the wait for it has timed out. */
+bool stack_is_complete(const supervisor *self, worker_entry *worker);
+size_t take_stack(const supervisor *self, worker_entry *worker, char text[STACK_KEPT]);
+
+/* end_worker.c */
+
+/* `seconds` is the limit that it ran past, if any. */
+void end_worker(supervisor *self, worker_entry *worker, death_cause cause, double seconds);
+void kill_now(worker_entry *worker);
+
+/* Fills in the phase and the env that the worker is in. */
+void record_activity(const supervisor *self, const worker_entry *worker, notice *news);
+
+/* memory_limit.c */
+
+/* Returns the seconds until it should be called again. */
+double memory_limit_enforce(supervisor *self);
+
+/* hang_warnings.c, hang_idle.c and hang_timeouts.c */
+
+void hang_warn(supervisor *self, worker_entry *worker, bool may_stall);
+void hang_check_idle(supervisor *self, worker_entry *worker, bool applies, double elapsed);
+
+/* Counts `elapsed` seconds against the worker's timeouts, and ends it if one has run out. */
+void hang_check(supervisor *self, worker_entry *worker, double elapsed);
+
+/* Seconds between two calls of hang_check, and between two heartbeats. */
+double hang_check_period(const supervisor *self);
+double beat_period(const supervisor *self);
+
+/* oom.c */
 
 /* Values of oom_score_adj. The kernel is to kill a standby before its worker, and any worker before
  * the learner. */
 enum { OOM_FIRST = 1000, OOM_SECOND = 900 };
 void oom_set_score(pid_t pid, int rank);
 
+/* A standby has died, which accounts for one OOM kill if the kernel has just counted any. */
 void oom_discount_standby(supervisor *self);
 void oom_watch(supervisor *self);
 
+/* After a SIGKILL that the supervisor did not send: sets the cause, if it was the kernel's. */
 void oom_examine(supervisor *self, worker_entry *worker);
 
+/* standbys.c */
 
+/* A worker has announced its new standby, or with a `pid` of 0 has dropped its last. */
 void standbys_adopt(supervisor *self, pid_t worker_pid, pid_t pid);
 void standbys_drop(supervisor *self, worker_entry *worker);
 
+/* Returns the pid of the standby, which is now the worker's process; or 0. */
 pid_t standbys_wake(worker_entry *worker);
 bool standbys_include(const supervisor *self, pid_t pid);
 
+/* For a child that is about to be reaped. True if it was a standby. */
 bool standbys_take_death(supervisor *self, pid_t pid);
+
+/* Kills the standbys that do not fit. Returns the seconds until it should be called again. */
 double standbys_check_memory(supervisor *self);
 
+/* adopted_children.c */
 
-bool admission_opens(supervisor *self);
-
-
+/* Updates `daemons`, if that is due. */
 void adopted_scan(supervisor *self);
+
+/* After a worker's death: kills the children that have been adopted since the last scan. */
 void adopted_kill_new(supervisor *self);
 void kill_all_children(supervisor *self);
 
+/* False for a worker, a standby, and a process in a living worker's group. */
 bool adopted_may_be_killed(const supervisor *self, pid_t pid);
 
+/* lingering_children.c */
 
+/* Whether the children of a worker that has ended get time to finish. */
 bool exit_is_orderly(const supervisor *self, const worker_entry *worker, bool has_exited);
 
+/* After a worker that is being recycled has closed its envs, exited and been reaped. */
 void lingering_adopt(supervisor *self, worker_entry *worker);
-bool lingering_remain(const supervisor *self);
 
+/* True once a pool that is closing has neither workers nor their children to wait for. */
 bool lingering_tick(supervisor *self, double elapsed);
 
 #endif

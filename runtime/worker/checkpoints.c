@@ -203,9 +203,13 @@ static bool is_near_ceiling(vecenv_worker *worker)
     uint64_t growth = before > 0 && history->anonymous > before ? history->anonymous - before : 0;
     /* One jump in memory is something being loaded. Only one that repeats predicts the next. */
     uint64_t repeated = growth < history->peak_growth ? growth : history->peak_growth;
-    history->repeated_growth = repeated > history->repeated_growth ? repeated : history->repeated_growth - history->repeated_growth / 8;
-    history->peak_growth = growth > history->peak_growth ? growth : history->peak_growth - history->peak_growth / 8;
-    return worker->steps > 0 && history->anonymous + history->repeated_growth + history->repeated_growth / 2 >= ceiling;
+    history->repeated_growth = repeated > history->repeated_growth
+                                   ? repeated
+                                   : history->repeated_growth - history->repeated_growth / 8;
+    history->peak_growth =
+        growth > history->peak_growth ? growth : history->peak_growth - history->peak_growth / 8;
+    return worker->steps > 0 &&
+           history->anonymous + history->repeated_growth + history->repeated_growth / 2 >= ceiling;
 }
 
 bool checkpoints_retire(vecenv_worker *worker, bool has_resets)

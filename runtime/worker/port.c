@@ -1,3 +1,5 @@
+#include "runtime/worker/port.h"
+
 #include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
@@ -10,12 +12,6 @@
 
 #include "ipc/clock.h"
 #include "runtime/os/title.h"
-#include "runtime/worker/worker.h"
-
-int vecenv_stack_signal(void)
-{
-    return SIGRTMAX - 2;
-}
 
 static int orphan_signal(void)
 {

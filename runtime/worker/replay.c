@@ -1,52 +1,9 @@
-/* Brings a replacement to its predecessor's state: restores any checkpoints, repeats the commands
- * since under the guard, and compares what they give with what they gave. */
-#include <stdio.h>
+#include "runtime/worker/replay.h"
+
 #include <stdlib.h>
 
 #include "ipc/clock.h"
 #include "runtime/protocol/describe.h"
-#include "runtime/worker/worker.h"
-
-/* After a partial restore, an error counts as a crash for one whole episode: from the first reset
- * to the second. */
-enum { TRIAL_RESETS = 2 };
-
-typedef struct logged_unit {
-    uint64_t start;
-    bool starts_at_reset;
-    bool is_wanted;
-    vecenv_bytes checkpoint;
-
-    bool is_restored;
-    bool is_doubtful; /* it was given a checkpoint that is not known to be complete */
-    bool lacks_state; /* and something is known to be missing */
-    bool is_running;  /* on a standby it runs on even after a difference, to stay current */
-    uint64_t next;    /* the first command that it has not repeated */
-    replay_verdict verdict;
-} logged_unit;
-
-typedef struct logged_env {
-    int64_t fresh_seed;
-    bool is_lost;
-    bool is_distrusted;
-    vecenv_bytes sticky_calls; /* those that have yet to be applied */
-} logged_env;
-
-typedef struct replay {
-    vecenv_worker *worker;
-    replay_plan plan;
-    struct timespec since;
-    logged_unit *units;
-    logged_env *envs;
-    uint8_t *tasks;
-    bool knows_generators;
-    bool is_alone; /* it reproduces a crash record */
-    /* A replay writes its rows here, since the shared slots hold the last good batch and part of
-     * the next. */
-    slot scratch;
-    bool failed; /* a set_attr was refused; its error is in the reply */
-    text first_loss;
-} replay;
 
 static int64_t take_seed(vecenv_bytes *in)
 {
@@ -60,9 +17,7 @@ static void take_list(vecenv_bytes *in, size_t size)
     require(take_typed(in, VECENV_LIST).size == size, EXIT_CORRUPT);
 }
 
-/* Reads the log's units and envs, and leaves `in` at its commands. False if there is nothing to
- * restore or to repeat. */
-static bool read_log(replay *self, vecenv_bytes *in)
+bool replay_read_log(replay *self, vecenv_bytes *in)
 {
     vecenv_worker *worker = self->worker;
     bool has_history = false;
@@ -94,7 +49,7 @@ static bool read_log(replay *self, vecenv_bytes *in)
     return take_typed(in, VECENV_LIST).size > 0 || has_history;
 }
 
-static void report_verdict(replay *self, uint32_t unit, const char *detail)
+void replay_report_verdict(replay *self, uint32_t unit, const char *detail)
 {
     vecenv_buffer *out = &self->worker->step_records;
     size_t mark = record_begin(out, unit, RECORD_VERDICT);
@@ -103,7 +58,7 @@ static void report_verdict(replay *self, uint32_t unit, const char *detail)
     record_end(out, mark);
 }
 
-static void fail_unit(replay *self, uint32_t index, loss reason, const char *why)
+void replay_fail_unit(replay *self, uint32_t index, loss reason, const char *why)
 {
     logged_unit *unit = &self->units[index];
     vecenv_bytes error = worker_error_of(self->worker, index);
@@ -115,7 +70,7 @@ static void fail_unit(replay *self, uint32_t index, loss reason, const char *why
     unit->is_wanted = false;
     unit->verdict.loss = error.size > 0 ? LOSS_RAISED : reason;
     unit->is_running = self->plan.source == SOURCE_STANDBY && unit->verdict.loss < LOSS_RAISED;
-    report_verdict(self, index, detail.data);
+    replay_report_verdict(self, index, detail.data);
     if (self->first_loss.size == 0) {
         say_verdict(&self->first_loss, unit->verdict, detail.data);
     }
@@ -147,9 +102,7 @@ static void rewind_reply(vecenv_worker *worker, reply_mark mark)
     worker->has_error = mark.has_error;
 }
 
-/* Applies an env's sticky calls from the commands numbered `from` up to, but not including,
- * `end`. */
-static void apply_sticky_calls(replay *self, uint32_t env, uint64_t from, uint64_t end)
+void replay_sticky_calls(replay *self, uint32_t env, uint64_t from, uint64_t end)
 {
     vecenv_worker *worker = self->worker;
     const vecenv_driver *driver = worker->driver;
@@ -171,9 +124,7 @@ static void apply_sticky_calls(replay *self, uint32_t env, uint64_t from, uint64
     }
 }
 
-/* Applies a unit's earlier sticky calls and restores its checkpoint. True if the shared generators
- * were restored from that checkpoint too. */
-static bool restore_unit(replay *self, uint32_t index)
+bool replay_restore_unit(replay *self, uint32_t index)
 {
     vecenv_worker *worker = self->worker;
     logged_unit *unit = &self->units[index];
@@ -182,7 +133,7 @@ static bool restore_unit(replay *self, uint32_t index)
     self->knows_generators |= is_first;
     unit->is_restored = true;
     for (uint32_t env = index; env < end; env++) {
-        apply_sticky_calls(self, env, 0, unit->start);
+        replay_sticky_calls(self, env, 0, unit->start);
     }
     vecenv_bytes in = unit->checkpoint;
     if (must_stop(self) || is_none(in)) {
@@ -207,7 +158,7 @@ static bool restore_unit(replay *self, uint32_t index)
         }
     }
     if (worker->has_error && unit->is_wanted) {
-        fail_unit(self, index, LOSS_RAISED, "");
+        replay_fail_unit(self, index, LOSS_RAISED, "");
     }
     rewind_reply(worker, mark);
     if (is_first) {
@@ -217,13 +168,11 @@ static bool restore_unit(replay *self, uint32_t index)
     return is_first;
 }
 
-/* Units that are not replayed are restored first, so that an object which envs share ends up as the
- * replay leaves it. */
-static void restore_unreplayed_units(replay *self)
+void replay_restore_unwanted(replay *self)
 {
     for (uint32_t i = 0; i < self->worker->unit_count; i++) {
         if (!self->units[i].is_wanted && !self->units[i].is_restored) {
-            restore_unit(self, i);
+            replay_restore_unit(self, i);
         }
     }
 }
@@ -243,12 +192,13 @@ static void join_at_start(replay *self, const journal_entry *entry)
 {
     for (uint32_t i = 0; i < self->worker->unit_count; i++) {
         if (is_due(&self->units[i], entry, false)) {
-            restore_unit(self, i);
+            replay_restore_unit(self, i);
         }
     }
     for (uint32_t env = 0; env < self->worker->env_count; env++) {
         const logged_unit *unit = &self->units[unit_of(self->worker, env)];
-        self->tasks[env] = unit->is_restored && unit->is_running ? entry->tasks.data[env] : TASK_SKIP;
+        self->tasks[env] =
+            unit->is_restored && unit->is_running ? entry->tasks.data[env] : TASK_SKIP;
     }
 }
 
@@ -262,7 +212,7 @@ static bool join_at_reset(replay *self, journal_entry *entry)
         if (!is_due(&self->units[i], entry, true)) {
             continue;
         }
-        if (restore_unit(self, i)) {
+        if (replay_restore_unit(self, i)) {
             /* The checkpoint already holds the draws of this command's steps. */
             generators skipped = {0};
             generators_repeat_draws(&skipped, worker->env_count - 1, &entry->draws);
@@ -297,9 +247,9 @@ static void compare(replay *self, const journal_entry *entry)
             continue;
         }
         if (recorded.observation != worker->digests[i].observation) {
-            fail_unit(self, i, LOSS_OBSERVATION, "");
+            replay_fail_unit(self, i, LOSS_OBSERVATION, "");
         } else if (recorded.outcome != worker->digests[i].outcome && !skips_steps(unit, entry)) {
-            fail_unit(self, i, LOSS_OUTCOME, "");
+            replay_fail_unit(self, i, LOSS_OUTCOME, "");
         } else {
             unit->verdict.steps += count_steps(self, i);
         }
@@ -337,15 +287,14 @@ static void repeat(replay *self, journal_entry *entry)
     }
 }
 
-static void set_replaying(vecenv_worker *worker, bool is_replaying)
+void replay_announce(vecenv_worker *worker, bool is_replaying)
 {
     worker_enter_phase(worker, VECENV_PHASE_START);
     atomic_store(&worker->port.channel->status.replaying, is_replaying);
     worker->driver->set_replaying(worker->driver->self, is_replaying);
 }
 
-/* Returns the last command's first error. */
-static text repeat_all(replay *self, vecenv_bytes commands)
+text replay_commands(replay *self, vecenv_bytes commands)
 {
     vecenv_worker *worker = self->worker;
     text last_error = {0};
@@ -359,7 +308,7 @@ static text repeat_all(replay *self, vecenv_bytes commands)
             /* The last command, which crashed, was not a replay when it first ran, and an env can
              * tell. */
             join_at_start(self, &entry);
-            set_replaying(worker, false);
+            replay_announce(worker, false);
         }
         worker->follows_draws = envs_share_generators(worker);
         repeat(self, &entry);
@@ -380,15 +329,6 @@ static text repeat_all(replay *self, vecenv_bytes commands)
     return last_error;
 }
 
-static bool all_matched(const replay *self)
-{
-    bool all = true;
-    for (uint32_t i = 0; i < self->worker->unit_count; i++) {
-        all &= self->units[i].is_wanted;
-    }
-    return all;
-}
-
 static struct timespec time_of_first_command(const vecenv_worker *worker, const replay_plan *plan)
 {
     if (plan->source == SOURCE_STANDBY) {
@@ -402,108 +342,7 @@ static struct timespec time_of_first_command(const vecenv_worker *worker, const 
                           1e-6 * (double)plan->age);
 }
 
-/* Starts guarding the replay. If that fails, only the units that allow an unguarded replay are
- * run. */
-static void enter_guard(replay *self)
-{
-    vecenv_worker *worker = self->worker;
-    guard *own = &worker->guard;
-    if (own->page && own->page->mode == GUARD_REPLAYING) {
-        return;
-    }
-    worker_begin_guard(worker);
-    if (own->page && guard_enter_replay(own, &worker->inherited, self->since)) {
-        bool all_allowed = true;
-        for (uint32_t i = 0; i < worker->unit_count; i++) {
-            all_allowed &= worker->units[i].is_allowed || !self->units[i].is_wanted;
-        }
-        own->page->may_talk = all_allowed;
-        return;
-    }
-    for (uint32_t i = 0; i < worker->unit_count; i++) {
-        if (self->units[i].is_wanted && !worker->units[i].is_allowed &&
-            self->units[i].start < self->plan.end) {
-            fail_unit(self, i, LOSS_UNGUARDED, strerror(own->error));
-        }
-    }
-    restore_unreplayed_units(self);
-}
-
-/* Flushes buffered output while the guard still discards writes, so that it is not written twice.
- * Buffers are kept only if the replay began with the predecessor's own and matched throughout: then
- * they hold just what the predecessor had not written. */
-static void discard_buffers(const replay *self)
-{
-    const vecenv_worker *worker = self->worker;
-    bool knows_buffers = self->plan.source <= SOURCE_REPEAT && all_matched(self);
-    if (!knows_buffers && worker->guard.page && worker->guard.page->mode == GUARD_REPLAYING) {
-        fflush(NULL);
-        if (worker->driver->flush_files) {
-            worker->driver->flush_files(worker->driver->self);
-        }
-    }
-}
-
-static void leave_guard(replay *self)
-{
-    vecenv_worker *worker = self->worker;
-    name_list changed = guard_end(&worker->guard);
-    step_records_add_names(worker, RECORD_MISSING, &changed);
-    name_list kept = worker->port.channel->kept;
-    step_records_add_names(worker, RECORD_KEPT, &kept);
-    worker->port.channel->kept.size = 0;
-    worker->guard.error = 0;
-}
-
-static void finish_units(replay *self)
-{
-    vecenv_worker *worker = self->worker;
-    for (uint32_t i = 0; i < worker->unit_count; i++) {
-        logged_unit *unit = &self->units[i];
-        if (!unit->is_restored) {
-            restore_unit(self, i);
-        }
-        for (uint32_t env = i; !unit->is_running && env < unit_end(worker, i); env++) {
-            apply_sticky_calls(self, env, unit->next, UINT64_MAX);
-        }
-        if (unit->is_wanted) {
-            report_verdict(self, i, "");
-        }
-        /* Put a doubtful unit on trial. If its replay matched and nothing is known to be missing,
-         * an error is more likely the caller's, such as a bad action. */
-        if (unit->is_doubtful && (unit->lacks_state || !unit->is_wanted)) {
-            worker->units[i].resets_on_trial = TRIAL_RESETS;
-        }
-    }
-    if (worker->env_count > 1) {
-        generators_load_known(&worker->generators);
-    }
-}
-
-/* Reseeds the envs that were not restored exactly, so that they do not repeat old episodes. True if
- * there are any. */
-static bool reseed_inexact_envs(replay *self)
-{
-    vecenv_worker *worker = self->worker;
-    const vecenv_driver *driver = worker->driver;
-    bool any = false;
-    for (uint32_t i = 0; i < worker->env_count && !self->failed; i++) {
-        const logged_env *env = &self->envs[i];
-        uint32_t unit = unit_of(worker, i);
-        bool is_lost = env->is_lost || !self->units[unit].is_wanted;
-        if (env->fresh_seed != VECENV_NO_SEED && (is_lost || self->plan.source == SOURCE_PARTIAL)) {
-            worker->pending_seeds[i] = is_lost ? env->fresh_seed : worker->pending_seeds[i];
-            any = worker->units[unit].needs_checkpoint = true;
-            if (driver->reseed) {
-                driver->reseed(driver->self, i, env->fresh_seed, is_lost);
-            }
-        }
-    }
-    return any;
-}
-
-/* Takes the plan, and leaves `replay_log` at its units. */
-static replay new_replay(vecenv_worker *worker, vecenv_bytes *replay_log)
+replay replay_new(vecenv_worker *worker, vecenv_bytes *replay_log)
 {
     replay self = {.worker = worker,
                    .units = worker_allocate(worker->unit_count, sizeof(logged_unit)),
@@ -517,89 +356,9 @@ static replay new_replay(vecenv_worker *worker, vecenv_bytes *replay_log)
     return self;
 }
 
-static void free_replay(replay *self)
+void replay_free(replay *self)
 {
     free(self->units);
     free(self->envs);
     free(self->tasks);
-}
-
-static void catch_up(replay *self, vecenv_bytes replay_log)
-{
-    vecenv_worker *worker = self->worker;
-    if (read_log(self, &replay_log)) {
-        double began = clock_now();
-        set_replaying(worker, true);
-        restore_unreplayed_units(self);
-        if (replay_log.size > 0) {
-            worker->standby.is_catching_up = true;
-            enter_guard(self);
-            repeat_all(self, replay_log);
-            require(!port_is_closing(&worker->port), EXIT_SUCCESS);
-        }
-        worker->unsaved_work = clock_now() - began;
-    }
-    if (self->plan.source == SOURCE_STANDBY && !all_matched(self)) {
-        standby_check_stale(worker);
-        enter_guard(self);
-    }
-    discard_buffers(self);
-    leave_guard(self);
-    standby_catch_up(worker, self->plan.end, all_matched(self));
-    finish_units(self);
-    if (reseed_inexact_envs(self)) {
-        standby_drop(worker);
-    }
-    set_replaying(worker, false);
-}
-
-void replay_from_log(vecenv_worker *worker, vecenv_bytes description, vecenv_bytes replay_log)
-{
-    replay self = new_replay(worker, &replay_log);
-    require((self.plan.source == SOURCE_STANDBY) == worker->standby.is_catching_up, EXIT_CORRUPT);
-    if (!worker->is_built) {
-        worker_begin_guard(worker);
-    }
-    if (worker->guard.page) {
-        worker->guard.page->repeats_all = self.plan.source == SOURCE_REPEAT;
-    }
-    worker_build(worker, (uint32_t)self.plan.entropy, description);
-    if (!worker->has_error) {
-        catch_up(&self, replay_log);
-    }
-    free_replay(&self);
-}
-
-bool vecenv_worker_reproduce(vecenv_worker *worker, const vecenv_driver *driver,
-                             vecenv_record *saved)
-{
-    worker_adopt_driver(worker, driver);
-    worker->keeps_journal = true;
-    vecenv_bytes commands = saved->replay_log;
-    replay self = new_replay(worker, &commands);
-    self.is_alone = true;
-    worker_build(worker, (uint32_t)self.plan.entropy, saved->description);
-    text raised = {0};
-    if (!worker->has_error) {
-        read_log(&self, &commands);
-        set_replaying(worker, true);
-        restore_unreplayed_units(&self);
-        raised = repeat_all(&self, commands);
-    }
-    text out = {0};
-    for (uint32_t i = 0; out.size == 0 && i < worker->unit_count; i++) {
-        if (worker_error_of(worker, i).size > 0) {
-            say(&out, "The envs could not be rebuilt: ");
-            say_error(&out, worker_error_of(worker, i));
-        }
-    }
-    if (self.first_loss.size > 0) {
-        say(&out, "The crash was not reached: an env %s.", self.first_loss.data);
-    } else if (raised.size > 0) {
-        say(&out, "The last command raised %s", raised.data);
-    }
-    snprintf(saved->problem, sizeof saved->problem, "%s",
-             out.size > 0 ? out.data : "Every output matched, and the crash did not repeat.");
-    free_replay(&self);
-    return out.size == 0;
 }

@@ -18,10 +18,9 @@ void vecenv_worker_note_method(vecenv_worker *worker, uint32_t env)
 }
 
 static void add_name(vecenv_worker *worker, uint32_t unit, enum step_record_kind kind,
-                      const char *name)
+                     const char *name)
 {
-    record_append(&worker->step_records, unit, kind,
-                  (vecenv_bytes){(const uint8_t *)name, strlen(name)});
+    record_append(&worker->step_records, unit, kind, string_bytes(name));
 }
 
 void vecenv_worker_note_missing(vecenv_worker *worker, uint32_t env, const char *name)
@@ -174,7 +173,8 @@ void step_records_end(vecenv_worker *worker, const command *cmd)
         step_records_digest_rows(worker, cmd);
     }
     if (worker->follows_draws) {
-        generators_record_draws(&worker->generators, 2 * (uint64_t)worker->env_count, &worker->draws);
+        generators_record_draws(&worker->generators, 2 * (uint64_t)worker->env_count,
+                                &worker->draws);
     }
     if (worker->draws.size > 0 || worker->draws.failed) {
         require(!worker->draws.failed, EXIT_NO_RESOURCES);

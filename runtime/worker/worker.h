@@ -1,32 +1,18 @@
 /* The state of a worker process, and the functions of its files. A command comes in through port.c
- * to loop.c, and commands.c gives it to the driver. After a death, replay.c brings the replacement
- * to its predecessor's state. */
+ * to loop.c, and commands.c gives it to the driver. After a death, catch_up.c brings the
+ * replacement to its predecessor's state. */
 #ifndef RUNTIME_WORKER_WORKER_H
 #define RUNTIME_WORKER_WORKER_H
 
 #include <unistd.h>
 
-#include "ipc/stream.h"
 #include "runtime/protocol/digest.h"
 #include "runtime/protocol/replay_log.h"
-#include "runtime/protocol/segment_layout.h"
 #include "runtime/protocol/space.h"
-#include "runtime/worker/affinity.h"
 #include "runtime/worker/generators.h"
 #include "runtime/worker/guard/guard.h"
+#include "runtime/worker/port.h"
 #include "runtime/worker/standby.h"
-
-typedef struct worker_port {
-    vecenv_worker_spec spec;
-    segment_header *header;
-    shared_channel *channel;
-    mapping slots;
-    stream stream;
-    spinner spinner;
-    affinity affinity;
-    uint32_t activity;
-    int stack_file;
-} worker_port;
 
 enum { SEED_SIZE = 9, NO_PART = -1 };
 
@@ -36,7 +22,8 @@ typedef struct worker_unit {
     bool is_forbidden;
     bool is_known; /* see vecenv_worker_mark_known */
     bool is_allowed;
-    uint32_t resets_on_trial; /* after a partial restore, errors count as crashes until so many resets */
+    uint32_t
+        resets_on_trial; /* after a partial restore, errors count as crashes until so many resets */
     bool saves_every_reset;
     bool needs_checkpoint;
     double due;         /* when its next checkpoint is due */
@@ -47,9 +34,9 @@ typedef struct worker_unit {
  * ceiling. */
 typedef struct memory_history {
     uint64_t anonymous;
-    uint64_t last_look; /* `anonymous`, if it was read under a ceiling; else 0 */
-    uint64_t peak_growth;      /* the largest recent growth between two readings */
-    uint64_t repeated_growth;    /* the largest growth that has occurred twice */
+    uint64_t last_look;       /* `anonymous`, if it was read under a ceiling; else 0 */
+    uint64_t peak_growth;     /* the largest recent growth between two readings */
+    uint64_t repeated_growth; /* the largest growth that has occurred twice */
     double next_look;
     double next_poll;
 } memory_history;
@@ -157,11 +144,13 @@ static inline bool envs_share_generators(const vecenv_worker *worker)
     return worker->env_count > 1 && worker->generators.count > 0;
 }
 
-/* worker.c: the reply, the envs' construction, and other services for the files below */
+/* worker.c */
 
 void *worker_allocate(size_t count, size_t size);
 void worker_enter_phase(vecenv_worker *worker, vecenv_phase phase);
 void worker_adopt_driver(vecenv_worker *worker, const vecenv_driver *driver);
+
+void worker_run_factories(vecenv_worker *worker, uint32_t entropy);
 
 /* Runs the factories unless that has been done, and tells the driver the pool's spaces. */
 void worker_build(vecenv_worker *worker, uint32_t entropy, vecenv_bytes description);
@@ -173,6 +162,11 @@ _Noreturn void worker_exit(vecenv_worker *worker, death_cause cause);
 vecenv_bytes worker_error_of(const vecenv_worker *worker, uint32_t unit);
 void worker_begin_guard(vecenv_worker *worker);
 void worker_clear_reply(vecenv_worker *worker);
+
+/* Drops a part that the driver began and did not end. */
+void worker_drop_open_part(vecenv_worker *worker);
+
+/* commands.c */
 
 /* Also fills in the worker's actions and arguments. */
 command worker_read_command(vecenv_worker *worker, const journal_entry *entry);
@@ -208,29 +202,9 @@ void checkpoints_after_command(vecenv_worker *worker, bool is_wanted);
  * saved its envs for a replacement to go on from. */
 bool checkpoints_retire(vecenv_worker *worker, bool has_resets);
 
-/* replay.c */
+/* catch_up.c */
 
 /* Builds the envs if need be, and brings them to the end of the log. */
 void replay_from_log(vecenv_worker *worker, vecenv_bytes description, vecenv_bytes replay_log);
-
-
-/* Maps the channel and starts the heartbeat. */
-bool port_attach(worker_port *port, const vecenv_worker_spec *spec);
-
-/* In a standby that has become the worker. */
-bool port_resume(worker_port *port, uint32_t restarts);
-
-/* Whether a forked child is to have the worker's part of the segment. */
-void port_share_with_forks(const worker_port *port, bool shares);
-
-/* These block. They return false once the pool is closing, and exit if the rings are corrupt. */
-bool port_await_admission(worker_port *port);
-bool port_receive(worker_port *port);
-bool port_send(worker_port *port, enum message_kind kind, vecenv_bytes body);
-
-bool port_is_closing(const worker_port *port);
-
-/* Tells the supervisor what the worker is doing, and restarts the deadline. */
-void port_enter(worker_port *port, vecenv_phase phase, int32_t env);
 
 #endif

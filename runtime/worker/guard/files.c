@@ -18,14 +18,6 @@
 
 #include "runtime/worker/guard/tracer.h"
 
-typedef struct own_file {
-    char *path; /* as the env knows it; NULL once it is gone */
-    char *shadow;
-    char *kept; /* the backup of what it held before */
-    file_id id;
-    bool lasts; /* a factory made it, or it is the env's scratch space */
-} own_file;
-
 static own_file *find_path(const tracer *self, const char *path)
 {
     FOR_EACH (own_file, own, &self->files) {
@@ -53,20 +45,6 @@ bool files_has_changed(const tracer *self, const struct stat *file)
                                                 : file->st_mtim.tv_nsec >= since.tv_nsec;
 }
 
-static const char *place_of(const own_file *own)
-{
-    return own->shadow ? own->shadow : own->path;
-}
-
-static char *copy_of(tracer *self, const char *text)
-{
-    char *copy = strdup(text);
-    if (!copy) {
-        tracer_give_up(self);
-    }
-    return copy;
-}
-
 static bool is_in_scratch_space(const tracer *self, const char *path)
 {
     FOR_EACH (const own_file, own, &self->files) {
@@ -80,7 +58,7 @@ static bool is_in_scratch_space(const tracer *self, const char *path)
 
 static own_file *add(tracer *self, const char *path, bool is_private)
 {
-    own_file added = {.path = copy_of(self, path),
+    own_file added = {.path = tracer_strdup(self, path),
                       .lasts =
                           !self->is_replaying || is_private || is_in_scratch_space(self, path)};
     buffer_append(&self->files, &added, sizeof added);
@@ -112,23 +90,11 @@ static void give_shadow(tracer *self, own_file *own)
     snprintf(shadow, sizeof shadow, "%.*s/.vecenv-replay-%d-%zu",
              (int)(strrchr(own->path, '/') - own->path), own->path, (int)self->worker,
              (size_t)(own - (own_file *)self->files.data));
-    own->shadow = copy_of(self, shadow);
+    own->shadow = tracer_strdup(self, shadow);
     own->lasts = false;
 }
 
 /* Backups */
-
-/* The backup of "log.csv" is "log.kept-1.csv", so that whoever reads every "*.csv" finds it. If the
- * file is about to get the same content again (`is_spare`), it is "log.csv.kept-1". */
-static void name_to_keep(const char *path, bool is_spare, char kept[PATH_MAX])
-{
-    const char *dot = is_spare ? NULL : strchr(strrchr(path, '/') + 2, '.');
-    int stem = (int)(dot ? (size_t)(dot - path) : strlen(path));
-    struct stat file;
-    for (unsigned count = 1; count == 1 || lstat(kept, &file) == 0; count++) {
-        snprintf(kept, PATH_MAX, "%.*s.kept-%u%s", stem, path, count, path + stem);
-    }
-}
 
 static bool copy_file(const char *from, const char *to, mode_t mode)
 {
@@ -156,13 +122,13 @@ static own_file *keep(tracer *self, task *own, const char *path, const struct st
                       bool may_move)
 {
     char kept[PATH_MAX];
-    name_to_keep(path, self->page->repeats_all, kept);
+    backup_name(path, self->page->repeats_all, kept);
     if (may_move ? rename(path, kept) != 0 : !copy_file(path, kept, file->st_mode & ALLPERMS)) {
         task_fake_result(own, -errno);
         return NULL;
     }
     own_file *entry = add(self, path, true);
-    entry->kept = copy_of(self, kept);
+    entry->kept = tracer_strdup(self, kept);
     entry->id = may_move ? (file_id){0} : file_id_of(file);
     return entry;
 }
@@ -311,7 +277,7 @@ void files_rename(tracer *self, task *own, const char *from, const char *to)
         *replaced = (own_file){0};
     }
     const char *place = place_of(entry);
-    entry->path = copy_of(self, to);
+    entry->path = tracer_strdup(self, to);
     entry->kept = kept ? kept : entry->kept;
     if (self->is_replaying) {
         entry->shadow = NULL;
@@ -341,56 +307,4 @@ void files_change_mode(tracer *self, task *own, const char *path)
     if (self->is_replaying && (!entry || entry->shadow)) {
         task_fake_result(own, 0);
     }
-}
-
-
-/* Whether `whole` begins with all that `part` holds. */
-static bool begins_with(const char *whole, const char *part)
-{
-    enum { BLOCK = 1 << 15 };
-    static char blocks[2][BLOCK];
-    FILE *files[] = {fopen(part, "r"), fopen(whole, "r")};
-    bool is_same = files[0] && files[1];
-    for (size_t size; is_same && (size = fread(blocks[0], 1, BLOCK, files[0])) > 0;) {
-        is_same =
-            fread(blocks[1], 1, size, files[1]) == size && !memcmp(blocks[0], blocks[1], size);
-    }
-    is_same = is_same && !ferror(files[0]);
-    for (size_t i = 0; i < 2; i++) {
-        if (files[i]) {
-            fclose(files[i]);
-        }
-    }
-    return is_same;
-}
-
-static void commit(tracer *self, own_file *own)
-{
-    char kept[PATH_MAX];
-    name_to_keep(own->path, true, kept);
-    if (rename(own->path, kept) == 0) {
-        own->kept = copy_of(self, kept);
-    }
-    rename(own->shadow, own->path);
-}
-
-void files_finish(tracer *self, bool is_abandoned)
-{
-    /* From the last, so that a folder is emptied before it is removed. */
-    for (size_t i = self->files.size / sizeof(own_file); i-- > 0;) {
-        own_file *own = (own_file *)self->files.data + i;
-        if (own->path && !own->lasts) {
-            if (is_abandoned || !tracer_sees_open(self, own->id)) {
-                remove(place_of(own));
-            } else if (own->shadow) {
-                commit(self, own);
-            }
-        }
-        if (own->kept && own->path && begins_with(own->path, own->kept)) {
-            unlink(own->kept);
-        } else if (own->kept) {
-            names_add(&self->channel->kept, own->kept);
-        }
-    }
-    self->files.size = 0;
 }

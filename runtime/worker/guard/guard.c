@@ -10,6 +10,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "runtime/worker/guard/shared_memory.h"
 #include "runtime/worker/guard/tracer.h"
 
 static void release(guard *self)

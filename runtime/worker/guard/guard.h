@@ -10,28 +10,8 @@
 
 #include <stdatomic.h>
 
-#include "runtime/os/resources.h"
 #include "runtime/protocol/segment_layout.h"
-
-typedef enum guard_mode { GUARD_BUILDING, GUARD_REPLAYING, GUARD_ENDING } guard_mode;
-
-enum { MAX_OUTSIDE_RANGES = 256 };
-
-/* Shared by the worker and its tracer. */
-typedef struct guard_page {
-    /* Written by the worker */
-    _Atomic guard_mode mode;
-    _Atomic bool may_talk; /* every replayed env may talk to other processes */
-    struct timespec since; /* when the replayed commands first began to run */
-    bool repeats_all;      /* all commands since the factory, so its files will be whole again */
-    size_t range_count;
-    shared_range ranges[MAX_OUTSIDE_RANGES]; /* shared mappings, private during the replay */
-
-    /* Written by the tracer */
-    size_t mapped_count;
-    file_id mapped[MAX_OUTSIDE_RANGES]; /* files of others that a factory mapped */
-    name_list changed;                  /* files that the replay read, and that had changed */
-} guard_page;
+#include "runtime/worker/guard/page.h"
 
 typedef struct guard {
     guard_page *page; /* NULL while nothing is traced */
@@ -50,9 +30,5 @@ bool guard_enter_replay(guard *self, const inheritance *inherited, struct timesp
 
 /* Stops tracing. Returns the files that the replay read and that had changed. */
 name_list guard_end(guard *self);
-
-/* Copy-on-write for memory that is shared with other processes, until it is shared again. */
-bool ranges_make_private(const shared_range *ranges, size_t count);
-void ranges_share_again(void);
 
 #endif

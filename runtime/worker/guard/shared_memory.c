@@ -1,10 +1,13 @@
-/* Makes memory that is shared with other processes private for a while. A mapping can be a whole
- * data set, so it is write-protected, and only the parts that are written to are copied. */
+/* A mapping can be a whole data set, so it is write-protected, and only the parts that are written
+ * to are copied. */
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#include "runtime/worker/guard/guard.h"
+#include "runtime/worker/guard/shared_memory.h"
+
+#include "ipc/segment.h"
 
 enum { PART_SIZE = SEGMENT_ALIGNMENT };
 

@@ -389,8 +389,7 @@ static void enter_in_replay(tracer *self, task *own)
         read_bytes(self, own, number_at(own, 0));
         break;
     case SYS_kill:
-        if (arguments[1] != 0 && number_at(own, 0) > 0 &&
-            !tracer_follows(self, number_at(own, 0))) {
+        if (arguments[1] != 0 && number_at(own, 0) > 0 && !find_task(self, number_at(own, 0))) {
             task_fake_result(own, 0);
         }
         break;

@@ -3,8 +3,6 @@
 #include "runtime/worker/guard/tracer.h"
 
 #include <errno.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <sys/ptrace.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -27,21 +25,6 @@ static long trace_request(long request, pid_t thread, long data)
     return syscall(SYS_ptrace, request, thread, 0, data);
 }
 
-static task *find_task(const tracer *self, pid_t thread)
-{
-    FOR_EACH (task, own, &self->tasks) {
-        if (own->id == thread) {
-            return own;
-        }
-    }
-    return NULL;
-}
-
-bool tracer_follows(const tracer *self, pid_t thread)
-{
-    return find_task(self, thread) != NULL;
-}
-
 static task *task_of(tracer *self, pid_t thread)
 {
     if (!find_task(self, thread)) {
@@ -60,53 +43,6 @@ static void forget_task(tracer *self, pid_t thread)
         self->tasks.size -= sizeof *own;
         memmove(own, self->tasks.data + self->tasks.size, sizeof *own);
     }
-}
-
-bool tracer_sees_open(const tracer *self, file_id id)
-{
-    bool is_open = false;
-    vecenv_buffer all = {0};
-    FOR_EACH (const task, own, &self->tasks) {
-        /* Threads share their process's descriptors. */
-        if (!is_open && syscall(SYS_tgkill, own->id, own->id, 0) == 0) {
-            list_descriptors(own->id, &all);
-            FOR_EACH (const descriptor, open, &all) {
-                is_open |= open->id.inode == id.inode && (!id.device || is_same_file(open->id, id));
-            }
-        }
-    }
-    vecenv_buffer_free(&all);
-    return is_open;
-}
-
-void task_rewrite(task *own, const system_call *call)
-{
-    own->is_rewritten = true;
-    tracee_set_call(own->id, call);
-}
-
-void task_fake_result(task *own, int64_t result)
-{
-    task_rewrite(own, &(system_call){.number = SYS_getpid});
-    own->has_result = true;
-    own->result = result;
-}
-
-void tracer_give_up(tracer *self)
-{
-    files_finish(self, true);
-    _exit(0);
-}
-
-void tracer_stop(tracer *self, const char *reason, ...)
-{
-    va_list arguments;
-    va_start(arguments, reason);
-    vdprintf(self->stack_file, reason, arguments);
-    va_end(arguments);
-    atomic_store(&self->channel->status.exit_cause, CAUSE_UNSAFE_REPLAY);
-    kill(self->worker, SIGKILL);
-    tracer_give_up(self);
 }
 
 /* Returns a thread that has stopped, or 0 if none has and `waits` is false. */
@@ -260,8 +196,9 @@ void tracer_run(tracer *self, int socket)
     int error = list_descriptors(getpid(), &self->open_at_start) ? 0 : ENOMEM;
     close_copies(self, socket);
     char go;
-    if (!error && (read(socket, &go, 1) != 1 || trace_request(PTRACE_SEIZE, self->worker, trace_options) ||
-                   trace_request(PTRACE_INTERRUPT, self->worker, 0))) {
+    if (!error &&
+        (read(socket, &go, 1) != 1 || trace_request(PTRACE_SEIZE, self->worker, trace_options) ||
+         trace_request(PTRACE_INTERRUPT, self->worker, 0))) {
         error = errno ? errno : ESRCH;
     }
     (void)!write(socket, &error, sizeof error);

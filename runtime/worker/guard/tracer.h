@@ -6,7 +6,8 @@
 #include <limits.h>
 
 #include "runtime/os/tracee.h"
-#include "runtime/worker/guard/guard.h"
+#include "runtime/protocol/segment_layout.h"
+#include "runtime/worker/guard/page.h"
 
 /* A traced thread, of the worker or of a descendant. */
 typedef struct task {
@@ -36,18 +37,24 @@ typedef struct tracer {
     bool has_own_client;         /* a traced process has connected to another */
 } tracer;
 
-/* trace_loop.c */
+/* A file that the replacement has made, or has taken over. */
+typedef struct own_file {
+    char *path; /* as the env knows it; NULL once it is gone */
+    char *shadow;
+    char *kept; /* the backup of what it held before */
+    file_id id;
+    bool lasts; /* a factory made it, or it is the env's scratch space */
+} own_file;
 
-/* Waits for a byte on the socket, attaches, and answers with an errno. */
-_Noreturn void tracer_run(tracer *self, int socket);
+static inline const char *place_of(const own_file *own)
+{
+    return own->shadow ? own->shadow : own->path;
+}
 
-/* Removes the replay's files and exits, which kills all that is traced. */
-_Noreturn void tracer_give_up(tracer *self);
+/* tasks.c */
 
-/* Likewise, with a reason. `reason` ends the sentence "It was stopped before it ...". */
-__attribute__((format(printf, 2, 3))) _Noreturn void tracer_stop(tracer *self, const char *reason,
-                                                                 ...);
-bool tracer_follows(const tracer *self, pid_t thread);
+/* NULL if the thread is not traced. */
+task *find_task(const tracer *self, pid_t thread);
 
 /* Whether any traced process has that file open. */
 bool tracer_sees_open(const tracer *self, file_id id);
@@ -57,6 +64,28 @@ void task_rewrite(task *own, const system_call *call);
 
 /* Its call is not made, and gives this result. */
 void task_fake_result(task *own, int64_t result);
+
+/* cleanup.c */
+
+/* Keeps the files that the env still has open and removes the replay's others; with `is_abandoned`,
+ * removes them all. */
+void files_finish(tracer *self, bool is_abandoned);
+
+/* Removes the replay's files and exits, which kills all that is traced. */
+_Noreturn void tracer_give_up(tracer *self);
+
+/* Likewise. `reason` ends the sentence "It was stopped before it ...". */
+__attribute__((format(printf, 2, 3))) _Noreturn void tracer_stop(tracer *self, const char *reason,
+                                                                 ...);
+
+/* Gives up if there is no memory. */
+char *tracer_strdup(tracer *self, const char *text);
+void backup_name(const char *path, bool is_spare, char kept[PATH_MAX]);
+
+/* trace_loop.c */
+
+/* Waits for a byte on the socket, attaches, and answers with an errno. */
+_Noreturn void tracer_run(tracer *self, int socket);
 
 /* system_calls.c */
 
@@ -74,12 +103,8 @@ void files_make(tracer *self, task *own, const char *path, bool is_private);
 void files_remove(tracer *self, task *own, const char *path);
 void files_rename(tracer *self, task *own, const char *from, const char *to);
 void files_truncate(tracer *self, task *own, const char *path, off_t size);
-void files_change_mode(tracer *self, task *own, const char *path); /* changes its mode or its owner */
+void files_change_mode(tracer *self, task *own, const char *path);
 void files_record_created(tracer *self, task *own, bool is_made);
-
-/* Keeps the files that the env still has open and removes the replay's others; with `is_abandoned`,
- * removes them all. */
-void files_finish(tracer *self, bool is_abandoned);
 
 /* sockets.c */
 

@@ -1,6 +1,6 @@
 /* CartPole's constants, which are Gymnasium's, and its kernels. */
-#ifndef ENVS_CARTPOLE_H
-#define ENVS_CARTPOLE_H
+#ifndef ENVS_CARTPOLE_CONSTANTS_H
+#define ENVS_CARTPOLE_CONSTANTS_H
 
 #include <math.h>
 
