@@ -1,8 +1,8 @@
 /* What every part of the gateway needs: telling the learner, and flushing to the servers. */
+#include "net/gateway/gateway.h"
+
 #include <stdarg.h>
 #include <stdio.h>
-
-#include "net/gateway/gateway.h"
 
 enum { LONGEST_QUOTE = 1200 };
 

@@ -105,11 +105,11 @@ static void reserve(vecenv_device_pool *self, gpu_visit *visit, const vecenv_lea
 {
     size_t left = 0;
     size_t total = 0;
-    bool is_well =
+    bool is_good =
         GPU_CALL(visit, cudaMemGetInfo, &left, &total) &&
         GPU_CALL(visit, cudaStreamCreateWithFlags, &self->stream, CUDA_STREAM_NON_BLOCKING) &&
         GPU_CALL(visit, cudaEventCreateWithFlags, &self->fence, CUDA_EVENT_UNTIMED);
-    for (uint32_t i = 0; is_well && i < self->count; i++) {
+    for (uint32_t i = 0; is_good && i < self->count; i++) {
         size_t size;
         vecenv_batch *batch = new_batch(self, leaves, count, &size);
         if (!batch) {
@@ -123,7 +123,7 @@ static void reserve(vecenv_device_pool *self, gpu_visit *visit, const vecenv_lea
         cuda_error error = size > total / self->count
                                ? CUDA_OUT_OF_MEMORY
                                : visit->cuda->cudaMalloc((void **)&batch->memory, size);
-        is_well = gpu_check(visit, "cudaMalloc", error) &&
+        is_good = gpu_check(visit, "cudaMalloc", error) &&
                   GPU_CALL(visit, cudaEventCreateWithFlags, &batch->copied, CUDA_EVENT_UNTIMED);
         if (error == CUDA_OUT_OF_MEMORY) {
             explain_shortage(visit, self->count, size, left, total);

@@ -1,8 +1,9 @@
+#include "runtime/cuda/errors.h"
+
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "runtime/cuda/errors.h"
 #include "runtime/os/text.h"
 
 static _Thread_local char message[TEXT_SIZE];

@@ -137,7 +137,7 @@ static const char *state_of(const shared_channel *channel, const process_counter
         return "stopped";
     }
     const shared_status *status = &channel->status;
-    return vecenv_phase_name(phase_of(status));
+    return vecenv_phase_name(current_phase(status));
 }
 
 /* If `gpus` is NULL, the worker's memory and CPU time are left out. */

@@ -64,7 +64,7 @@ typedef struct shared_status {
     _Atomic uint32_t stack_copies; /* odd while a forked copy is writing the stack */
 } shared_status;
 
-static inline vecenv_phase phase_of(const shared_status *status)
+static inline vecenv_phase current_phase(const shared_status *status)
 {
     return atomic_load(&status->replaying) ? VECENV_PHASE_REPLAY : atomic_load(&status->phase);
 }

@@ -8,7 +8,7 @@ static const double stack_timeout = 0.5;
 void record_activity(const supervisor *self, const worker_entry *worker, notice *news)
 {
     const shared_status *status = status_of(self, worker);
-    news->phase = phase_of(status);
+    news->phase = current_phase(status);
     news->env = atomic_load(&status->env);
 }
 

@@ -14,7 +14,7 @@ static const double shortest_tick = 0.002;
 static const double longest_beat = 1.0;
 static const double closing_silence = 3.0;
 
-static double within(double period, double limit, double fraction)
+static double shorten_for(double period, double limit, double fraction)
 {
     double wanted = limit > 0 ? sooner(period, limit * fraction) : period;
     return wanted > shortest_tick ? wanted : shortest_tick;
@@ -22,7 +22,7 @@ static double within(double period, double limit, double fraction)
 
 double beat_period(const supervisor *self)
 {
-    return within(longest_beat, self->settings.heartbeat_timeout, 0.2);
+    return shorten_for(longest_beat, self->settings.heartbeat_timeout, 0.2);
 }
 
 double hang_check_period(const supervisor *self)
@@ -37,7 +37,7 @@ double hang_check_period(const supervisor *self)
                              self->closing ? self->busy_grace : 0};
     double period = longest_tick;
     for (size_t i = 0; i < sizeof limits / sizeof limits[0]; i++) {
-        period = within(period, limits[i], 0.1);
+        period = shorten_for(period, limits[i], 0.1);
     }
     return period;
 }

@@ -29,7 +29,7 @@ bool exit_is_orderly(const supervisor *self, const worker_entry *worker, bool ha
 /* Updates the list of lingering children, and returns true if any is new. `group` is that of a
  * worker that has just ended, or 0. A daemon that is in no worker's group could be anyone's, so it
  * is included only with `takes_daemons`, as the pool closes. */
-static bool gather(supervisor *self, pid_t group, bool takes_daemons)
+static bool update_list(supervisor *self, pid_t group, bool takes_daemons)
 {
     lingering_children *own = &self->lingering;
     vecenv_buffer found = {0};
@@ -51,7 +51,7 @@ static bool gather(supervisor *self, pid_t group, bool takes_daemons)
 
 void lingering_adopt(supervisor *self, worker_entry *worker)
 {
-    worker->awaits_lingering = gather(self, worker->pid, false);
+    worker->awaits_lingering = update_list(self, worker->pid, false);
     if (worker->awaits_lingering) {
         self->lingering = (lingering_children){.pids = self->lingering.pids};
     }
@@ -116,7 +116,7 @@ bool lingering_tick(supervisor *self, double elapsed)
         return false;
     }
     if (self->closing || lingering_remain(self)) {
-        gather(self, 0, self->closing);
+        update_list(self, 0, self->closing);
         escalate(self, elapsed);
     }
     if (lingering_remain(self)) {

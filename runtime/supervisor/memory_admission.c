@@ -71,14 +71,14 @@ static bool rest_will_fit(supervisor *self)
     if (room.total == 0 || held / built * unbuilt <= room.left) {
         return true;
     }
-    bool is_whole = built == env_count;
+    bool is_built = built == env_count;
     /* The first worker's envs may be unusually large, so measure a second if there is room for
      * it. */
-    if (is_whole && own->sample == 0 && held + held / 2 < room.left) {
+    if (is_built && own->sample == 0 && held + held / 2 < room.left) {
         *own = (admission){.hook_agrees = true, .sample = 1};
         return false;
     }
-    uint64_t least_each = is_whole ? held / built : added_by_each(own, built, held);
+    uint64_t least_each = is_built ? held / built : added_by_each(own, built, held);
     if (least_each * unbuilt > room.left) {
         refuse(self, room, first_env + built, least_each);
     } else if (own->built == 0) {

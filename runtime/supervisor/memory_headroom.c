@@ -130,7 +130,7 @@ static double alarming_growth(headroom *watch, double now)
     return alarming;
 }
 
-static void look(supervisor *self, double now)
+static void check_headroom(supervisor *self, double now)
 {
     headroom *watch = &self->headroom;
     watch->room = memory_headroom(&self->scope);
@@ -181,7 +181,7 @@ double headroom_watch(supervisor *self)
         }
     }
     if (began >= watch->next_look) {
-        look(self, began);
+        check_headroom(self, began);
         double looking = usual_duration(&watch->look_duration, clock_now() - began);
         watch->next_look =
             began + headroom_check_period(&watch->room, later(looking * 50, 0.05), 2);

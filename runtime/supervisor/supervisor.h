@@ -30,7 +30,7 @@ typedef enum worker_state {
 /* A worker's memory, in bytes. Anonymous memory is cheap to read. What it really holds is slow to
  * measure, and between measurements is assumed to change as the anonymous memory does. */
 typedef struct memory_use {
-    uint64_t inherited;
+    uint64_t inherited; /* anonymous, from the fork */
     uint64_t worker_anonymous;
     uint64_t anonymous; /* with its descendants, like all below */
     memory_measurement measured;
@@ -39,7 +39,7 @@ typedef struct memory_use {
     double settled_at;
     uint64_t settled_anonymous;
     uint64_t first_held;
-    uint64_t marks[2];
+    uint64_t marks[2]; /* see move_marks in memory_headroom.c */
 
     uint64_t limit_ceiling; /* each is 0 if there is none */
     uint64_t headroom_ceiling;
@@ -48,7 +48,7 @@ typedef struct memory_use {
 typedef struct stall {
     double next_report; /* in seconds of being stuck */
     double since;
-    double cpu_seconds; /* at that time */
+    double cpu_seconds; /* at the time `since` */
     bool awaits_stack;
     notice news;
 } stall;
@@ -72,9 +72,8 @@ typedef struct standby_set {
 typedef struct idle_sample {
     bool is_taken;
     uint32_t stack_copies;
-    double env_thread; /* seconds of processor time */
-    resource_use
-        background; /* of its other threads, but for the heartbeat, and of its descendants */
+    double env_thread;       /* seconds of processor time */
+    resource_use background; /* of descendants, and other threads than the heartbeat */
 } idle_sample;
 
 typedef struct idleness {
@@ -104,13 +103,13 @@ typedef struct worker_entry {
     stall stall;
     memory_use memory;
     worker_standby standby;
-    bool was_woken;
+    bool was_woken; /* its process was a standby */
     bool is_oom_victim;
     notice death; /* filled in as the facts become known */
 
     idleness idleness;
     double stuck_before_closing; /* seconds, in the operation that it is still in */
-    bool awaits_lingering;       /* they may hold a port or a file that it needs */
+    bool awaits_lingering;       /* old children may hold a port that it needs */
 } worker_entry;
 
 enum { TREND_COUNT = 3, TREND_POINTS = 4 };
@@ -133,8 +132,8 @@ typedef struct headroom {
 
 typedef struct oom_evidence {
     oom_counts counts;
-    bool was_stalling; /* the machine was short of pages between the last two counts */
-    uint64_t unclaimed;
+    bool was_stalling;  /* the machine was short of pages between the last two counts */
+    uint64_t unclaimed; /* kills not yet matched with a worker, until `expiry` */
     double expiry;
     double next_count;
 } oom_evidence;
@@ -170,10 +169,10 @@ typedef struct supervisor {
     mapping control;
     worker_entry *workers;
     bool rest_may_start;
-    bool replacing;
+    bool replacing; /* the pool has started, so workers that die are replaced */
     bool closing;
-    double busy_grace;
-    double close_grace;
+    double busy_grace;     /* seconds for work that nobody waits for, once closing */
+    double close_grace;    /* seconds for an env's close */
     vecenv_buffer daemons; /* pids of adopted processes that may belong to a living worker */
     vecenv_buffer children;
     double next_scan;

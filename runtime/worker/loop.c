@@ -106,7 +106,7 @@ static enum message_kind execute(vecenv_worker *worker, enum message_kind kind, 
     return answer;
 }
 
-static void greet(vecenv_worker *worker, enum origin_kind kind)
+static void prepare_greeting(vecenv_worker *worker, enum origin_kind kind)
 {
     origin own = {kind, worker->position};
     if (worker->port.spec.has_standbys && worker->port.spec.restarts > 0) {
@@ -153,8 +153,9 @@ int vecenv_worker_run(vecenv_worker *worker, const vecenv_driver *driver)
     if (!spec->builds_late) {
         worker_run_factories(worker, 0);
     }
-    for (greet(worker, worker->is_built ? ORIGIN_BUILT : ORIGIN_UNBUILT); serve(worker);) {
-        greet(worker, ORIGIN_STANDBY);
+    for (prepare_greeting(worker, worker->is_built ? ORIGIN_BUILT : ORIGIN_UNBUILT);
+         serve(worker);) {
+        prepare_greeting(worker, ORIGIN_STANDBY);
     }
     /* A worker that has not finished its replay must not close its envs, which would write out
      * again what the predecessor had written. */

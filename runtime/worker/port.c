@@ -187,7 +187,7 @@ static stream_state attempt_then_sleep(worker_port *port, attempt_function *atte
 }
 
 /* Repeats `attempt`, whose last outcome was `state`, until it is done. */
-static bool persist(worker_port *port, attempt_function *attempt, stream_state state)
+static bool repeat_until_done(worker_port *port, attempt_function *attempt, stream_state state)
 {
     while (state != STREAM_DONE && !port_is_closing(port)) {
         if (state == STREAM_MOVED) {
@@ -208,7 +208,7 @@ static bool persist(worker_port *port, attempt_function *attempt, stream_state s
 
 bool port_await_admission(worker_port *port)
 {
-    return persist(port, try_admission, try_admission(port));
+    return repeat_until_done(port, try_admission, try_admission(port));
 }
 
 static stream_state try_receive(worker_port *port)
@@ -223,7 +223,7 @@ bool port_receive(worker_port *port)
         publish_core(&port->channel->worker_core) ==
         atomic_load_explicit(&port->header->learner_core, memory_order_relaxed);
     /* A command that was sent just before the pool began to close is work in hand too. */
-    return persist(port, try_receive, STREAM_WAITING) || try_receive(port) == STREAM_DONE;
+    return repeat_until_done(port, try_receive, STREAM_WAITING) || try_receive(port) == STREAM_DONE;
 }
 
 static stream_state try_flush(worker_port *port)
@@ -239,7 +239,7 @@ bool port_send(worker_port *port, enum message_kind kind, vecenv_bytes body)
         raise(SIGKILL);
     }
     stream_state state = stream_send(&port->stream, kind, body);
-    if (state != STREAM_DONE && !persist(port, try_flush, state)) {
+    if (state != STREAM_DONE && !repeat_until_done(port, try_flush, state)) {
         return false;
     }
     if (kind == REPLY_DONE) {

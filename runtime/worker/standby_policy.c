@@ -63,7 +63,7 @@ static void report_standby(vecenv_worker *worker, uint64_t position, const text 
     record_end(&worker->step_records, mark);
 }
 
-static void pace(vecenv_worker *worker, double began)
+static void schedule_next(vecenv_worker *worker, double began)
 {
     standby *self = &worker->standby;
     double now = clock_now();
@@ -123,7 +123,7 @@ static fork_outcome take_standby(vecenv_worker *worker)
         await_file_clock(self->taken_at);
     }
     standby_record_offsets(worker);
-    pace(worker, began);
+    schedule_next(worker, began);
     return outcome;
 }
 

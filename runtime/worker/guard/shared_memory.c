@@ -1,11 +1,11 @@
 /* A mapping can be a whole data set, so it is write-protected, and only the parts that are written
  * to are copied. */
+#include "runtime/worker/guard/shared_memory.h"
+
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-
-#include "runtime/worker/guard/shared_memory.h"
 
 #include "ipc/segment.h"
 
