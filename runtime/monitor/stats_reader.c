@@ -22,7 +22,8 @@ typedef struct measured_worker {
 } measured_worker;
 
 struct vecenv_stats_reader {
-    mapping control; /* another process's pool is mapped only during a reading */
+    /* Another process's pool is mapped only during a reading, so that its memory can be freed. */
+    mapping control;
     ino_t inode;
     pid_t supervisor;
     uint32_t num_envs;
