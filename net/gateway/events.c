@@ -206,7 +206,7 @@ static void take_pong(gateway *self, shard *own, fields *header)
     if (own->gap_since == 0 || place != own->gap_place) {
         own->gap_since = clock_now();
         own->gap_place = place;
-    } else if (clock_now() - own->gap_since > self->options.server_timeout) {
+    } else if (clock_now() - own->gap_since > self->settings.server_timeout) {
         shard_lose(self, own, "answered pings, but a message was lost each time that it was sent");
         return;
     }

@@ -48,7 +48,7 @@ static bool take_server_limits(gateway *self)
             return false;
         }
     }
-    pool_settings *own = &self->settings;
+    vecenv_config *own = &self->settings;
     offered = offered < VECENV_MAX_WORKERS ? offered : VECENV_MAX_WORKERS;
     if (own->num_workers == 0) {
         own->num_workers = offered < own->num_envs ? (uint32_t)offered : own->num_envs;
@@ -102,10 +102,11 @@ static void add_opening(const gateway *self, const shard *own, container header)
     /* So that each worker gets the streams that it would have in a local pool. */
     map_integer(header, "seed", self->seed + 3 * own->first_worker);
     map_span(header, "entropy", VECENV_BINARY, (vecenv_bytes){own->entropy, sizeof own->entropy});
-    map_flag(header, "replay", self->options.replay);
+    map_flag(header, "replay", self->settings.replay);
     map_flag(header, "restores", true);
     map_flag(header, "standbys", true);
-    map_flag(header, "lock_step", self->options.is_lock_step);
+    uint32_t batch_size = self->settings.batch_size;
+    map_flag(header, "lock_step", batch_size == 0 || batch_size == self->settings.num_envs);
 }
 
 /* Sends an open, a ping or a close. Any may be lost, so each is repeated until it is answered. */
@@ -124,7 +125,7 @@ static void ping(const gateway *self, shard *own)
     }
     peer_send(&own->channel.peer, &out);
     own->wants_resend = false;
-    double period = sooner(self->options.server_timeout, own->host->client_timeout) / 5;
+    double period = sooner(self->settings.server_timeout, own->host->client_timeout) / 5;
     own->next_ping =
         clock_now() +
         sooner(period, own->state == SHARD_RUNNING ? longest_ping_period : hurried_ping_period);
@@ -265,10 +266,10 @@ static void seek(gateway *self, shard *own, double elapsed)
     }
     if (best) {
         open_on(self, own, best);
-    } else if (own->seeking_for > self->options.reconnect_timeout) {
+    } else if (own->seeking_for > self->settings.reconnect_timeout) {
         text reason = {0};
         say(&reason, "No server took its envs in %g s (reconnect_timeout).%s%s",
-            self->options.reconnect_timeout, own->refusal.size ? " " : "", own->refusal.data);
+            self->settings.reconnect_timeout, own->refusal.size ? " " : "", own->refusal.data);
         give_up(self, own, reason.data);
     }
 }
@@ -286,9 +287,9 @@ void shards_tick(gateway *self, double elapsed)
 {
     for (shard *own = self->shards; self->proxies && own < self->shards + self->shard_count;
          own++) {
-        double timeout = sooner(self->options.server_timeout, own->state == SHARD_CLOSING
-                                                                  ? close_reply_timeout
-                                                                  : self->options.server_timeout);
+        double timeout = sooner(self->settings.server_timeout, own->state == SHARD_CLOSING
+                                                                   ? close_reply_timeout
+                                                                   : self->settings.server_timeout);
         own->closing_for += own->state == SHARD_CLOSING ? elapsed : 0;
         if (own->state == SHARD_SEEKING) {
             seek(self, own, elapsed);

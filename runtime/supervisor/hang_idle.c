@@ -43,7 +43,7 @@ static idle_sample take_sample(supervisor *self, const worker_entry *worker)
 static bool is_suspended(supervisor *self, const worker_entry *worker)
 {
     bool any = process_is_debugged(worker->pid) || process_is_stopped(worker->pid) ||
-               process_is_stopped(self->settings.learner);
+               process_is_stopped(self->launch.learner);
     list_descendants(worker->pid, &self->descendants);
     for (size_t i = 0; i < pid_count(&self->descendants) && !any; i++) {
         any = process_is_stopped(pid_at(&self->descendants, i));

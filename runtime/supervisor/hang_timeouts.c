@@ -27,7 +27,7 @@ double beat_period(const supervisor *self)
 
 double hang_check_period(const supervisor *self)
 {
-    const pool_settings *settings = &self->settings;
+    const vecenv_config *settings = &self->settings;
     const double limits[] = {settings->start_timeout,
                              settings->reset_timeout,
                              settings->step_timeout,
@@ -58,7 +58,7 @@ static double timeout_for(const supervisor *self, uint32_t phase)
 
 static double deadline_of(const supervisor *self, const shared_status *status, uint32_t phase)
 {
-    const pool_settings *settings = &self->settings;
+    const vecenv_config *settings = &self->settings;
     bool is_saving = atomic_load(&status->saving);
     double own = is_saving ? 0 : timeout_for(self, phase);
     /* A replay must not hang in an operation that has no timeout of its own, so those get the

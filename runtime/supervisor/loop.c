@@ -156,7 +156,7 @@ static void become_worker(supervisor *self, uint32_t index, pid_t parent, vecenv
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
 
-    const pool_settings *settings = &self->settings;
+    const vecenv_config *settings = &self->settings;
     if (settings->pin_workers) {
         cores_pin(index, settings->num_workers);
     }
@@ -170,10 +170,10 @@ static void become_worker(supervisor *self, uint32_t index, pid_t parent, vecenv
         .env_count = env_count_of(index, settings->num_workers, settings->num_envs),
         .restarts = self->workers[index].death.generation,
         .beat_period = beat_period(self),
-        .has_standbys = settings->has_standbys,
-        .builds_late = settings->has_standbys && self->workers[index].spawned > 1,
+        .has_standbys = self->launch.has_standbys,
+        .builds_late = self->launch.has_standbys && self->workers[index].spawned > 1,
     };
-    /* Close descriptors only: freeing memory would copy pages that the index can go on sharing. */
+    /* Close descriptors only: freeing memory would copy pages that the worker can go on sharing. */
     descriptor_close(&self->mailbox.socket);
     descriptor_close(&self->child_events);
 }
@@ -190,7 +190,7 @@ static bool spawn(supervisor *self, uint32_t index, vecenv_worker_spec *out)
         .standby = worker->standby,
         .was_woken = worker->standby.pid > 0,
         .death = {.worker = index,
-                  .generation = self->settings.first_generation + worker->spawned,
+                  .generation = self->launch.first_generation + worker->spawned,
                   .env = NO_ENV},
     };
     memset(status_of(self, worker), 0, sizeof(shared_status));
@@ -272,7 +272,7 @@ static void read_notices(supervisor *self)
 static bool must_end(const supervisor *self)
 {
     /* The socket alone cannot tell: a child of the learner may hold its other end. */
-    if (self->mailbox.peer_gone || getppid() != self->settings.learner ||
+    if (self->mailbox.peer_gone || getppid() != self->launch.learner ||
         mailbox_out_of_memory(&self->mailbox)) {
         return true;
     }
@@ -365,23 +365,15 @@ static void take_over_process(supervisor *self)
     self->child_events = descriptor_move_up(signalfd(-1, &signals, SFD_NONBLOCK | SFD_CLOEXEC));
 }
 
-static bool set_up(supervisor *self, vecenv_bytes *tail)
+static bool set_up(supervisor *self)
 {
     pid_t learner = getppid();
     take_over_process(self);
-    mailbox *box = &self->mailbox;
-    while (!mailbox_take(box, &self->settings, sizeof self->settings, tail)) {
-        if (box->socket < 0 || box->peer_gone || mailbox_out_of_memory(box) ||
-            getppid() != learner) {
-            return false;
-        }
-        mailbox_wait(box, -1, 0.1);
-        mailbox_exchange(box);
-    }
-    if (strncmp(self->settings.version, VECENV_VERSION, sizeof self->settings.version) != 0) {
+    if (!config_receive(&self->mailbox, learner, &self->launch, &self->settings,
+                        &self->settings_storage)) {
         return false;
     }
-    title_set("vecenv-super", "of pid %d", (int)self->settings.learner);
+    title_set("vecenv-super", "of pid %d", (int)self->launch.learner);
     memory_scope_find(&self->scope, "");
     uint32_t count = self->settings.num_workers;
     self->workers = calloc(count, sizeof *self->workers);
@@ -393,25 +385,21 @@ static bool set_up(supervisor *self, vecenv_bytes *tail)
 bool vecenv_supervise(vecenv_supervisor_fds fds, const vecenv_supervisor_hooks *hooks,
                       vecenv_worker_spec *out)
 {
-    static supervisor self;
     /* Static, so that what it owns is still reachable in a worker. */
-    static vecenv_buffer launch;
+    static supervisor self;
     self = (supervisor){.hooks = hooks,
                         .mailbox = {.socket = descriptor_move_up(fds.socket)},
                         .segment = descriptor_move_up(fds.segment),
                         .stacks = -1,
                         .close_grace = default_close_grace};
-    vecenv_bytes tail = {0};
-    if (set_up(&self, &tail)) {
+    if (set_up(&self)) {
         header_of(&self)->faults.writer = getpid();
         /* Free heap pages inherited from the learner would hide a worker's leak, which could fill
          * them with no growth in its anonymous memory. */
         vecenv_trim_heap();
-        launch = (vecenv_buffer){0};
-        buffer_append(&launch, tail.data, tail.size);
-        tail = buffer_bytes(&launch);
-        const char *env = read_name(&tail);
-        if (env && (!hooks->prepare || hooks->prepare(hooks->self, env, tail)) && run(&self, out)) {
+        const char *env = self.settings.env ? self.settings.env : "";
+        if ((!hooks->prepare || hooks->prepare(hooks->self, env, self.settings.options)) &&
+            run(&self, out)) {
             return true;
         }
     }

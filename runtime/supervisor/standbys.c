@@ -139,7 +139,7 @@ double standbys_check_memory(supervisor *self)
 {
     standby_set *own = &self->standbys;
     double began = clock_now();
-    if (!self->settings.has_standbys || self->closing) {
+    if (!self->launch.has_standbys || self->closing) {
         return NEVER;
     }
     if (began >= own->next_look) {
