@@ -254,7 +254,7 @@ static bool store(const flag *own, void *field, const char *given)
         *(const char **)field = given;
         return *given;
     case FLAG_METRICS:
-        *(const char **)field = given ? given : DEFAULT_METRICS;
+        *(const char **)field = *given ? given : DEFAULT_METRICS;
         return true;
     case FLAG_INDICES:
         *(const char **)field = given;
@@ -367,7 +367,8 @@ int options_read(server_options *self, int argc, char **argv)
             const flag *own = &flags[found - 'z' - 1];
             /* getopt takes an optional value only after an equals sign. */
             bool is_next = own->value && !optarg && optind < argc && *argv[optind] != '-';
-            outcome = apply(self, flags, own, is_next ? argv[optind++] : optarg);
+            const char *given = is_next ? argv[optind++] : optarg;
+            outcome = apply(self, flags, own, given ? given : "");
         } else {
             outcome = misuse(found == ':' ? "%s needs a value" : "%s is not a flag", argv[at]);
         }
