@@ -81,6 +81,11 @@ void say_verdict(text *out, replay_verdict verdict, const char *detail)
             detail);
         return;
     }
+    if (verdict.loss == LOSS_STALE_INPUT) {
+        say(out, "was built from a file that has changed since: ");
+        say_printable(out, detail);
+        return;
+    }
     if (verdict.loss == LOSS_RAISED) {
         say(out, "raised an error on replay (%.*s)", LONGEST_DETAIL, detail);
     } else {

@@ -97,6 +97,7 @@ typedef enum loss {
     LOSS_RAISED,
     LOSS_FOREIGN, /* its server could not unseal the checkpoints */
     LOSS_UNGUARDED,
+    LOSS_STALE_INPUT, /* a factory read a file that has changed since the first command */
     /* Known to the learner */
     LOSS_UNWANTED, /* replay is off, or faults are raised */
     LOSS_FORBIDDEN,

@@ -46,6 +46,14 @@ static void enter_guard(replay *self)
     replay_restore_unwanted(self);
 }
 
+static void flush_files(const vecenv_worker *worker)
+{
+    fflush(NULL);
+    if (worker->driver->flush_files) {
+        worker->driver->flush_files(worker->driver->self);
+    }
+}
+
 /* Flushes buffered output while the guard still discards writes, so that it is not written twice.
  * Buffers are kept only if the replay began with the predecessor's own and matched throughout: then
  * they hold just what the predecessor had not written. */
@@ -54,10 +62,7 @@ static void discard_buffers(const replay *self)
     const vecenv_worker *worker = self->worker;
     bool knows_buffers = self->plan.source <= SOURCE_REPEAT && all_matched(self);
     if (!knows_buffers && worker->guard.page && worker->guard.page->mode == GUARD_REPLAYING) {
-        fflush(NULL);
-        if (worker->driver->flush_files) {
-            worker->driver->flush_files(worker->driver->self);
-        }
+        flush_files(worker);
     }
 }
 
@@ -119,14 +124,31 @@ static bool reseed_inexact_envs(replay *self)
     return any;
 }
 
+/* An env that resumed from its own save file is not where the first command found it. */
+static void check_factory_input(replay *self)
+{
+    const guard_page *page = self->worker->guard.page;
+    const char *changed = page && page->repeats_all ? names_next(&page->changed, NULL) : NULL;
+    for (uint32_t i = 0; changed && i < self->worker->unit_count; i++) {
+        if (self->units[i].is_wanted) {
+            replay_fail_unit(self, i, LOSS_STALE_INPUT, changed);
+        }
+    }
+}
+
 static void catch_up(replay *self, vecenv_bytes replay_log)
 {
     vecenv_worker *worker = self->worker;
     if (replay_read_log(self, &replay_log)) {
         double began = clock_now();
         replay_announce(worker, true);
+        check_factory_input(self);
         replay_restore_unwanted(self);
         if (replay_log.size > 0) {
+            /* What the factories wrote, such as a log's header, is not the replay's to discard. */
+            if (self->plan.source > SOURCE_REPEAT) {
+                flush_files(worker);
+            }
             worker->standby.is_catching_up = true;
             enter_guard(self);
             replay_commands(self, replay_log);
@@ -156,6 +178,7 @@ void replay_from_log(vecenv_worker *worker, vecenv_bytes description, vecenv_byt
         worker_begin_guard(worker);
     }
     if (worker->guard.page) {
+        worker->guard.page->since = self.since;
         worker->guard.page->repeats_all = self.plan.source == SOURCE_REPEAT;
     }
     worker_build(worker, (uint32_t)self.plan.entropy, description);

@@ -2,12 +2,15 @@
  * because it is near its memory ceiling. */
 #include "ipc/clock.h"
 #include "runtime/os/memory.h"
+#include "runtime/os/proc.h"
 #include "runtime/worker/worker.h"
 
 /* A checkpoint holds up the whole batch, so this share of the time is for all envs together. */
 static const double checkpoint_share = 0.01;
 /* With a standby, checkpoints are needed only after a leak, or to move to another server. */
 static const double checkpoint_share_with_standby = 0.002;
+/* An env that went back to before an episode in which it wrote might write over that file. */
+static const double checkpoint_share_after_writes = 0.05;
 /* Unused time for checkpoints is saved up for this many seconds, so a short run is saved at every
  * reset. */
 static const double longest_credit = 3;
@@ -138,17 +141,29 @@ static bool has_grown_since_checkpoint(const vecenv_worker *worker, const worker
     return worker->memory.anonymous > unit->anonymous + NOTABLE_GROWTH;
 }
 
+static double next_due(double due, double now, double rest)
+{
+    return later(sooner(due, now), now - longest_credit) + rest;
+}
+
 static void save_if_due(vecenv_worker *worker, uint32_t env, bool is_wanted)
 {
     worker_unit *unit = &worker->units[env];
     is_wanted |= unit->needs_checkpoint || unit->saves_every_reset ||
                  has_grown_since_checkpoint(worker, unit);
-    if (is_wanted || worker->began >= unit->due) {
+    /* The known envs write nothing, and some are too quick to ask the kernel at each reset. */
+    uint64_t written = unit->is_allowed ? 0 : own_bytes_written();
+    bool has_written = written != unit->written;
+    if (is_wanted || worker->began >= unit->due ||
+        (has_written && worker->began >= unit->due_after_write)) {
         double began = clock_now();
         save(worker, env, RECORD_SAVED_AT_RESET, false);
         worker->unsaved_work = 0;
-        double rest = (clock_now() - began) * worker->pool_envs / share_of_time(worker);
-        unit->due = later(sooner(unit->due, began), began - longest_credit) + rest;
+        unit->written = written;
+        double cost = (clock_now() - began) * worker->pool_envs;
+        unit->due = next_due(unit->due, began, cost / share_of_time(worker));
+        unit->due_after_write =
+            next_due(unit->due_after_write, began, cost / checkpoint_share_after_writes);
     }
 }
 

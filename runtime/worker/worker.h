@@ -26,7 +26,9 @@ typedef struct worker_unit {
         resets_on_trial; /* after a partial restore, errors count as crashes until so many resets */
     bool saves_every_reset;
     bool needs_checkpoint;
-    double due;         /* when its next checkpoint is due */
+    double due; /* when its next checkpoint is due */
+    double due_after_write;
+    uint64_t written;   /* bytes, by the process, at the last one */
     uint64_t anonymous; /* the worker's memory at its last checkpoint */
 } worker_unit;
 

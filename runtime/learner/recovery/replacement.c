@@ -127,8 +127,8 @@ static bool may_checkpoints_do_better(const recovery *self, vecenv_bytes step_re
         if (item.part == RECORD_VERDICT) {
             memcpy(&found, item.value.data, sizeof found);
         }
-        if (found.loss && found.loss <= LOSS_RAISED &&
-            sources_have_checkpoint(self->log, item.env)) {
+        bool differs = (found.loss && found.loss <= LOSS_RAISED) || found.loss == LOSS_STALE_INPUT;
+        if (differs && sources_have_checkpoint(self->log, item.env)) {
             return true;
         }
     }
@@ -147,7 +147,7 @@ static void take_findings(recovery *self, vecenv_bytes step_records)
         memcpy(&found, bytes_take(&item.value, sizeof found), sizeof found);
         self->verdict.steps_compared += found.steps;
         /* The later ones are not a worker's to give. */
-        found.loss = found.loss > LOSS_UNGUARDED ? LOSS_OBSERVATION : found.loss;
+        found.loss = found.loss > LOSS_STALE_INPUT ? LOSS_OBSERVATION : found.loss;
         if (found.loss != LOSS_NONE) {
             recovery_lose_unit(self, item.env, found, item.value);
         }

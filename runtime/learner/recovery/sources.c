@@ -127,8 +127,10 @@ loss sources_loss(const journal *log, uint32_t env, replay_source source)
 static void write_unit(const journal_unit *unit, replay_choice choice, vecenv_buffer *out)
 {
     bool is_wanted = loss_of(unit, choice.source) == LOSS_NONE;
+    /* One that is not replayed takes the latest state that there is, or it would go back many
+     * episodes, and write their files again. */
     bool is_restored =
-        choice.source > SOURCE_REPEAT || (choice.source == SOURCE_REPEAT && !is_wanted);
+        choice.source > SOURCE_REPEAT || (!is_wanted && unit->start.number >= choice.position);
     write_header(out, VECENV_LIST, UNIT_FIELDS);
     write_integer(out, (int64_t)(is_restored ? unit->start.number : choice.position));
     write_boolean(out, is_restored && unit->starts_at_reset);

@@ -80,6 +80,11 @@ static const char *remedy(const pool_context *context, const recovery_verdict *s
     switch (self->loss.loss) {
     case LOSS_UNSAFE:
     case LOSS_UNGUARDED:
+        /* No opting in lets a replay harm a file. */
+        if (self->loss.loss == LOSS_UNSAFE &&
+            strncmp(self->detail, "talked", strlen("talked")) != 0) {
+            return "";
+        }
         return context->is_native
                    ? "If it may do that again, call host->allow_replay."
                    : "If it may do that again, set `vecenv_replay = True` on the env.";
@@ -100,7 +105,8 @@ static const char *remedy(const pool_context *context, const recovery_verdict *s
         return "";
     }
     if (self->source == SOURCE_STANDBY) {
-        return "To be exact, it must not read files that change while it runs.";
+        return "To be exact, it must not read files that change while it runs, nor name files by "
+               "the clock or by chance.";
     }
     if (self->source < SOURCE_PARTIAL) {
         return "To be exact, remove what rules out a standby.";

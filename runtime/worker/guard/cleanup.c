@@ -58,17 +58,29 @@ static void commit(tracer *self, own_file *own)
     rename(own->shadow, own->path);
 }
 
+/* The env may go on to write in a folder whose name it has made up. */
+static bool is_still_needed(const tracer *self, const own_file *own)
+{
+    struct stat file;
+    return tracer_sees_open(self, own->id) ||
+           (!own->shadow && lstat(own->path, &file) == 0 && S_ISDIR(file.st_mode));
+}
+
 void files_finish(tracer *self, bool is_abandoned)
 {
     /* From the last, so that a folder is emptied before it is removed. */
     for (size_t i = self->files.size / sizeof(own_file); i-- > 0;) {
         own_file *own = (own_file *)self->files.data + i;
-        if (own->path && !own->lasts) {
-            if (is_abandoned || !tracer_sees_open(self, own->id)) {
-                remove(place_of(own));
-            } else if (own->shadow) {
-                commit(self, own);
-            }
+        bool stays = own->path && (own->lasts || (!is_abandoned && is_still_needed(self, own)));
+        if (own->path && !stays) {
+            remove(place_of(own));
+        } else if (stays && own->shadow) {
+            commit(self, own);
+        }
+        /* The predecessor had the same under another name, so the run is not what it would have
+         * been. */
+        if (stays && own->is_from_replay && own->is_new_name && !own->is_scratch) {
+            names_add(&self->page->changed, own->path);
         }
         if (own->kept && own->path && begins_with(own->path, own->kept)) {
             unlink(own->kept);

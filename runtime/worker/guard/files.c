@@ -4,10 +4,11 @@
  * name.
  *
  * A replay leaves existing files as they are, since they hold its effects already. A file that it
- * writes from the start is redirected to a shadow file beside it, which the replay can read back.
- * At the end, a shadow that the env still has open replaces its file, so that a video that was
- * begun in the replay is whole.
+ * makes or writes from the start is redirected to a hidden shadow file beside it, which the replay
+ * can read back and nobody else will pick up. At the end, a shadow that the env still has open
+ * takes its real name, so that a video that was begun in the replay is whole.
  */
+#include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -28,14 +29,19 @@ static own_file *find_path(const tracer *self, const char *path)
     return NULL;
 }
 
-bool files_is_own(const tracer *self, const struct stat *file)
+static own_file *find_file(const tracer *self, const struct stat *file)
 {
-    FOR_EACH (const own_file, own, &self->files) {
+    FOR_EACH (own_file, own, &self->files) {
         if (own->path && is_same_file(own->id, file_id_of(file))) {
-            return true;
+            return own;
         }
     }
-    return false;
+    return NULL;
+}
+
+bool files_is_own(const tracer *self, const struct stat *file)
+{
+    return find_file(self, file) != NULL;
 }
 
 bool files_has_changed(const tracer *self, const struct stat *file)
@@ -45,27 +51,56 @@ bool files_has_changed(const tracer *self, const struct stat *file)
                                                 : file->st_mtim.tv_nsec >= since.tv_nsec;
 }
 
-static bool is_in_scratch_space(const tracer *self, const char *path)
+static bool is_within(const char *path, const char *folder)
 {
-    FOR_EACH (const own_file, own, &self->files) {
-        size_t size = own->path && own->lasts ? strlen(own->path) : 0;
-        if (size && strncmp(path, own->path, size) == 0 && path[size] == '/') {
-            return true;
-        }
-    }
-    return strncmp(path, "/dev/shm/", strlen("/dev/shm/")) == 0;
+    size_t size = folder ? strlen(folder) : 0;
+    return size > 0 && strncmp(path, folder, size) == 0 && path[size] == '/';
 }
 
-static own_file *add(tracer *self, const char *path, bool is_private)
+/* The innermost folder around it that the replacement has made, or NULL. */
+static const own_file *own_folder_of(const tracer *self, const char *path)
+{
+    const own_file *found = NULL;
+    FOR_EACH (const own_file, own, &self->files) {
+        found = is_within(path, own->path) ? own : found;
+    }
+    return found;
+}
+
+/* `is_private`: it is made as mkstemp and mkdtemp make them. */
+static bool is_scratch(const tracer *self, const char *path, bool is_private)
+{
+    const char *temporary = getenv("TMPDIR") ? getenv("TMPDIR") : P_tmpdir;
+    const own_file *folder = own_folder_of(self, path);
+    return (folder && folder->is_scratch) || is_within(path, "/dev/shm") ||
+           (is_private && is_within(path, temporary) && !strchr(path + strlen(temporary) + 1, '/'));
+}
+
+/* For a file that takes the place of one of the predecessor's. */
+static own_file *add(tracer *self, const char *path)
 {
     own_file added = {.path = tracer_strdup(self, path),
-                      .lasts =
-                          !self->is_replaying || is_private || is_in_scratch_space(self, path)};
+                      .lasts = !self->is_replaying,
+                      .is_from_replay = self->is_replaying};
     buffer_append(&self->files, &added, sizeof added);
     if (self->files.failed) {
         tracer_give_up(self);
     }
     return (own_file *)(self->files.data + self->files.size) - 1;
+}
+
+static own_file *add_new(tracer *self, const char *path, bool is_private)
+{
+    const own_file *folder = own_folder_of(self, path);
+    bool lasts = !self->is_replaying || is_private || (folder && folder->lasts);
+    bool is_new_name = !folder || folder->is_new_name;
+    bool is_temporary = is_scratch(self, path, is_private);
+    own_file *added = add(self, path);
+    added->lasts = lasts || is_temporary;
+    added->is_scratch = is_temporary;
+    added->is_new_name = is_new_name;
+    added->is_log = !self->is_replaying && is_new_name && !is_temporary ? LOG_PERHAPS : LOG_NO;
+    return added;
 }
 
 static void expect(const tracer *self, task *maker, const own_file *own)
@@ -84,8 +119,15 @@ void files_record_created(tracer *self, task *own, bool is_made)
     }
 }
 
+/* Stops the replay if the file's new content may follow from what the predecessor wrote later. */
 static void give_shadow(tracer *self, own_file *own)
 {
+    for (const char *name = NULL; (name = names_next(&self->stale_reads, name));) {
+        if (strcmp(name, own->path) == 0) {
+            tracer_stop(self, "wrote again what it had read back from %s", name);
+        }
+    }
+    self->has_shadows = true;
     char shadow[PATH_MAX];
     snprintf(shadow, sizeof shadow, "%.*s/.vecenv-replay-%d-%zu",
              (int)(strrchr(own->path, '/') - own->path), own->path, (int)self->worker,
@@ -127,7 +169,8 @@ static own_file *keep(tracer *self, task *own, const char *path, const struct st
         task_fake_result(own, -errno);
         return NULL;
     }
-    own_file *entry = add(self, path, true);
+    own_file *entry = add(self, path);
+    entry->is_log = self->page->repeats_all ? LOG_NO : LOG_PERHAPS;
     entry->kept = tracer_strdup(self, kept);
     entry->id = may_move ? (file_id){0} : file_id_of(file);
     return entry;
@@ -161,25 +204,69 @@ void files_open(tracer *self, task *own, const char *path, int path_at, int flag
     } else if (!(flags & (O_CREAT | O_TRUNC))) {
         return;
     } else if (stat(path, &file) != 0) {
-        /* As mkstemp makes them. */
         bool is_private = (flags & O_EXCL) && !(own->call.arguments[flags_at + 1] & S_IRWXG);
-        expect(self, own, entry ? entry : add(self, path, is_private));
+        bool is_hidden = self->is_replaying && !own_folder_of(self, path);
+        entry = entry ? entry : add_new(self, path, is_private);
+        expect(self, own, entry);
+        if (is_hidden && !entry->lasts) {
+            give_shadow(self, entry);
+            open_shadow(self, own, entry, path_at, flags_at, flags);
+        }
     } else if (entry || !S_ISREG(file.st_mode) || files_is_own(self, &file)) {
-        return;
+        /* A file that each episode writes anew is no log. */
+        if (entry && self->is_replaying && (flags & O_TRUNC)) {
+            entry->is_log = LOG_NO;
+        }
     } else if (!self->is_replaying && (flags & O_TRUNC) && !(flags & O_EXCL)) {
-        entry = is_worth_keeping(path, &file) ? keep(self, own, path, &file, false)
-                                              : add(self, path, true);
+        entry =
+            is_worth_keeping(path, &file) ? keep(self, own, path, &file, false) : add(self, path);
         if (entry) {
             entry->id = file_id_of(&file);
         }
     } else if (self->is_replaying &&
                ((flags & O_EXCL) ? files_has_changed(self, &file) : (flags & O_TRUNC))) {
-        entry = add(self, path, false);
+        entry = add(self, path);
         give_shadow(self, entry);
         close(open(entry->shadow, O_WRONLY | O_CREAT, file.st_mode & ALLPERMS));
         expect(self, own, entry);
         open_shadow(self, own, entry, path_at, flags_at, flags & ~O_EXCL);
     }
+}
+
+void files_look(tracer *self, task *own, const char *path, int path_at)
+{
+    const own_file *entry = find_path(self, path);
+    if (entry && entry->shadow) {
+        open_shadow(self, own, entry, path_at, -1, 0);
+    }
+}
+
+static bool writes_text(const task *own)
+{
+    uint8_t start[256];
+    size_t size = own->call.arguments[2] < sizeof start ? own->call.arguments[2] : sizeof start;
+    bool is_text =
+        own->call.number == SYS_write &&
+        tracee_read(own->id, own->call.arguments[1], start, size) &&
+        (descriptor_flags(own->id, (int)own->call.arguments[0], NULL) & O_ACCMODE) == O_WRONLY;
+    for (size_t i = 0; is_text && i < size; i++) {
+        is_text = start[i] >= ' ' || isspace(start[i]) || start[i] == '\033';
+    }
+    return is_text;
+}
+
+/* A factory that runs again may begin a new log, beside the predecessor's. That one has the
+ * replay's rows already. Only text is left out, since other formats do not bear a gap. */
+bool files_skip_write(tracer *self, const task *own, const struct stat *file)
+{
+    own_file *entry = find_file(self, file);
+    if (entry && entry->is_log == LOG_PERHAPS) {
+        entry->is_log = writes_text(own) ? LOG_YES : LOG_NO;
+    }
+    if (entry && entry->is_log == LOG_NO) {
+        entry->is_from_replay = true;
+    }
+    return entry && entry->is_log == LOG_YES;
 }
 
 /* Whether the commands that are being replayed may have made it. */
@@ -198,7 +285,10 @@ void files_make(tracer *self, task *own, const char *path, bool is_private)
     struct stat file;
     own_file *entry = find_path(self, path);
     if (lstat(path, &file) != 0) {
-        expect(self, own, entry ? entry : add(self, path, is_private));
+        entry = entry ? entry : add_new(self, path, is_private);
+        /* What mkdtemp makes is scratch space, wherever it is. */
+        entry->is_scratch |= is_private;
+        expect(self, own, entry);
     } else if (self->is_replaying && !entry && is_recent(self, path, &file)) {
         task_fake_result(own, 0);
     }
@@ -251,6 +341,26 @@ void files_remove(tracer *self, task *own, const char *path)
     }
 }
 
+/* What a folder holds moves with it. */
+static void move_contents(tracer *self, const char *from, const char *old_place,
+                          const own_file *folder)
+{
+    FOR_EACH (own_file, inner, &self->files) {
+        if (inner->path && inner != folder && is_within(inner->path, from) &&
+            is_within(place_of(inner), old_place)) {
+            char path[PATH_MAX];
+            char place[PATH_MAX];
+            snprintf(path, sizeof path, "%s%s", folder->path, inner->path + strlen(from));
+            snprintf(place, sizeof place, "%s%s", place_of(folder),
+                     place_of(inner) + strlen(old_place));
+            inner->path = tracer_strdup(self, path);
+            inner->shadow = strcmp(path, place) != 0 ? tracer_strdup(self, place) : NULL;
+            inner->lasts &= folder->lasts;
+            inner->is_new_name = folder->is_new_name;
+        }
+    }
+}
+
 void files_rename(tracer *self, task *own, const char *from, const char *to)
 {
     own_file *replaced = find_path(self, to);
@@ -277,16 +387,20 @@ void files_rename(tracer *self, task *own, const char *from, const char *to)
         *replaced = (own_file){0};
     }
     const char *place = place_of(entry);
+    const own_file *folder = own_folder_of(self, to);
     entry->path = tracer_strdup(self, to);
     entry->kept = kept ? kept : entry->kept;
+    entry->is_scratch = is_scratch(self, to, false);
+    entry->is_new_name = !is_taken && !kept && (!folder || folder->is_new_name);
     if (self->is_replaying) {
         entry->shadow = NULL;
-        entry->lasts = is_in_scratch_space(self, to);
-        if (is_taken) {
+        entry->lasts = entry->is_scratch || (folder && folder->lasts);
+        if (is_taken || (!entry->lasts && !folder)) {
             give_shadow(self, entry);
         }
         task_fake_result(own, rename(place, place_of(entry)) == 0 ? 0 : -errno);
     }
+    move_contents(self, from, place, entry);
 }
 
 void files_truncate(tracer *self, task *own, const char *path, off_t size)

@@ -23,7 +23,7 @@ typedef struct guard_page {
     /* Written by the tracer */
     size_t mapped_count;
     file_id mapped[MAX_OUTSIDE_RANGES]; /* files of others that a factory mapped */
-    name_list changed;                  /* files that the replay read, and that had changed */
+    name_list changed; /* files that were read and had changed, or that now have a second copy */
 } guard_page;
 
 #endif

@@ -83,11 +83,13 @@ static void talk(tracer *self, const task *own, int number)
     }
 }
 
-/* True for a file whose content cannot change a result. Also gives its path. */
+/* True for a file whose time says nothing about a result. Also gives its path. */
 static bool is_cache(const task *own, int number, char path[PATH_MAX])
 {
     descriptor_path(own->id, number, path, PATH_MAX);
-    return strstr(path, "/__pycache__/") || strstr(path, "/mesa_shader_cache");
+    return strstr(path, "/__pycache__/") || strstr(path, "/mesa_shader_cache") ||
+           strncmp(path, "/proc/", strlen("/proc/")) == 0 ||
+           strncmp(path, "/sys/", strlen("/sys/")) == 0;
 }
 
 /* Reading and writing */
@@ -109,12 +111,13 @@ static int64_t total_size(const task *own)
  * share it. */
 static void write_bytes(tracer *self, task *own, int64_t size, bool moves_offset)
 {
-    struct stat file;
+    struct stat file = {0};
     int number = number_at(own, 0);
     target kind = target_of(self, own, number, &file);
     if (kind == TARGET_PEER) {
         talk(self, own, number);
-    } else if (kind != TARGET_OWN) {
+    } else if (kind != TARGET_OWN ||
+               (size > 0 && S_ISREG(file.st_mode) && files_skip_write(self, own, &file))) {
         task_fake_result(own, size);
         descriptor used = {number, S_IFREG, 0, file_id_of(&file)};
         if (kind == TARGET_FILE && moves_offset && !inherits_descriptor(self->inherited, &used)) {
@@ -142,19 +145,21 @@ static void read_bytes(tracer *self, const task *own, int number)
 {
     struct stat file;
     target kind = target_of(self, own, number, &file);
-    if (kind == TARGET_PEER) {
+    if (kind == TARGET_PEER && self->is_replaying) {
         talk(self, own, number);
     }
-    if (kind != TARGET_FILE || file.st_blocks == 0 || !files_has_changed(self, &file)) {
+    char path[PATH_MAX];
+    if (kind != TARGET_FILE || !files_has_changed(self, &file) || is_cache(own, number, path)) {
         return;
     }
+    names_add(&self->page->changed, path);
+    if (!self->is_replaying) {
+        return;
+    }
+    names_add(&self->stale_reads, path);
     /* A database would read its own later writes, and go on to corrupt the file. */
     if ((descriptor_flags(own->id, number, NULL) & O_ACCMODE) == O_RDWR) {
         stop_over(self, own, number, "read back what it had since written to");
-    }
-    char path[PATH_MAX];
-    if (!is_cache(own, number, path)) {
-        names_add(&self->page->changed, path);
     }
 }
 
@@ -182,9 +187,7 @@ static void map(tracer *self, const task *own)
         return;
     }
     if (!(flags & MAP_SHARED) || !(number_at(own, 2) & PROT_WRITE)) {
-        if (self->is_replaying) {
-            read_bytes(self, own, number);
-        }
+        read_bytes(self, own, number);
     } else if (self->is_replaying) {
         stop_over(self, own, number, "mapped, in order to write to it,");
     } else if (page->mapped_count < MAX_OUTSIDE_RANGES) {
@@ -245,7 +248,7 @@ static bool path_at(const task *own, int folder_at, int name_at, char path[PATH_
 {
     char name[PATH_MAX];
     char whole[2 * PATH_MAX] = "";
-    if (!tracee_read_string(own->id, own->call.arguments[name_at], name, sizeof name)) {
+    if (!tracee_read_string(own->id, own->call.arguments[name_at], name, sizeof name) || !*name) {
         return false;
     }
     if (name[0] != '/') {
@@ -277,7 +280,8 @@ typedef enum path_action {
     REMOVE,
     RENAME,
     TRUNCATE,
-    CHANGE_MODE
+    CHANGE_MODE,
+    LOOK,
 } path_action;
 
 static const struct path_call {
@@ -297,7 +301,16 @@ static const struct path_call {
     {SYS_truncate, TRUNCATE, NO_ARGUMENT, 0},
     {SYS_fchmodat, CHANGE_MODE, 0, 1},
     {SYS_fchownat, CHANGE_MODE, 0, 1},
+    {SYS_newfstatat, LOOK, 0, 1},
+    {SYS_statx, LOOK, 0, 1},
+    {SYS_faccessat, LOOK, 0, 1},
+#ifdef SYS_faccessat2
+    {SYS_faccessat2, LOOK, 0, 1},
+#endif
 #ifdef SYS_open
+    {SYS_stat, LOOK, NO_ARGUMENT, 0},
+    {SYS_lstat, LOOK, NO_ARGUMENT, 0},
+    {SYS_access, LOOK, NO_ARGUMENT, 0},
     {SYS_open, OPEN, NO_ARGUMENT, 0},
     {SYS_creat, CREATE, NO_ARGUMENT, 0},
     {SYS_mkdir, MAKE_FOLDER, NO_ARGUMENT, 0},
@@ -319,7 +332,8 @@ static void act_on_path(tracer *self, task *own, const struct path_call *call)
     char other[PATH_MAX];
     int next = call->name_at + 1;
     bool has_folders = call->folder_at != NO_ARGUMENT;
-    if (!path_at(own, call->folder_at, call->name_at, path)) {
+    if ((call->action == LOOK && !self->has_shadows) ||
+        !path_at(own, call->folder_at, call->name_at, path)) {
         return;
     }
     switch (call->action) {
@@ -341,6 +355,9 @@ static void act_on_path(tracer *self, task *own, const struct path_call *call)
         break;
     case TRUNCATE:
         files_truncate(self, own, path, (off_t)own->call.arguments[next]);
+        break;
+    case LOOK:
+        files_look(self, own, path, call->name_at);
         break;
     case CHANGE_MODE:
         files_change_mode(self, own, path);
@@ -378,11 +395,6 @@ static void enter_in_replay(tracer *self, task *own)
         read_bytes(self, own, number_at(own, 0));
         write_opaquely(self, own, number_at(own, 2));
         break;
-    case SYS_read:
-    case SYS_readv:
-    case SYS_pread64:
-    case SYS_preadv:
-    case SYS_preadv2:
     case SYS_recvfrom:
     case SYS_recvmsg:
     case SYS_recvmmsg:
@@ -413,7 +425,7 @@ static void enter_in_replay(tracer *self, task *own)
     case SYS_io_uring_enter:
 #endif
         if (!self->page->may_talk) {
-            tracer_stop(self, "used a message queue or asynchronous I/O");
+            tracer_stop(self, "talked through a message queue or asynchronous I/O");
         }
         break;
     default:
@@ -430,6 +442,13 @@ void calls_enter(tracer *self, task *own)
         }
     }
     switch (own->call.number) {
+    case SYS_read:
+    case SYS_readv:
+    case SYS_pread64:
+    case SYS_preadv:
+    case SYS_preadv2:
+        read_bytes(self, own, number_at(own, 0));
+        break;
     case SYS_ftruncate:
         resize(self, own, (off_t)own->call.arguments[1]);
         break;

@@ -29,6 +29,9 @@ static task *task_of(tracer *self, pid_t thread)
 {
     if (!find_task(self, thread)) {
         buffer_append(&self->tasks, &(task){.id = thread}, sizeof(task));
+        if (self->is_replaying) {
+            buffer_append(&self->replay_tasks, &thread, sizeof thread);
+        }
     }
     if (self->tasks.failed || self->files.failed || self->outside.failed) {
         tracer_give_up(self);
@@ -205,6 +208,7 @@ void tracer_run(tracer *self, int socket)
     if (!error) {
         follow(self);
         let_others_settle(self);
+        kill_background_jobs(self);
         files_finish(self, false);
         detach_others(self);
         trace_request(PTRACE_DETACH, self->worker, 0);

@@ -34,7 +34,10 @@ typedef struct tracer {
     vecenv_buffer open_at_start; /* of descriptor */
     vecenv_buffer files;         /* of own_file */
     vecenv_buffer outside;       /* the file_ids of sockets whose peer is not traced */
-    bool has_own_client;         /* a traced process has connected to another */
+    vecenv_buffer replay_tasks;  /* the ids of those that began in the replay */
+    name_list stale_reads;       /* the files that the replay read, and that had changed */
+    bool has_shadows;
+    bool has_own_client; /* a traced process has connected to another */
 } tracer;
 
 /* A file that the replacement has made, or has taken over. */
@@ -43,7 +46,12 @@ typedef struct own_file {
     char *shadow;
     char *kept; /* the backup of what it held before */
     file_id id;
-    bool lasts; /* a factory made it, or it is the env's scratch space */
+    bool lasts;       /* a factory made it, or the env may need it by a name that only it knows */
+    bool is_scratch;  /* temporary, and nobody else's concern */
+    bool is_new_name; /* the predecessor left nothing there, so its own has another name or is gone
+                       */
+    enum { LOG_NO, LOG_PERHAPS, LOG_YES } is_log; /* see files_skip_write */
+    bool is_from_replay;
 } own_file;
 
 static inline const char *place_of(const own_file *own)
@@ -55,6 +63,9 @@ static inline const char *place_of(const own_file *own)
 
 /* NULL if the thread is not traced. */
 task *find_task(const tracer *self, pid_t thread);
+
+/* Kills what the replay started to do a job in the background, since that was done already. */
+void kill_background_jobs(const tracer *self);
 
 /* Whether any traced process has that file open. */
 bool tracer_sees_open(const tracer *self, file_id id);
@@ -95,10 +106,14 @@ void calls_exit(tracer *self, task *own);
 /* files.c. Paths are absolute. */
 
 bool files_is_own(const tracer *self, const struct stat *file);
+
+/* For a write to one of those. True if it is to be skipped. */
+bool files_skip_write(tracer *self, const task *own, const struct stat *file);
 bool files_has_changed(const tracer *self, const struct stat *file);
 
 /* `path_at` and `flags_at` are the places of those arguments; `flags_at` is -1 for creat. */
 void files_open(tracer *self, task *own, const char *path, int path_at, int flags_at);
+void files_look(tracer *self, task *own, const char *path, int path_at);
 void files_make(tracer *self, task *own, const char *path, bool is_private);
 void files_remove(tracer *self, task *own, const char *path);
 void files_rename(tracer *self, task *own, const char *from, const char *to);
