@@ -10,6 +10,9 @@ from holdings import holdings_of
 from report import holdings_cells
 from rows import ROWS
 
+# Without a standby, each kill imports and builds the env again, which takes JAX a long time.
+pytestmark = pytest.mark.timeout(600)
+
 
 def case(row, *more, suffix=""):
     return pytest.param(row, *more, id=row.name + suffix, marks=getattr(pytest.mark, row.part))
