@@ -58,6 +58,15 @@ static void commit(tracer *self, own_file *own)
     rename(own->shadow, own->path);
 }
 
+/* A name may have come to be somebody else's, such as when the replay was stopped halfway. */
+static void remove_own(const own_file *own)
+{
+    struct stat file;
+    if (own->shadow || (lstat(own->path, &file) == 0 && is_same_file(file_id_of(&file), own->id))) {
+        remove(place_of(own));
+    }
+}
+
 /* The env may go on to write in a folder whose name it has made up. */
 static bool is_still_needed(const tracer *self, const own_file *own)
 {
@@ -73,7 +82,7 @@ void files_finish(tracer *self, bool is_abandoned)
         own_file *own = (own_file *)self->files.data + i;
         bool stays = own->path && (own->lasts || (!is_abandoned && is_still_needed(self, own)));
         if (own->path && !stays) {
-            remove(place_of(own));
+            remove_own(own);
         } else if (stays && own->shadow) {
             commit(self, own);
         }

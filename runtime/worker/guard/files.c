@@ -120,13 +120,17 @@ void files_record_created(tracer *self, task *own, bool is_made)
 }
 
 /* Stops the replay if the file's new content may follow from what the predecessor wrote later. */
-static void give_shadow(tracer *self, own_file *own)
+static void check_rewrite(tracer *self, const char *path)
 {
     for (const char *name = NULL; (name = names_next(&self->stale_reads, name));) {
-        if (strcmp(name, own->path) == 0) {
+        if (strcmp(name, path) == 0) {
             tracer_stop(self, "wrote again what it had read back from %s", name);
         }
     }
+}
+
+static void give_shadow(tracer *self, own_file *own)
+{
     self->has_shadows = true;
     char shadow[PATH_MAX];
     snprintf(shadow, sizeof shadow, "%.*s/.vecenv-replay-%d-%zu",
@@ -225,6 +229,7 @@ void files_open(tracer *self, task *own, const char *path, int path_at, int flag
         }
     } else if (self->is_replaying &&
                ((flags & O_EXCL) ? files_has_changed(self, &file) : (flags & O_TRUNC))) {
+        check_rewrite(self, path);
         entry = add(self, path);
         give_shadow(self, entry);
         close(open(entry->shadow, O_WRONLY | O_CREAT, file.st_mode & ALLPERMS));
@@ -363,6 +368,7 @@ static void move_contents(tracer *self, const char *from, const char *old_place,
 
 void files_rename(tracer *self, task *own, const char *from, const char *to)
 {
+    check_rewrite(self, to);
     own_file *replaced = find_path(self, to);
     struct stat file;
     bool is_taken = (!replaced || replaced->shadow) && lstat(to, &file) == 0;
