@@ -22,6 +22,10 @@ LINK = $(CC) -pthread $(SANITIZE) $(CFLAGS) $(LDFLAGS)
 LIBC := -Wl,--as-needed -ldl -lrt
 PROGRAM_EXPORTS := -Wl,--dynamic-list=runtime/native/worker.exports
 PYTHON_INCLUDE = $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')
+# NumPy 2's headers give a build that runs under NumPy 1 as well.
+NUMPY_INCLUDE ?= $(or $(shell $(firstword $(wildcard $(VENV)/bin/python) $(PYTHON)) \
+	-c 'import numpy; print(numpy.get_include())'), \
+	$(error The Python package needs NumPy's headers: run `make venv`, or `make c` for no Python))
 
 # The C sources under these folders. One that is missing or empty is an error.
 sources = $(foreach folder,$(1),$(or $(sort $(shell find $(folder) -name '*.c')), \
@@ -47,7 +51,7 @@ $(BUILD)/%.o: %.c Makefile
 $(BUILD)/python/%.o: python/%.c Makefile
 	@scripts/system-packages --for $(PYTHON) python3-dev
 	@mkdir -p $(@D)
-	$(COMPILE) -fvisibility=hidden -isystem $(PYTHON_INCLUDE) -c $< -o $@
+	$(COMPILE) -fvisibility=hidden -isystem $(PYTHON_INCLUDE) -isystem $(NUMPY_INCLUDE) -c $< -o $@
 
 $(BUILD)/$(SONAME): $(LIBRARY_OBJECTS) runtime/libvecenv.map
 	$(LINK) -shared -Wl,-soname,$(SONAME),--version-script=runtime/libvecenv.map \

@@ -43,9 +43,12 @@ class MakeHook(BuildHookInterface):  # type: ignore[misc,unused-ignore]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         refuse_unsupported_systems()
         require_tools()
+        import numpy  # only now, since it does not load on an unsupported system
+
         self._scratch = tempfile.TemporaryDirectory()
         jobs = len(os.sched_getaffinity(0))
         command = ["make", "-s", f"-j{jobs}", "package", f"PYTHON={sys.executable}"]
+        command.append(f"NUMPY_INCLUDE={numpy.get_include()}")
         if version != "editable":
             library = os.path.join(self._scratch.name, "lib")
             command += [f"BUILD={self._scratch.name}/build", f"PACKAGE_LIB={library}"]

@@ -112,14 +112,15 @@ C_FILES = $(shell find include ipc runtime net envs python/bridge examples bench
 # How far the analyzer follows each function. Its own default, 225000, takes ten times as long.
 ANALYZER_NODES ?= 12000
 
-lint: venv criterion ## run clang-format, clang-tidy, ruff and mypy
+lint: venv criterion ## run clang-format, clang-tidy, ruff, mypy and import-linter
 	$(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)
 	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P $(JOBS) -I FILE \
 		$(VENV)/bin/clang-tidy --quiet FILE -- $(LANGUAGE) -isystem $(PYTHON_INCLUDE) \
-		-Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_NODES)
+		-isystem $(NUMPY_INCLUDE) -Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_NODES)
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 format: venv ## format all code
 	$(VENV)/bin/clang-format -i $(C_FILES)

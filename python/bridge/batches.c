@@ -48,7 +48,7 @@ static PyObject *fill_target(PyObject *array, const void *column, size_t size, v
 }
 
 static PyObject *observation_column(const learner *self, const vecenv_result *result, size_t index,
-                                    PyObject *borrower)
+                                    PyObject *view_owner)
 {
     const vecenv_leaf *leaf = vecenv_observation_leaf(self->pool, index);
     size_t size = leaf->row_size * result->count;
@@ -56,7 +56,7 @@ static PyObject *observation_column(const learner *self, const vecenv_result *re
         return fill_target(PyTuple_GetItem(self->targets, (Py_ssize_t)index),
                            result->observations[index], size, leaf->dtype);
     }
-    PyObject *array = borrower ? borrowed_column(borrower, self->pool, index) : NULL;
+    PyObject *array = view_owner ? view_column(view_owner, self->pool, index) : NULL;
     if (array || PyErr_Occurred()) {
         return array;
     }
@@ -77,10 +77,10 @@ static PyObject *observation_columns(const learner *self, const vecenv_result *r
     while (vecenv_observation_leaf(self->pool, (size_t)count)) {
         count++;
     }
-    PyObject *borrower = borrow_batch(self->pool);
+    PyObject *view_owner = take_view(self->pool);
     PyObject *columns = PyErr_Occurred() ? NULL : PyTuple_New(count);
     for (Py_ssize_t i = 0; columns && i < count; i++) {
-        PyObject *array = observation_column(self, result, (size_t)i, borrower);
+        PyObject *array = observation_column(self, result, (size_t)i, view_owner);
         if (array) {
             PyTuple_SetItem(columns, i, array);
         } else {
@@ -88,7 +88,7 @@ static PyObject *observation_columns(const learner *self, const vecenv_result *r
             columns = NULL;
         }
     }
-    release(borrower);
+    release(view_owner);
     return columns;
 }
 

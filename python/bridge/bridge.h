@@ -11,7 +11,8 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-/* In the limited API only from 3.10 and 3.11, but present and unchanged in 3.9. */
+/* Py_buffer and these functions joined the limited API in 3.10 and 3.11, so its headers for 3.9
+ * lack them. Python 3.9 has them all the same, unchanged. */
 typedef struct buffer_view {
     void *data;
     PyObject *owner;
@@ -25,25 +26,21 @@ typedef struct buffer_view {
     Py_ssize_t *suboffsets;
     void *internal;
 } buffer_view;
-enum { VIEW_BYTES = 0, VIEW_DESCRIBED = 0x1c };
+enum { VIEW_BYTES = 0 };
 int PyObject_GetBuffer(PyObject *object, buffer_view *view, int flags);
 int PyBuffer_FillInfo(buffer_view *view, PyObject *owner, void *data, Py_ssize_t size,
                       int is_readonly, int flags);
 void PyBuffer_Release(buffer_view *view);
-int PyBuffer_IsContiguous(const buffer_view *view, char order);
 const char *PyUnicode_AsUTF8AndSize(PyObject *text, Py_ssize_t *size);
 
 enum { DTYPE_COUNT = VECENV_FLOAT64 + 1, DEEPEST_VALUE = 100 };
 
-/* What the package gives the bridge, once. */
+/* Set once, as the package is imported. The arrays are indexed by vecenv_dtype. */
 typedef struct package_objects {
     PyObject *ndarray;
-    PyObject *empty;
-    PyObject *object_dtype;
     PyObject *dtypes[DTYPE_COUNT];
     PyObject *scalar_types[DTYPE_COUNT];
     PyObject *loads;
-    PyObject *merge_mixed;
 } package_objects;
 extern package_objects package;
 
@@ -61,16 +58,14 @@ static inline void release(PyObject *object)
 
 /* arrays.c */
 
-/* Opens a view of an array or a NumPy scalar that has one of our dtypes. Sets no exception. */
-bool view_numbers(PyObject *object, buffer_view *view, vecenv_dtype *dtype);
+/* Describes a C-contiguous array, or a NumPy scalar, that has one of our dtypes. `value` points
+ * into the object, and its `size` is not set. False, with no exception, for anything else. */
+bool read_numbers(PyObject *object, vecenv_value *value);
 
-/* Describes a view as an array token. False if it has too many axes or elements. */
-bool view_as_value(const buffer_view *view, vecenv_dtype dtype, vecenv_value *value);
+/* An array of None. */
+PyObject *object_array_new(Py_ssize_t rows);
 
-/* `rows` is an extra first axis, or negative for none. */
-PyObject *array_shape(Py_ssize_t rows, uint32_t ndim, const uint32_t *shape);
-
-/* Likewise. Its elements are not set. */
+/* An array whose elements are not set. `rows` is an extra first axis, or negative for none. */
 PyObject *array_new(Py_ssize_t rows, uint32_t ndim, const uint32_t *shape, vecenv_dtype dtype,
                     void **data);
 
@@ -93,7 +88,7 @@ PyObject *merge_infos(const vecenv_result *result, uint32_t num_envs);
 
 /* driver.c */
 
-/* Its functions take the GIL, so the caller must let go of it first. */
+/* The driver's functions take the GIL, so the caller must release it before it calls them. */
 const vecenv_driver *python_driver_for(vecenv_worker *worker, uint32_t env_count, PyObject *host,
                                        PyObject *dumps);
 

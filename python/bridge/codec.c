@@ -16,24 +16,6 @@ static bool write_span(vecenv_buffer *out, vecenv_type type, const void *data, P
     return true;
 }
 
-static bool write_numbers(PyObject *object, vecenv_buffer *out)
-{
-    buffer_view view;
-    vecenv_dtype dtype;
-    vecenv_value value;
-    if (!view_numbers(object, &view, &dtype)) {
-        return false;
-    }
-    /* Other layouts are rare, and pickle keeps them as they are. */
-    bool is_plain = view_as_value(&view, dtype, &value) && PyBuffer_IsContiguous(&view, 'C');
-    if (is_plain) {
-        value.type = (PyObject *)Py_TYPE(object) == package.ndarray ? VECENV_ARRAY : VECENV_SCALAR;
-        vecenv_write(out, &value);
-    }
-    PyBuffer_Release(&view);
-    return is_plain;
-}
-
 static bool write_plain(encoder *self, PyObject *object, int depth);
 
 static bool write_sequence(encoder *self, PyObject *items, int depth)
@@ -90,8 +72,8 @@ static bool write_plain(encoder *self, PyObject *object, int depth)
                PyDict_CheckExact(object)) {
         return depth < DEEPEST_VALUE / 2 && ++self->containers < MAX_CONTAINERS &&
                (PyDict_CheckExact(object) ? write_dict : write_sequence)(self, object, depth);
-    } else if (object != Py_None) {
-        return write_numbers(object, self->out);
+    } else if (object != Py_None && !read_numbers(object, &value)) {
+        return false;
     }
     vecenv_write(self->out, &value);
     return true;

@@ -4,7 +4,7 @@
 #include "learner.h"
 
 #define BATCH "vecenv.batch"
-#define DEVICE_POOL "vecenv.feed"
+#define DEVICE_POOL "vecenv.device_pool"
 #define PINNED "vecenv.pinned"
 #define LEGACY "dltensor"
 #define VERSIONED "dltensor_versioned"
@@ -40,7 +40,8 @@ static PyObject *none_unless_failed(vecenv_status status)
     return status == VECENV_OK ? new_reference(Py_None) : raise_failure(status);
 }
 
-/* Takes an index and the paths of runtimes, and returns the true index. */
+/* Takes a GPU's index, or -1 for the current one, and the paths of CUDA runtimes to try. Returns
+ * the index. */
 EXPORT PyObject *bridge_gpu_start(PyObject *fields)
 {
     int32_t index;
@@ -63,7 +64,7 @@ EXPORT PyObject *bridge_memory_left(void)
     return PyLong_FromUnsignedLongLong(vecenv_memory_left());
 }
 
-/* Takes an index, the addresses to copy to and from, and a size. */
+/* Takes a GPU's index, the addresses to copy to and from, and a size. */
 EXPORT PyObject *bridge_download(PyObject *fields)
 {
     int32_t index;
@@ -93,7 +94,7 @@ static void end_pinned(PyObject *capsule)
     free(self);
 }
 
-/* Takes an index and a size, and returns the memory's owner and its address. */
+/* Takes a GPU's index and a size, and returns the memory's owner and its address. */
 EXPORT PyObject *bridge_pinned(PyObject *index, PyObject *size)
 {
     pinned *self = calloc(1, sizeof *self);
@@ -151,7 +152,7 @@ PyObject *deliver_to_device(vecenv_pool *pool)
     return hold(status, batch);
 }
 
-/* Takes a feed or a pool. A pool that is closed has its own error to give. */
+/* Takes a device pool, or a pool's handle. True for a closed pool, whose next call says so. */
 EXPORT PyObject *bridge_has_room(PyObject *capsule)
 {
     const vecenv_device_pool *device_pool = PyCapsule_IsValid(capsule, DEVICE_POOL)
@@ -160,7 +161,7 @@ EXPORT PyObject *bridge_has_room(PyObject *capsule)
     return PyBool_FromLong(!device_pool || vecenv_device_pool_has_room(device_pool));
 }
 
-/* Feeds */
+/* Device pools, for a Rollout's minibatches */
 
 static void end_device_pool(PyObject *capsule)
 {
@@ -168,27 +169,26 @@ static void end_device_pool(PyObject *capsule)
     WITHOUT_GIL(vecenv_device_pool_close(device_pool));
 }
 
-/* From a column of that many rows. */
+/* Describes one row of a column, and counts its rows. */
 static bool read_leaf(PyObject *column, vecenv_leaf *leaf, size_t *rows)
 {
-    buffer_view view;
     vecenv_value value;
-    if (!view_numbers(column, &view, &leaf->dtype)) {
+    if (!read_numbers(column, &value) || value.ndim == 0 || value.shape[0] == 0) {
         return false;
     }
-    bool fits = view_as_value(&view, leaf->dtype, &value) && value.ndim > 0 && value.shape[0] > 0;
-    if (fits) {
-        *rows = value.shape[0];
-        leaf->row_size = (size_t)view.size / *rows;
-        leaf->ndim = value.ndim - 1;
-        memcpy(leaf->shape, value.shape + 1, leaf->ndim * sizeof *leaf->shape);
+    *rows = value.shape[0];
+    leaf->dtype = value.dtype;
+    leaf->ndim = value.ndim - 1;
+    leaf->row_size = vecenv_dtype_size(value.dtype);
+    for (uint32_t axis = 0; axis < leaf->ndim; axis++) {
+        leaf->shape[axis] = value.shape[axis + 1];
+        leaf->row_size *= leaf->shape[axis];
     }
-    PyBuffer_Release(&view);
-    return fits;
+    return true;
 }
 
-/* Takes an index, a list of columns like those that will be sent, and a number of buffers. */
-EXPORT PyObject *bridge_feed_open(PyObject *fields)
+/* Takes a GPU's index, a list of columns like those that will be sent, and a number of buffers. */
+EXPORT PyObject *bridge_device_pool_open(PyObject *fields)
 {
     int32_t index;
     PyObject *columns;
@@ -222,7 +222,7 @@ EXPORT PyObject *bridge_feed_open(PyObject *fields)
 }
 
 /* `addresses` is the bytes of an array of pointers, one for each column. */
-EXPORT PyObject *bridge_feed_send(PyObject *capsule, PyObject *addresses, PyObject *rows)
+EXPORT PyObject *bridge_device_pool_send(PyObject *capsule, PyObject *addresses, PyObject *rows)
 {
     vecenv_device_pool *device_pool = PyCapsule_GetPointer(capsule, DEVICE_POOL);
     const void *const *columns = (const void *const *)PyBytes_AsString(addresses);
@@ -233,7 +233,7 @@ EXPORT PyObject *bridge_feed_send(PyObject *capsule, PyObject *addresses, PyObje
     return hold(status, batch);
 }
 
-EXPORT PyObject *bridge_feed_drain(PyObject *capsule)
+EXPORT PyObject *bridge_device_pool_drain(PyObject *capsule)
 {
     vecenv_device_pool *device_pool = PyCapsule_GetPointer(capsule, DEVICE_POOL);
     vecenv_status status;

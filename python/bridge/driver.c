@@ -11,7 +11,7 @@ typedef struct python_driver {
     const vecenv_leaf *leaves;
     size_t leaf_count;
     /* From host.configure. `split` and `join` are None for a space that is one leaf. */
-    PyObject *plan;
+    PyObject *configuration;
     PyObject *envs;
     PyObject *split;
     PyObject *join;
@@ -26,7 +26,7 @@ static python_driver *take_gil(void *argument)
     return self;
 }
 
-static void give_gil(python_driver *self)
+static void release_gil(python_driver *self)
 {
     self->thread = PyEval_SaveThread();
 }
@@ -44,7 +44,7 @@ static bool report(python_driver *self, uint32_t env, vecenv_part part, PyObject
     return true;
 }
 
-/* The host ends the process instead if the exception is an exit, or is to count as a crash. */
+/* Reports the current exception. For SystemExit, or a type in restart_on, the worker ends. */
 static void report_exception(python_driver *self, uint32_t env)
 {
     PyObject *type;
@@ -82,15 +82,6 @@ static bool answer(python_driver *self, uint32_t env, PyObject *value)
 
 /* Observations */
 
-static bool has_shape(const buffer_view *view, const vecenv_leaf *leaf)
-{
-    bool same = view->ndim == (int)leaf->ndim;
-    for (int axis = 0; same && axis < view->ndim; axis++) {
-        same = view->shape[axis] == leaf->shape[axis];
-    }
-    return same;
-}
-
 /* False, with no exception, if the value needs checking or casting. */
 static bool copy_leaf(const python_driver *self, const vecenv_work *work, uint32_t env,
                       size_t index, PyObject *value)
@@ -102,22 +93,18 @@ static bool copy_leaf(const python_driver *self, const vecenv_work *work, uint32
         *(int64_t *)row = PyLong_AsLongLongAndOverflow(value, &overflow);
         return !overflow;
     }
-    buffer_view view;
-    vecenv_dtype dtype;
-    if (!view_numbers(value, &view, &dtype)) {
-        return false;
-    }
-    bool fits = has_shape(&view, leaf) && PyBuffer_IsContiguous(&view, 'C');
-    if (fits && dtype == leaf->dtype) {
-        vecenv_worker_copy_row(self->worker, env, index, row, view.data);
-    } else if (fits && dtype == VECENV_FLOAT64 && leaf->dtype == VECENV_FLOAT32) {
+    vecenv_value numbers;
+    bool fits = read_numbers(value, &numbers) && numbers.ndim == leaf->ndim &&
+                memcmp(numbers.shape, leaf->shape, leaf->ndim * sizeof *leaf->shape) == 0;
+    if (fits && numbers.dtype == leaf->dtype) {
+        vecenv_worker_copy_row(self->worker, env, index, row, numbers.data);
+    } else if (fits && numbers.dtype == VECENV_FLOAT64 && leaf->dtype == VECENV_FLOAT32) {
         for (size_t i = 0; i < leaf->row_size / sizeof(float); i++) {
-            ((float *)row)[i] = (float)((const double *)view.data)[i];
+            ((float *)row)[i] = (float)((const double *)numbers.data)[i];
         }
     } else {
         fits = false;
     }
-    PyBuffer_Release(&view);
     return fits;
 }
 
@@ -209,7 +196,7 @@ static void reset(void *argument, const vecenv_work *work)
             report_exception(self, env);
         }
     }
-    give_gil(self);
+    release_gil(self);
 }
 
 static bool read_reward(python_driver *self, PyObject *reward, double *out)
@@ -298,7 +285,7 @@ static void step(void *argument, const vecenv_work *work)
         }
     }
     release(rows);
-    give_gil(self);
+    release_gil(self);
 }
 
 /* The rest is the host's work. */
@@ -311,15 +298,15 @@ static void open_envs(void *argument, uint32_t entropy)
         vecenv_worker_enter(self->worker, env);
         is_good = answer(self, env, PyObject_CallMethod(self->host, "build", "II", env, entropy));
     }
-    give_gil(self);
+    release_gil(self);
 }
 
-static bool adopt_plan(python_driver *self)
+static bool adopt_configuration(python_driver *self)
 {
     PyObject *regions;
-    PyObject *wishes;
-    if (!PyArg_UnpackTuple(self->plan, "plan", 5, 5, &self->envs, &self->split, &self->join,
-                           &regions, &wishes)) {
+    PyObject *replay_settings;
+    if (!PyArg_UnpackTuple(self->configuration, "configure", 5, 5, &self->envs, &self->split,
+                           &self->join, &regions, &replay_settings)) {
         return false;
     }
     for (Py_ssize_t i = 0; i < PyList_Size(regions); i++) {
@@ -328,16 +315,16 @@ static bool adopt_plan(python_driver *self)
             self->worker, (vecenv_generator){PyLong_AsVoidPtr(PyTuple_GetItem(region, 0)),
                                              PyLong_AsSize_t(PyTuple_GetItem(region, 1))});
     }
-    for (uint32_t env = 0; env < PyList_Size(wishes); env++) {
-        PyObject *replay = PyTuple_GetItem(PyList_GetItem(wishes, env), 0);
+    for (uint32_t env = 0; env < PyList_Size(replay_settings); env++) {
+        PyObject *replay = PyTuple_GetItem(PyList_GetItem(replay_settings, env), 0);
         if (replay != Py_None) {
             (replay == Py_True ? vecenv_worker_allow_replay
                                : vecenv_worker_forbid_replay)(self->worker, env);
         }
-        if (PyTuple_GetItem(PyList_GetItem(wishes, env), 1) == Py_True) {
+        if (PyTuple_GetItem(PyList_GetItem(replay_settings, env), 1) == Py_True) {
             vecenv_worker_save_every_reset(self->worker, env);
         }
-        if (PyTuple_GetItem(PyList_GetItem(wishes, env), 2) == Py_True) {
+        if (PyTuple_GetItem(PyList_GetItem(replay_settings, env), 2) == Py_True) {
             vecenv_worker_mark_known(self->worker, env);
         }
     }
@@ -350,11 +337,11 @@ static void configure(void *argument, vecenv_bytes description, const vecenv_lea
     python_driver *self = take_gil(argument);
     self->leaves = leaves;
     self->leaf_count = leaf_count;
-    self->plan = PyObject_CallMethod(self->host, "configure", "(N)", decode(description));
-    if (!self->plan || !adopt_plan(self)) {
+    self->configuration = PyObject_CallMethod(self->host, "configure", "(N)", decode(description));
+    if (!self->configuration || !adopt_configuration(self)) {
         report_exception(self, 0);
     }
-    give_gil(self);
+    release_gil(self);
 }
 
 static void call(void *argument, uint32_t env, const char *name, vecenv_bytes arguments)
@@ -366,14 +353,14 @@ static void call(void *argument, uint32_t env, const char *name, vecenv_bytes ar
         value = PyObject_CallMethod(self->host, "call", "INN", env, value, decode(arguments));
     }
     answer(self, env, value);
-    give_gil(self);
+    release_gil(self);
 }
 
 static void set_attr(void *argument, uint32_t env, const char *name, vecenv_bytes value)
 {
     python_driver *self = take_gil(argument);
     answer(self, env, PyObject_CallMethod(self->host, "set_attr", "IsN", env, name, decode(value)));
-    give_gil(self);
+    release_gil(self);
 }
 
 static vecenv_saved save(void *argument, uint32_t env, vecenv_buffer *out)
@@ -388,18 +375,18 @@ static vecenv_saved save(void *argument, uint32_t env, vecenv_buffer *out)
         PyErr_Print();
     }
     release(pair);
-    give_gil(self);
+    release_gil(self);
     return saved;
 }
 
-/* For a method of the host that has nothing to say. */
+/* Drops the result of a host method, or reports its exception, and releases the GIL. */
 static void finish(python_driver *self, uint32_t env, PyObject *result)
 {
     if (!result) {
         report_exception(self, env);
     }
     release(result);
-    give_gil(self);
+    release_gil(self);
 }
 
 static void restore(void *argument, uint32_t env, vecenv_bytes state, vecenv_restoring how)
@@ -452,7 +439,7 @@ static void close_envs(void *argument)
         }
         release(result);
     }
-    give_gil(self);
+    release_gil(self);
 }
 
 const vecenv_driver *python_driver_for(vecenv_worker *worker, uint32_t env_count, PyObject *host,

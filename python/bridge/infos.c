@@ -147,6 +147,15 @@ static bool as_numbers(vecenv_value *token, int64_t *storage)
     return true;
 }
 
+/* The Python function that makes a column of values which differ in type or shape. */
+static PyObject *merge_mixed;
+
+EXPORT PyObject *bridge_set_info_merger(PyObject *function)
+{
+    merge_mixed = new_reference(function);
+    return new_reference(Py_None);
+}
+
 static PyObject *build_mixed(const table *self, const column *own)
 {
     PyObject *cells = PyList_New((Py_ssize_t)own->count);
@@ -158,7 +167,7 @@ static PyObject *build_mixed(const table *self, const column *own)
         }
         PyList_SetItem(cells, (Py_ssize_t)i, pair);
     }
-    return cells ? PyObject_CallFunction(package.merge_mixed, "NI", cells, self->num_envs) : NULL;
+    return cells ? PyObject_CallFunction(merge_mixed, "NI", cells, self->num_envs) : NULL;
 }
 
 static bool has_every_env(const table *self, const column *own)
@@ -193,8 +202,7 @@ static PyObject *build_numbers(const table *self, const column *own, const vecen
 
 static PyObject *build_objects(const table *self, const column *own)
 {
-    PyObject *array =
-        PyObject_CallFunction(package.empty, "IO", self->num_envs, package.object_dtype);
+    PyObject *array = object_array_new(self->num_envs);
     for (size_t i = 0; array && i < own->count; i++) {
         PyObject *item = decode(own->cells[i].value);
         PyObject *index = item ? PyLong_FromLong(own->cells[i].env) : NULL;

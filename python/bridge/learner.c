@@ -89,7 +89,7 @@ EXPORT PyObject *bridge_create(PyObject *settings, PyObject *options, PyObject *
     return result;
 }
 
-EXPORT PyObject *bridge_want_loans(PyObject *capsule)
+EXPORT PyObject *bridge_want_views(PyObject *capsule)
 {
     vecenv_want_views(learner_of(capsule)->pool);
     return new_reference(Py_None);

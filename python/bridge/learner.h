@@ -32,12 +32,13 @@ PyObject *build_batch(learner *self, const vecenv_result *result);
 /* A capsule that holds the result's observations on the device. */
 PyObject *deliver_to_device(vecenv_pool *pool);
 
-/* loans.c */
+/* views.c */
 
-/* NULL, perhaps with an exception, if the batch must be copied. Its end returns the loan. */
-PyObject *borrow_batch(vecenv_pool *pool);
+/* The owner of a view of the latest batch. NULL, perhaps with an exception, if it must be copied.
+ */
+PyObject *take_view(vecenv_pool *pool);
 
-/* NULL, perhaps with an exception, if the column must be copied. */
-PyObject *borrowed_column(PyObject *self, const vecenv_pool *pool, size_t leaf);
+/* An array over one column. NULL, perhaps with an exception, if the column must be copied. */
+PyObject *view_column(PyObject *owner, const vecenv_pool *pool, size_t leaf);
 
 #endif

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "bridge.h"
+#include "runtime/protocol/crash_record.h"
 
 pid_t fork_python(void)
 {
@@ -42,16 +43,16 @@ static bool may_start_rest(void *hooks)
     return truth_of(PyObject_CallMethod(hooks, "may_start_rest", NULL), true);
 }
 
-#define SEAT_FORMAT "iiIIIIIdII"
+#define SPEC_FORMAT "iiIIIIIdII"
 
-static PyObject *seat_fields(const vecenv_worker_spec *seat)
+static PyObject *spec_fields(const vecenv_worker_spec *spec)
 {
-    return Py_BuildValue(SEAT_FORMAT, seat->segment, seat->stacks, seat->worker, seat->num_workers,
-                         seat->first_env, seat->env_count, seat->restarts, seat->beat_period,
-                         seat->has_standbys, seat->builds_late);
+    return Py_BuildValue(SPEC_FORMAT, spec->segment, spec->stacks, spec->worker, spec->num_workers,
+                         spec->first_env, spec->env_count, spec->restarts, spec->beat_period,
+                         spec->has_standbys, spec->builds_late);
 }
 
-/* Returns None when the pool is over, or a seat as a tuple in each new worker. */
+/* Returns None when the pool is over, or a worker spec as a tuple in each new worker. */
 EXPORT PyObject *bridge_supervise(PyObject *descriptors, PyObject *python_hooks)
 {
     vecenv_supervisor_fds fds = VECENV_PROGRAM_FDS;
@@ -59,11 +60,11 @@ EXPORT PyObject *bridge_supervise(PyObject *descriptors, PyObject *python_hooks)
         return NULL;
     }
     vecenv_supervisor_hooks hooks = {python_hooks, fork_python, prepare, may_start_rest};
-    vecenv_worker_spec seat;
-    if (!vecenv_supervise(fds, &hooks, &seat)) {
+    vecenv_worker_spec spec;
+    if (!vecenv_supervise(fds, &hooks, &spec)) {
         return new_reference(Py_None);
     }
-    return seat_fields(&seat);
+    return spec_fields(&spec);
 }
 
 static vecenv_worker *this_worker;
@@ -78,17 +79,17 @@ static void write_stack_at_exit(void)
 /* Starts the heartbeat, and returns the descriptor and the signal for stacks. */
 EXPORT PyObject *bridge_attach(PyObject *fields)
 {
-    vecenv_worker_spec seat;
-    if (!PyArg_ParseTuple(fields, SEAT_FORMAT, &seat.segment, &seat.stacks, &seat.worker,
-                          &seat.num_workers, &seat.first_env, &seat.env_count, &seat.restarts,
-                          &seat.beat_period, &seat.has_standbys, &seat.builds_late)) {
+    vecenv_worker_spec spec;
+    if (!PyArg_ParseTuple(fields, SPEC_FORMAT, &spec.segment, &spec.stacks, &spec.worker,
+                          &spec.num_workers, &spec.first_env, &spec.env_count, &spec.restarts,
+                          &spec.beat_period, &spec.has_standbys, &spec.builds_late)) {
         return NULL;
     }
-    this_worker = vecenv_worker_attach(&seat);
-    env_count = seat.env_count;
+    this_worker = vecenv_worker_attach(&spec);
+    env_count = spec.env_count;
     if (!this_worker) {
         return PyErr_Format(PyExc_OSError, "worker %u could not map its channel or start a thread",
-                            seat.worker);
+                            spec.worker);
     }
     atexit(write_stack_at_exit);
     return Py_BuildValue("ii", vecenv_worker_stack_file(this_worker), vecenv_stack_signal());
@@ -109,7 +110,7 @@ EXPORT PyObject *bridge_work(PyObject *host, PyObject *dumps)
 /* A process reproduces one record at most. */
 static vecenv_record this_record;
 
-/* Returns its env, its message, its recipe and its seat. */
+/* Returns the record's format version, native env, message, recipe and worker spec. */
 EXPORT PyObject *bridge_open_record(PyObject *path)
 {
     vecenv_record *saved = &this_record;
@@ -117,9 +118,10 @@ EXPORT PyObject *bridge_open_record(PyObject *path)
     if (!vecenv_record_open(PyBytes_AsString(path), saved)) {
         return PyErr_Format(PyExc_ValueError, "%s", saved->problem);
     }
-    return Py_BuildValue("yyNN", saved->env, saved->message,
+    const crash_record_head *head = (const crash_record_head *)saved->file.data;
+    return Py_BuildValue("IyyNN", head->version, saved->env, saved->message,
                          decode(*saved->env ? (vecenv_bytes){0} : saved->recipe),
-                         seat_fields(&saved->seat));
+                         spec_fields(&saved->seat));
 }
 
 /* Returns whether nothing went wrong, and what happened. */
@@ -133,7 +135,7 @@ EXPORT PyObject *bridge_reproduce(PyObject *host, PyObject *dumps)
         return NULL;
     }
     PyThreadState *thread = PyEval_SaveThread();
-    bool is_uneventful = vecenv_worker_reproduce(this_worker, driver, saved);
+    bool is_clean = vecenv_worker_reproduce(this_worker, driver, saved);
     PyEval_RestoreThread(thread);
-    return Py_BuildValue("Ny", PyBool_FromLong(is_uneventful), saved->problem);
+    return Py_BuildValue("Ny", PyBool_FromLong(is_clean), saved->problem);
 }

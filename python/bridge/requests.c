@@ -128,29 +128,11 @@ EXPORT PyObject *bridge_submit(PyObject *capsule, PyObject *fields)
     return status;
 }
 
-typedef struct action_columns {
-    buffer_view *views;
-    vecenv_value *values;
-    Py_ssize_t count;
-} action_columns;
-
 static bool is_column_of(const vecenv_value *column, const vecenv_leaf *leaf, size_t rows)
 {
     return leaf && column->dtype == leaf->dtype && column->ndim == leaf->ndim + 1 &&
            column->shape[0] == rows &&
            memcmp(column->shape + 1, leaf->shape, leaf->ndim * sizeof *leaf->shape) == 0;
-}
-
-static bool add_column(action_columns *self, PyObject *array)
-{
-    buffer_view *view = &self->views[self->count];
-    vecenv_dtype dtype;
-    if (!view_numbers(array, view, &dtype)) {
-        return false;
-    }
-    self->count++;
-    return view->ndim > 0 && PyBuffer_IsContiguous(view, 'C') &&
-           view_as_value(view, dtype, &self->values[self->count - 1]);
 }
 
 /* False, with nothing sent, unless each is a contiguous array of numbers, and for a native env
@@ -160,29 +142,19 @@ static bool submit_columns(learner *self, vecenv_op op, PyObject *arrays, PyObje
 {
     Py_ssize_t count = PyTuple_Size(arrays);
     size_t rows = env_ids == Py_None ? vecenv_num_envs(self->pool) : id_count(env_ids);
-    buffer_view only_view;
-    vecenv_value only_value;
-    action_columns columns = {.views = &only_view, .values = &only_value};
-    if (count > 1) {
-        columns.views = calloc((size_t)count, sizeof(buffer_view));
-        columns.values = calloc((size_t)count, sizeof(vecenv_value));
-    }
-    bool is_plain = columns.views && columns.values;
+    vecenv_value only_column;
+    vecenv_value *columns = count > 1 ? calloc((size_t)count, sizeof *columns) : &only_column;
+    bool is_plain = columns != NULL;
     for (Py_ssize_t i = 0; is_plain && i < count; i++) {
-        is_plain =
-            add_column(&columns, PyTuple_GetItem(arrays, i)) &&
-            (!self->is_native ||
-             is_column_of(&columns.values[i], vecenv_action_leaf(self->pool, (size_t)i), rows));
+        is_plain = read_numbers(PyTuple_GetItem(arrays, i), &columns[i]) && columns[i].ndim > 0 &&
+                   (!self->is_native ||
+                    is_column_of(&columns[i], vecenv_action_leaf(self->pool, (size_t)i), rows));
     }
     vecenv_request request = {
-        .size = sizeof request, .op = op, .actions = columns.values, .action_count = (size_t)count};
+        .size = sizeof request, .op = op, .actions = columns, .action_count = (size_t)count};
     *status = is_plain ? submit(self, &request, env_ids) : VECENV_E_INVALID;
-    for (Py_ssize_t i = 0; i < columns.count; i++) {
-        PyBuffer_Release(&columns.views[i]);
-    }
     if (count > 1) {
-        free(columns.views);
-        free(columns.values);
+        free(columns);
     }
     return is_plain;
 }

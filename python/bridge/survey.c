@@ -2,7 +2,7 @@
 #include "bridge.h"
 
 /* Returns the fields of vecenv_machine. */
-EXPORT PyObject *bridge_survey(PyObject *root)
+EXPORT PyObject *bridge_inspect_machine(PyObject *root)
 {
     const char *path = PyBytes_AsString(root);
     if (!path) {
@@ -21,8 +21,8 @@ EXPORT PyObject *bridge_trim_heap(void)
     return new_reference(Py_None);
 }
 
-/* Returns how many there are, the driver's version, and what is wrong or "". */
-EXPORT PyObject *bridge_survey_gpus(PyObject *runtimes)
+/* Returns the number of GPUs, the driver's version, and what is wrong or "". */
+EXPORT PyObject *bridge_inspect_gpus(PyObject *runtimes)
 {
     const char *paths = PyBytes_AsString(runtimes);
     if (!paths) {

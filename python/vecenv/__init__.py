@@ -2,7 +2,8 @@
 
 import typing as _typing
 
-from vecenv._common import bridge as _bridge
+from vecenv import _stored_names  # noqa: F401
+from vecenv._common.bridge import VERSION as _VERSION
 from vecenv._common.bridge import get_include
 from vecenv._common.errors import (
     DeviceError,
@@ -24,7 +25,7 @@ from vecenv._learner.rollout import Rollout
 from vecenv._learner.vector_env import AsyncVectorEnv
 from vecenv._worker.host import is_replaying
 
-__version__: str = _bridge.VERSION
+__version__: str = _VERSION
 
 __all__ = [
     "AsyncVectorEnv",

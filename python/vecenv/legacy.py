@@ -14,11 +14,11 @@ import numpy as np
 
 from vecenv._common import arguments as _arguments
 from vecenv._common import bridge
+from vecenv._common.api_adapters import EvaluatedOldGymEnv, OldGymEnv
 from vecenv._common.bridge import Op
 from vecenv._learner import compatibility
 from vecenv._learner.install import installed
 from vecenv._learner.pool import interruptible
-from vecenv._worker.api_adapters import EvaluatedOldGymEnv, OldGymEnv
 
 __all__ = ["AsyncVectorEnv"]
 

@@ -9,11 +9,11 @@ from typing import Any, Callable
 import gymnasium
 import numpy as np
 
+from vecenv._common.api_adapters import StableBaselinesEnv
 from vecenv._common.bridge import Op
 from vecenv._learner import compatibility
 from vecenv._learner.install import installed
 from vecenv._learner.pool import interruptible
-from vecenv._worker.api_adapters import StableBaselinesEnv
 
 try:
     from stable_baselines3.common.vec_env.base_vec_env import VecEnv

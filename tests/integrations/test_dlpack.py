@@ -129,7 +129,7 @@ def test_actions_straight_from_a_policy():
 def test_torchs_out_of_memory_error_names_the_gpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5")
     error = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
-    vecenv._common.environment.name_the_gpu(error)
+    vecenv._worker.gpu_errors.name_the_gpu(error)
     assert "CUDA_VISIBLE_DEVICES=5" in str(error)
 
 

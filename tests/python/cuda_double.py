@@ -48,7 +48,7 @@ def cuda_fixture():
     cuda.double_forget()
     gc.collect()
     # Frees the batches that outlived an earlier test's pool.
-    bridge.feed_open((bridge.gpu_start((0, b"")), [], 1))
+    bridge.device_pool_open((bridge.gpu_start((0, b"")), [], 1))
     cuda.double_forget()
     yield cuda
     assert cuda.double_violation() == b""

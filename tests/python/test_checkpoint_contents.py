@@ -22,9 +22,9 @@ import pytest
 
 from checkpointed import Card, Color, Handle, Holder, assigning, is_plain_for_the_bridge
 from support import assert_identical
-from vecenv._worker.api_adapters import EvaluatedOldGymEnv
-from vecenv._worker.checkpoint import data_form
+from vecenv._common.api_adapters import EvaluatedOldGymEnv
 from vecenv._worker.checkpoint.checkpoints import Checkpoints
+from vecenv._worker.checkpoint.writer import Writer
 from vecenv._worker.host import _replay_choice
 
 
@@ -333,7 +333,7 @@ def test_a_growing_list_is_given_up_at_once_until_it_shrinks(first):
     env.transitions = [] if first is None else env.transitions
     env.transitions += [(np.zeros(64), 1.0) for _ in range(10_000)]
     assert len(checkpoints.save()[0][2]) == 1
-    with mock.patch.object(data_form.Writer, "_write_array") as write_array:
+    with mock.patch.object(Writer, "_write_array") as write_array:
         for _ in range(3):
             env.transitions.append((np.zeros(64), 1.0))
             assert len(checkpoints.save()[0][2]) == 1

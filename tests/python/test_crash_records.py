@@ -1,6 +1,7 @@
 """Saving a crash that repeats, and `vecenv replay`."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -123,6 +124,37 @@ def test_a_damaged_record_gets_a_clear_error(native_record):
 def test_records_of_every_released_version_still_reproduce(path):
     run = replay(path, env={**os.environ, "PYTHONPATH": str(STORED)})
     assert run.returncode == -signal.SIGABRT, run.stderr
+
+
+def test_a_record_names_only_modules_that_will_not_move():
+    script = """
+        import os, gymnasium, vecenv
+
+        class Abort(gymnasium.Wrapper):
+            def step(self, action):
+                os.abort()
+
+        class Mark:
+            pass
+
+        def old_env():
+            env = gymnasium.make("CartPole-v1").unwrapped
+            env.reset, env.step = env.observation_space.sample, lambda _: os.abort()
+            return env
+
+        for envs in (
+            vecenv.make_vec("CartPole-v1", wrappers=[Abort], crash_dir="crashes"),
+            vecenv.legacy.AsyncVectorEnv([old_env], crash_dir="crashes"),
+        ):
+            envs.set_attr("mark", Mark())
+            envs.reset()
+            envs.step([0])
+            envs.close()
+    """
+    run_script(script)
+    records = b"".join(path.read_bytes() for path in Path("crashes").iterdir())
+    assert set(re.findall(rb"vecenv\.[\w.]+", records)) == {b"vecenv._stored_names"}
+    assert all(name in records for name in (b"make_one", b"OldGymEnv", b"find_original"))
 
 
 def test_a_folder_that_is_gone_does_not_stop_the_run(make):

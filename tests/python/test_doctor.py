@@ -18,7 +18,7 @@ import vecenv
 from support import is_gone, wait_until
 from vecenv._cli.doctor import command, examination
 from vecenv._cli.doctor import leaks as _leaks
-from vecenv._cli.doctor.sizing import Footprint, Search, Trial
+from vecenv._cli.doctor.sizing import MemoryModel, Search, Trial
 
 MIB = 1 << 20
 COMPARISONS = ("determinism", "packing", "replay")
@@ -352,7 +352,7 @@ def failing_when_large(shape):
     ],
 )
 def test_the_recommendation(measure, left, against_packing, expected, words):
-    footprint = Footprint(110 * MIB, 110 * MIB, 3 * MIB, 0)
+    footprint = MemoryModel(110 * MIB, 110 * MIB, 3 * MIB, 0)
     found = Search(
         8, left * MIB, footprint, None, against_packing, lambda shape: Trial(measure(shape), None)
     ).recommend()
@@ -361,7 +361,7 @@ def test_the_recommendation(measure, left, against_packing, expected, words):
 
 
 def test_a_recommendation_says_when_nothing_was_timed():
-    found = Search(8, 0, Footprint(1, 1, 1, 1), None, None, lambda _: "went untimed").recommend()
+    found = Search(8, 0, MemoryModel(1, 1, 1, 1), None, None, lambda _: "went untimed").recommend()
     assert found.status == "unknown" and "cores and memory alone" in found.advice
 
 
@@ -369,7 +369,7 @@ def test_what_a_pool_really_held_stops_a_larger_one():
     def measure(shape):
         return Trial(quick(shape), shape.num_envs * 10 * MIB)
 
-    found = Search(8, 1000 * MIB, Footprint(MIB, MIB, 0, 0), None, None, measure).recommend()
+    found = Search(8, 1000 * MIB, MemoryModel(MIB, MIB, 0, 0), None, None, measure).recommend()
     assert found.facts["num_envs"] == 32 and "half of the memory" in found.advice
     assert found.facts["memory_bytes"] == pytest.approx(320 * MIB)
 
@@ -380,5 +380,5 @@ def test_one_bad_timing_does_not_end_the_search():
     def measure(shape):
         return Trial(quick(shape) / (10 if shape in hiccups and hiccups.pop() else 1), None)
 
-    found = Search(8, 0, Footprint(1, 1, 1, 1), None, None, measure).recommend()
+    found = Search(8, 0, MemoryModel(1, 1, 1, 1), None, None, measure).recommend()
     assert not hiccups and found.facts["num_envs"] == 512

@@ -32,7 +32,7 @@ def check(root, files, **changes):
     for name, content in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(content)
-    found = _machine.check(_machine.survey(str(root))._replace(**changes), str(root))
+    found = _machine.check(_machine.inspect(str(root))._replace(**changes), str(root))
     return {name: finding.as_data() for name, finding in found.items()}
 
 
@@ -58,15 +58,17 @@ def test_a_pod_with_a_quota_and_little_memory(tmp_path):
 def test_idle_cores_are_counted_among_our_own(tmp_path, monkeypatch):
     def tick(count):
         own = f"{3 * count} 0 0 {count} 0 0 0 0 0 0"
-        lines = [f"cpu1 {own}", f"cpu2 {own}", f"cpu3 0 0 0 {4 * count} 0 0 0 0 0 0", "ctxt 7"]
+        other = f"0 0 0 {4 * count} 0 0 0 0 0 0"
+        lines = [f"cpu  {own}", f"cpu0 {other}", f"cpu1 {own}", f"cpu2 {own}", "ctxt 7"]
         (tmp_path / "proc/stat").write_text("\n".join(lines))
 
     (tmp_path / "proc").mkdir()
     tick(1)
+    monkeypatch.setattr(_machine.psutil, "PROCFS_PATH", str(tmp_path / "proc"))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {1, 2})
     monkeypatch.setattr(_machine.time, "sleep", tick)
-    assert _machine.idle_cores(50, str(tmp_path)) == 0.5
-    assert _machine.idle_cores(50, str(tmp_path)) is None
+    assert _machine.idle_cores(50) == pytest.approx(0.5)
+    assert _machine.idle_cores(50) is None
 
 
 def test_a_group_oom_kill_is_seen_at_any_level(tmp_path):
@@ -85,7 +87,7 @@ def test_dev_shm_matters_only_without_memfd(tmp_path):
     without = check(tmp_path, PLAIN, has_memfd=False)["dev_shm"]
     assert (with_memfd["status"], with_memfd["is_used"]) == ("ok", False)
     assert (without["status"], without["is_used"]) == ("warning", True)
-    real = _machine.check(_machine.survey())["dev_shm"]
+    real = _machine.check(_machine.inspect())["dev_shm"]
     assert real.facts["total_bytes"] == (psutil.disk_usage("/dev/shm").total or None)
 
 

@@ -1,6 +1,7 @@
 """Real envs give Gymnasium's results, bit for bit."""
 
 import functools
+import pickle
 
 import gymnasium
 import numpy as np
@@ -9,7 +10,6 @@ from gymnasium.wrappers import vector as wrappers
 
 import vecenv
 from support import assert_identical, assert_same_run
-from vecenv._common import bridge
 from versions import in_mode
 
 ENV_IDS = ["CartPole-v1", "Pendulum-v1", "FrozenLake-v1", "Blackjack-v1", "HalfCheetah-v5"]
@@ -103,13 +103,11 @@ def test_seeded_spaces_keep_their_streams(make):
     np.testing.assert_array_equal(make(factory).action_space.sample(), theirs.action_space.sample())
 
 
-def test_under_an_unknown_numpy_abi(make):
-    assert bridge.use_numpy_api(bridge.NUMPY_API)
-    assert not bridge.use_numpy_api(None)
-    try:
-        ours = make(factories("HalfCheetah-v5"))
-        assert assert_same_run(
-            ours, gymnasium.vector.SyncVectorEnv(factories("HalfCheetah-v5")), 30
-        )
-    finally:
-        bridge.use_numpy_api(bridge.NUMPY_API)
+@pytest.mark.parametrize("dtype", ["q", "Q", ">f4", ">i2", "g", "c8"])
+def test_arrays_of_unusual_dtypes_keep_their_values(make, dtype):
+    values = np.arange(6, dtype=dtype).reshape(2, 3)
+    envs = make(factories("CartPole-v1"))
+    for sent in (values, values.T, pickle.loads(pickle.dumps(values)), values[1, 2]):
+        envs.set_attr("kept", [sent] * envs.num_envs)
+        received = envs.get_attr("kept")[0]
+        assert received.dtype.name == sent.dtype.name and np.array_equal(received, sent)

@@ -37,7 +37,7 @@ from support import (
     wait_until,
 )
 from vecenv._cli.top import pools as _top_pools
-from vecenv._cli.top.pools import Census
+from vecenv._cli.top.pools import PoolFinder
 from vecenv._cli.top.view import View
 from vecenv._common import bridge
 from vecenv._learner import bottleneck
@@ -51,9 +51,9 @@ def top(*arguments, **variables):
     return subprocess.check_output(command, env=os.environ | variables, text=True, timeout=60)
 
 
-def view_of(census, width=80, height=24):
+def view_of(finder, width=80, height=24):
     view = View(Console(file=io.StringIO(), width=width, height=height))
-    view.pools = census.read()
+    view.pools = finder.read()
     return view
 
 
@@ -95,18 +95,18 @@ def test_a_pipe_gets_plain_text_once(make):
 
 
 def test_pools_come_and_go(make):
-    census = Census(os.getpid())
+    finder = PoolFinder(os.getpid())
     first = make(Counter, 2)
-    assert [len(own.workers) for own in census.read()] == [2]
+    assert [len(own.workers) for own in finder.read()] == [2]
     second = make(Counter, 3)
-    view = view_of(census)
+    view = view_of(finder)
     view.switch(1)
     assert "Pool 2 of 2" in view.screen().plain
     first.close()
-    view.pools = census.read()
+    view.pools = finder.read()
     assert "Pool 1 of 1" in view.screen().plain and "3 fine" in view.screen().plain
     second.close()
-    assert not view.pools[0].read() and census.read() == []
+    assert not view.pools[0].read() and finder.read() == []
 
 
 def test_nothing_of_a_pool_is_held_between_readings(make):
@@ -118,7 +118,7 @@ def test_nothing_of_a_pool_is_held_between_readings(make):
 
     make(Counter)
     gc.collect()
-    before, pools = holdings(), Census(os.getpid()).read()
+    before, pools = holdings(), PoolFinder(os.getpid()).read()
     assert pools[0].stats and holdings() == before
 
 
@@ -133,11 +133,11 @@ def test_a_stuck_learner_and_then_a_stopped_one(monkeypatch):
     with start_script(script) as learner:
         try:
             wait_until(Path("blocked").exists)
-            census = Census(learner.pid)
-            wait_until(lambda: "Worker 2 (env 2) has been" in view_of(census).screen().plain)
+            finder = PoolFinder(learner.pid)
+            wait_until(lambda: "Worker 2 (env 2) has been" in view_of(finder).screen().plain)
             learner.send_signal(signal.SIGSTOP)
-            wait_until(lambda: "The learner is stopped" in view_of(census).screen().plain)
-            assert census.read()[0].workers[2].state == "step"
+            wait_until(lambda: "The learner is stopped" in view_of(finder).screen().plain)
+            assert finder.read()[0].workers[2].state == "step"
         finally:
             Path("go").touch()
             learner.send_signal(signal.SIGCONT)
@@ -149,24 +149,24 @@ def test_a_client_and_its_server(serve, connect):
     envs = connect(server, num_workers=2)
     envs.reset()
     envs.step(ZEROS)
-    [client], [served] = Census(os.getpid()).read(), Census(server.process.pid).read()
+    [client], [served] = PoolFinder(os.getpid()).read(), PoolFinder(server.process.pid).read()
     rows = [own.described() for own in (client, served)]
     assert [(own["role"], own["steps"]) for own in rows] == [("client", 4), ("served", 4)]
     assert rows[0]["private_bytes"] is None and rows[1]["private_bytes"] > 0
-    assert "only on the servers" in view_of(Census(os.getpid())).screen().plain
-    shown = view_of(Census(envs.worker_pids[0])).screen().plain
+    assert "only on the servers" in view_of(PoolFinder(os.getpid())).screen().plain
+    shown = view_of(PoolFinder(envs.worker_pids[0])).screen().plain
     assert f"Pool 1 of 1: {NATIVE} in vecenv-server --env" in shown
 
 
 def test_the_verdict_forgets_what_is_older_than_its_window(make, monkeypatch):
     clock = types.SimpleNamespace(monotonic=lambda: now)
     monkeypatch.setattr(_top_pools, "time", clock)
-    envs, census = make(Counter), Census(os.getpid())
+    envs, finder = make(Counter), PoolFinder(os.getpid())
     envs.reset()
     seen = {}
     for now in range(0, 50, 5):
         envs.step(ZEROS)
-        [pool] = census.read()
+        [pool] = finder.read()
         seen[now] = pool.stats.steps // 4
     assert seen == {0: 1, 5: 2, 10: 2, 15: 3, 20: 4, 25: 5, 30: 6, 35: 6, 40: 6, 45: 6}
     assert list(pool.rates) == [4 / 5] * 9
@@ -177,8 +177,8 @@ def test_200_workers_at_80_by_24(closing):
     envs.reset()
     kill_worker(envs, 137, signal.SIGSEGV)
     envs.step(np.zeros(200, np.int64))
-    census = Census(os.getpid())
-    view = view_of(census)
+    finder = PoolFinder(os.getpid())
+    view = view_of(finder)
     lines = view.screen().plain.split("\n")
     assert len(lines) == 24 and {len(line) for line in lines} == {80}
     marks = "".join(line[9:] for line in lines if re.fullmatch(r" +\d+ [.FSM ]+", line))
@@ -191,7 +191,7 @@ def test_200_workers_at_80_by_24(closing):
     view.scroll(1000)
     assert view.screen().plain.split("\n")[-2].split()[0] == "199"
     for width, height in ((1, 1), (30, 8), (200, 60)):
-        lines = view_of(census, width, height).screen().plain.split("\n")
+        lines = view_of(finder, width, height).screen().plain.split("\n")
         assert len(lines) == height and {len(line) for line in lines} == {width}
 
 
@@ -201,11 +201,11 @@ def test_slow_leaking_and_stuck_workers_are_marked(make, monkeypatch):
     hooks = [{}, {}, {}, {"poke": lambda: kept.append(b"x" * (1 << 18))}]
     hooks += [{"step": lambda: time.sleep(0.02)}, {}]
     envs = make([lambda own=own: Counter(10_000, **own) for own in hooks])
-    census = Census(os.getpid())
+    finder = PoolFinder(os.getpid())
     envs.reset()
 
     def shows(pattern):
-        return re.search(pattern, view_of(census).screen().plain)
+        return re.search(pattern, view_of(finder).screen().plain)
 
     def both_are_marked():
         envs.step([0] * 6)
@@ -222,7 +222,7 @@ def test_slow_leaking_and_stuck_workers_are_marked(make, monkeypatch):
 
 def test_text_from_other_processes_stays_plain(make):
     make(Counter)
-    view = view_of(Census(os.getpid()), 200)
+    view = view_of(PoolFinder(os.getpid()), 200)
     view.pools[0].command = ["python", "[/x][red]:smile:", "\x1b]0;a\x07\n\x9b\u202e"]
     view.pools[0].counters["env"] = b"\x1b[2J\xff"
     lines = view.screen().plain.split("\n")
@@ -237,7 +237,7 @@ def test_a_pool_of_another_release_is_mentioned(make):
     ]
     with open(segment, "r+b") as file:
         file.write(b"99.0.0\0")
-    view = view_of(Census(os.getpid()))
+    view = view_of(PoolFinder(os.getpid()))
     assert "It runs vecenv 99.0.0" in view.screen().plain
     pool = view.pools[0].described()
     assert (pool["release"], pool["steps"], pool["workers"]) == ("99.0.0", None, None)
@@ -255,8 +255,8 @@ def become_nobody():
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can be two users")
 def test_another_users_pools_stay_closed_even_to_root(make):
     def sees(supervisor):
-        is_listed = any(own.supervisor == supervisor for own in Census().read())
-        return [is_listed, bridge.watch(supervisor) is not None]
+        is_listed = any(own.supervisor == supervisor for own in PoolFinder().read())
+        return [is_listed, bridge.open_stats_reader(supervisor) is not None]
 
     def as_nobody():
         become_nobody()

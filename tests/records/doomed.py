@@ -29,3 +29,14 @@ class Doomed(gymnasium.Env):
             os.abort()
         self.state += self.np_random.random(), np.random.random()
         return self.state, self.counts[0], bool(self.head[0] > 2), False, {}
+
+
+class OldDoomed(Doomed):
+    """With gym 0.21's API."""
+
+    def reset(self):
+        return super().reset()[0]
+
+    def step(self, action):
+        observation, reward, done, _, info = super().step(action)
+        return observation, reward, done, info

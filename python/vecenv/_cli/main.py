@@ -1,4 +1,4 @@
-"""The `vecenv` command."""
+"""The `vecenv` command. `doctor` and `top` are imported late, since they need rich and psutil."""
 
 from __future__ import annotations
 
@@ -6,20 +6,20 @@ import argparse
 import sys
 
 from vecenv._cli import run
+from vecenv._cli.replay import command as replay_command
 from vecenv._common import bridge
-from vecenv._learner import crash_records
 
 
 def main() -> int:
-    # It has a parser of its own, which leaves the script's arguments alone.
+    # `run` has a parser of its own, which leaves the script's arguments alone.
     if sys.argv[1:2] == ["run"]:
         run.main(sys.argv[2:])
     if sys.stdout is None:
         sys.exit("vecenv: standard output is closed")
     if sys.argv[1:2] == ["doctor"]:
-        from vecenv._cli.doctor import command as _command
+        from vecenv._cli.doctor import command as doctor_command
 
-        return _command.main(sys.argv[2:])
+        return doctor_command.main(sys.argv[2:])
     parser = argparse.ArgumentParser(prog="vecenv")
     parser.add_argument("--version", action="version", version=f"vecenv {bridge.VERSION}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -42,13 +42,9 @@ def main() -> int:
     top.add_argument("--interval", type=float, default=1, help="seconds between readings (1)")
     arguments = parser.parse_args()
     if arguments.command == "top":
-        from vecenv._cli.top import command as _top
+        from vecenv._cli.top import command as top_command
 
         if not 0.05 <= arguments.interval <= 3600:
             top.error("--interval takes from 0.05 to 3600 seconds")
-        return _top.main(arguments.pid, arguments.interval, arguments.once, arguments.json)
-    return crash_records.reproduce(arguments.file, arguments.pdb)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+        return top_command.main(arguments.pid, arguments.interval, arguments.once, arguments.json)
+    return replay_command.main(arguments.file, arguments.pdb)

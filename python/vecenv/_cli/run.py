@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from vecenv._common.bridge import PACKAGE
+from vecenv._common.processes import flush_streams
 from vecenv._learner import flags as _flags
 from vecenv._learner import install
-from vecenv._worker.host import flush_streams
 
 SUMMARY = "run a Python script, with Gymnasium's AsyncVectorEnv replaced by vecenv's"
 

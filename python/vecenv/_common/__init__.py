@@ -1,1 +1,1 @@
-"""What every process uses. Nothing here imports another part of the package."""
+"""What more than one process uses. Nothing here imports another part of the package."""

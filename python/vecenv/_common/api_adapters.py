@@ -1,6 +1,6 @@
-"""In a worker, presents the envs of other libraries' vector classes as Gymnasium's.
+"""Gives Gymnasium's API, in a worker, to envs that were written for old gym or Stable-Baselines3.
 
-`_front.py` is the learner's half. Crash records name these classes.
+The learner wraps each factory in one of these classes; see _learner/compatibility.py.
 """
 
 from __future__ import annotations
@@ -16,13 +16,19 @@ from gymnasium import spaces
 from vecenv._common.coerce import coerce_reward
 from vecenv._common.pickling import pack_traits
 
-# The key of a list: the env's info, and its reward unless the batch has that as it is. Inside a
-# list, both keep their types and are not batched.
+# The info key under which an adapter returns [the env's info], or [info, reward] if the batch would
+# change the reward. Values inside a list keep their types, and are not batched.
 OWN = "own"
 
 _LEAVES = frozenset({"Box", "Discrete", "MultiDiscrete", "MultiBinary"})
 _FOR_NEWER_ENVS = "For Gymnasium's API, use vecenv.AsyncVectorEnv."
 _REWARD_GRID = 2.0**24
+
+
+def require_env(made: Any) -> Any:
+    if not all(hasattr(made, name) for name in ("reset", "step", "observation_space")):
+        raise TypeError(f"A factory must return an env, not {made!r}.")
+    return made
 
 
 class _Anything(gymnasium.Space[Any]):
@@ -45,22 +51,21 @@ def layout_of(space: Any) -> gymnasium.Space[Any]:
     return _box(tuple(space.shape), np.dtype(space.dtype)) if kinds & _LEAVES else _Anything()
 
 
-class Dialect:
-    """A name such as "read:gravity" says what to do with the attribute. Only a method is
-    journalled, so the other answers come in a list, which cannot be called."""
+class ApiAdapter:
+    """Wraps one env. The learner calls "read:gravity", say, to run `_read("gravity")` here.
+
+    A callable result would be called, and journalled, so `_read` returns its value in a list."""
 
     render_mode = None
 
     def __init__(self, factory: Callable[[], Any]) -> None:
         self.env = self._checked(factory())
         self.observation_space = layout_of(self.env.observation_space)
-        # Whatever the real space, these classes give env i `actions[i]`, as a plain array's do.
+        # A stand-in: whatever the real space, env i gets `actions[i]`, as in the original classes.
         self.action_space = _box((), np.dtype(np.int64))
 
     def _checked(self, env: Any) -> Any:
-        if not all(hasattr(env, name) for name in ("reset", "step", "observation_space")):
-            raise TypeError(f"A factory must return an env, not {env!r}.")
-        return env
+        return require_env(env)
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -107,17 +112,17 @@ class Dialect:
             self.env.close()
 
 
-class OldGymEnv(Dialect):
+class OldGymEnv(ApiAdapter):
     """gym 0.21's API."""
 
     def reseed(self, seed: int) -> None:
-        """For a fresh start. The factory's own seed would repeat the lost env's past."""
+        """For a replacement, which with its factory's seed would repeat the lost episodes."""
         # Not every env can be seeded.
         with contextlib.suppress(Exception):
             self.env.seed(seed % 2**31)
 
     def reset(self, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        # The seed could only be the runtime's, and would undo any that was given since `reseed`.
+        # A seed here comes from recovery, never from the user, and would undo their `seed()`.
         observation = self.env.reset()
         is_pair = type(observation) is tuple and len(observation) == 2
         if (
@@ -141,18 +146,18 @@ class OldGymEnv(Dialect):
 
 
 class EvaluatedOldGymEnv(OldGymEnv):
-    """It has no autoreset, and is saved at every reset: what a call set up for an episode, such as
-    the name of its video, is then restored and not made up again."""
+    """For `autoreset=False`. It is saved at every reset, so that what a call set up for an episode,
+    such as the name of its video, is restored and not made up again."""
 
 
 def _rounded(reward: float) -> float:
-    """What a replay compares. Some envs' rewards differ between instances in their last bits."""
+    """The reward that a replay compares. Some envs' differ between runs in their last bits."""
     if abs(reward) < 1:
         return round(reward * _REWARD_GRID) / _REWARD_GRID
     return float(np.float32(reward)) if abs(reward) < 1e38 else reward
 
 
-class StableBaselinesEnv(Dialect):
+class StableBaselinesEnv(ApiAdapter):
     def _checked(self, env: Any) -> Any:
         if isinstance(env, gymnasium.Env):
             return env
@@ -164,7 +169,7 @@ class StableBaselinesEnv(Dialect):
         return self.env.get_wrapper_attr(name)
 
     def _wrappers(self, _: str) -> list[tuple[str, str]]:
-        """By name: given the class to look for, a worker might have to import torch."""
+        """Its wrappers' classes, by name: unpickling a class might make the worker import torch."""
         names, layer = [], self.env
         while isinstance(layer, gymnasium.Wrapper):
             names += [(kind.__module__, kind.__name__) for kind in type(layer).__mro__]

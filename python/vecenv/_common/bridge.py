@@ -1,4 +1,5 @@
-"""Loads the C libraries. A function here is `bridge_<name>` in python/bridge, or in requests.c."""
+"""Loads the C libraries. Each function here is `bridge_<name>` in python/bridge, but for `step`,
+`send` and `recv`, which are built-in functions from python/bridge/requests.c."""
 
 from __future__ import annotations
 
@@ -12,8 +13,6 @@ from typing import Any, Callable
 
 import numpy as np
 
-from vecenv._common.infos import merge_mixed
-
 PACKAGE = Path(__file__).parent.parent
 BUILT = PACKAGE / "_lib"
 
@@ -24,7 +23,7 @@ DTYPES = tuple(
 
 
 class Status(enum.IntEnum):
-    """vecenv_status."""
+    """The C enum vecenv_status."""
 
     OK = 0
     PENDING = 1
@@ -50,7 +49,7 @@ class Status(enum.IntEnum):
 
 
 class Recovery(enum.IntEnum):
-    """vecenv_recovery."""
+    """The C enum vecenv_recovery."""
 
     NONE = 0
     PENDING = 1
@@ -59,7 +58,7 @@ class Recovery(enum.IntEnum):
 
 
 class Op(enum.IntEnum):
-    """vecenv_op."""
+    """The C enum vecenv_op."""
 
     NONE = 0
     RESET = 1
@@ -71,7 +70,7 @@ class Op(enum.IntEnum):
 
 
 def get_include() -> str:
-    """The folder to give a C compiler with -I, to build a plug-in."""
+    """Returns the folder of vecenv's C headers. Pass it with -I to build a plug-in."""
     return str(BUILT / "include")
 
 
@@ -99,7 +98,7 @@ def _function(name: str, argument_count: int) -> Callable[..., Any]:
 create = _function("create", 5)
 launch_program = _function("launch_program", 3)
 launch_fork = _function("launch_fork", 1)
-want_loans = _function("want_loans", 1)
+want_views = _function("want_views", 1)
 set_remote_seed = _function("set_remote_seed", 2)
 adopt_remote = _function("adopt_remote", 2)
 replace_server = _function("replace_server", 3)
@@ -110,17 +109,17 @@ wait = _function("wait", 2)
 abandon = _function("abandon", 1)
 shut_down = _function("shut_down", 2)
 auto_workers = _function("auto_workers", 1)
-survey = _function("survey", 1)
+inspect_machine = _function("inspect_machine", 1)
 trim_heap = _function("trim_heap", 0)
-survey_gpus = _function("survey_gpus", 1)
+inspect_gpus = _function("inspect_gpus", 1)
 state = _function("state", 1)
 errors = _function("errors", 1)
 worker_pids = _function("worker_pids", 1)
 faults = _function("faults", 2)
 events = _function("events", 1)
 own_counters = _function("own_counters", 2)
-watch = _function("watch", 1)
-watched_counters = _function("watched_counters", 1)
+open_stats_reader = _function("open_stats_reader", 1)
+read_counters = _function("read_counters", 1)
 supervise = _function("supervise", 2)
 attach = _function("attach", 1)
 work = _function("work", 2)
@@ -134,27 +133,11 @@ download = _function("download", 1)
 pinned = _function("pinned", 2)
 use_device = _function("use_device", 2)
 has_room = _function("has_room", 1)
-feed_open = _function("feed_open", 1)
-feed_send = _function("feed_send", 3)
-feed_drain = _function("feed_drain", 1)
+device_pool_open = _function("device_pool_open", 1)
+device_pool_send = _function("device_pool_send", 3)
+device_pool_drain = _function("device_pool_drain", 1)
 export = _function("export", 2)
 inspect_tensor = _function("inspect_tensor", 1)
+set_info_merger = _function("set_info_merger", 1)
 
-VERSION: str = _function("init", 1)(
-    (
-        np.ndarray,
-        np.empty,
-        np.dtype(object),
-        DTYPES,
-        tuple(dtype.type for dtype in DTYPES),
-        pickle.loads,
-        merge_mixed,
-    )
-)
-
-use_numpy_api = _function("use_numpy_api", 1)
-_numpy_core = sys.modules.get("numpy._core._multiarray_umath") or sys.modules.get(
-    "numpy.core._multiarray_umath"
-)
-NUMPY_API = getattr(_numpy_core, "_ARRAY_API", None)
-use_numpy_api(NUMPY_API)
+VERSION: str = _function("init", 1)(pickle.loads)

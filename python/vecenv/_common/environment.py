@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import re
 import sys
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, Optional
@@ -17,12 +15,10 @@ Variables = dict[str, Optional[str]]
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 # With these, a library that a worker imports would take it for a rank of the learner's job.
 _MPI_PREFIXES = ("OMPI_", "PMI_", "PMIX_")
-# These are read as a program starts.
+# The loader and libc read these as a program starts, so a fork cannot change them.
 _LOADER_PREFIXES = ("LD_", "GLIBC_TUNABLES", "MALLOC_")
 # A worker's entry in `gpus`.
 GPU_VARIABLE = "VECENV_GPU"
-_OUT_OF_MEMORY = re.compile(r"out.?of.?memory|alloc_failed|MemoryAllocation", re.IGNORECASE)
-_CUDA_LIBRARY = re.compile(r"cu(da|py|blas|dnn|fft|solver)|gpu|jax|xla", re.IGNORECASE)
 
 
 def checked(variables: Any) -> Variables:
@@ -65,14 +61,14 @@ def adopt(base: Mapping[str, str], variables: Variables) -> None:
 
 
 def thread_limits() -> dict[str, int]:
-    """What the environment asks of each kind of library."""
+    """The thread counts that the environment asks for, as threadpoolctl takes them."""
     numbers = [os.environ.get(name, "") for name in _THREAD_VARIABLES]
     wanted = {"openmp": numbers[0], "blas": numbers[1] or numbers[2] or numbers[0]}
     return {kind: int(text) for kind, text in wanted.items() if text.isdigit() and int(text) > 0}
 
 
 def limit_loaded_libraries() -> None:
-    """Libraries read those variables when they load, which those of a forked process have done."""
+    """Applies the thread counts to libraries that were loaded before the variables were set."""
     limits = thread_limits()
     threadpoolctl.threadpool_limits(limits)
     if "torch" in sys.modules and "openmp" in limits:
@@ -103,25 +99,3 @@ def for_program(variables: Sequence[Variables]) -> dict[str, str]:
             if name in environment:
                 packed[f"VECENV_FOR_{worker}_{name}"] = environment[name]
     return packed
-
-
-def name_the_gpu(error: BaseException) -> None:
-    """In a worker. CUDA libraries call its GPU "GPU 0", whichever that is."""
-    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-    texts = [part for part in error.args if isinstance(part, str)]
-    clues = " ".join([type(error).__module__, type(error).__name__, *texts])
-    if not (mask and _OUT_OF_MEMORY.search(clues) and _CUDA_LIBRARY.search(clues)):
-        return
-    gpu = os.environ.get(GPU_VARIABLE)
-    remark = (
-        f"This worker runs on the learner's GPU {gpu} (CUDA_VISIBLE_DEVICES={mask}), which it "
-        "knows as GPU 0."
-        if gpu
-        else f"This worker counts its GPUs within CUDA_VISIBLE_DEVICES={mask}."
-    )
-    with contextlib.suppress(Exception):
-        if len(error.args) == len(texts) == 1 and remark not in texts[0]:
-            error.args = (f"{texts[0]}\n{remark}",)
-        notes = getattr(error, "__notes__", [])
-        if remark not in str(error) and remark not in notes:
-            error.__notes__ = [*notes, remark]

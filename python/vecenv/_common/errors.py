@@ -8,7 +8,7 @@ class VecEnvError(Exception):
 
 
 class FaultError(VecEnvError):
-    """What `WorkerError` and `ServerLostError` share."""
+    """The base of `WorkerError` and `ServerLostError`, which holds their attributes."""
 
     def __init__(
         self,
@@ -73,11 +73,11 @@ class WorkerError(FaultError):
 
 
 class WorkerCrashError(WorkerError):
-    """A fatal signal of the worker's own, an exit, or an exception in `restart_on`."""
+    """The worker crashed, as with a segfault; or it exited, or raised a type in `restart_on`."""
 
 
 class WorkerKilledError(WorkerError):
-    """The worker was killed from outside."""
+    """Another process killed the worker, such as with SIGKILL or SIGTERM."""
 
 
 class WorkerOOMError(WorkerError):
@@ -85,11 +85,11 @@ class WorkerOOMError(WorkerError):
 
 
 class WorkerTimeoutError(WorkerError):
-    """The worker was alive, but past a deadline."""
+    """The worker was killed for passing a deadline, such as `step_timeout`."""
 
 
 class WorkerFrozenError(WorkerError):
-    """The worker's heartbeat stopped."""
+    """The worker was killed because it had no heartbeat for `heartbeat_timeout`."""
 
 
 class RestartLimitError(VecEnvError):

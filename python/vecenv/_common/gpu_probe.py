@@ -1,4 +1,4 @@
-"""A program that prints what a worker would find, under the mask that it is run with.
+"""A program that prints what CUDA and EGL find under its CUDA_VISIBLE_DEVICES (the mask).
 
 The learner cannot look for itself: that would start CUDA in it, and under its own mask. This makes
 no context, and needs only the standard library.

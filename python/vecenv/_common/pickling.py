@@ -15,10 +15,10 @@ import sys
 import traceback
 import types
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import cloudpickle
-import numpy as np
 from gymnasium.error import ResetNeeded
 
 from vecenv._common.errors import VecEnvError
@@ -30,21 +30,27 @@ _NATIVE_ERRORS: dict[str, type[Exception]] = {
 }
 
 
+def all_classes() -> Iterable[type]:
+    found: dict[int, type] = {}
+    pending = [object]
+    while pending:
+        new = {
+            id(kind): kind for kind in type.__subclasses__(pending.pop()) if id(kind) not in found
+        }
+        found.update(new)
+        pending += new.values()
+    return found.values()
+
+
 @functools.lru_cache(maxsize=256)
 def _class_at(address: int, name: str) -> type | None:
-    seen, pending = set(), [object]
-    while pending:
-        for kind in type.__subclasses__(pending.pop()):
-            if id(kind) == address and kind.__qualname__ == name:
-                return kind
-            if id(kind) not in seen:
-                seen.add(id(kind))
-                pending.append(kind)
-    return None
+    return next((k for k in all_classes() if id(k) == address and k.__qualname__ == name), None)
 
 
-# Crash records name this function.
-def _original(module: str, name: str, address: int, trust_name: bool, copy: bytes | None) -> Any:
+def find_original(
+    module: str, name: str, address: int, trust_name: bool, copy: bytes | None
+) -> Any:
+    """Unpickles a class or function: as this process's own if it has it, else from the copy."""
     named: Any = sys.modules.get(module)
     for part in name.split("."):
         named = getattr(named, part, None)
@@ -75,9 +81,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if is_class or isinstance(obj, types.FunctionType):
             name = obj.__qualname__
             if is_class if "<" in name else obj.__module__ == "__main__":
-                # The learner has the original, so its copy need not be up to date.
+                # The learner has the original, so a stale copy will do for it.
                 copy = (_cached_copy_of if self.to_learner else _copy_of)(obj)
-                return _original, (obj.__module__, name, id(obj), self.to_learner, copy)
+                return find_original, (obj.__module__, name, id(obj), self.to_learner, copy)
         return super().reducer_override(obj)
 
 
@@ -93,30 +99,6 @@ def dumps_for_worker(value: Any) -> bytes:
     return _dumps(value, to_learner=False)
 
 
-# Crash records name these three functions as well.
-def _array(data: bytes, dtype: str, shape: tuple[int, ...]) -> Any:
-    return np.frombuffer(data, dtype).reshape(shape).copy()
-
-
-def _view(base: Any, dtype: Any, shape: Any, offset: int, strides: Any, is_writeable: bool) -> Any:
-    view = np.ndarray(shape, dtype, base, offset, strides)
-    view.flags.writeable = is_writeable
-    return view
-
-
-def _generator(state: dict[str, Any], sequence: dict[str, Any]) -> Any:
-    bits: Any = np.random.PCG64(np.random.SeedSequence(**sequence))
-    bits.state = state
-    return np.random.Generator(bits)
-
-
-def base_to_keep(array: Any) -> Any:
-    """The array that this one is a view of, if it is small enough to be saved along with it."""
-    base = array.base
-    is_kept = type(base) is np.ndarray and base.flags.owndata and base.flags.c_contiguous
-    return base if is_kept and base.nbytes <= 1 << 20 and not base.dtype.hasobject else None
-
-
 def dumps_for_learner(value: Any) -> bytes:
     with contextlib.suppress(Exception):
         # Several times faster, and the same unless it names something in the main module.
@@ -127,7 +109,8 @@ def dumps_for_learner(value: Any) -> bytes:
 
 
 def pack_traits(traits: dict[str, Any]) -> tuple[bool, bytes]:
-    """An image space holds four arrays of the image's size, which compress to almost nothing."""
+    """Pickles an env's spaces and metadata. An image space holds four arrays of the image's size,
+    which compress to almost nothing."""
     pickled = dumps_for_learner(traits)
     is_large = len(pickled) > 1 << 14
     return is_large, zlib.compress(pickled, 1) if is_large else pickled
@@ -176,7 +159,7 @@ def error_texts(error: BaseException) -> dict[str, Any]:
 
 
 def describe_error(error: BaseException) -> dict[str, Any]:
-    """With its pickle, if it has a faithful one."""
+    """The error's texts, and a pickle of it if one loads as the same type."""
     description = error_texts(error)
     for form in (_WithoutConstructor(error), error):
         with contextlib.suppress(Exception):

@@ -46,7 +46,8 @@ def checked(gpus: Any) -> list[int] | None:
 
 
 def start_method(context: Any, method: str) -> str:
-    """A fork keeps the learner's imports, which have seen the learner's variables."""
+    """The start method under `gpus`. It avoids fork, since libraries that the learner has imported
+    have read the learner's variables already."""
     if method != "fork":
         return method
     if context is None:
@@ -60,7 +61,8 @@ def start_method(context: Any, method: str) -> str:
 
 
 def _mask_entry(gpu: int) -> str:
-    """Masks do not nest: a worker's counts among all GPUs, not among the learner's."""
+    """Its entry in the learner's CUDA_VISIBLE_DEVICES. A worker's value of that variable counts
+    among all GPUs, not among the learner's."""
     mask = os.environ.get(_MASK)
     if mask is None:
         return str(gpu)
@@ -119,7 +121,7 @@ def _variables_for(gpu: int, entry: str, found: dict[str, Any]) -> Variables:
 
 
 def _egl_vendors_but_nvidia() -> str:
-    """libglvnd's list of drivers, which leaves EGL with software rendering."""
+    """libglvnd's list of drivers without NVIDIA's, which leaves EGL with software rendering."""
     folders = os.environ.get("__EGL_VENDOR_LIBRARY_DIRS", _EGL_FOLDERS).split(":")
     files = [
         file

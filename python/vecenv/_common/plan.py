@@ -3,39 +3,39 @@
 from __future__ import annotations
 
 import dataclasses
-import multiprocessing.spawn
-import os
-import subprocess
-import sys
+import hashlib
+import pickle
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from vecenv._common.environment import Variables
 
 
 @dataclasses.dataclass
 class Plan:
-    """Under fork it is inherited. Otherwise the user's objects in it are pickles, which only a
-    worker loads, since loading one may import anything."""
+    """How to build a pool's envs. Under fork it is inherited. Otherwise it is sent, and the user's
+    objects in it are pickles, which only a worker loads, since loading one may import anything."""
 
-    method: str
+    method: str  # "fork", "forkserver" or "spawn"
     factories: list[Any]
     restart_on: Any
     registrations: list[bytes]
     environment: dict[str, str]
-    variables: list[Variables]
+    variables: list[Variables]  # each worker's changes to `environment`
     shares_imports: bool
-    entropy: int
+    entropy: int  # from which the workers' global generators get their seeds
     argv: list[str]
     authkey: bytes
     replay: bool
     secret: bytes  # from which unseeded generators get their seeds
     forked_state: Any = None  # in a crash record, NumPy's global state at the fork
-    host: Any = None  # a subclass of EnvHost
+    is_served: bool = False  # under a vecenv-server, which neither sends nor loads pickles
     first_env: int = 0  # under a server, the place of these envs in the client's batch
 
 
-class Seat(NamedTuple):
-    """vecenv_worker_spec."""
+class WorkerSpec(NamedTuple):
+    """A worker's place in its pool: the fields of vecenv_worker_spec, in order."""
 
     segment: int
     stacks: int
@@ -49,9 +49,7 @@ class Seat(NamedTuple):
     builds_late: int
 
 
-def python_command(module: str) -> list[str]:
-    """Runs one of our modules' `main` in an interpreter with this one's flags and path."""
-    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    code = f"import sys; sys.path[:] = sys.argv[1:]; from vecenv.{module} import main; main()"
-    executable = os.fsdecode(multiprocessing.spawn.get_executable())
-    return [executable, *flags, "-c", code, *map(str, sys.path)]
+def learner_entropy() -> int:
+    """A hash of NumPy's global state, so that `np.random.seed` in the learner seeds the workers."""
+    state = pickle.dumps(np.random.get_state(legacy=False))
+    return int.from_bytes(hashlib.sha256(state).digest()[:4], "little")

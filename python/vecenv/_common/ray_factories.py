@@ -1,4 +1,5 @@
-"""The env of a server that Ray placed: the factories that its actor holds in a file."""
+"""The env of a server under Ray: the learner's pickled factories, in a file that the actor
+holds."""
 
 from __future__ import annotations
 
@@ -8,9 +9,9 @@ import pickle
 from pathlib import Path
 from typing import Any
 
-from vecenv._common import registrations as _registrations
+from vecenv._common import registrations
 
-VARIABLE = "VECENV_SHIPMENT"
+VARIABLE = "VECENV_RAY_FACTORIES"
 ENV = f"{__name__}:factories"
 
 
@@ -20,13 +21,13 @@ def _make(pickled: bytes) -> Any:
 
 @functools.cache
 def _unpack() -> list[Any]:
-    registrations, factories = pickle.loads(Path(os.environ[VARIABLE]).read_bytes())
-    _registrations.adopt(registrations)
+    specs, factories = pickle.loads(Path(os.environ[VARIABLE]).read_bytes())
+    registrations.adopt(specs)
     return [functools.partial(_make, pickled) for pickled in factories]
 
 
 def __getattr__(name: str) -> Any:
-    """Only a worker asks, since the pickles may import anything."""
+    """Loads `factories` on first use, so only in a worker: the pickles may import anything."""
     if name != "factories":
         raise AttributeError(name)
     return _unpack()

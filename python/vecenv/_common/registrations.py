@@ -22,7 +22,7 @@ def _old_gyms_registry() -> Any:
 def _specs() -> list[Any]:
     specs = list(gymnasium.registry.values())
     if "gym.envs.registration" in sys.modules:
-        # Its own would make every worker import it, and come with that import anyway.
+        # Not gym's own envs: loading their specs would import gym, which registers them anyway.
         old = _old_gyms_registry().values()
         specs += [spec for spec in old if not str(spec.entry_point).startswith("gym.")]
     return specs
@@ -36,7 +36,7 @@ def pickled() -> list[bytes]:
             creator = getattr(sys.modules["__main__"], entry_point.partition(":")[2], None)
             spec = copy.copy(spec)
             spec.entry_point = creator or entry_point
-        # One that cannot travel matters only if a factory asks for it, and then that says so.
+        # If a factory needs a spec that cannot be pickled, `gymnasium.make` will report it missing.
         with contextlib.suppress(Exception):
             found.append(cloudpickle.dumps(spec))
     return found

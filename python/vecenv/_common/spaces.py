@@ -14,7 +14,7 @@ from vecenv._common.bridge import DTYPES
 Description = dict[str, Any]
 
 # Whatever is nested deeper, or has more axes, still works: it travels as an object.
-_DEEPEST = 16
+_MAX_DEPTH = 16
 _MAX_AXES = 11
 _LEAF_TYPES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -47,13 +47,13 @@ def describe(space: Any, is_action: bool, depth: int = 0) -> Description:
     for base in _LEAF_TYPES:
         if _batches_as(space, base) and space.dtype in DTYPES and len(space.shape) <= _MAX_AXES:
             return _describe_leaf(space, base)
-    if depth < _DEEPEST and _batches_as(space, spaces.Tuple):
+    if depth < _MAX_DEPTH and _batches_as(space, spaces.Tuple):
         return {
             "type": "Tuple",
             "spaces": [describe(part, is_action, depth + 1) for part in space.spaces],
         }
     if (
-        depth < _DEEPEST
+        depth < _MAX_DEPTH
         and _batches_as(space, spaces.Dict)
         and all(type(key) is str for key in space.spaces)
     ):
@@ -65,7 +65,7 @@ def describe(space: Any, is_action: bool, depth: int = 0) -> Description:
 
 
 def describe_in_full(space: Any, is_action: bool) -> Description:
-    """So that `space_from` can make it again."""
+    """Like `describe`, with all that `space_from` needs to make the space again."""
     description = describe(space, is_action)
     if "spaces" in description:
         parts = description["spaces"]

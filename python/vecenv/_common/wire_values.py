@@ -1,4 +1,4 @@
-"""What stands in for pickles between a server and its client: plain values, or a refusal."""
+"""Values and errors between a server and its client, which send plain data and never a pickle."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from vecenv._common.bridge import DTYPES
 from vecenv._common.errors import VecEnvError
 
 # As in python/bridge/codec.c and value.h
-_DEEPEST = 50
+_MAX_DEPTH = 50
 _MAX_AXES = 12
 _SCALARS = frozenset({type(None), bool, float, bytes, *(dtype.type for dtype in DTYPES)})
 _ERROR_MODULES = {module.__name__: module for module in (builtins, gymnasium.error)}
@@ -31,8 +31,8 @@ def _plain(value: Any, depth: int) -> Any:
     if kind is np.ndarray and value.dtype in DTYPES and value.ndim <= _MAX_AXES:
         return np.array(value, DTYPES[DTYPES.index(value.dtype)], order="C")
     if kind in (list, tuple, dict, collections.OrderedDict):
-        if depth >= _DEEPEST:
-            raise ValueError(f"A value nested over {_DEEPEST} deep cannot cross the network.")
+        if depth >= _MAX_DEPTH:
+            raise ValueError(f"A value nested over {_MAX_DEPTH} deep cannot cross the network.")
         if isinstance(value, dict):
             return {_plain(key, depth + 1): _plain(own, depth + 1) for key, own in value.items()}
         return kind(_plain(item, depth + 1) for item in value)
@@ -45,7 +45,7 @@ def _plain(value: Any, depth: int) -> Any:
 
 
 def dumps(value: Any) -> tuple[Any]:
-    """For the bridge, which asks only about what it cannot encode as it is."""
+    """The bridge calls this for a value that it cannot encode. It gets a plain copy, in a tuple."""
     return (_plain(value, 0),)
 
 

@@ -1,4 +1,5 @@
-"""One sentence that names a pool's bottleneck, and the remedy."""
+"""One sentence that names a pool's bottleneck, and the remedy. A `span` is what the pool's
+counters gained between two readings."""
 
 from __future__ import annotations
 
@@ -12,8 +13,8 @@ _STUCK_SECONDS = 5
 _STUCK_BATCHES = 10
 # A learner may learn for this long between two rollouts, and still be taken to be at work.
 _LEARNING_SECONDS = 60
-_MUCH = 0.25
-# Between such steps, a switch of process leaves cold caches, which pass for the env's own work.
+_LARGE_SHARE = 0.25
+# With steps this short, the cold caches after a context switch inflate the env's own time.
 _SHORT_STEP = 250e-6
 
 
@@ -34,15 +35,15 @@ def _held_for(span: Counters, own: Counters) -> float:
     return float(own["state_seconds"] if is_timed else span["waiting_seconds"])
 
 
-def _holdup(span: Counters, patience: float) -> Verdict | None:
+def _stuck_worker(span: Counters, stuck_after: float) -> Verdict | None:
     workers = span["workers"]
     # While the others go on, a long reset or start is what first-ready stepping is there for.
-    is_still = span["quiet_seconds"] > patience or span["seconds"] == 0
+    is_still = span["quiet_seconds"] > stuck_after or span["seconds"] == 0
     held = {
         index: seconds
         for index, own in enumerate(workers)
         if own["state"] in ("step", "stopped") or (is_still and own["state"] != "idle")
-        if (seconds := _held_for(span, own)) > patience
+        if (seconds := _held_for(span, own)) > stuck_after
     }
     if not held:
         return None
@@ -61,7 +62,7 @@ def _holdup(span: Counters, patience: float) -> Verdict | None:
     return "stuck", f"{name} has been in a {state} for {held[index]:.0f} s; {advice}."
 
 
-def _standstill(span: Counters) -> Verdict:
+def _no_progress(span: Counters) -> Verdict:
     states = [own["state"] for own in span["workers"]]
     if "gone" in states:
         name = _named(span, states.index("gone")).capitalize()
@@ -97,7 +98,7 @@ def _learner(span: Counters, share: float) -> str:
 
 
 def _lost_to_others(span: Counters) -> float:
-    """The share of the time in which the average worker waited for a core that a stranger held."""
+    """The share of the time that the average worker waited for a core that others held."""
     queued = sum(own.get("queued_seconds", 0) for own in span["workers"])
     return float((queued - span["learner_cpu_seconds"]) / span["num_workers"] / span["seconds"])
 
@@ -137,38 +138,38 @@ def judge(span: Counters, shares: dict[str, float]) -> Verdict:
     quiet = span["quiet_seconds"]
     batches = span["steps"] / span["num_envs"]
     usual = (span["seconds"] - quiet) / max(batches, 1) if batches else 0
-    patience = max(_STUCK_SECONDS, _STUCK_BATCHES * usual)
+    stuck_after = max(_STUCK_SECONDS, _STUCK_BATCHES * usual)
     if span["is_learner_stopped"]:
         program = "server" if span["role"] == "served" else "learner"
         return "idle", f"The {program} is stopped by a signal or a debugger; let it continue."
-    if holdup := _holdup(span, patience):
-        return holdup
+    if stuck := _stuck_worker(span, stuck_after):
+        return stuck
     is_idle = all(own["state"] == "idle" for own in span["workers"])
-    if batches == 0 or (span["waiting_seconds"] > patience and not is_idle):
-        return _standstill(span)
+    if batches == 0 or (span["waiting_seconds"] > stuck_after and not is_idle):
+        return _no_progress(span)
     if shares["learner"] >= 0.5:
         return "learner", _learner(span, shares["learner"])
-    if is_idle and quiet > max(patience, _LEARNING_SECONDS):
-        return _standstill(span)
+    if is_idle and quiet > max(stuck_after, _LEARNING_SECONDS):
+        return _no_progress(span)
     resets = min(span["reset_seconds"] / span["seconds"], 1)
-    if resets >= max(_MUCH, (shares["env"] + shares["slowest"]) / 2):
+    if resets >= max(_LARGE_SHARE, (shares["env"] + shares["slowest"]) / 2):
         is_lock_step = span["batch_size"] == span["num_envs"] and span["num_workers"] > 1
         advice = ", or set batch_size so that the other envs go on" if is_lock_step else ""
         return "resets", f"Resets take {resets:.0%} of the time; make them cheaper{advice}."
     is_crowded = span["role"] != "client" and span["num_workers"] > span["cores"]
-    if is_crowded and shares["transport"] >= _MUCH:
+    if is_crowded and shares["transport"] >= _LARGE_SHARE:
         return "workers", (
             f"{span['num_workers']} workers take turns on {span['cores']} cores, which costs "
             f'{shares["transport"]:.0%} of the time; pack the envs with num_workers="auto".'
         )
     lost = min(_lost_to_others(span), shares["env"] + shares["slowest"] + shares["transport"])
-    if not is_crowded and lost >= _MUCH:
+    if not is_crowded and lost >= _LARGE_SHARE:
         return "cores", (
             f"The workers wait for a core {lost:.0%} of the time; other programs or threads are "
             "using their cores, so stop those, or move them with taskset."
         )
     largest = max(shares, key=shares.__getitem__)
-    if shares["slowest"] >= _MUCH and largest in ("slowest", "env"):
+    if shares["slowest"] >= _LARGE_SHARE and largest in ("slowest", "env"):
         return "straggler", _straggler(span, shares["slowest"])
     if largest == "learner":
         return "learner", _learner(span, shares["learner"])

@@ -1,4 +1,5 @@
-"""What the classes for old gym and Stable-Baselines3 share. `_dialects.py` is the workers' half."""
+"""What the classes for old gym and Stable-Baselines3 share. The workers' half is
+_common/api_adapters.py."""
 
 from __future__ import annotations
 
@@ -8,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vecenv._common.api_adapters import OWN, ApiAdapter
 from vecenv._common.errors import FaultError
 from vecenv._common.pickling import unpack_traits
 from vecenv._learner.launch import check_factories
 from vecenv._learner.pool import Pool
 from vecenv._learner.stats import Stats
 from vecenv._learner.vector_env import AsyncVectorEnv
-from vecenv._worker.api_adapters import OWN, Dialect
 
 # These change what a step returns, so neither the caller nor `install` may choose them.
 _FIXED = {"batch_size": None, "observation_mode": "same"}
@@ -60,7 +61,7 @@ class Front:
 
     def _open(
         self,
-        dialect: type[Dialect],
+        adapter: type[ApiAdapter],
         env_fns: Iterable[Callable[[], Any]],
         options: dict[str, Any],
         **fixed: Any,
@@ -71,7 +72,7 @@ class Front:
         given = list(env_fns)
         check_factories(given)
         # One that is repeated stays one object, which is pickled once.
-        by_identity = {id(factory): functools.partial(dialect, factory) for factory in given}
+        by_identity = {id(factory): functools.partial(adapter, factory) for factory in given}
         factories: list[Any] = [by_identity[id(factory)] for factory in given]
         self._envs = AsyncVectorEnv(factories, **options, **fixed)
         # A batched Box is four times the size of a batch, and the front has its own spaces.

@@ -1,4 +1,4 @@
-"""Where batches are delivered, and as what."""
+"""`device=`: delivers batches to a GPU, or as torch's tensors."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ _MAX_BUFFERS = 2**16
 
 
 def packaged_runtimes() -> bytes:
-    """Those from pip, newest first. Were the system's loaded, a torch that is imported later would
-    be bound to it in place of its own."""
+    """The CUDA runtimes that pip installed, newest first. They are tried before the system's, which
+    a torch that is imported later would otherwise use in place of its own."""
     paths = [
         path
         for folder in sys.path
@@ -63,7 +63,8 @@ class Device:
         return self if self._torch or self.is_gpu else None
 
     def attach(self, pool: Pool) -> None:
-        """Once the supervisor is launched, so that it does not inherit CUDA."""
+        """Call it after the supervisor is launched, so that the supervisor does not inherit
+        CUDA."""
         if self.gpu is None:
             return
         if self.gpu == _CURRENT and self._torch and self._torch.cuda.is_initialized():
@@ -78,7 +79,7 @@ class Device:
         pool.check(bridge.use_device(pool.handle, (self.gpu, self.buffers)))
 
     def require_room(self, buffers: Any, kind: str) -> None:
-        """Takes a pool's handle or a feed."""
+        """Takes a pool's handle or a device pool."""
         if bridge.has_room(buffers):
             return
         gc.collect()
@@ -101,7 +102,7 @@ class Device:
         return list(map(self._torch.from_dlpack, arrays)) if self._torch else arrays
 
     def pinned(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
-        """Its elements are not set."""
+        """An array in page-locked host memory. Its elements are not set."""
         size = dtype.itemsize * math.prod(shape)
         owner, address = bridge.pinned(self.gpu, size)
         memory: Any = (ctypes.c_char * size).from_address(address)

@@ -65,7 +65,7 @@ class DeviceArray:
         return bridge.export(self._batch, (self._column, waiter, is_versioned))
 
     def numpy(self) -> np.ndarray[Any, Any]:
-        """A copy on the host."""
+        """Returns a copy on the host, as a NumPy array."""
         return _download(self, self._gpu, None)
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -10,7 +10,7 @@ import signal
 import time
 from typing import NamedTuple
 
-from vecenv._common import errors as _errors
+from vecenv._common import errors
 from vecenv._common.bridge import Recovery, Status
 
 _log = logging.getLogger("vecenv")
@@ -18,23 +18,24 @@ _log = logging.getLogger("vecenv")
 _KEPT = 1000
 _FRESH_SECONDS = 2.0
 _RECOVERIES: dict[int, str] = {Recovery.REPLAYED: "replayed", Recovery.TRUNCATED: "truncated"}
-CLASSES: dict[int, type[_errors.FaultError]] = {
-    Status.WORKER_CRASH: _errors.WorkerCrashError,
-    Status.WORKER_KILLED: _errors.WorkerKilledError,
-    Status.WORKER_OOM: _errors.WorkerOOMError,
-    Status.WORKER_TIMEOUT: _errors.WorkerTimeoutError,
-    Status.WORKER_FROZEN: _errors.WorkerFrozenError,
-    Status.SERVER_LOST: _errors.ServerLostError,
+CLASSES: dict[int, type[errors.FaultError]] = {
+    Status.WORKER_CRASH: errors.WorkerCrashError,
+    Status.WORKER_KILLED: errors.WorkerKilledError,
+    Status.WORKER_OOM: errors.WorkerOOMError,
+    Status.WORKER_TIMEOUT: errors.WorkerTimeoutError,
+    Status.WORKER_FROZEN: errors.WorkerFrozenError,
+    Status.SERVER_LOST: errors.ServerLostError,
 }
 # Below the env's frames come the worker's own, and under fork, the learner's.
-_NOISE = re.compile(
-    r'^  File ".*/vecenv/_worker\.py", line \d+ in _serve\n(  .*\n?)*|^Extension modules: .*',
+_OUR_FRAMES = re.compile(
+    r'^  File ".*/vecenv/_worker/main\.py", line \d+ in run_worker\n(  .*\n?)*'
+    r"|^Extension modules: .*",
     re.MULTILINE,
 )
 
 
 class Fault(NamedTuple):
-    """vecenv_fault, in the order that the bridge gives it."""
+    """The fields of vecenv_fault, in the order that the bridge gives it."""
 
     id: int
     status: int
@@ -57,7 +58,7 @@ class Fault(NamedTuple):
 
 
 def _readable(stack: bytes) -> str:
-    return _NOISE.sub("", stack.decode(errors="replace")).strip()
+    return _OUR_FRAMES.sub("", stack.decode(errors="replace")).strip()
 
 
 def log_event(message: bytes, stack: bytes) -> None:
@@ -65,28 +66,30 @@ def log_event(message: bytes, stack: bytes) -> None:
 
 
 class FaultLog:
+    """The latest faults. Each is logged or raised once, when its recovery is over."""
+
     def __init__(self, num_workers: int) -> None:
         self._last_id = 0
         self._capacity = max(_KEPT, 8 * num_workers)
-        self._by_id: collections.OrderedDict[int, _errors.FaultError] = collections.OrderedDict()
+        self._by_id: collections.OrderedDict[int, errors.FaultError] = collections.OrderedDict()
         self._pending_since: dict[int, float] = {}
-        # Settled with no recovery, and so far neither raised nor logged
-        self._untold: set[int] = set()
+        # Faults that ended with no recovery, and have been neither raised nor logged.
+        self._unreported: set[int] = set()
 
-    def __getitem__(self, fault_id: int) -> _errors.FaultError:
+    def __getitem__(self, fault_id: int) -> errors.FaultError:
         return self._by_id.get(fault_id) or self._by_id[self._last_id]
 
-    def to_raise(self, fault_id: int) -> _errors.FaultError:
-        """Only one of a worker's run of deaths is raised, so this logs the others."""
+    def to_raise(self, fault_id: int) -> errors.FaultError:
+        """Of one worker's deaths in a row only one is raised, so this logs the others."""
         raised = self[fault_id]
-        self._untold.discard(fault_id)
-        for other in sorted(self._untold):
+        self._unreported.discard(fault_id)
+        for other in sorted(self._unreported):
             if self._by_id[other].env_ids == raised.env_ids:
-                self._untold.remove(other)
+                self._unreported.remove(other)
                 _log_fault(self._by_id[other])
         return raised
 
-    def latest(self) -> list[_errors.FaultError]:
+    def latest(self) -> list[errors.FaultError]:
         return list(self._by_id.values())
 
     def last_settled_id(self) -> int:
@@ -117,7 +120,7 @@ class FaultLog:
         if error.recovery:
             _log_fault(error)
         else:
-            self._untold.add(fault.id)
+            self._unreported.add(fault.id)
 
     def _add(self, fault: Fault) -> None:
         if self._by_id:
@@ -137,17 +140,17 @@ class FaultLog:
         if len(self._by_id) > self._capacity:
             oldest = self._by_id.popitem(last=False)[0]
             self._pending_since.pop(oldest, None)
-            self._untold.discard(oldest)
+            self._unreported.discard(oldest)
 
     def log_the_rest(self) -> None:
         """For when the pool closes."""
-        for fault_id in sorted({*self._pending_since, *self._untold}):
+        for fault_id in sorted({*self._pending_since, *self._unreported}):
             _log_fault(self._by_id[fault_id])
         self._pending_since.clear()
-        self._untold.clear()
+        self._unreported.clear()
 
 
-def _log_fault(error: _errors.FaultError) -> None:
+def _log_fault(error: errors.FaultError) -> None:
     _log.warning("%s: %s", type(error).__name__, str(error))
 
 

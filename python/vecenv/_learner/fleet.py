@@ -15,9 +15,9 @@ from typing import Any, Callable, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from vecenv._common import ray_factories
 from vecenv._common.errors import VecEnvError
 from vecenv._learner import server_program
-from vecenv._supervisor import shipped
 
 _RETRY_SECONDS = 1
 _PLACEMENT_OPTIONS = {
@@ -51,13 +51,13 @@ class VecenvServer:
         environment = {
             **os.environ,
             "PYTHONPATH": os.pathsep.join(sys.path),
-            shipped.VARIABLE: _held_in_memory(cargo.shipment),
+            ray_factories.VARIABLE: _held_in_memory(cargo.shipment),
         }
         # Ray sets it for the actor as a whole, and each worker would take that many.
         if environment.get("OMP_NUM_THREADS") == str(max(cores, 1)):
             del environment["OMP_NUM_THREADS"]
         flags = [
-            *("--env", shipped.ENV, "--no-trial", "--until-eof", "--num-workers", str(cores)),
+            *("--env", ray_factories.ENV, "--no-trial", "--until-eof", "--num-workers", str(cores)),
             *("--bind", f"tcp://[{address}]:*" if ":" in address else f"tcp://{address}:*"),
             *("--key", _held_in_memory(cargo.server_key)),
             *("--clients", _held_in_memory(cargo.client_key)),

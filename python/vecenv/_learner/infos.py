@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from vecenv._common import bridge
+
 
 def _is_numeric(value: Any) -> bool:
     """Whether Gymnasium would give this value a column of its own dtype."""
@@ -69,6 +71,9 @@ def merge_mixed(cells: list[tuple[int, Any]], num_envs: int) -> np.ndarray[Any, 
     for env, value in cells:
         column[env] = value
     return column
+
+
+bridge.set_info_merger(merge_mixed)
 
 
 def add_env_ids(infos: dict[str, Any], env_ids: np.ndarray[Any, Any]) -> None:

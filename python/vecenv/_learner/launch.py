@@ -15,15 +15,14 @@ from typing import Any, Callable, Optional, Union
 
 import cloudpickle
 
-from vecenv._common import bridge, placement, random_streams
+from vecenv._common import bridge, crash_records, placement
 from vecenv._common import environment as _environment
 from vecenv._common import registrations as _registrations
 from vecenv._common.environment import Variables
-from vecenv._common.plan import Plan, python_command
-from vecenv._learner import crash_records
+from vecenv._common.plan import Plan, learner_entropy
+from vecenv._common.processes import flush_streams, python_command
 from vecenv._learner.pool import Pool, Settings
 from vecenv._supervisor import main as supervisor
-from vecenv._worker.host import flush_streams
 
 WorkerEnv = Optional[Union[Mapping[str, Any], Callable[[int], Mapping[str, Any]]]]
 
@@ -153,7 +152,7 @@ def launch(
         variables=variables,
         # The first worker keeps its own copy of the imports, so two workers would gain nothing.
         shares_imports=method != "spawn" and common is not None and settings.num_workers > 2,
-        entropy=random_streams.learner_entropy(),
+        entropy=learner_entropy(),
         argv=list(sys.argv),
         authkey=bytes(multiprocessing.current_process().authkey),
         replay=settings.replay,

@@ -26,8 +26,7 @@ _OWN_KEYWORDS = frozenset(inspect.signature(AsyncVectorEnv.__init__).parameters)
 }
 
 
-# Crash records name this function.
-def _make_one(spec: registration.EnvSpec, kwargs: Any, wrappers: Sequence[Wrapper]) -> Any:
+def make_one(spec: registration.EnvSpec, kwargs: Any, wrappers: Sequence[Wrapper]) -> Any:
     env = gymnasium.make(spec, **kwargs)
     for wrapper in wrappers:
         env = wrapper(env)
@@ -115,7 +114,7 @@ def make_vec(
             "gymnasium.make_vec."
         )
 
-    factory = functools.partial(_make_one, spec, kwargs, wrappers)
+    factory = functools.partial(make_one, spec, kwargs, wrappers)
     options = {**installed, **own}
     packs = (
         "async" not in (mode, recorded_mode)

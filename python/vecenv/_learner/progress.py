@@ -8,11 +8,11 @@ import sys
 import time
 from typing import Any, Callable
 
-_PATIENCE = 2
+_DELAY_SECONDS = 2
 _ERASE = "\r\x1b[K"
 
 
-def _is_watched() -> bool:
+def _is_in_foreground() -> bool:
     """A job in the background must not draw over the shell."""
     with contextlib.suppress(AttributeError, OSError, ValueError):
         return (
@@ -25,12 +25,12 @@ class StartProgress:
     def __init__(self, read_counters: Callable[[], Any]) -> None:
         self._read_counters = read_counters
         self._began = time.monotonic()
-        self._next = self._began + _PATIENCE
+        self._next = self._began + _DELAY_SECONDS
         self._is_shown = False
 
     def update(self) -> None:
         now = time.monotonic()
-        if now < self._next or not _is_watched():
+        if now < self._next or not _is_in_foreground():
             return
         self._next = now + 0.25
         if counters := self._read_counters():

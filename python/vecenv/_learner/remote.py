@@ -7,8 +7,9 @@ import os
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from vecenv._common import arguments, bridge, random_streams
+from vecenv._common import arguments, bridge
 from vecenv._common.errors import VecEnvError
+from vecenv._common.plan import learner_entropy
 from vecenv._learner import batching, launch
 from vecenv._learner.device import Device
 from vecenv._learner.pool import Pool, Settings
@@ -95,7 +96,7 @@ class RemoteVectorEnv(AsyncVectorEnv):
             reconnect_timeout=arguments.seconds("reconnect_timeout", reconnect_timeout),
         )
         pool = Pool(settings, {})
-        bridge.set_remote_seed(pool.handle, random_streams.learner_entropy())
+        bridge.set_remote_seed(pool.handle, learner_entropy())
         self._await_start(launch.launch_program(pool, [], {}))
 
     def _read_traits(self, descriptions: list[Any]) -> tuple[list[dict[str, Any]], bool]:

@@ -1,4 +1,4 @@
-"""Rollout."""
+"""`Rollout`: storage for the transitions of a vector env, and minibatches from it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from vecenv._learner.vector_env import AsyncVectorEnv
 
 _OUTCOMES = {"rewards": np.float64, "terminated": np.bool_, "truncated": np.bool_}
 _OWN_NAMES = ("observations", "actions", *_OUTCOMES, "skip")
-# For shuffling: an index, and two masks or copies on the way to it.
+# What shuffling takes for each transition: an 8-byte index, and two masks.
 _INDEX_BYTES = 10
 _OUT_OF_STEP = -1
 
@@ -150,13 +150,13 @@ class Rollout:
         if folder is None or storage.is_in_memory(folder):
             size += storage.size_of(stored)
         storage.require_memory(size, subject, "Use fewer steps, or a `directory` on a disk.")
-        self._feed = None
+        self._device_pool = None
         if device and device.is_gpu:
             self._staging = storage.in_memory(staged, device, subject)
             self._addresses = np.array(
                 [own.ctypes.data for own in self._staging], np.uintp
             ).tobytes()
-            self._feed = bridge.feed_open((device.gpu, self._staging, device.buffers))
+            self._device_pool = bridge.device_pool_open((device.gpu, self._staging, device.buffers))
         if folder is None:
             return storage.in_memory(stored, device, subject)
         return storage.in_files(stored, folder, subject)
@@ -192,11 +192,12 @@ class Rollout:
             row[...] = part
 
     def _latest_batch(self) -> int:
-        """Its number. Another library's vector env does not tell."""
+        """How many batches the envs have returned; always 0 for another library's vector env."""
         return int(bridge.batch_count(self._core._pool.handle)) if self._core else 0
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
-        """The envs' `reset`. An episode that it cuts short is marked as truncated."""
+        """Calls the envs' `reset`, and returns its result. An episode that it cuts short is
+        marked as truncated."""
         mask = (options or {}).get("reset_mask", np.True_)
         if mask is not np.True_:
             self._check_in_step()
@@ -217,7 +218,12 @@ class Rollout:
             )
 
     def step(self, actions: Any, /, **extras: Any) -> tuple[Any, Any, Any, Any, Any]:
-        """The envs' `step`, which it records. An extra that is left out is 0."""
+        """Calls the envs' `step`, records the transition, and returns the step's result.
+
+        Args:
+            actions: As for the envs' `step`.
+            **extras: This step's values for the extra columns. One that is left out is 0.
+        """
         self._check_in_step()
         if self.is_full:
             raise IndexError(f"The rollout holds its {self.steps} steps. Call `clear()` to go on.")
@@ -279,15 +285,15 @@ class Rollout:
     def _gather(self, rows: np.ndarray[Any, Any]) -> list[Any]:
         device = self._device
         columns = [own.reshape(len(own) * own.shape[1], *own.shape[2:]) for own in self._columns]
-        if device is None or self._feed is None:
+        if device is None or self._device_pool is None:
             columns = [column[rows] for column in columns]
             return device.wrap(columns, self._leaves, len(rows)) if device else columns
-        device.require_room(self._feed, "minibatches")
-        bridge.feed_drain(self._feed)
+        device.require_room(self._device_pool, "minibatches")
+        bridge.device_pool_drain(self._device_pool)
         for column, staging in zip(columns, self._staging):
             # In its default mode, `take` writes to a temporary array first.
             np.take(column, rows, axis=0, out=staging[: len(rows)], mode="clip")
-        batch = bridge.feed_send(self._feed, self._addresses, len(rows))
+        batch = bridge.device_pool_send(self._device_pool, self._addresses, len(rows))
         return device.wrap(batch, self._leaves, len(rows))
 
     def __reduce__(self) -> Any:

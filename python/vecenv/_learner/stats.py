@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._learner import bottleneck as _verdict
-from vecenv._learner.bottleneck import Counters
+from vecenv._learner.bottleneck import Counters, judge
 
 # As in runtime/protocol/counters.h
 _BUCKETS = np.arange(256)
@@ -22,7 +21,23 @@ _WORKERS_SUMS = ("steps", "resets", "busy_seconds", "reset_seconds", "delay_seco
 
 @dataclasses.dataclass(frozen=True)
 class WorkerStats:
-    """One worker, with those that it replaced. What is unknown is None."""
+    """The figures of one worker, including those that it replaced. What is unknown is None.
+
+    Attributes:
+        pid: Its process id.
+        env_ids: The envs that it holds.
+        state: "start", "idle", "reset", "step", "call", "replay", "close", "stopped" (by a signal
+            or a debugger), "down" (until it is replaced) or "gone" (for good).
+        state_seconds: How long it has been in that state.
+        steps_per_second: Summed over its envs.
+        step_p50: The median time to step all of its envs, in seconds, to within 6%.
+        step_p99: The 99th percentile of that time.
+        reset_mean: The mean time to reset one env, in seconds.
+        private_bytes: The memory that its end would free, with its children's.
+        memory_growth: The trend of its memory, in bytes a second.
+        gpu_bytes: Its GPU memory, where NVML can tell.
+        restarts: How often it has been replaced since the pool's start.
+    """
 
     pid: int | None
     env_ids: range
@@ -40,7 +55,21 @@ class WorkerStats:
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
-    """What `envs.stats()` returns. The four shares are of `seconds`, and add up to 1."""
+    """Where a pool's time and memory go, as `envs.stats()` returns it.
+
+    Attributes:
+        seconds: The time that the figures cover. The four shares are of this, and add up to 1.
+        steps: The steps in that time, summed over the envs. An autoreset counts as one.
+        steps_per_second: Their rate.
+        learner_share: Time spent outside the envs.
+        env_share: The envs' own work.
+        slowest_share: The further wait for each batch's slowest worker, or for a recovery.
+        transport_share: The rest: encoding, copying, waking workers, and the network.
+        faults: How many workers died in that time.
+        bottleneck: A short name for what limits the speed, such as "learner" or "straggler".
+        verdict: A sentence that names the bottleneck and its remedy.
+        workers: A `WorkerStats` for each worker.
+    """
 
     seconds: float
     steps: int
@@ -56,7 +85,12 @@ class Stats:
     _counters: Counters = dataclasses.field(repr=False, compare=False)
 
     def scalars(self, prefix: str = "vecenv/", per_worker: bool = False) -> dict[str, float]:
-        """For TensorBoard or W&B. What is unknown is left out."""
+        """Returns the known figures as a flat dict, for TensorBoard or W&B.
+
+        Args:
+            prefix: What each key begins with.
+            per_worker: Whether to add each worker's figures, as "worker0/step_p50" and so on.
+        """
         found = _numbers(self)
         for name, combine in (
             *(("step_p50", np.median), ("step_p99", max), ("restarts", sum)),
@@ -86,7 +120,7 @@ def _numbers(stats: Stats | WorkerStats) -> dict[str, float]:
 
 
 def _quantile(counts: Any, share: float) -> float | None:
-    """To within 6%."""
+    """From a histogram of step times, to within 6%."""
     running = np.cumsum(counts, dtype=float)
     index = int(np.searchsorted(running, share * running[-1]))
     return float(_BUCKET_MIDDLES[index % len(counts)]) if running[-1] > 0 else None
@@ -158,7 +192,7 @@ def stats_from(counters: Counters, since: Stats | None = None) -> Stats:
     counters = {**counters, "env_seconds": counters["env_seconds"] + counters["waiting_seconds"]}
     span = counters if since is None else _between(counters, since._counters)
     shares = _shares(span)
-    bottleneck, verdict = _verdict.judge(span, shares)
+    bottleneck, verdict = judge(span, shares)
     return Stats(
         seconds=span["seconds"],
         steps=span["steps"],

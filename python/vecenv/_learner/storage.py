@@ -20,7 +20,7 @@ from vecenv._common.errors import MemoryBudgetError
 from vecenv._common.layout import Leaf
 from vecenv._learner.device import Device
 
-# Of the files: their names, axes and meanings. A change to any of those needs a new number.
+# The version of the files' names, axes and meanings. A change to any of those needs a new one.
 _FORMAT = 1
 
 
@@ -54,12 +54,14 @@ def in_memory(leaves: Sequence[Leaf], device: Device | None, subject: str) -> li
 
 
 def is_in_memory(folder: Path) -> bool:
-    """A tmpfs may promise more room than there is memory."""
-    number = folder.stat().st_dev
+    """Whether it is on a tmpfs, whose files take memory, however much room it claims."""
+    import psutil  # only here, so that `import vecenv` does not load it into every worker
+
     with contextlib.suppress(OSError):
-        for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
-            if line.split()[2].decode() == f"{os.major(number)}:{os.minor(number)}":
-                return line.partition(b" - ")[2].split()[0] in (b"tmpfs", b"ramfs")
+        for mount in psutil.disk_partitions(all=True):
+            is_tmpfs = mount.fstype in ("tmpfs", "ramfs") and os.path.exists(mount.mountpoint)
+            if is_tmpfs and os.stat(mount.mountpoint).st_dev == folder.stat().st_dev:
+                return True
     return False
 
 

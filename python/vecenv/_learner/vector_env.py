@@ -20,10 +20,10 @@ from vecenv._common import arguments as _arguments
 from vecenv._common import bridge, placement
 from vecenv._common.bridge import Op
 from vecenv._common.errors import FaultError
-from vecenv._common.infos import add_env_ids, add_faults
 from vecenv._learner import batching, launch
 from vecenv._learner.device import Device
 from vecenv._learner.dlpack import to_host
+from vecenv._learner.infos import add_env_ids, add_faults
 from vecenv._learner.pool import Pool, Settings, interruptible
 from vecenv._learner.stats import Stats, stats_from
 
@@ -163,7 +163,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         self._finalizer = weakref.finalize(self, self._pool.lifetime.close)
         try:
             if self.copy and not (self._device and self._device.is_gpu):
-                bridge.want_loans(self._pool.handle)
+                bridge.want_views(self._pool.handle)
             self._adopt_spaces(self._pool.wait_for_start())
             if self._device:
                 self._device.attach(self._pool)

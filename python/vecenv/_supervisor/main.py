@@ -12,14 +12,14 @@ import signal
 import tempfile
 from typing import Any, Callable, NoReturn
 
-from vecenv._common import bridge, environment, random_streams
-from vecenv._common.plan import Plan, Seat, python_command
+from vecenv._common import bridge, environment
+from vecenv._common.plan import Plan, WorkerSpec
+from vecenv._common.processes import flush_streams, python_command, run_as_child
 from vecenv._supervisor.shared_imports import ImportReport
-from vecenv._supervisor.warm_up import rehearse
-from vecenv._worker import main as _worker
-from vecenv._worker.host import flush_streams
+from vecenv._worker.main import PLAN_VARIABLE, run_worker
+from vecenv._worker.warm_up import warm_up_generators, warm_up_libraries
 
-# From the pool's options
+# Makes the plan from the options that C hands to the supervisor.
 PlanMaker = Callable[[dict[str, Any]], Plan]
 
 
@@ -31,7 +31,7 @@ def _prepare_for_forking() -> None:
 
 
 class _Hooks:
-    """vecenv_supervisor_hooks."""
+    """What the C loop calls, as vecenv_supervisor_hooks."""
 
     def __init__(self, make_plan: PlanMaker) -> None:
         self._make_plan = make_plan
@@ -42,56 +42,54 @@ class _Hooks:
         environment.adopt(self.plan.environment, self.plan.variables[0])
         if self.plan.method == "fork":
             environment.limit_loaded_libraries()
-            random_streams.watch_for_seeding()
-        if self.plan.replay and self.plan.method != "spawn":
-            random_streams.regions()
+        warm_up_generators(self.plan)
         _prepare_for_forking()
         return True
 
     def may_start_rest(self) -> bool:
         if self.report and self.report.import_if_written():
             self.report = None
-            rehearse()
+            warm_up_libraries()
             _prepare_for_forking()
         return self.report is None
 
 
-def _exec_worker(seat: Seat, plan: Plan) -> NoReturn:
-    own = range(seat.first_env, seat.first_env + seat.env_count)
+def _exec_worker(spec: WorkerSpec, plan: Plan) -> NoReturn:
+    own = range(spec.first_env, spec.first_env + spec.env_count)
     factories = [factory if env in own else None for env, factory in enumerate(plan.factories)]
     with tempfile.TemporaryFile() as file:
-        pickle.dump((seat, dataclasses.replace(plan, factories=factories)), file)
+        pickle.dump((spec, dataclasses.replace(plan, factories=factories)), file)
         file.seek(0)
-        for descriptor in (file.fileno(), seat.segment, seat.stacks):
+        for descriptor in (file.fileno(), spec.segment, spec.stacks):
             os.set_inheritable(descriptor, True)
-        environment.adopt(plan.environment, plan.variables[seat.worker])
-        os.environ[_worker.PLAN_VARIABLE] = str(file.fileno())
+        environment.adopt(plan.environment, plan.variables[spec.worker])
+        os.environ[PLAN_VARIABLE] = str(file.fileno())
         command = python_command("_worker.main")
         os.execv(command[0], command)
 
 
-def _supervise(tether: tuple[int, ...], make_plan: PlanMaker) -> None:
+def _supervise(descriptors: tuple[int, ...], make_plan: PlanMaker) -> None:
     """Returns only in a worker, once it has closed its envs."""
     hooks = _Hooks(make_plan)
-    fields = bridge.supervise(tether, hooks)
+    fields = bridge.supervise(descriptors, hooks)
     if fields is None:
         os._exit(0)
-    seat, plan = Seat(*fields), hooks.plan
+    spec, plan = WorkerSpec(*fields), hooks.plan
     if plan.method == "spawn":
-        _exec_worker(seat, plan)
-    if plan.variables[seat.worker] != plan.variables[0]:
+        _exec_worker(spec, plan)
+    if plan.variables[spec.worker] != plan.variables[0]:
         limits = environment.thread_limits()
-        environment.adopt(plan.environment, plan.variables[seat.worker])
+        environment.adopt(plan.environment, plan.variables[spec.worker])
         if environment.thread_limits() != limits:
             environment.limit_loaded_libraries()
-    _worker.run(seat, plan, hooks.report)
+    run_worker(spec, plan, hooks.report.recording if hooks.report else None)
 
 
-def run_forked(tether: tuple[int, ...], plan: Plan) -> NoReturn:
-    # The learner's garbage is the learner's to finalize.
+def run_forked(descriptors: tuple[int, ...], plan: Plan) -> NoReturn:
+    # Objects inherited from the learner must not be collected, or finalized, here.
     gc.freeze()
     _forget_signal_handlers()
-    _worker.live_as_child(lambda: _supervise(tether, lambda _: plan))
+    run_as_child(lambda: _supervise(descriptors, lambda _: plan))
 
 
 def _forget_signal_handlers() -> None:
@@ -110,4 +108,4 @@ def _learners_plan(options: dict[str, Any]) -> Plan:
 
 def main(make_plan: PlanMaker = _learners_plan) -> NoReturn:
     _forget_signal_handlers()
-    _worker.live_as_child(lambda: _supervise((), make_plan))
+    run_as_child(lambda: _supervise((), make_plan))

@@ -19,7 +19,7 @@ _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.ran
 
 
 def _what_a_fork_would_share() -> tuple[Any, ...]:
-    """A GPU, a lock or a port shows as a descriptor."""
+    """Process state that an import must leave alone. A GPU, lock or port is a descriptor."""
     threads, descriptors = (set(os.listdir(f"/proc/self/{name}")) for name in ("task", "fd"))
     return len(threads), descriptors, list(sys.path), os.getcwd()
 
@@ -39,7 +39,8 @@ def _has_own_generator(module: Any) -> bool:
 
 
 class _Recorder:
-    """An import finder that finds nothing, and notes the order in which modules are asked for."""
+    """An import finder that finds nothing, and notes the order in which modules are asked for. It
+    also patches `os.putenv`, to learn whether the factory sets a variable outside an import."""
 
     def __init__(self) -> None:
         self.names: dict[str, None] = {}

@@ -1,12 +1,12 @@
-"""A worker's global random generators: their seeds, and where their states are."""
+"""Seeds a worker's global random generators, and tells C where their states are in memory.
+
+Neither NumPy nor `random` has a public way to reach those states, hence the private attributes.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import hashlib
-import os
-import pickle
 import random
 import struct
 import sys
@@ -14,86 +14,65 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._common.plan import Plan, Seat
+from vecenv._common.plan import Plan, WorkerSpec
+from vecenv._worker import numpy_entropy
 
 Region = tuple[int, int]
 
 _NOWHERE = (0, 0)
 _MAX_WORKERS = 1 << 14
-_entropy_state = ctypes.create_string_buffer(16)
-_entropy_owner = 0
-
-
-def learner_entropy() -> int:
-    """Follows from the generator's state, and does not advance it."""
-    state = pickle.dumps(np.random.get_state(legacy=False))
-    return int.from_bytes(hashlib.sha256(state).digest()[:4], "little")
 
 
 def _bit_generator() -> Any:
     return np.random.mtrand._rand._bit_generator
 
 
-def _seed(plan: Plan, seat: Seat, use: int, restarts: int) -> int:
-    """Distinct for every use, worker and replacement in a pool. The gateway relies on the 3."""
-    return (plan.entropy + use + 3 * (seat.worker + _MAX_WORKERS * restarts)) % 2**32
+def _seed(plan: Plan, spec: WorkerSpec, use: int, restarts: int) -> int:
+    """Distinct for every use (0 to 2), worker and replacement in a pool. The gateway spaces its
+    servers' seeds by the same 3 a worker."""
+    return (plan.entropy + use + 3 * (spec.worker + _MAX_WORKERS * restarts)) % 2**32
 
 
-def watch_for_seeding() -> None:
-    """`np.random.seed` drops the generator's seed sequence. Having one shows that nobody seeded."""
+def mark_unseeded() -> None:
+    """Gives NumPy's global generator a seed sequence, and keeps its state. `np.random.seed` drops
+    the sequence, which is how `after_factories` knows that a factory has seeded."""
     state = np.random.get_state(legacy=False)
     _bit_generator().__init__(0)
     np.random.set_state(state)
 
 
-def _next_entropy(bits: int) -> int:
-    # A process that the env forks must not draw the same seeds.
-    if os.getpid() != _entropy_owner:
-        return random.SystemRandom().getrandbits(bits)
-    source = random.Random(int.from_bytes(_entropy_state.raw, "little"))
-    _entropy_state.raw = source.randbytes(16)
-    return source.getrandbits(bits)
+def _set_entropy(plan: Plan, spec: WorkerSpec, stream: int) -> None:
+    numpy_entropy.state.raw = plan.secret + struct.pack("II", spec.worker, stream)
 
 
-def _set_entropy(plan: Plan, seat: Seat, stream: int) -> None:
-    _entropy_state.raw = plan.secret + struct.pack("II", seat.worker, stream)
-
-
-def own_entropy() -> None:
-    """For a worker, or a standby that has become one."""
-    global _entropy_owner
-    _entropy_owner = os.getpid()
-
-
-def before_factories(plan: Plan, seat: Seat, entropy: int) -> None:
+def before_factories(plan: Plan, spec: WorkerSpec, entropy: int) -> None:
     """With replay, factories that are given the same `entropy` draw the same numbers. Generators
     that nobody seeds still differ from each other, and from run to run."""
     if plan.method != "fork" or entropy:
         # A fork server's workers would otherwise share one stream.
-        np.random.seed(_seed(plan, seat, 0, entropy if plan.replay else seat.restarts))
+        np.random.seed(_seed(plan, spec, 0, entropy if plan.replay else spec.restarts))
         if plan.forked_state and not entropy:
             np.random.set_state(plan.forked_state)
-        watch_for_seeding()
+        mark_unseeded()
     if plan.replay:
-        own_entropy()
-        _set_entropy(plan, seat, entropy << 16 & 0xFFFFFFFF)
-        np.random.bit_generator.randbits = _next_entropy  # type: ignore[attr-defined]
-        random.seed(int.from_bytes(_entropy_state.raw + b"\1", "little"))
+        numpy_entropy.install()
+        _set_entropy(plan, spec, entropy << 16 & 0xFFFFFFFF)
+        random.seed(int.from_bytes(numpy_entropy.state.raw + b"\1", "little"))
 
 
-def after_factories(plan: Plan, seat: Seat, entropy: int) -> None:
-    """A factory's own seed stands."""
+def after_factories(plan: Plan, spec: WorkerSpec, entropy: int) -> None:
+    """Gives each worker a stream of its own, unless a factory called `np.random.seed`."""
     if _bit_generator()._seed_seq is not None:
-        np.random.seed(_seed(plan, seat, 1, entropy))
+        np.random.seed(_seed(plan, spec, 1, entropy))
 
 
-def start_afresh(plan: Plan, seat: Seat) -> None:
-    """For a replacement that lost an episode, and must not repeat its past."""
-    np.random.seed(_seed(plan, seat, 1, seat.restarts))
-    random.seed(_seed(plan, seat, 2, seat.restarts))
-    _set_entropy(plan, seat, seat.restarts)
+def reseed(plan: Plan, spec: WorkerSpec) -> None:
+    """For a replacement that lost an episode, and must not draw the dead worker's numbers again."""
+    np.random.seed(_seed(plan, spec, 1, spec.restarts))
+    random.seed(_seed(plan, spec, 2, spec.restarts))
+    _set_entropy(plan, spec, spec.restarts)
     if _torch_generator():
-        _torch_generator().manual_seed(_seed(plan, seat, 2, seat.restarts))
+        _torch_generator().manual_seed(_seed(plan, spec, 2, spec.restarts))
 
 
 def _region_holding(owner: Any, expected: bytes, before: int = 0) -> Region:
@@ -106,15 +85,15 @@ def _region_holding(owner: Any, expected: bytes, before: int = 0) -> Region:
 def _regions(bits: Any) -> list[Region]:
     *words, index = random.getstate()[1]
     python = _region_holding(random._inst, struct.pack("i624I", index, *words))
-    twister = spare_normal = _NOWHERE
+    twister = cached_gauss = _NOWHERE
     if type(bits) is np.random.MT19937:
         state: Any = np.random.get_state()
         twister = _region_holding(bits, state[1].tobytes() + struct.pack("i", state[2]))
-        telltale = 0.123456789
-        np.random.set_state((*state[:3], 1, telltale))
-        spare_normal = _region_holding(np.random.mtrand._rand, struct.pack("d", telltale), 8)
+        marker = 0.123456789
+        np.random.set_state((*state[:3], 1, marker))
+        cached_gauss = _region_holding(np.random.mtrand._rand, struct.pack("d", marker), 8)
         np.random.set_state(state)
-    return [twister, spare_normal, python, (ctypes.addressof(_entropy_state), 16)]
+    return [twister, cached_gauss, python, (ctypes.addressof(numpy_entropy.state), 16)]
 
 
 def regions() -> list[Region]:

@@ -7,57 +7,43 @@ import gc
 import io
 import os
 import pickle
-import sys
 import warnings
+from os import _exit  # the real one, since `describe_error` writes the stack itself
 from typing import Any, Callable
 
 import numpy as np
 
-from vecenv._common import environment, random_streams, registrations
+from vecenv._common import registrations
+from vecenv._common.api_adapters import OldGymEnv, require_env
 from vecenv._common.coerce import coerce, coerce_reward
 from vecenv._common.layout import Layout, name_of
 from vecenv._common.pickling import describe_error, dumps_for_learner, format_error, pack_traits
-from vecenv._common.plan import Plan, Seat
+from vecenv._common.plan import Plan, WorkerSpec
+from vecenv._common.processes import flush_streams
 from vecenv._common.spaces import Description, describe
-from vecenv._worker.api_adapters import OldGymEnv
+from vecenv._worker import global_generators, numpy_entropy
 from vecenv._worker.checkpoint.checkpoints import Checkpoints
+from vecenv._worker.gpu_errors import name_the_gpu
 
 _NOT_FOR_CALL = ("reset", "step", "close")
 _RESULTS = {
     2: "reset must return (observation, info)",
     5: "step must return (observation, reward, terminated, truncated, info)",
 }
-_exit = os._exit
 _is_replaying = False
 
 
 def is_replaying() -> bool:
-    """Whether the caller is an env that is repeating what its dead predecessor had done.
+    """Returns True inside an env while it repeats the calls that a dead worker had made.
 
     An env can then leave out what it must not do twice, such as reporting to a service.
     """
     return _is_replaying
 
 
-def flush_streams() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            stream.flush()
-
-
-def portable(metadata: dict[str, Any] | None, dumps: Callable[[Any], Any]) -> dict[str, Any]:
-    kept = {}
-    for key, value in (metadata or {}).items():
-        try:
-            dumps(value)
-            kept[key] = value
-        except Exception as error:
-            warnings.warn(f"The vector env lacks metadata[{key!r}]: {error}", stacklevel=1)
-    return kept
-
-
 def _replay_choice(env: Any) -> bool | None:
-    """What it and the layers within it say in `vecenv_replay`. No `__getattr__` is run."""
+    """The `vecenv_replay` of an env and its wrappers, where False wins; None if none has one. It
+    runs no `__getattr__`."""
     seen, choices = set(), []
     while env is not None and id(env) not in seen:
         seen.add(id(env))
@@ -69,28 +55,28 @@ def _replay_choice(env: Any) -> bool | None:
 
 
 class EnvHost:
-    """`env` counts from 0 within the worker."""
+    """python/bridge/driver.c calls its public methods. `env` counts from 0 within the worker."""
 
-    is_alone = False  # it reproduces a crash record
+    is_reproducing = False  # under `vecenv replay`
     takes_pickles = True
     dumps: Callable[[Any], Any] = staticmethod(dumps_for_learner)
     _description_of: Callable[[BaseException], dict[str, Any]] = staticmethod(describe_error)
 
     def __init__(
         self,
-        seat: Seat,
+        spec: WorkerSpec,
         plan: Plan,
         stack_file: int,
         around_first: Callable[[], Any] = contextlib.nullcontext,
     ) -> None:
-        self._seat = seat
+        self._spec = spec
         self._plan = plan
         self._stack_file = stack_file
         self._around_first = around_first
         self._envs: list[Any] = []
         self._checkpoints: list[Checkpoints] = []
         self._has_warned = False
-        # Those that start afresh. They have to begin an episode before they can show one.
+        # The envs whose episode was lost. They must be reset before they can render.
         self._lost: set[int] = set()
         self._identities: set[int] = set()
         self._restart_on: tuple[type[BaseException], ...] = ()
@@ -100,20 +86,20 @@ class EnvHost:
         return item if self._plan.method == "fork" else pickle.loads(item)
 
     def build(self, env: int, entropy: int) -> Description:
-        plan, seat = self._plan, self._seat
+        plan, spec = self._plan, self._spec
         with self._around_first() if env == 0 else contextlib.nullcontext():
             if env == 0:
-                random_streams.before_factories(plan, seat, entropy)
+                global_generators.before_factories(plan, spec, entropy)
                 registrations.adopt(plan.registrations)
-            made = self._load(plan.factories[seat.first_env + env])()
-        self._adopt(made)
-        if env == seat.env_count - 1:
-            random_streams.after_factories(plan, seat, entropy)
+            made = self._load(plan.factories[spec.first_env + env])()
+        self._adopt(require_env(made))
+        if env == spec.env_count - 1:
+            global_generators.after_factories(plan, spec, entropy)
             # Only now, since a factory may change an object that it shares with earlier ones.
             self._checkpoints = [
                 Checkpoints(own, self.takes_pickles) for own in self._envs if plan.replay
             ]
-        return self._describe(seat.first_env + env, made)
+        return self._describe(spec.first_env + env, made)
 
     def _describe(self, env_in_pool: int, made: Any) -> Description:
         traits = {"observation_space": made.observation_space, "action_space": made.action_space}
@@ -122,14 +108,20 @@ class EnvHost:
             description = {
                 key: describe(space, key == "action_space") for key, space in traits.items()
             }
-            traits.update(
-                metadata=portable(made.metadata, self.dumps), render_mode=made.render_mode
-            )
+            traits.update(metadata=self._portable_metadata(made), render_mode=made.render_mode)
         return {**description, "python": pack_traits(traits)}
 
+    def _portable_metadata(self, made: Any) -> dict[str, Any]:
+        kept = {}
+        for key, value in (made.metadata or {}).items():
+            try:
+                self.dumps(value)
+                kept[key] = value
+            except Exception as error:
+                warnings.warn(f"The vector env lacks metadata[{key!r}]: {error}", stacklevel=1)
+        return kept
+
     def _adopt(self, made: Any) -> None:
-        if not all(hasattr(made, name) for name in ("reset", "step", "observation_space")):
-            raise TypeError(f"A factory must return an env, not {made!r}.")
         identity = id(getattr(made, "unwrapped", made))
         if identity in self._identities:
             raise ValueError(
@@ -140,7 +132,7 @@ class EnvHost:
         self._envs.append(made)
 
     def _load_restart_on(self) -> tuple[type[BaseException], ...]:
-        return () if self.is_alone else self._load(self._plan.restart_on)
+        return () if self.is_reproducing else self._load(self._plan.restart_on)
 
     def configure(self, description: Description) -> tuple[Any, ...]:
         self._restart_on = self._load_restart_on()
@@ -150,13 +142,13 @@ class EnvHost:
             self._envs,
             None if self._observation.is_one_leaf else self._split_observation,
             None if self._action.is_one_leaf else self._join_actions,
-            random_streams.regions() if self._plan.replay else [],
-            [self._wishes(env) for env in range(len(self._envs))],
+            global_generators.regions() if self._plan.replay else [],
+            [self._replay_settings(env) for env in range(len(self._envs))],
         )
 
-    def _wishes(self, env: int) -> tuple[bool | None, bool, bool]:
+    def _replay_settings(self, env: int) -> tuple[bool | None, bool, bool]:
         """Whether it may be replayed (None if it does not say), whether to save it at every reset,
-        and whether it is one of the known envs."""
+        and whether it is one of those in checkpoint/builtin_envs.py."""
         choice = _replay_choice(self._envs[env])
         if not self._checkpoints:
             return choice, False, False
@@ -166,7 +158,7 @@ class EnvHost:
         return may_replay, own.saves_every_reset, own.is_builtin
 
     def _name(self, env: int) -> str:
-        return f"env {self._plan.first_env + self._seat.first_env + env}"
+        return f"env {self._plan.first_env + self._spec.first_env + env}"
 
     def _subject(self, env: int) -> str:
         return f"{self._name(env)}'s observation"
@@ -230,8 +222,8 @@ class EnvHost:
                 warnings.warn(f"vecenv could not take a checkpoint: {error!r}", stacklevel=1)
             self._has_warned = True
             return None
-        # Packed envs are saved at different times, so no one of them can speak for these.
-        extras = random_streams.save_extras() if self._seat.env_count == 1 else None
+        # A worker's envs are saved at different times, so global state is saved only if it has one.
+        extras = global_generators.save_extras() if self._spec.env_count == 1 else None
         return [checkpoint, extras], is_complete
 
     def restore(self, env: int, state: Any, only_wrappers: bool, may_warm_up: bool) -> list[bytes]:
@@ -239,20 +231,20 @@ class EnvHost:
         checkpoint, extras = state
         missing = self._checkpoints[env].restore(checkpoint, only_wrappers, may_warm_up)
         if extras:
-            random_streams.restore_extras(extras)
+            global_generators.restore_extras(extras)
         return [name.encode(errors="replace") for name in missing]
 
     def resume(self, restarts: int) -> None:
-        self._seat = self._seat._replace(restarts=restarts)
-        random_streams.own_entropy()
+        self._spec = self._spec._replace(restarts=restarts)
+        numpy_entropy.install()
 
     def reseed(self, env: int, seed: int, is_lost: bool) -> None:
         if self._checkpoints:
             self._checkpoints[env].reseed(seed, only_unrestored=not is_lost)
         if is_lost:
             self._lost.add(env)
-            random_streams.start_afresh(self._plan, self._seat)
-            # Without autoreset the fault is raised, and the seeds are the evaluation's to give.
+            global_generators.reseed(self._plan, self._spec)
+            # Not an EvaluatedOldGymEnv: its fault is raised, and the caller chooses the next seed.
             if type(self._envs[env]) is OldGymEnv:
                 self._envs[env].reseed(seed)
 
@@ -266,7 +258,7 @@ class EnvHost:
     def set_replaying(self, is_replaying: bool) -> None:
         global _is_replaying
         _is_replaying = is_replaying
-        if not is_replaying and self._seat.restarts > 0 and not self.is_alone:
+        if not is_replaying and self._spec.restarts > 0 and not self.is_reproducing:
             for env, own in enumerate(self._checkpoints):
                 own.end_replay(is_lost=env in self._lost)
 
@@ -276,10 +268,10 @@ class EnvHost:
                 self._envs[env].close()
 
     def describe_error(self, error: BaseException) -> dict[str, Any] | None:
-        """None if the worker is to die of it."""
-        environment.name_the_gpu(error)
+        """Describes it for the learner, or returns None if it counts as the worker's crash."""
+        name_the_gpu(error)
         is_crash = isinstance(error, self._restart_on) and error is not self._not_a_crash
-        # In a replay it is either a difference, or a call's failure that no longer matters.
+        # During a replay, C deals with an error: as a mismatch, or as a call that may fail.
         is_crash &= not _is_replaying
         if not (is_crash or isinstance(error, SystemExit)):
             return self._description_of(error)

@@ -1,4 +1,4 @@
-"""Does in the supervisor, once, the set-up that libraries put off until their first use.
+"""A worker's first-use set-up, which the supervisor runs once, before it forks.
 
 Left to the workers, each would fill the same caches and tables in pages of its own: 0.3 MiB for
 Gymnasium and NumPy, and 0.5 MiB more for MuJoCo. None of the user's code runs here.
@@ -15,6 +15,8 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from vecenv._common.pickling import pack_traits
+from vecenv._common.plan import Plan
+from vecenv._worker import global_generators
 from vecenv._worker.checkpoint.checkpoints import Checkpoints
 
 # Python specializes a function, by writing to it, only after several calls.
@@ -35,7 +37,14 @@ class _StandIn(gymnasium.Env[Any, Any]):
         return np.zeros(2, np.float32), float(action in self.action_space), False, False, {}
 
 
-def rehearse() -> None:
+def warm_up_generators(plan: Plan) -> None:
+    if plan.method == "fork":
+        global_generators.mark_unseeded()
+    if plan.replay and plan.method != "spawn":
+        global_generators.regions()
+
+
+def warm_up_libraries() -> None:
     # It only saves memory, so nothing that goes wrong here may stop the pool.
     with contextlib.suppress(Exception):
         for seed in range(_REPEATS):

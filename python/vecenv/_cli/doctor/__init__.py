@@ -1,1 +1,1 @@
-"""`vecenv doctor`. `_command.py` is its entry, and `_examination.py` orders an env's checks."""
+"""`vecenv doctor`. command.py is its entry, and examination.py orders an env's checks."""

@@ -1,4 +1,4 @@
-"""Keeps what dozens of envs print out of the report, but for their last words."""
+"""Captures what the envs print, so that the report shows only the last lines before a failure."""
 
 from __future__ import annotations
 
@@ -10,27 +10,27 @@ import tempfile
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
-from vecenv._worker.host import flush_streams
+from vecenv._common.processes import flush_streams
 
 _LAST_BYTES = 1024
 _LAST_LINES = 6
 
 
-class Muting(NamedTuple):
+class Capture(NamedTuple):
     stderr: IO[str]  # the real one
     printed: int  # the descriptor of the file that takes its place
 
-    def last_words(self) -> str | None:
+    def last_lines(self) -> str | None:
         start = max(0, os.fstat(self.printed).st_size - _LAST_BYTES)
         text = os.pread(self.printed, _LAST_BYTES, start).decode(errors="replace")
         return "\n".join(text.strip().splitlines()[-_LAST_LINES:]) or None
 
-    def forget(self) -> None:
+    def clear(self) -> None:
         os.ftruncate(self.printed, 0)
 
 
 @contextlib.contextmanager
-def muted() -> Iterator[Muting]:
+def captured() -> Iterator[Capture]:
     """Faults are not logged either, since they become findings."""
     log = logging.getLogger("vecenv")
     flush_streams()
@@ -49,4 +49,4 @@ def muted() -> Iterator[Muting]:
         undo.enter_context(contextlib.redirect_stderr(lines))
         undo.callback(setattr, log, "disabled", log.disabled)
         log.disabled = True
-        yield Muting(originals[2], file.fileno())
+        yield Capture(originals[2], file.fileno())

@@ -12,9 +12,8 @@ import signal
 import sys
 from typing import Any
 
-from vecenv._cli.doctor import cuda, deaths, view
-from vecenv._cli.doctor import machine as _machine
-from vecenv._cli.doctor import muting as _muting
+from vecenv._cli.doctor import cuda, machine, recovery, view
+from vecenv._cli.doctor.capture import captured
 from vecenv._cli.doctor.costs import NotBuiltError
 from vecenv._cli.doctor.examination import Examination
 from vecenv._cli.doctor.findings import Findings
@@ -25,14 +24,14 @@ _WORDS = {"true": True, "false": False, "none": None}
 
 
 def _option(text: str) -> tuple[str, Any]:
-    """As vecenv-server reads it."""
+    """Parses KEY=VALUE, by the same rules as vecenv-server's --option."""
     key, equals, value = text.partition("=")
     if not (key and equals):
         raise argparse.ArgumentTypeError(f"must be KEY=VALUE, not {text!r}")
     for number in () if "_" in value else (int, float):
         with contextlib.suppress(ValueError):
             return key, number(value)
-    # Brackets are kept for lists and maps, which must not have been text before.
+    # Brackets are reserved, so that lists and maps can be added without changing any meaning.
     if value.startswith(("[", "(", "{")):
         raise argparse.ArgumentTypeError(f'text that begins with a bracket needs "quotes": {text}')
     if len(value) >= 2 and value[0] == value[-1] == '"':
@@ -92,20 +91,20 @@ def _as_data(findings: Findings) -> dict[str, Any]:
 def _examine(arguments: argparse.Namespace) -> Examination:
     # As for `python -m vecenv` and vecenv-server, a module may be in the current folder.
     sys.path.append(os.getcwd())
-    with _muting.muted() as muting, view.progress(muting.stderr) as announce:
-        subject = Subject(arguments.env, dict(arguments.option), arguments.timeout, muting)
+    with captured() as capture, view.progress(capture.stderr) as announce:
+        subject = Subject(arguments.env, dict(arguments.option), arguments.timeout, capture)
         examination = Examination(subject, arguments.seconds, announce)
         examination.run()
     return examination
 
 
 def _report(arguments: argparse.Namespace) -> int:
-    machine = _machine.check(_machine.survey())
-    with _muting.muted():
-        machine["ptrace"] = deaths.guard(arguments.timeout)
-    machine["cuda"] = cuda.check(arguments.timeout)
+    findings = machine.check(machine.inspect())
+    with captured():
+        findings["ptrace"] = recovery.check_ptrace(arguments.timeout)
+    findings["cuda"] = cuda.check(arguments.timeout)
     if not arguments.json:
-        view.show("This machine", machine)
+        view.show("This machine", findings)
     examination = error = None
     try:
         examination = None if arguments.env is None else _examine(arguments)
@@ -116,7 +115,7 @@ def _report(arguments: argparse.Namespace) -> int:
         recommendation = examination and examination.recommendation
         report = {
             "release": bridge.VERSION,
-            "machine": _as_data(machine),
+            "machine": _as_data(findings),
             "env": examination and _as_data(examination.findings),
             "recommendation": recommendation and recommendation.as_data(),
             "error": error,

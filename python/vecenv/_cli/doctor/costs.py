@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 import time
+
+import psutil
 
 from vecenv._cli.doctor import leaks, machine
 from vecenv._cli.doctor.failures import cause_of
 from vecenv._cli.doctor.findings import Finding, Findings
 from vecenv._cli.doctor.leaks import Sample
-from vecenv._cli.doctor.subject import Player, Subject
+from vecenv._cli.doctor.subject import RandomAgent, Subject
 from vecenv._common.amounts import counted, duration, size
 from vecenv._learner.stats import WorkerStats
 from vecenv._learner.vector_env import AsyncVectorEnv
@@ -26,7 +27,7 @@ class NotBuiltError(Exception):
 
 @dataclasses.dataclass
 class Costs:
-    """Times are in seconds. `step` and `reset` are the env's own; `seconds_a_step` is all in."""
+    """In seconds. `step` and `reset` are the env's own; `seconds_a_step` adds the overhead."""
 
     start: float
     steps: int = 0
@@ -55,25 +56,25 @@ class Costs:
 
 
 def _descriptors_of(pid: int | None) -> int | None:
-    with contextlib.suppress(OSError):
-        return len(os.listdir(f"/proc/{pid}/fd"))
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).num_fds() if pid else None
     return None
 
 
-def _watch(envs: AsyncVectorEnv, costs: Costs, seconds: float) -> None:
+def _sample(envs: AsyncVectorEnv, costs: Costs, seconds: float) -> None:
     """Rounds of steps and a reset. They start short, so that a fast leak is stopped in time."""
     costs.observation_bytes = sum(column.nbytes for column in envs._observations.zero_columns())
-    most_growth = leaks.most_growth(machine.survey().memory_left)
-    player = Player(envs, batches=1024)
+    max_growth = leaks.max_growth(machine.inspect().memory_left)
+    agent = RandomAgent(envs, batches=1024)
     deadline = time.monotonic() + seconds
-    player.reset(0)
+    agent.reset(0)
     # The first reset often loads things.
     since = envs.stats()
     round_steps, stepping = 1, 0.0
     while True:
         began = time.monotonic()
         for _ in range(round_steps):
-            _, _, terminated, truncated, _ = player.step()
+            _, _, terminated, truncated, _ = agent.step()
             costs.steps += 1
             costs.episodes += bool(terminated[0] or truncated[0])
             if time.monotonic() > deadline:
@@ -81,21 +82,21 @@ def _watch(envs: AsyncVectorEnv, costs: Costs, seconds: float) -> None:
         took = time.monotonic() - began
         stepping += took
         costs.seconds_a_step = stepping / costs.steps
-        player.reset()
+        agent.reset()
         costs.worker = worker = envs.stats(since).workers[0]
         now = time.monotonic()
         costs.samples.append(
             Sample(now, costs.steps, worker.private_bytes, _descriptors_of(worker.pid))
         )
-        is_long_enough = len(costs.samples) >= leaks.LEAST_SAMPLES
-        has_leaked = (worker.private_bytes or 0) - (costs.held or 0) > most_growth
+        is_long_enough = len(costs.samples) >= leaks.MIN_SAMPLES
+        has_leaked = (worker.private_bytes or 0) - (costs.held or 0) > max_growth
         if (has_leaked and is_long_enough) or now > deadline + (0 if is_long_enough else seconds):
             return
         if took < seconds / _ROUNDS / 2 and not has_leaked:
             round_steps *= 2
 
 
-def measure(subject: Subject, seconds: float) -> Costs:
+def measure_costs(subject: Subject, seconds: float) -> Costs:
     began = time.monotonic()
     with contextlib.ExitStack() as closing:
         try:
@@ -107,13 +108,15 @@ def measure(subject: Subject, seconds: float) -> Costs:
             raise NotBuiltError("\n".join(lines)) from error
         costs = Costs(start=time.monotonic() - began)
         try:
-            _watch(envs, costs, seconds)
+            _sample(envs, costs, seconds)
         except Exception as error:
             costs.error = error
     return costs
 
 
-def memory(first: int | None, other: int | None = None, packed: int | None = None) -> Finding:
+def memory_finding(
+    first: int | None, other: int | None = None, packed: int | None = None
+) -> Finding:
     facts = {"first_worker_bytes": first, "other_worker_bytes": other, "packed_env_bytes": packed}
     if first is None:
         return Finding("unknown", "It was not measured.", **facts)
@@ -141,7 +144,7 @@ def _resets(costs: Costs) -> Finding:
     return finding
 
 
-def findings(costs: Costs) -> Findings:
+def cost_findings(costs: Costs) -> Findings:
     found = {"start": Finding("ok", f"{duration(costs.start)}.", seconds=costs.start)}
     if costs.worker and costs.worker.step_p99:
         p50, p99 = costs.step, costs.worker.step_p99
@@ -150,4 +153,4 @@ def findings(costs: Costs) -> Findings:
         found["reset"] = _resets(costs)
     else:
         found["step"] = found["reset"] = Finding("unknown", "It failed before it was timed.")
-    return {**found, "memory": memory(costs.held)}
+    return {**found, "memory": memory_finding(costs.held)}

@@ -10,7 +10,7 @@ from typing import Any
 from vecenv._cli.doctor.findings import Finding
 from vecenv._common import bridge, gpu_probe
 from vecenv._common.amounts import counted
-from vecenv._learner import device as _device
+from vecenv._learner.device import packaged_runtimes
 
 _FACTS = ("has_driver", "gpus", "driver_version", "has_egl")
 # Seconds. poll() overflows at 25 days.
@@ -20,12 +20,12 @@ _LONGEST_WAIT = 86400
 def _ask(answer: Connection) -> None:
     # A driver may print.
     os.dup2(2, 1)
-    count, version, problem = bridge.survey_gpus(_device.packaged_runtimes())
+    count, version, problem = bridge.inspect_gpus(packaged_runtimes())
     answer.send((gpu_probe.probe(), count, version, problem.decode(errors="replace")))
 
 
 def _ask_elsewhere(timeout: float) -> Any:
-    """CUDA would be lost to the workers of a process that had started it."""
+    """In a child, since the forked workers of a process that has started CUDA cannot use it."""
     context = multiprocessing.get_context("fork")
     reader, writer = context.Pipe(duplex=False)
     process = context.Process(target=_ask, args=(writer,))

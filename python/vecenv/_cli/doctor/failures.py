@@ -15,7 +15,7 @@ _MAX_FRAMES = 8
 _FRAME = re.compile(r'^  File "(.*)", line (\d+),? in (.*)', re.MULTILINE)
 _NOT_THE_ENVS = (f"{PACKAGE}/", "<frozen importlib", contextlib.__file__)
 # What became of the doctor's own worker is of no interest.
-_AFTERMATH = re.compile(r" (Restarted|Not restarted)\b.*", re.DOTALL)
+_RECOVERY_TEXT = re.compile(r" (Restarted|Not restarted)\b.*", re.DOTALL)
 
 
 class NoActionsError(Exception):
@@ -24,7 +24,7 @@ class NoActionsError(Exception):
 
 def cause_of(error: BaseException) -> str:
     is_fault = isinstance(error, errors.FaultError)
-    message = _AFTERMATH.sub("", error.args[0]) if is_fault else str(error)
+    message = _RECOVERY_TEXT.sub("", error.args[0]) if is_fault else str(error)
     return f"{type(error).__name__}: {message}".rstrip(": ")
 
 

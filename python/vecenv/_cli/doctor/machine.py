@@ -8,16 +8,19 @@ import resource
 import time
 from typing import NamedTuple
 
+import psutil
+
 from vecenv._cli.doctor.findings import Finding, Findings
 from vecenv._common import bridge
 from vecenv._common.amounts import counted, size
 
 _AMPLE_SHM = 1 << 30
 _USUAL_DESCRIPTORS = 1024
+_MIN_SAMPLE_SECONDS = 0.05  # five of the kernel's ticks
 
 
 class Machine(NamedTuple):
-    """vecenv_machine."""
+    """The fields of vecenv_machine, in order."""
 
     allowed_cores: int
     usable_cores: int
@@ -29,26 +32,28 @@ class Machine(NamedTuple):
     has_memfd: bool
 
 
-def survey(root: str = "") -> Machine:
-    return Machine(*bridge.survey(os.fsencode(root)))
+def inspect(root: str = "") -> Machine:
+    return Machine(*bridge.inspect_machine(os.fsencode(root)))
 
 
-def _ticks(root: str) -> tuple[int, int]:
-    """The idle ones and all, of the cores that this process may use."""
-    names = {f"cpu{core}" for core in os.sched_getaffinity(0)}
-    with contextlib.suppress(OSError), open(f"{root}/proc/stat") as file:
-        rows = [list(map(int, row[1:9])) for row in map(str.split, file) if row[0] in names]
-        return sum(row[3] + row[4] for row in rows), sum(map(sum, rows))
-    return 0, 0
+def _cpu_seconds(cores: set[int]) -> tuple[float, float]:
+    """Their idle time, and all of their time."""
+    rows = [row for core, row in enumerate(psutil.cpu_times(percpu=True)) if core in cores]
+    # The last two fields are for guests, whose time the first two include.
+    return sum(row.idle + row.iowait for row in rows), sum(sum(row[:8]) for row in rows)
 
 
-def idle_cores(seconds: float, root: str = "") -> float | None:
-    """Watches for that long. None if that was too short, or the kernel does not say."""
-    idle_before, all_before = _ticks(root)
-    time.sleep(seconds)
-    idle_now, all_now = _ticks(root)
-    cores, ticks = len(os.sched_getaffinity(0)), all_now - all_before
-    return cores * (idle_now - idle_before) / ticks if ticks >= 5 * cores else None
+def idle_cores(seconds: float) -> float | None:
+    """How many of this process's cores are idle, on average, in the next `seconds`. None if that
+    is too short to tell, or the kernel does not say."""
+    cores = os.sched_getaffinity(0)
+    with contextlib.suppress(OSError):
+        idle_before, all_before = _cpu_seconds(cores)
+        time.sleep(seconds)
+        idle_now, all_now = _cpu_seconds(cores)
+        if all_now - all_before >= _MIN_SAMPLE_SECONDS * len(cores):
+            return len(cores) * (idle_now - idle_before) / (all_now - all_before)
+    return None
 
 
 def _cores(machine: Machine) -> Finding:

@@ -39,7 +39,7 @@ def _found(pattern: re.Pattern[str], fault: FaultError | None, group: int = 1) -
     return match[group] if match else ""
 
 
-def _verdict(run: Run, undisturbed: Run | None) -> Finding:
+def _judge(run: Run, undisturbed: Run | None) -> Finding:
     fault = run.fault
     if fault is None:
         return Finding("unknown", "The worker was replaced before it was killed.", is_exact=None)
@@ -91,7 +91,7 @@ def _recycling(script: Script, num_workers: int, late: Run, undisturbed: Run | N
     for _ in range(3):
         if late.fault and late.fault.source == "standby":
             late = script.run(num_workers, death=Death.LATE_WITH_STANDBY)
-    finding = _verdict(late, undisturbed)
+    finding = _judge(late, undisturbed)
     if finding.facts.get("source") != "checkpoint" or _found(_LOSS, late.fault) == _OPTED_OUT:
         return Finding("unknown", "Not checked: it was not replayed from a checkpoint.")
     if finding.status in ("warning", "problem"):
@@ -104,10 +104,10 @@ def check(script: Script, num_workers: int, undisturbed: Run | None) -> Findings
     """`undisturbed` is None for an env that does not repeat itself."""
     found: Findings = {}
     try:
-        found["replay"] = _verdict(script.run(num_workers, death=Death.EARLY), undisturbed)
+        found["replay"] = _judge(script.run(num_workers, death=Death.EARLY), undisturbed)
         late = script.run(num_workers, death=Death.LATE)
         found["standby"] = _standby(script, num_workers, late)
-        found["long_run"] = _verdict(late, undisturbed)
+        found["long_run"] = _judge(late, undisturbed)
         found["recycling"] = _recycling(script, num_workers, late, undisturbed)
     except Exception as error:
         summary = f"The run in which a worker was killed failed. {cause_of(error)}"
@@ -119,7 +119,7 @@ def check(script: Script, num_workers: int, undisturbed: Run | None) -> Findings
 
 
 class _Probe(gymnasium.Env[Any, Any]):
-    """Nothing says that it is harmless, and its thread rules out a standby: it needs the guard."""
+    """An env that is replayed only under ptrace: it is unknown, and its thread bars a standby."""
 
     def __init__(self) -> None:
         self.observation_space = self.action_space = gymnasium.spaces.Discrete(1)
@@ -129,7 +129,7 @@ class _Probe(gymnasium.Env[Any, Any]):
         return 0, {}
 
 
-def guard(timeout: float) -> Finding:
+def check_ptrace(timeout: float) -> Finding:
     """Whether this machine lets a replay be traced."""
     try:
         envs = AsyncVectorEnv([_Probe], context="fork", start_timeout=timeout)

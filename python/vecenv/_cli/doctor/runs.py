@@ -14,16 +14,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 
-from vecenv._cli.doctor.subject import Player, Subject
-from vecenv._cli.top import pools
+from vecenv._cli.doctor.subject import RandomAgent, Subject
 from vecenv._common.errors import FaultError
 from vecenv._learner.vector_env import AsyncVectorEnv
 
-# Each begins with a reset, so that even long episodes hand their state on. Only the first has a
-# seed. A kill comes in the middle of the last but one.
+# A script has this many parts. Each begins with a reset, so that even an env with long episodes
+# carries state across resets. Only the first has a seed. A kill comes midway in the last but one.
 PARTS = 4
-# The replay_bytes of a pool that is to look old
+# A journal this small soon overflows, as that of a long run does.
 _SMALL_JOURNAL = 4 << 20
 
 
@@ -83,8 +83,8 @@ def _numpy_seeded(seed: int) -> Iterator[None]:
         np.random.set_state(before)
 
 
-def _age(envs: AsyncVectorEnv) -> None:
-    """Overfills a small journal, by steps, so that standbys are renewed as in a long run."""
+def _overfill_journal(envs: AsyncVectorEnv) -> None:
+    """In several calls, so that standbys are renewed as in a long run."""
     padding = bytes(_SMALL_JOURNAL // envs.num_workers // 6)
     for _ in range(8):
         # Reading an attribute changes nothing. A native env has none of this name.
@@ -92,9 +92,18 @@ def _age(envs: AsyncVectorEnv) -> None:
             envs.call("metadata", padding)
 
 
+def _standbys_beside(worker: int) -> Iterator[int]:
+    """The standbys of the worker's pool, which are its siblings."""
+    with contextlib.suppress(psutil.Error):
+        for sibling in psutil.Process(psutil.Process(worker).ppid()).children():
+            with contextlib.suppress(psutil.Error):
+                if sibling.name() == "vecenv-standby":
+                    yield sibling.pid
+
+
 def kill_last_worker(envs: AsyncVectorEnv, with_standby: bool = False) -> int | None:
     if pid := envs.worker_pids[-1]:
-        for victim in [*(pools.standbys_beside(pid) if with_standby else ()), pid]:
+        for victim in [*(_standbys_beside(pid) if with_standby else ()), pid]:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(victim, signal.SIGKILL)
     return pid
@@ -111,7 +120,7 @@ class Script:
         return PARTS * self.part_steps
 
     def _steps(
-        self, player: Player, done: int, death: Death | None
+        self, agent: RandomAgent, done: int, death: Death | None
     ) -> tuple[list[Output], int | None]:
         """Also gives the pid that it killed."""
         outputs, killed_pid = [], None
@@ -120,9 +129,9 @@ class Script:
             is_due = (step >= self.part_steps // 2 and age > 0) or step == self.part_steps - 1
             if death and is_due and not killed_pid:
                 if death is Death.BEYOND_JOURNAL:
-                    _age(player.envs)
-                killed_pid = kill_last_worker(player.envs, death is Death.LATE_WITH_STANDBY)
-            observations, rewards, terminated, truncated, _ = player.step()
+                    _overfill_journal(agent.envs)
+                killed_pid = kill_last_worker(agent.envs, death is Death.LATE_WITH_STANDBY)
+            observations, rewards, terminated, truncated, _ = agent.step()
             age = -1 if terminated[-1] or truncated[-1] else age + 1
             flags = terminated.tobytes() + truncated.tobytes()
             place = f"step {done + step + 1}"
@@ -137,16 +146,16 @@ class Script:
         opened = time.monotonic()
         with _numpy_seeded(numpy_seed), pool as envs:
             run = Run(start=time.monotonic() - opened)
-            player = Player(envs, self.steps)
+            agent = RandomAgent(envs, self.steps)
             killed_pid = None
             for part in range(PARTS):
                 is_fatal = part == PARTS - 2
                 if is_fatal and is_late:
-                    _age(envs)
-                observations = player.reset(None if part else 0)
+                    _overfill_journal(envs)
+                observations = agent.reset(None if part else 0)
                 done = part * self.part_steps
                 place = f"the reset after step {done}" if part else "the first reset"
-                outputs, pid = self._steps(player, done, death if is_fatal else None)
+                outputs, pid = self._steps(agent, done, death if is_fatal else None)
                 run.outputs += [Output(place, _digest(observations)), *outputs]
                 killed_pid = killed_pid or pid
             run.held = [worker.private_bytes for worker in envs.stats().workers]
@@ -155,7 +164,7 @@ class Script:
 
 
 def difference(one: Run, other: Run) -> str | None:
-    """The first, as in "the observations differ at step 3"."""
+    """The first difference, such as "the observations differ at step 3", or None."""
     pairs = [pair for pair in zip(one.outputs, other.outputs) if pair[0] != pair[1]]
     if not pairs:
         return None

@@ -9,18 +9,18 @@ from typing import Callable, NamedTuple
 
 from vecenv._cli.doctor.failures import cause_of
 from vecenv._cli.doctor.findings import Finding
-from vecenv._cli.doctor.subject import Player, Subject
+from vecenv._cli.doctor.subject import RandomAgent, Subject
 from vecenv._common import bridge
 from vecenv._common.amounts import counted, size
 
-# A larger pool must be this much faster. More workers than cores must nearly pay in full.
+# A larger pool must be this much faster: with more envs a worker, and with twice the workers.
 _PACKING_GAIN = 1.2
 _CROWDING_GAIN = 1.6
 _MAX_WORKERS_A_CORE = 8
 # Envs for each core. Beyond these, a batch only takes longer.
 _PYTHON_PACKINGS = (4, 16, 64)
 _NATIVE_PACKINGS = (8, 64, 512, 4096)
-LEAST_STEPS = 3
+MIN_STEPS = 3
 
 
 class Shape(NamedTuple):
@@ -33,7 +33,7 @@ class Trial(NamedTuple):
     held: int | None  # by all workers
 
 
-class Footprint(NamedTuple):
+class MemoryModel(NamedTuple):
     """Bytes. The first worker also holds the imports that the others share."""
 
     first_worker: int
@@ -46,8 +46,8 @@ class Footprint(NamedTuple):
         packed = self.packed_env * (shape.num_envs - shape.num_workers)
         return self.first_worker + others + packed + self.batch_row * shape.num_envs
 
-    def fitted_to(self, shape: Shape, held: int) -> Footprint:
-        """A larger pool shows better than three envs did what one more takes."""
+    def fitted_to(self, shape: Shape, held: int) -> MemoryModel:
+        """Corrects the model with the memory that a pool of this shape really held."""
         excess = held - self._replace(batch_row=0).of(shape)
         if packed := shape.num_envs - shape.num_workers:
             return self._replace(packed_env=max(0, self.packed_env + excess // packed))
@@ -58,13 +58,13 @@ class Footprint(NamedTuple):
 
 def time_pool(subject: Subject, shape: Shape, seconds: float) -> Trial:
     with subject.pool(*shape) as envs:
-        player = Player(envs, batches=max(4, min(64, 4096 // shape.num_envs)))
-        player.reset(0)
-        player.step()
+        agent = RandomAgent(envs, batches=max(4, min(64, 4096 // shape.num_envs)))
+        agent.reset(0)
+        agent.step()
         most = subject.steps_allowed(shape.num_envs) - 1
         steps, began = 0, time.monotonic()
-        while steps < LEAST_STEPS or (steps < most and time.monotonic() < began + seconds):
-            player.step()
+        while steps < MIN_STEPS or (steps < most and time.monotonic() < began + seconds):
+            agent.step()
             steps += 1
         rate = steps * shape.num_envs / (time.monotonic() - began)
         held = [worker.private_bytes or 0 for worker in envs.stats().workers]
@@ -75,7 +75,7 @@ def time_pool(subject: Subject, shape: Shape, seconds: float) -> Trial:
 class Search:
     cores: int
     memory_left: int  # 0: unknown
-    footprint: Footprint
+    memory_model: MemoryModel
     native_name: str | None
     against_packing: str | None
     measure: Callable[[Shape], Trial | str]  # or why the shape was not tried
@@ -83,8 +83,8 @@ class Search:
     rates: dict[Shape, float] = dataclasses.field(default_factory=dict)
 
     def _fits(self, shape: Shape) -> bool:
-        """The other half is the learner's."""
-        return self.footprint.of(shape) <= (self.memory_left / 2 or math.inf)
+        """Whether it takes at most half of the memory that is left. The rest is the learner's."""
+        return self.memory_model.of(shape) <= (self.memory_left / 2 or math.inf)
 
     def _try(self, shape: Shape) -> str | None:
         """Times the shape, or says what stood in the way."""
@@ -97,9 +97,9 @@ class Search:
         if isinstance(trial, str):
             return trial
         if trial.held:
-            self.footprint = self.footprint.fitted_to(shape, trial.held)
+            self.memory_model = self.memory_model.fitted_to(shape, trial.held)
         self.rates[shape] = max(trial.rate, self.rates.get(shape, 0))
-        self.sizes[shape] = self.footprint.of(shape)
+        self.sizes[shape] = self.memory_model.of(shape)
         return None
 
     def _climb(self, best: Shape, larger: list[Shape], gain: float) -> tuple[Shape, str]:
@@ -165,7 +165,7 @@ class Search:
 
     def recommend(self) -> Finding:
         best, reasons = self._choose()
-        rate, memory = self.rates.get(best), self.sizes.get(best, self.footprint.of(best))
+        rate, memory = self.rates.get(best), self.sizes.get(best, self.memory_model.of(best))
         speed = f"{rate:,.{0 if rate >= 100 else 1}f} steps a second, in " if rate else ""
         return Finding(
             "ok" if rate else "unknown",

@@ -13,32 +13,34 @@ import numpy as np
 from gymnasium import spaces
 
 from vecenv._cli.doctor import machine
+from vecenv._cli.doctor.capture import Capture
 from vecenv._cli.doctor.failures import NoActionsError, stack_of
-from vecenv._cli.doctor.muting import Muting
 from vecenv._common import named_envs
-from vecenv._learner import make as _make
+from vecenv._learner.make import make_vec, native_name
 from vecenv._learner.vector_env import AsyncVectorEnv, Infos, Step
 
 _CLOSING_SECONDS = 3
 
 
 class Subject:
-    def __init__(self, name: str, options: dict[str, Any], timeout: float, muting: Muting) -> None:
+    def __init__(
+        self, name: str, options: dict[str, Any], timeout: float, capture: Capture
+    ) -> None:
         self.name = name
         self.options = options
         self.timeout = timeout
-        self._muting = muting
-        self.native_name = _make.native_name(name)
+        self._capture = capture
+        self.native_name = native_name(name)
         # What is safe to ask of it, once it has been seen to fail or to leak
-        self.most_steps = math.inf
-        self.most_steps_in_all = math.inf
+        self.max_steps = math.inf
+        self.max_total_steps = math.inf
 
     def steps_allowed(self, num_envs: int) -> float:
-        return min(self.most_steps, self.most_steps_in_all / num_envs)
+        return min(self.max_steps, self.max_total_steps / num_envs)
 
     def _open(self, num_envs: int, **settings: Any) -> AsyncVectorEnv:
         if self.native_name:
-            return _make.make_vec(self.name, num_envs, env_kwargs=self.options, **settings)
+            return make_vec(self.name, num_envs, env_kwargs=self.options, **settings)
         make = functools.partial(named_envs.make, self.name, self.options, cycles=True)
         factories = [functools.partial(make, env) for env in range(num_envs)]
         return AsyncVectorEnv(factories, context="fork", **settings)
@@ -47,7 +49,7 @@ class Subject:
     def pool(
         self, num_envs: int, num_workers: int, on_fault: str = "raise", **settings: Any
     ) -> Iterator[AsyncVectorEnv]:
-        self._muting.forget()
+        self._capture.clear()
         envs = self._open(
             num_envs,
             num_workers=num_workers,
@@ -57,7 +59,7 @@ class Subject:
             step_timeout=self.timeout,
             heartbeat_timeout=self.timeout,
             # So that no leak, however sudden, takes the machine down.
-            memory_limit=int(machine.survey().memory_left * 0.9 / num_workers) or None,
+            memory_limit=int(machine.inspect().memory_left * 0.9 / num_workers) or None,
             **settings,
         )
         grace = 0
@@ -69,15 +71,15 @@ class Subject:
 
     def evidence(self, error: Exception) -> dict[str, str | None]:
         """For a failure of the latest pool."""
-        printed = self._muting.last_words()
+        printed = self._capture.last_lines()
         return {"error": type(error).__name__, "stack": stack_of(error), "printed": printed}
 
 
-class Player:
+class RandomAgent:
     """Takes random actions, the same in every pool of a size, within any `action_mask` info."""
 
     def __init__(self, envs: AsyncVectorEnv, batches: int) -> None:
-        """Sampling takes longer than many a step, so it goes round so many batches."""
+        """It samples `batches` actions and cycles through them, since sampling is slow."""
         self.envs = envs
         envs.action_space.seed(0)
         try:

@@ -25,16 +25,16 @@ def _switch() -> None:
         adopt_options()
 
 
-class _Watcher:
+class _ImportHook:
     """An import finder that switches classes once Gymnasium has loaded.
 
     If vecenv is what imports Gymnasium, it waits for vecenv, which is only half there by then.
     """
 
-    is_watching = True
+    is_active = True
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name not in ("gymnasium", "vecenv") or not self.is_watching:
+        if name not in ("gymnasium", "vecenv") or not self.is_active:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
@@ -49,13 +49,13 @@ class _Watcher:
 
         def load_and_switch(module: "Any") -> None:
             loader.exec_module = load
-            was_watching, self.is_watching = self.is_watching, False
+            was_active, self.is_active = self.is_active, False
             try:
                 load(module)
             finally:
-                self.is_watching = was_watching
-            if was_watching and "gymnasium" in sys.modules:
-                self.is_watching = False
+                self.is_active = was_active
+            if was_active and "gymnasium" in sys.modules:
+                self.is_active = False
                 _switch()
 
         loader.exec_module = load_and_switch
@@ -66,7 +66,7 @@ if "VECENV_RUN" in os.environ:
     if "gymnasium" in sys.modules:
         _switch()
     else:
-        sys.meta_path.insert(0, _Watcher())
+        sys.meta_path.insert(0, _ImportHook())
 
 # Runs the module that this one hides. If there is none, Python takes the error to mean just that.
 del sys.modules[__name__]

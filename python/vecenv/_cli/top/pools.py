@@ -1,4 +1,4 @@
-"""Finds this user's pools through /proc, and keeps a short history of each for `vecenv top`."""
+"""Finds this user's pools, and keeps a short history of each for `vecenv top`."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Container, Iterable
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
+
+import psutil
 
 from vecenv._common import bridge
 from vecenv._learner import faults
@@ -19,58 +20,32 @@ from vecenv._learner.stats import Stats, WorkerStats, stats_from
 _HOLDERS = ("vecenv-super", "vecenv-gateway")
 # Long enough to hold both halves of a loop that steps for seconds and then learns for seconds.
 _WINDOW = 30
-_LEAST_WINDOW = 10
+_MIN_WINDOW = 10
 _HISTORY = 240
 
-_COUNTED = ("role", "num_envs", "num_workers", "batch_size", "cores", "quiet_seconds")
-_JUDGED = [own.name for own in dataclasses.fields(Stats) if own.repr]
+_COUNTER_KEYS = ("role", "num_envs", "num_workers", "batch_size", "cores", "quiet_seconds")
+_STATS_KEYS = [own.name for own in dataclasses.fields(Stats) if own.repr]
 
 
-class _Process(NamedTuple):
-    name: str
-    parent: int
-    began: int  # which tells it from a later process with its pid
-
-
-def _process(pid: int) -> _Process | None:
-    try:
-        head, _, rest = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")
-    except OSError:
-        return None
-    fields = rest.split()
-    if not fields or fields[0] == b"Z":
-        return None
-    return _Process(os.fsdecode(head.partition(b"(")[2]), int(fields[1]), int(fields[19]))
+def _holders() -> dict[psutil.Process, int]:
+    """This user's supervisors and gateways, oldest first, each with its parent's pid."""
+    found = []
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            is_own = process.name() in _HOLDERS and process.uids().effective == os.geteuid()
+            if is_own and process.status() != psutil.STATUS_ZOMBIE:
+                found.append((process.create_time(), pid, process, process.ppid()))
+    # For a moment, a new worker has its supervisor's name and descriptors.
+    pids = {pid for _, pid, _, _ in found}
+    return {process: parent for _, _, process, parent in sorted(found) if parent not in pids}
 
 
 def _command(pid: int) -> list[str] | None:
-    with contextlib.suppress(OSError):
-        words = Path(f"/proc/{pid}/cmdline").read_bytes().rstrip(b"\0")
-        return words.decode(errors="replace").split("\0") if words else None
+    with contextlib.suppress(psutil.Error):
+        words = psutil.Process(pid).cmdline()
+        return [os.fsencode(word).decode(errors="replace") for word in words] or None
     return None
-
-
-def _own_processes(names: Container[str]) -> dict[int, _Process]:
-    found = {}
-    for entry in os.scandir("/proc"):
-        with contextlib.suppress(OSError):
-            is_own = entry.name.isdigit() and entry.stat().st_uid == os.geteuid()
-            if is_own and (process := _process(int(entry.name))) and process.name in names:
-                found[int(entry.name)] = process
-    return found
-
-
-def standbys_beside(worker: int) -> list[int]:
-    """Those of the worker's pool, which has one supervisor for the parent of them all."""
-    sibling = _process(worker)
-    standbys = _own_processes(["vecenv-standby"]).items()
-    return [pid for pid, own in standbys if sibling and own.parent == sibling.parent]
-
-
-def _holders() -> dict[int, _Process]:
-    found = _own_processes(_HOLDERS)
-    # For a moment, a new worker has its supervisor's name and descriptors.
-    return {pid: own for pid, own in found.items() if own.parent not in found}
 
 
 def total(values: Iterable[float | None]) -> float | None:
@@ -78,14 +53,14 @@ def total(values: Iterable[float | None]) -> float | None:
     return sum(known) if known else None
 
 
-class WatchedPool:
-    """One of another release has no `stats`."""
+class PoolHistory:
+    """Recent readings of one pool. A pool that runs another release of vecenv has no `stats`."""
 
-    def __init__(self, supervisor: int, learner: int, handle: Any) -> None:
+    def __init__(self, supervisor: int, learner: int, reader: Any) -> None:
         self.supervisor, self.learner = supervisor, learner
         self.command = _command(learner)
-        self._handle = None if isinstance(handle, bytes) else handle
-        self.release = bridge.VERSION if self._handle else handle.decode(errors="replace")
+        self._reader = None if isinstance(reader, bytes) else reader
+        self.release = bridge.VERSION if self._reader else reader.decode(errors="replace")
         self.counters: Counters = {}
         self.stats: Stats | None = None
         self.is_windowed = False
@@ -96,15 +71,15 @@ class WatchedPool:
 
     def read(self) -> bool:
         """False once the pool has ended."""
-        if self._handle is None:
+        if self._reader is None:
             return True
-        counters = bridge.watched_counters(self._handle)
+        counters = bridge.read_counters(self._reader)
         if counters is None:
             return False
         now, readings = time.monotonic(), self._readings
         while len(readings) > 1 and now - readings[1][0] >= _WINDOW:
             readings.popleft()
-        self.is_windowed = bool(readings) and now - readings[0][0] >= _LEAST_WINDOW
+        self.is_windowed = bool(readings) and now - readings[0][0] >= _MIN_WINDOW
         self.stats = stats_from(counters, readings[0][1] if self.is_windowed else None)
         if readings:
             self.rates.append((counters["steps"] - self.counters["steps"]) / (now - self._read_at))
@@ -151,7 +126,7 @@ class WatchedPool:
         ]
 
     def described(self) -> dict[str, Any]:
-        """For --json, whose keys are a promise."""
+        """For --json. Scripts rely on these keys, so none may be renamed or removed."""
         workers = [{**vars(own), "env_ids": list(own.env_ids)} for own in self.workers]
         return {
             "pid": self.learner,
@@ -159,8 +134,8 @@ class WatchedPool:
             "supervisor_pid": self.supervisor,
             "release": self.release,
             "env": self.env,
-            **{name: self.counters.get(name) for name in _COUNTED},
-            **{name: getattr(self.stats, name, None) for name in _JUDGED},
+            **{name: self.counters.get(name) for name in _COUNTER_KEYS},
+            **{name: getattr(self.stats, name, None) for name in _STATS_KEYS},
             "recent_steps_per_second": self.rate,
             **{name: self.total(name) for name in ("private_bytes", "memory_growth", "gpu_bytes")},
             "recent_faults": self.recent_faults() if self.stats else None,
@@ -168,24 +143,26 @@ class WatchedPool:
         }
 
 
-class Census:
+class PoolFinder:
+    """Follows this user's pools as they come and go: all, or those that involve one process."""
+
     def __init__(self, only_pid: int | None = None) -> None:
         self.only_pid = only_pid
-        self._pools: dict[tuple[int, int], WatchedPool] = {}
-        self._chosen: set[tuple[int, int]] = set()
+        # Unlike its pid, a Process differs from a later one that gets the same pid.
+        self._pools: dict[psutil.Process, PoolHistory] = {}
+        self._chosen: set[psutil.Process] = set()
 
-    def read(self) -> list[WatchedPool]:
-        """Oldest first."""
+    def read(self) -> list[PoolHistory]:
+        """Takes a new reading of each pool, and returns them oldest first."""
         before, self._pools = self._pools, {}
-        for pid, process in _holders().items():
-            key = (process.began, pid)
-            pool = before.get(key)
-            if pool is None and (handle := bridge.watch(pid)) is not None:
-                pool = WatchedPool(pid, process.parent, handle)
+        for holder, parent in _holders().items():
+            pool = before.get(holder)
+            if pool is None and (reader := bridge.open_stats_reader(holder.pid)) is not None:
+                pool = PoolHistory(holder.pid, parent, reader)
             if pool and pool.read():
-                self._pools[key] = pool
+                self._pools[holder] = pool
                 # It stays chosen when the worker that was named is replaced.
                 if self.only_pid is None or pool.involves(self.only_pid):
-                    self._chosen.add(key)
+                    self._chosen.add(holder)
         self._chosen.intersection_update(self._pools)
-        return [self._pools[key] for key in sorted(self._chosen)]
+        return [pool for holder, pool in self._pools.items() if holder in self._chosen]

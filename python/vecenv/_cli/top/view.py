@@ -11,7 +11,7 @@ from typing import Any, Callable
 from rich.console import Console
 from rich.text import Text
 
-from vecenv._cli.top.pools import WatchedPool
+from vecenv._cli.top.pools import PoolHistory
 from vecenv._learner.stats import Stats, WorkerStats
 
 # A worker's mark is the first of these that fits it, and is also its place in the list.
@@ -47,7 +47,7 @@ _UNKNOWN = "-"
 _HEADING = "bold reverse"
 
 
-def _plain(text: str) -> str:
+def _printable(text: str) -> str:
     """Another process chose it, so it may hold a terminal's commands."""
     return "".join(own if own.isprintable() else ascii(own)[1:-1] for own in text)
 
@@ -86,14 +86,14 @@ def _age(seconds: float) -> str:
     return f"{seconds:.0f} s"
 
 
-def _command(pool: WatchedPool) -> str:
+def _command(pool: PoolHistory) -> str:
     program, *arguments = pool.command or [_UNKNOWN]
     if pool.counters.get("role") == "served" and arguments[:1] == ["--python"]:
         del arguments[:2]  # as `vecenv-server` adds by itself
-    return _plain(" ".join([program.rpartition("/")[2], *arguments]))
+    return _printable(" ".join([program.rpartition("/")[2], *arguments]))
 
 
-def _marks(pool: WatchedPool) -> list[str]:
+def _marks(pool: PoolHistory) -> list[str]:
     recent = pool.recent_faults()
     faulted = {own["worker"] for own in recent if own["seconds_ago"] < _FRESH_FAULT_SECONDS}
     costs = [(own.step_p50 or 0) / len(own.env_ids) for own in pool.workers]
@@ -148,8 +148,8 @@ class View:
         self._console = console
         self._only_pid = only_pid
         self._has_blocks = not console.options.ascii_only
-        self.pools: list[WatchedPool] = []
-        self._chosen: WatchedPool | None = None
+        self.pools: list[PoolHistory] = []
+        self._chosen: PoolHistory | None = None
         self._order = next(iter(_ORDERS))
         self._first = 0
         self._page = 1
@@ -219,7 +219,7 @@ class View:
         lines = Text(text, style).wrap(self._console, max(self._console.width - _LABEL, 20))
         return [_labelled("" if index else label, line) for index, line in enumerate(lines)]
 
-    def _pool_table(self, pools: list[WatchedPool], chosen: WatchedPool | None) -> list[Text]:
+    def _pool_table(self, pools: list[PoolHistory], chosen: PoolHistory | None) -> list[Text]:
         widths = (8, -6, 5, 7, 7, 9, 6, -10, -1)
         names = "PID KIND ENVS WORKERS STEPS/S MEMORY FAULTS BOTTLENECK COMMAND"
         lines = [_row(widths, names.split(), _HEADING)]
@@ -238,12 +238,12 @@ class View:
             lines.append(_row(widths, cells, "bold" if pool is chosen else ""))
         return lines
 
-    def _summary(self, pool: WatchedPool, most_rows: int) -> list[Text]:
-        env = f"{_plain(pool.env)} in " if pool.env else ""
+    def _summary(self, pool: PoolHistory, most_rows: int) -> list[Text]:
+        env = f"{_printable(pool.env)} in " if pool.env else ""
         place = f"Pool {self.pools.index(pool) + 1} of {len(self.pools)}"
         lines = [Text(f"{place}: {env}{_command(pool)}", _HEADING)]
         if pool.stats is None:
-            advice = f"It runs vecenv {_plain(pool.release)}; use that release's `vecenv top`."
+            advice = f"It runs vecenv {_printable(pool.release)}; use that release's `vecenv top`."
             return lines + self._wrapped("Release", advice)
         is_stuck = pool.stats.bottleneck == "stuck"
         lines += [self._rate_line(pool), self._memory_line(pool), self._time_line(pool, pool.stats)]
@@ -260,12 +260,12 @@ class View:
         heights = [math.ceil((own - least) / span * 7) if span > 0 else 0 for own in shown]
         return line.append("".join(levels[min(max(own, 0), 7)] for own in heights), "cyan")
 
-    def _rate_line(self, pool: WatchedPool) -> Text:
+    def _rate_line(self, pool: PoolHistory) -> Text:
         assert pool.stats
         figure = f"{_count(pool.rate)}, mean {_count(pool.stats.steps_per_second)}"
         return self._charted("Steps/s", figure, pool.rates, 0)
 
-    def _memory_line(self, pool: WatchedPool) -> Text:
+    def _memory_line(self, pool: PoolHistory) -> Text:
         if pool.counters["role"] == "client":
             return _labelled("Memory", ("known only on the servers", "dim"))
         figure = _size(pool.total("private_bytes"))
@@ -277,7 +277,7 @@ class View:
         least = min(min(pool.memories, default=0), 0.9 * max(pool.memories, default=0))
         return self._charted("Memory", figure, pool.memories, least)
 
-    def _time_line(self, pool: WatchedPool, stats: Stats) -> Text:
+    def _time_line(self, pool: PoolHistory, stats: Stats) -> Text:
         line = _labelled("Time")
         if stats.seconds == 0:
             return line.append(_UNKNOWN)
@@ -306,7 +306,7 @@ class View:
                 lines[-1].append("" if place % 10 else " ").append(mark, _MARKS[mark][1])
         return lines
 
-    def _worker_table(self, pool: WatchedPool, first: int, count: int) -> list[Text]:
+    def _worker_table(self, pool: PoolHistory, first: int, count: int) -> list[Text]:
         marks, key = _marks(pool), _ORDERS[self._order]
         order = sorted(range(len(marks)), key=lambda at: key(pool.workers[at], marks[at]))
         widths = (6, 7, -13, 7, 7, 7, 9, 9, 7, 11, 7, 9)

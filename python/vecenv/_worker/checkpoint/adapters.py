@@ -6,10 +6,12 @@ from typing import Any
 
 from gymnasium.wrappers import RecordVideo
 
-from vecenv._worker.checkpoint.plain_data import once_for_each_class
+from vecenv._worker.checkpoint.plain_data import cached_by_class
 
 
 class Adapter:
+    """Saves and restores the hidden state of one object, its `owner`."""
+
     saves_every_reset = False
 
     def save(self, owner: Any) -> Any:
@@ -35,7 +37,7 @@ class Atari(Adapter):
         return owner.ale.cloneState(include_rng=True).__getstate__()
 
     def restore(self, owner: Any, state: Any) -> None:
-        # Through the class, since a checkpoint may have set attributes.
+        # Methods are looked up on the class, since a checkpoint may have set instance attributes.
         emulator = type(owner.ale)
         if isinstance(state, (bytes, tuple)):  # It depends on the version of ale-py.
             kind: Any = type(emulator.cloneState(owner.ale))
@@ -55,7 +57,7 @@ class _Video(Adapter):
             owner.recording, owner.recorded_frames = False, []
 
 
-@once_for_each_class
+@cached_by_class
 def has_hooks(kind: type) -> bool:
     return hasattr(kind, "vecenv_save")
 

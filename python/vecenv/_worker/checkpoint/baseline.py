@@ -18,22 +18,23 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
-from vecenv._worker.checkpoint import plain_data as plain
+from vecenv._worker.checkpoint import plain_data
 from vecenv._worker.checkpoint.adapters import excluded_names
 from vecenv._worker.checkpoint.fingerprint import fingerprint
+from vecenv._worker.checkpoint.plain_data import NotPlain, TooLarge
 
 Path = tuple[Any, ...]
 # The factory's objects, by id, each with its node.
 Known = dict[int, tuple["Node", Any]]
 
-# Of work, so it counts what was looked at and then left out too.
-_ENV_BYTES = 64 << 20
+# How much of one env is examined, counting what is then left out for its size.
+_WORK_BYTES = 64 << 20
 _NODE_BYTES = 200
-_DEEPEST = 16
-# Below this, each container in a table is followed by itself, so that others may refer to it.
-_LEAST_NESTED_TABLE_ITEMS = 256
+_MAX_DEPTH = 16
+# In a smaller table, each inner container gets its own node, so that references to it survive.
+_MIN_NESTED_TABLE_ITEMS = 256
 _CONTAINERS = (dict, list, tuple, collections.deque)
-_TABLES = frozenset({dict, bytearray, *plain.SEQUENCES})
+_TABLES = frozenset({dict, bytearray, *plain_data.SEQUENCES})
 
 
 class Absent(enum.Enum):
@@ -51,24 +52,24 @@ class Changes:
         self.unreadable: list[Path] = []
         self.unvisited: list[tuple[Node, Any]] = []
 
-    def meet(self, node: Node, value: Any) -> None:
+    def add_known(self, node: Node, value: Any) -> None:
         if node.id not in self.known:
             self.known[node.id] = node, value
             self.unvisited.append((node, value))
 
     def visit_all(self) -> None:
-        # The list grows meanwhile.
+        # `compare` appends to the list during the loop.
         for node, value in self.unvisited:
             try:
                 node.compare(value, self)
             except Exception:
-                # It objects to being looked at, and so is not plain data after all.
+                # It raises when it is read, so it is not plain data after all.
                 self.unreadable.append(node.path)
         self.unvisited.clear()
 
 
 class Node:
-    """Something whose insides are not looked at."""
+    """One of the factory's objects. This base class is for those that are opaque."""
 
     __slots__ = ("content", "id", "kind", "path", "reference")
 
@@ -77,8 +78,9 @@ class Node:
         self.reference: Any = None
 
     def is_same(self, value: Any) -> bool:
-        """A new object often gets a freed one's id. Without a weak reference, it is enough that
-        the one could be made into the other."""
+        """Whether `value` is the object that the node was made for. A new object often reuses a
+        freed one's id, so without a weak reference it must at least be possible to fill one from
+        the other."""
         if self.reference:
             return value is not None and self.reference() is value
         return self.id == id(value) and self.kind is type(value) and self.could_be(value)
@@ -99,7 +101,7 @@ class _Summary(NamedTuple):
     digest: bytes
     size: int
     maxlen: int | None
-    # Those of a small table that is not nested, for a quicker check.
+    # The items of a small, flat table. Comparing their identities is quicker than a digest.
     items: tuple[Any, ...] | None
 
 
@@ -127,7 +129,7 @@ class Table(Node):
 
 
 class Array(Node):
-    """It has no weak reference, which would keep it from being resized."""
+    """An array. The node holds no weak reference, since NumPy would then refuse to resize it."""
 
     __slots__ = ()
 
@@ -143,7 +145,7 @@ class Array(Node):
 
 
 class Generator(Node):
-    """It is taken to have moved, since looking would cost as much as saving it."""
+    """A random generator. It always counts as changed: comparing costs as much as saving."""
 
     __slots__ = ()
 
@@ -160,7 +162,7 @@ class Generator(Node):
 
 
 class Branch(Node):
-    """Its content maps keys to constants and nodes."""
+    """A node with children: its content maps keys to constants and nodes."""
 
     __slots__ = ()
 
@@ -189,7 +191,7 @@ class Container(Branch):
             items = value
         for old, item in zip(before.values(), items):
             if isinstance(old, Node) and old.is_same(item):
-                changes.meet(old, item)
+                changes.add_known(old, item)
             elif old is not item:
                 is_same = False
         if not is_same:
@@ -213,7 +215,7 @@ class Object(Branch):
             if (old := before.get(key, ABSENT)) is item:
                 continue
             if isinstance(old, Node) and old.is_same(item):
-                changes.meet(old, item)
+                changes.add_known(old, item)
             elif key not in self.excluded:
                 changes.found.append(((*self.path, key), item, old, False))
         if not before.keys() <= now.keys():
@@ -222,7 +224,7 @@ class Object(Branch):
 
 
 class Space(Object):
-    """Only its generator and its parts are followed. Bounds can be large."""
+    """A Gymnasium space. Only its generator and subspaces are followed: bounds can be large."""
 
     __slots__ = ()
 
@@ -232,21 +234,25 @@ class Space(Object):
 
 
 def is_empty(value: Any) -> bool:
-    """Of a value, or of the node for one."""
+    """Takes a value, or the node for one."""
     if type(value) is Table:
         return not value.content.length
     return value is None or value is ABSENT or (isinstance(value, (dict, list)) and not value)
 
 
 def _is_immutable(value: Any) -> bool:
-    return all(map(_is_immutable, value)) if isinstance(value, tuple) else plain.is_constant(value)
+    return (
+        all(map(_is_immutable, value))
+        if isinstance(value, tuple)
+        else plain_data.is_constant(value)
+    )
 
 
 def _is_small_and_nested(table: Any) -> bool:
     items, containers = 0, [table]
     for container in containers:
         items += len(container)
-        if items >= _LEAST_NESTED_TABLE_ITEMS:
+        if items >= _MIN_NESTED_TABLE_ITEMS:
             return False
         parts = container.values() if type(container) is dict else container
         containers += [own for own in parts if type(own) in _TABLES or isinstance(own, tuple)]
@@ -264,10 +270,10 @@ def _keep_attributes_fast(attributes: dict[str, Any]) -> None:
 
 
 class _Budget:
-    """For all that one attribute of an env or a wrapper leads to."""
+    """The bytes left for everything that one attribute of a layer leads to."""
 
     def __init__(self) -> None:
-        self.left = plain.ATTRIBUTE_BYTES
+        self.left = plain_data.ATTRIBUTE_BYTES
 
 
 class Baseline:
@@ -277,32 +283,32 @@ class Baseline:
         self.layers: dict[Path, Object] = {}  # envs and wrappers
         self._seen: dict[int, Node] = {}
         self._budget = _Budget()
-        self._work_left = _ENV_BYTES
-        # Each with its attributes; a layer has no budget of its own.
-        self._met: list[tuple[Object, dict[str, Any], _Budget | None]] = []
+        self._work_left = _WORK_BYTES
+        # Objects whose attributes are yet to be described. A layer has no budget of its own.
+        self._pending: list[tuple[Object, dict[str, Any], _Budget | None]] = []
         self._root = self._describe_attribute(env, ())
         queue: collections.deque[Any] = collections.deque()
-        while self._met or queue:
-            for entry in self._met:
+        while self._pending or queue:
+            for entry in self._pending:
                 (queue.append if entry[2] else queue.appendleft)(entry)
-            self._met.clear()
+            self._pending.clear()
             self._describe_attributes(*queue.popleft())
-        self._movable = [node for node in self._seen.values() if node.reference]
+        self._weakly_held = [node for node in self._seen.values() if node.reference]
         del self._seen
 
     def changes(self, env: Any) -> Changes:
         changes = Changes()
-        changes.meet(self._root, env)
+        changes.add_known(self._root, env)
         changes.visit_all()
-        for node in self._movable:
+        for node in self._weakly_held:
             if node.id not in changes.known and (value := node.reference()) is not None:
-                changes.meet(node, value)
+                changes.add_known(node, value)
         changes.visit_all()
         return changes
 
     def _charge(self, size: int, depth: int) -> None:
-        if size > min(self._budget.left, self._work_left) or depth > _DEEPEST:
-            raise plain.TooLarge
+        if size > min(self._budget.left, self._work_left) or depth > _MAX_DEPTH:
+            raise TooLarge
         self._budget.left -= size
         self._work_left -= size
 
@@ -313,24 +319,20 @@ class Baseline:
         for key, item in sorted(attributes.items(), key=lambda pair: pair[0] != "env"):
             if key in node.excluded:
                 continue
-            if type(item) in plain.SCALARS:
+            if type(item) in plain_data.SCALARS:
                 node.content[key] = item
             else:
                 self._budget = budget or _Budget()
                 node.content[key] = self._describe_attribute(item, (*node.path, key))
 
     def _describe_attribute(self, value: Any, path: Path) -> Any:
-        """A data set, or anything that objects to being looked at, is left as a bare node."""
-        layers, seen, met, left = (
-            len(self.layers),
-            len(self._seen),
-            len(self._met),
-            self._budget.left,
-        )
+        """A value that is too large, or that raises when it is read, becomes an opaque node."""
+        layers, seen, pending = len(self.layers), len(self._seen), len(self._pending)
+        left = self._budget.left
         try:
             return self._describe(value, path, 0)
         except Exception:
-            del self._met[met:]
+            del self._pending[pending:]
             while len(self.layers) > layers:
                 self.layers.popitem()
             while len(self._seen) > seen:
@@ -349,8 +351,8 @@ class Baseline:
         if type(value) not in _TABLES and not isinstance(value, tuple):
             return ABSENT
         limit = min(self._budget.left, self._work_left)
-        if len(value) * (1 if type(value) is bytearray else plain.ITEM_BYTES) > limit:
-            raise plain.TooLarge
+        if len(value) * (1 if type(value) is bytearray else plain_data.ITEM_BYTES) > limit:
+            raise TooLarge
         digest, size = fingerprint(value, limit)
         if not digest:
             self._work_left -= size
@@ -367,7 +369,7 @@ class Baseline:
         return self._remember(Table(value, path, content), value)
 
     def _describe(self, value: Any, path: Path, depth: int) -> Any:
-        if plain.is_constant(value) or plain.is_jax_array(value):
+        if plain_data.is_constant(value) or plain_data.is_jax_array(value):
             return value
         if id(value) in self._seen:
             return self._seen[id(value)]
@@ -375,16 +377,16 @@ class Baseline:
             self.layers[path] = self._describe_object(value, path, depth, is_layer=True)
             return self.layers[path]
         node: Node
-        if plain.is_own_array(value):
+        if plain_data.is_own_array(value):
             self._charge(value.nbytes, depth)
             node = Array(value, path, (Array.form_of(value), zlib.crc32(value.tobytes())))
-        elif plain.is_own_generator(value):
+        elif plain_data.is_own_generator(value):
             node = Generator(value, path, Generator.origin_of(value))
         elif (table := self._describe_table(value, path, depth)) is not ABSENT:
             return table
         elif issubclass(type(value), _CONTAINERS):
             return self._describe_container(value, path, depth)
-        elif plain.has_plain_attributes(type(value)):
+        elif plain_data.has_plain_attributes(type(value)):
             return self._describe_object(value, path, depth, is_layer=False)
         else:
             node = Node(value, path)
@@ -400,7 +402,7 @@ class Baseline:
         for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
             # The key becomes part of a path, which must mean the same in a replacement.
             if type(key) not in (int, str) and not fingerprint(key)[0]:
-                raise plain.NotPlain
+                raise NotPlain
             node.content[key] = self._describe(item, (*path, key), depth + 1)
         return node
 
@@ -413,5 +415,5 @@ class Baseline:
             self._charge((_NODE_BYTES + 8 * len(path)) * len(attributes), depth)
         if not is_space:
             _keep_attributes_fast(attributes)
-        self._met.append((node, dict(attributes), None if is_layer else self._budget))
+        self._pending.append((node, dict(attributes), None if is_layer else self._budget))
         return node

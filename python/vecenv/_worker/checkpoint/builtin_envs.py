@@ -1,5 +1,5 @@
 """The envs and wrappers whose checkpoints are known to be complete, and that have no effect outside
-their process. tests/python/test_builtin_envs.py proves each one.
+their process. test_builtin_envs.py proves each one.
 
 Box2D's envs are absent: their physics world outlives a reset, and no checkpoint can see into it.
 """
@@ -62,8 +62,8 @@ CLASSES = frozenset(
 
 _PACKAGES = ("gymnasium", "ale_py", "numpy", "mujoco")
 _STANDARD = SCALARS | {str, bytes, dict, list, tuple, collections.deque, collections.OrderedDict}
-# What these classes hold that no checkpoint sees into, and that a reset or an adapter accounts for.
-# The last is an enum that older releases of ale-py define in C.
+# Opaque objects that these classes may hold, since a reset or an adapter restores their state. The
+# last is an enum that older releases of ale-py define in C.
 _OPAQUE = ("EnvSpec", "MjModel", "MjData", "MujocoRenderer", "ALEInterface", "Action")
 _CALLBACKS = ("control", "passive", "sensor", "contactfilter", "act_dyn", "act_gain", "act_bias")
 
@@ -73,7 +73,8 @@ def _is_from_packages(module: Any) -> bool:
 
 
 def _is_original(member: Any) -> bool:
-    """By its globals, since `functools.wraps` gives a patch the name of what it replaces."""
+    """Whether it is not a user's patch. A function is judged by its globals, since
+    `functools.wraps` gives a patch the name of what it replaces."""
     if isinstance(member, property):
         return all(map(_is_original, (member.fget, member.fset)))
     if isinstance(member, (staticmethod, classmethod)):
@@ -111,7 +112,7 @@ def _reaches_outside(attributes: dict[str, Any]) -> bool:
         mujoco = sys.modules.get("mujoco")
         if any(getattr(mujoco, f"get_mjcb_{name}", bool)() for name in _CALLBACKS):
             return True
-    # Others may draw from a generator that more than the attribute and this call refer to.
+    # The attribute and getrefcount's argument are two references. A third may be another env's.
     is_shared = attributes.get("_np_random") and sys.getrefcount(attributes["_np_random"]) > 2
     return bool(is_shared) or attributes.get("render_mode") == "human"
 

@@ -1,7 +1,7 @@
 """Saves one env's state, and gives it to the env that replaces it.
 
 A checkpoint is a list, which crash records store. Changes, paths and states are in the form that
-`_data_form.py` gives.
+data_form.py gives.
 
 1. (version, changes), where a change is (path, whether to fill the object in place, value).
 2. The paths of attributes that were deleted.
@@ -17,9 +17,8 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from vecenv._worker.api_adapters import EvaluatedOldGymEnv
+from vecenv._common.api_adapters import EvaluatedOldGymEnv
 from vecenv._worker.checkpoint import data_form, generators
-from vecenv._worker.checkpoint import plain_data as plain
 from vecenv._worker.checkpoint.adapters import Adapter, Atari, adapter_for, has_hooks
 from vecenv._worker.checkpoint.baseline import (
     ABSENT,
@@ -31,12 +30,13 @@ from vecenv._worker.checkpoint.baseline import (
     is_empty,
 )
 from vecenv._worker.checkpoint.completeness import Completeness
-from vecenv._worker.checkpoint.data_form import Writer
+from vecenv._worker.checkpoint.plain_data import NotPlain, TooLarge
 from vecenv._worker.checkpoint.restoration import Restoration
+from vecenv._worker.checkpoint.writer import Writer, write_nearest, write_states
 
 
 class Checkpoints:
-    """Made right after the factory. Without `pickles`, it neither writes nor loads any."""
+    """Make it right after the factory. Without `pickles`, it neither writes nor loads any."""
 
     def __init__(self, env: Any, pickles: bool) -> None:
         self._env, self._pickles = env, pickles
@@ -65,7 +65,7 @@ class Checkpoints:
         self._restored_sources: list[Any] = []
 
     def _adapted(self, changes: Changes) -> list[tuple[Path, bool, Any, Adapter]]:
-        """Inner objects come first."""
+        """The objects that have an adapter, innermost first."""
         found = [
             (path, False, value, adapter)
             for path, value, _, is_in_place in changes.found
@@ -95,24 +95,24 @@ class Checkpoints:
                 else:
                     saved.append(writer.write_change(path, is_in_place, value))
                     is_patched |= callable(value) and path[:-1] in self._builtin_paths
-            except (plain.NotPlain, plain.TooLarge) as reason:
-                left.append((path, type(reason) is plain.NotPlain and is_empty(old)))
+            except (NotPlain, TooLarge) as reason:
+                left.append((path, type(reason) is NotPlain and is_empty(old)))
         self._overgrown = writer.overgrown
         states = [(*place, own.save(owner)) for *place, owner, own in self._adapted(changes)]
         is_complete = self.is_declared and not left and not is_patched
         checkpoint = [
             (data_form.VERSION, saved),
             deleted,
-            [(data_form.write_nearest(path, self._pickles), is_built) for path, is_built in left],
-            data_form.write_states(states, self._pickles) if states else None,
+            [(write_nearest(path, self._pickles), is_built) for path, is_built in left],
+            write_states(states, self._pickles) if states else None,
             is_complete,
             self._completeness.digests,
         ]
         return checkpoint, is_complete
 
     def begin_restore(self) -> None:
-        """Comes before any `set_attr` or call that precedes `restore`, which can then undo what
-        they did to values that the lost env had as its factory left them."""
+        """Notes the factory's values before a replayed `set_attr` or call changes them, so that
+        `restore` can put back those that the checkpoint does not mention."""
         if not self._restoration:
             self._restoration = Restoration(
                 self._env, self._baseline, self._adapters, self._pickles
@@ -128,7 +128,7 @@ class Checkpoints:
         self._restored_sources = own.restored_sources
         is_complete, digests = checkpoint[4:6] if len(checkpoint) > 5 else (False, None)
         if type(digests) is bytes:
-            others = self._completeness.built_otherwise(digests)
+            others = self._completeness.differing_paths(digests)
             missing += [path for path in others if path not in own.restored_paths]
         if not is_complete:
             missing += self._completeness.opaque_paths()
@@ -142,6 +142,6 @@ class Checkpoints:
         self._restoration = None
         if self._adapters:
             for *_, owner, adapter in self._adapted(self._baseline.changes(self._env)):
-                # A wrapper's files are not worth the run.
+                # Tidying a video recorder must not end the worker.
                 with contextlib.suppress(Exception):
                     adapter.end_replay(owner, is_lost)

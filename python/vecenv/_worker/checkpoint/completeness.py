@@ -12,9 +12,8 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from vecenv._worker import api_adapters
-from vecenv._worker.checkpoint import builtin_envs
-from vecenv._worker.checkpoint import plain_data as plain
+from vecenv._common import api_adapters
+from vecenv._worker.checkpoint import builtin_envs, plain_data
 from vecenv._worker.checkpoint.adapters import has_hooks, is_emulator
 from vecenv._worker.checkpoint.baseline import (
     Array,
@@ -49,10 +48,12 @@ def _is_opaque(node: Node) -> bool:
         return not isinstance(owner, (type(None), type, types.ModuleType, gymnasium.Env))
     if node.kind in _STATELESS or has_hooks(node.kind) or is_emulator(node.kind):
         return False
-    return type(node) is Node or (type(node) is Object and plain.has_hidden_fields(node.kind))
+    return type(node) is Node or (type(node) is Object and plain_data.has_hidden_fields(node.kind))
 
 
 class Completeness:
+    """Sorts an env's layers into built-in, `declared` by `vecenv_complete`, and unknown."""
+
     def __init__(self, baseline: Baseline, known: Known) -> None:
         self._baseline = baseline
         self.builtin: list[Object] = []
@@ -67,8 +68,8 @@ class Completeness:
                 self.builtin.append(node)
             else:
                 (self.declared if claim is True else self.unknown).append(node)
-        # A layer's word covers its attributes, but without a hook nothing saves these. It does
-        # rule out state in closures.
+        # `vecenv_complete` promises that closures hold no state. Any other opaque object in such a
+        # layer goes unsaved unless the layer has a `vecenv_save`.
         self.unsaved = [
             node
             for node in self._opaque_in(own for own in self.declared if not has_hooks(own.kind))
@@ -76,7 +77,7 @@ class Completeness:
         ]
 
     def _parts_of(self, start: Any) -> Iterator[Any]:
-        """The constants and nodes that it leads to, short of other layers and of hooks' owners."""
+        """The constants and nodes under `start`, but not inside other layers or hooked objects."""
         queue, seen = [start], set()
         for part in queue:
             if not isinstance(part, Node):
@@ -92,7 +93,8 @@ class Completeness:
         return [part for part in parts if isinstance(part, Node) and _is_opaque(part)]
 
     def opaque_paths(self) -> list[Path]:
-        """Another layer may have changed a built-in one's simulator."""
+        """Where state may hide. That includes a built-in layer's MuJoCo simulator, which another
+        layer may have changed."""
         simulators = [own for own in self._opaque_in(self.builtin) if "Mj" in own.kind.__name__]
         return [node.path for node in self._opaque_in(self.unknown + self.declared) + simulators]
 
@@ -118,11 +120,11 @@ class Completeness:
 
     @functools.cached_property
     def digests(self) -> bytes:
-        """Of each attribute that the factory gave a built-in layer. A checkpoint holds only
-        changes, so it falls short where the factory has drawn another map or another gravity."""
+        """A checksum of each attribute that the factory gave a built-in layer. A checkpoint holds
+        only changes, so it is incomplete if the next factory draws another map or gravity."""
         return b"".join(self._digest_of(part).to_bytes(4, "big") for _, part in self._settings())
 
-    def built_otherwise(self, digests: bytes) -> list[Path]:
+    def differing_paths(self, digests: bytes) -> list[Path]:
         if len(digests) != len(self.digests):
             return [()]
         return [

@@ -16,7 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._worker.checkpoint import plain_data as plain
+from vecenv._worker.checkpoint import plain_data
+from vecenv._worker.checkpoint.plain_data import NotPlain, TooLarge
 
 
 class _Hash:
@@ -26,7 +27,7 @@ class _Hash:
     def write(self, data: Any) -> None:
         self.size += len(data)
         if self.size > self._limit:
-            raise plain.TooLarge
+            raise TooLarge
         self.hash.update(data)
 
 
@@ -35,8 +36,8 @@ def _bits_of(value: Any) -> Any:
         return tuple(value)
     if type(value) is collections.deque:
         return value.maxlen, list(value)
-    if not plain.is_constant(value):
-        raise plain.NotPlain
+    if not plain_data.is_constant(value):
+        raise NotPlain
     if isinstance(value, (type, types.FunctionType)):
         return value.__module__, value.__qualname__
     if isinstance(value, np.generic):
@@ -56,7 +57,7 @@ class _Walker(pickle.Pickler):
         return slice, (type(value).__module__, type(value).__qualname__, _bits_of(value))
 
 
-def fingerprint(value: Any, limit: int = plain.ATTRIBUTE_BYTES) -> tuple[bytes, int]:
+def fingerprint(value: Any, limit: int = plain_data.ATTRIBUTE_BYTES) -> tuple[bytes, int]:
     """A digest and the bytes that went into it, or no digest if it is not plain or is too large."""
     file = _Hash(limit)
     walker = _Walker(file, 5)

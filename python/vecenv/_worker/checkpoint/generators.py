@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._worker.checkpoint import plain_data as plain
+from vecenv._worker.checkpoint import plain_data
 
 _MAX_OBJECTS = 200_000
 # So that one data set does not use up the search.
 _MAX_PARTS = 10_000
-# These lead to the whole process.
+# Following these would search the whole process.
 _NOT_ENTERED = (type, types.ModuleType, types.TracebackType, types.CodeType)
-_LEAVES = plain.SCALARS | {str, bytes}
+_LEAVES = plain_data.SCALARS | {str, bytes}
 
 
 def source_of(generator: Any) -> Any:
@@ -33,7 +33,7 @@ def _parts_of(value: Any) -> Any:
     if kind is dict:
         is_module = "__builtins__" in value or value is vars(builtins)
         return () if is_module else itertools.chain.from_iterable(value.items())
-    if kind in plain.SEQUENCES:
+    if kind in plain_data.SEQUENCES:
         return iter(value)
     if kind is np.ndarray:
         return value.flat if value.dtype == object else ()
@@ -45,8 +45,8 @@ def generators_in(env: Any) -> list[Any]:
     found, seen, queue = [], {id(env): env}, collections.deque([env])
     while queue:
         value = queue.popleft()
-        if issubclass(type(value), plain.GENERATORS):
-            found += [value] if plain.is_own_generator(value) else []
+        if issubclass(type(value), plain_data.GENERATORS):
+            found += [value] if plain_data.is_own_generator(value) else []
         elif len(seen) < _MAX_OBJECTS:
             for part in list(itertools.islice(_parts_of(value), _MAX_PARTS)):
                 if type(part) not in _LEAVES and id(part) not in seen:
@@ -56,7 +56,7 @@ def generators_in(env: Any) -> list[Any]:
 
 
 def reseed(env: Any, seed: int, spared: Container[int]) -> None:
-    """`spared` has the ids of sources."""
+    """Reseeds each generator, unless the id of its `source_of` is in `spared`."""
     for index, generator in enumerate(generators_in(env)):
         source = source_of(generator)
         if id(source) in spared:

@@ -18,6 +18,7 @@ from typing import Any, Callable
 import gymnasium
 import numpy as np
 
+# The most that a checkpoint holds of one attribute and of one env, and what an item counts as.
 ATTRIBUTE_BYTES = 4 << 20
 ENV_BYTES = 16 << 20
 ITEM_BYTES = 32
@@ -33,7 +34,7 @@ _NAMESPACES = ("SimpleNamespace", "Namespace")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
-def once_for_each_class(question: Callable[[type], bool]) -> Callable[[type], bool]:
+def cached_by_class(question: Callable[[type], bool]) -> Callable[[type], bool]:
     return functools.lru_cache(maxsize=1024)(question)
 
 
@@ -41,12 +42,12 @@ class _Empty:
     pass
 
 
-@once_for_each_class
+@cached_by_class
 def _never_changes(kind: type) -> bool:
     return kind in SCALARS or issubclass(kind, _CONSTANTS)
 
 
-@once_for_each_class
+@cached_by_class
 def _is_frozen_dataclass(kind: type) -> bool:
     options = getattr(kind, "__dataclass_params__", None)
     return bool(options and options.frozen and options.eq)
@@ -62,7 +63,7 @@ def is_constant(value: Any) -> bool:
 
 
 def is_own_generator(value: Any) -> bool:
-    """The global ones are the worker's, and are saved apart from any env."""
+    """Whether it is a generator, but not a global one: those are saved with the worker."""
     return (
         issubclass(type(value), GENERATORS)
         and type(value) is not random.SystemRandom
@@ -100,7 +101,7 @@ def _is_from_standard_library(kind: type) -> bool:
     return file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
 
 
-@once_for_each_class
+@cached_by_class
 def has_plain_attributes(kind: type) -> bool:
     """Whether to look inside its instances. What can be closed owns something outside Python, and
     its attributes describe that."""
@@ -113,7 +114,7 @@ def has_plain_attributes(kind: type) -> bool:
     return not any(hasattr(kind, name) for name in ("close", "__del__", "__enter__"))
 
 
-@once_for_each_class
+@cached_by_class
 def has_hidden_fields(kind: type) -> bool:
     """Whether its instances have slots, or fields in C."""
     is_larger = kind.__basicsize__ > _Empty.__basicsize__ and kind is not types.SimpleNamespace
@@ -122,7 +123,7 @@ def has_hidden_fields(kind: type) -> bool:
     )
 
 
-@once_for_each_class
+@cached_by_class
 def is_only_attributes(kind: type) -> bool:
     if issubclass(kind, gymnasium.Space) or kind is types.SimpleNamespace:
         return True
@@ -136,8 +137,8 @@ def is_only_attributes(kind: type) -> bool:
 
 
 class NotPlain(Exception):
-    pass
+    """The value would not mean the same in another process."""
 
 
 class TooLarge(Exception):
-    pass
+    """The value is past a limit on size or depth."""

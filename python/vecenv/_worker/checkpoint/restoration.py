@@ -7,8 +7,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from vecenv._worker.checkpoint import data_form, format_1
-from vecenv._worker.checkpoint import plain_data as plain
+from vecenv._worker.checkpoint import data_form, format_1, plain_data
 from vecenv._worker.checkpoint.adapters import Adapter, Hooks
 from vecenv._worker.checkpoint.baseline import (
     ABSENT,
@@ -22,8 +21,9 @@ from vecenv._worker.checkpoint.baseline import (
     is_empty,
 )
 from vecenv._worker.checkpoint.contents import content_of, copy_of_table, fill
-from vecenv._worker.checkpoint.data_form import Reader
 from vecenv._worker.checkpoint.generators import generators_in, source_of
+from vecenv._worker.checkpoint.reader import Reader
+from vecenv._worker.checkpoint.writer import write_states
 
 Change = tuple[Path, bool, Any]
 
@@ -37,7 +37,7 @@ def _refusing() -> Iterator[None]:
 
 
 def _position_of(generator: Any) -> Any:
-    return data_form.write_states(content_of(generator), pickles=False)
+    return write_states(content_of(generator), pickles=False)
 
 
 class Restoration:
@@ -79,7 +79,7 @@ class Restoration:
         return path
 
     def _lacking(self, built: list[Path]) -> set[Path]:
-        """The layers that had built something which is not plain data, and have yet to here."""
+        """The layers that had built a resource, such as a simulator, which they lack here."""
         return {self._layer_of(path[:-1]) for path in built if is_empty(self._attribute_at(path))}
 
     def _warm_up(self, built: list[Path]) -> None:
@@ -92,7 +92,7 @@ class Restoration:
                 layer.step(copy.deepcopy(layer.action_space).sample())
 
     def _undoing(self, kept: set[Path]) -> Iterator[Change]:
-        """Puts back the values that the lost env had as its factory left them."""
+        """The changes that return every path outside `kept` to its value from the factory."""
         for path, _, old, is_in_place in self._baseline.changes(self._env).found:
             if path in kept:
                 continue
@@ -105,7 +105,7 @@ class Restoration:
                 yield old.path, True, self._contents[old.path]
 
     def _can_take(self, path: Path, is_in_place: bool, value: Any) -> bool:
-        """Restoring must not be led to call what a checkpoint without pickles put there."""
+        """A checkpoint from the network must not place anything where restoring would call it."""
         if not is_in_place:
             return isinstance(self._nodes[path[:-1]], Object) and path[-1] != "vecenv_restore"
         return type(value) is type(content_of(self._objects[path])) and (
@@ -148,7 +148,7 @@ class Restoration:
     def _apply(self, path: Path, is_in_place: bool, value: Any) -> None:
         if is_in_place:
             fill(target := self._objects[path], value)
-            self.restored_sources += [source_of(target)] * plain.is_own_generator(target)
+            self.restored_sources += [source_of(target)] * plain_data.is_own_generator(target)
         elif value is ABSENT:
             vars(self._objects[path[:-1]]).pop(path[-1], None)
         else:
@@ -169,11 +169,11 @@ class Restoration:
         ]
 
     def restore(self, checkpoint: Any, only_wrappers: bool, may_warm_up: bool) -> list[Path]:
-        """The paths of the layers that it left as they were, and of the changes left out."""
+        """Returns the paths that were not restored: skipped layers, and unsaved changes."""
         with _refusing():
             left = self._left_out(checkpoint)
         built = [path for path, is_built in left if is_built and path]
-        # A layer is not given a flag that stands for a resource which it lacks.
+        # Skip a layer that lacks its resource, or a restored flag would claim that it has one.
         without = self._lacking(built)
         if without and may_warm_up:
             self._warm_up([] if only_wrappers else built)
@@ -183,10 +183,9 @@ class Restoration:
         with _refusing():
             changes, states = self._read(checkpoint, without)
         self.restored_paths = {path for path, _, _ in changes}
-        undone = self._undoing(self.restored_paths | {path for path, _ in left})
-        for change in [
-            own for own in undone if self._layer_of(own[0][:-1]) not in without
-        ] + changes:
+        kept = self.restored_paths | {path for path, _ in left}
+        undone = [own for own in self._undoing(kept) if self._layer_of(own[0][:-1]) not in without]
+        for change in undone + changes:
             self._apply(*change)
         if states:
             self._run_hooks(states)
