@@ -46,8 +46,10 @@ static bool read_array(PyArrayObject *array, vecenv_value *value)
                             .ndim = (uint32_t)PyArray_NDIM(array)};
     bool fits = dtype < DTYPE_COUNT && value->ndim <= VECENV_MAX_DIMS &&
                 PyArray_IS_C_CONTIGUOUS(array) && PyArray_ISNOTSWAPPED(array);
+    value->size = (size_t)PyArray_ITEMSIZE(array);
     for (int axis = 0; fits && axis < PyArray_NDIM(array); axis++) {
         value->shape[axis] = (uint32_t)PyArray_DIM(array, axis);
+        value->size *= value->shape[axis];
         fits = PyArray_DIM(array, axis) <= UINT32_MAX;
     }
     return fits;

@@ -33,18 +33,12 @@ static PyObject *new_vector(const void *column, size_t rows, vecenv_dtype dtype)
 
 static PyObject *fill_target(PyObject *array, const void *column, size_t size, vecenv_dtype dtype)
 {
-    buffer_view view;
-    if (PyObject_GetBuffer(array, &view, VIEW_BYTES) != 0) {
-        return NULL;
+    vecenv_value target;
+    if (!read_numbers(array, &target) || target.size != size) {
+        return PyErr_Format(PyExc_ValueError, "with copy=False, observations must not be resized");
     }
-    bool fits = (size_t)view.size == size;
-    if (fits) {
-        copy_column(view.data, column, size, dtype);
-    } else {
-        PyErr_SetString(PyExc_ValueError, "with copy=False, observations must not be resized");
-    }
-    PyBuffer_Release(&view);
-    return fits ? new_reference(array) : NULL;
+    copy_column((void *)target.data, column, size, dtype);
+    return new_reference(array);
 }
 
 static PyObject *observation_column(const learner *self, const vecenv_result *result, size_t index,
@@ -73,20 +67,14 @@ static PyObject *observation_column(const learner *self, const vecenv_result *re
 
 static PyObject *observation_columns(const learner *self, const vecenv_result *result)
 {
-    Py_ssize_t count = 0;
-    while (vecenv_observation_leaf(self->pool, (size_t)count)) {
+    size_t count = 0;
+    while (vecenv_observation_leaf(self->pool, count)) {
         count++;
     }
     PyObject *view_owner = take_view(self->pool);
-    PyObject *columns = PyErr_Occurred() ? NULL : PyTuple_New(count);
-    for (Py_ssize_t i = 0; columns && i < count; i++) {
-        PyObject *array = observation_column(self, result, (size_t)i, view_owner);
-        if (array) {
-            PyTuple_SetItem(columns, i, array);
-        } else {
-            release(columns);
-            columns = NULL;
-        }
+    PyObject *columns = PyErr_Occurred() ? NULL : PyTuple_New((Py_ssize_t)count);
+    for (size_t i = 0; columns && i < count; i++) {
+        columns = put_item(columns, i, observation_column(self, result, i, view_owner));
     }
     release(view_owner);
     return columns;
@@ -102,11 +90,11 @@ enum {
     HAS_EVENTS,
     INFOS,
     OBJECTS,
-    BATCH_SIZE
+    PART_COUNT
 };
 
 /* In this order, because the last two may run Python code, and that may close the pool. */
-static PyObject *batch_part(const learner *self, const vecenv_result *result, int part)
+static PyObject *batch_part(const learner *self, const vecenv_result *result, size_t part)
 {
     size_t count = result->count;
     switch (part) {
@@ -141,15 +129,12 @@ EXPORT PyObject *bridge_batch_count(PyObject *capsule)
 PyObject *build_batch(learner *self, const vecenv_result *result)
 {
     self->batch_count++;
-    PyObject *batch = PyTuple_New(BATCH_SIZE);
-    for (int part = 0; batch && part < BATCH_SIZE; part++) {
-        PyObject *item = batch_part(self, result, part);
-        if (!item) {
-            release(batch);
-            return NULL;
-        }
-        PyTuple_SetItem(batch, part, item);
+    PyObject *batch = PyTuple_New(PART_COUNT);
+    for (size_t part = 0; batch && part < PART_COUNT; part++) {
+        batch = put_item(batch, part, batch_part(self, result, part));
     }
-    vecenv_mark_delivered(self->pool);
+    if (batch) {
+        vecenv_mark_delivered(self->pool);
+    }
     return batch;
 }

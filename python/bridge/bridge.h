@@ -11,29 +11,12 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-/* Py_buffer and these functions joined the limited API in 3.10 and 3.11, so its headers for 3.9
- * lack them. Python 3.9 has them all the same, unchanged. */
-typedef struct buffer_view {
-    void *data;
-    PyObject *owner;
-    Py_ssize_t size;
-    Py_ssize_t item_size;
-    int is_readonly;
-    int ndim;
-    char *format;
-    Py_ssize_t *shape;
-    Py_ssize_t *strides;
-    Py_ssize_t *suboffsets;
-    void *internal;
-} buffer_view;
-enum { VIEW_BYTES = 0 };
-int PyObject_GetBuffer(PyObject *object, buffer_view *view, int flags);
-int PyBuffer_FillInfo(buffer_view *view, PyObject *owner, void *data, Py_ssize_t size,
-                      int is_readonly, int flags);
-void PyBuffer_Release(buffer_view *view);
+/* These joined the limited API in 3.10 and 3.11, but Python 3.9 has them too, unchanged. */
+int PyBuffer_FillInfo(void *buffer, PyObject *owner, void *data, Py_ssize_t size, int is_readonly,
+                      int flags);
 const char *PyUnicode_AsUTF8AndSize(PyObject *text, Py_ssize_t *size);
 
-enum { DTYPE_COUNT = VECENV_FLOAT64 + 1, DEEPEST_VALUE = 100 };
+enum { DTYPE_COUNT = VECENV_FLOAT64 + 1, MAX_VALUE_DEPTH = 100 };
 
 /* Set once, as the package is imported. The arrays are indexed by vecenv_dtype. */
 typedef struct package_objects {
@@ -56,10 +39,23 @@ static inline void release(PyObject *object)
     Py_DecRef(object);
 }
 
+/* Fills a new list or tuple, and returns it. It takes over the reference to `item`. If that is
+ * NULL, it releases the sequence and returns NULL. */
+static inline PyObject *put_item(PyObject *sequence, size_t index, PyObject *item)
+{
+    if (!item) {
+        release(sequence);
+        return NULL;
+    }
+    (PyList_CheckExact(sequence) ? PyList_SetItem : PyTuple_SetItem)(sequence, (Py_ssize_t)index,
+                                                                     item);
+    return sequence;
+}
+
 /* arrays.c */
 
 /* Describes a C-contiguous array, or a NumPy scalar, that has one of our dtypes. `value` points
- * into the object, and its `size` is not set. False, with no exception, for anything else. */
+ * into the object. False, with no exception, for anything else. */
 bool read_numbers(PyObject *object, vecenv_value *value);
 
 /* An array of None. */

@@ -70,7 +70,7 @@ static bool write_plain(encoder *self, PyObject *object, int depth)
         return write_span(self->out, VECENV_BINARY, PyBytes_AsString(object), PyBytes_Size(object));
     } else if (PyList_CheckExact(object) || PyTuple_CheckExact(object) ||
                PyDict_CheckExact(object)) {
-        return depth < DEEPEST_VALUE / 2 && ++self->containers < MAX_CONTAINERS &&
+        return depth < MAX_VALUE_DEPTH / 2 && ++self->containers < MAX_CONTAINERS &&
                (PyDict_CheckExact(object) ? write_dict : write_sequence)(self, object, depth);
     } else if (object != Py_None && !read_numbers(object, &value)) {
         return false;
@@ -125,8 +125,8 @@ static bool write_info(PyObject *info, PyObject *dumps, vecenv_buffer *out, int 
         return check_written(out);
     }
     out->size = mark;
-    if (depth >= DEEPEST_VALUE / 2) {
-        PyErr_Format(PyExc_ValueError, "an info is nested more than %d deep", DEEPEST_VALUE / 2);
+    if (depth >= MAX_VALUE_DEPTH / 2) {
+        PyErr_Format(PyExc_ValueError, "an info is nested more than %d deep", MAX_VALUE_DEPTH / 2);
         return false;
     }
     PyObject *items = PyMapping_Items(info);
@@ -177,12 +177,7 @@ static PyObject *read_sequence(vecenv_bytes *in, const vecenv_value *header, int
     bool is_list = header->type == VECENV_LIST;
     PyObject *items = (is_list ? PyList_New : PyTuple_New)((Py_ssize_t)header->size);
     for (size_t i = 0; items && i < header->size; i++) {
-        PyObject *item = read_value(in, depth + 1);
-        if (!item) {
-            release(items);
-            return NULL;
-        }
-        (is_list ? PyList_SetItem : PyTuple_SetItem)(items, (Py_ssize_t)i, item);
+        items = put_item(items, i, read_value(in, depth + 1));
     }
     return items;
 }
@@ -206,7 +201,7 @@ static PyObject *read_dict(vecenv_bytes *in, size_t count, int depth)
 static PyObject *read_value(vecenv_bytes *in, int depth)
 {
     vecenv_value value;
-    if (depth > DEEPEST_VALUE || !vecenv_read(in, &value)) {
+    if (depth > MAX_VALUE_DEPTH || !vecenv_read(in, &value)) {
         PyErr_SetString(PyExc_ValueError, "a value is malformed, or nested too deeply");
         return NULL;
     }
@@ -245,12 +240,7 @@ PyObject *decode_each(const vecenv_bytes *values, size_t count)
 {
     PyObject *list = PyList_New((Py_ssize_t)count);
     for (size_t i = 0; list && i < count; i++) {
-        PyObject *item = decode(values ? values[i] : (vecenv_bytes){0});
-        if (!item) {
-            release(list);
-            return NULL;
-        }
-        PyList_SetItem(list, (Py_ssize_t)i, item);
+        list = put_item(list, i, decode(values ? values[i] : (vecenv_bytes){0}));
     }
     return list;
 }

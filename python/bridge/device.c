@@ -179,11 +179,8 @@ static bool read_leaf(PyObject *column, vecenv_leaf *leaf, size_t *rows)
     *rows = value.shape[0];
     leaf->dtype = value.dtype;
     leaf->ndim = value.ndim - 1;
-    leaf->row_size = vecenv_dtype_size(value.dtype);
-    for (uint32_t axis = 0; axis < leaf->ndim; axis++) {
-        leaf->shape[axis] = value.shape[axis + 1];
-        leaf->row_size *= leaf->shape[axis];
-    }
+    leaf->row_size = value.size / *rows;
+    memcpy(leaf->shape, value.shape + 1, leaf->ndim * sizeof *leaf->shape);
     return true;
 }
 

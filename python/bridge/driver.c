@@ -246,14 +246,9 @@ static PyObject *action_rows(const python_driver *self, const vecenv_work *work)
     }
     PyObject *columns = PyList_New((Py_ssize_t)work->action_count);
     for (size_t i = 0; columns && i < work->action_count; i++) {
-        PyObject *column = decode_array(&work->actions[i]);
-        if (!column) {
-            release(columns);
-            return NULL;
-        }
-        PyList_SetItem(columns, (Py_ssize_t)i, column);
+        columns = put_item(columns, i, decode_array(&work->actions[i]));
     }
-    return PyObject_CallFunction(self->join, "(N)", columns);
+    return columns ? PyObject_CallFunction(self->join, "(N)", columns) : NULL;
 }
 
 static bool step_env(python_driver *self, const vecenv_work *work, uint32_t env, PyObject *rows)

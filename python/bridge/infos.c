@@ -160,12 +160,8 @@ static PyObject *build_mixed(const table *self, const column *own)
 {
     PyObject *cells = PyList_New((Py_ssize_t)own->count);
     for (size_t i = 0; cells && i < own->count; i++) {
-        PyObject *pair = Py_BuildValue("IN", own->cells[i].env, decode(own->cells[i].value));
-        if (!pair) {
-            release(cells);
-            return NULL;
-        }
-        PyList_SetItem(cells, (Py_ssize_t)i, pair);
+        cells =
+            put_item(cells, i, Py_BuildValue("IN", own->cells[i].env, decode(own->cells[i].value)));
     }
     return cells ? PyObject_CallFunction(merge_mixed, "NI", cells, self->num_envs) : NULL;
 }
@@ -221,7 +217,7 @@ static PyObject *build_dict(table *self, bool is_filled);
 static PyObject *build_nested(const table *self, const column *own)
 {
     for (size_t i = 0; i < own->count; i++) {
-        if (token_of(&own->cells[i]).type != VECENV_MAP || self->depth >= DEEPEST_VALUE) {
+        if (token_of(&own->cells[i]).type != VECENV_MAP || self->depth >= MAX_VALUE_DEPTH) {
             return build_objects(self, own);
         }
     }

@@ -18,7 +18,7 @@ static vecenv_status submit(learner *self, vecenv_request *request, PyObject *en
         request->env_ids = (const uint32_t *)PyBytes_AsString(env_ids);
         request->env_count = id_count(env_ids);
     }
-    /* With a device, it may wait for a copy that stands behind any work on the GPU. */
+    /* With a device, it may wait for a copy that is queued behind other work on the GPU. */
     PyThreadState *thread = self->has_device ? PyEval_SaveThread() : NULL;
     vecenv_status status = vecenv_submit(self->pool, request);
     if (thread) {
@@ -45,7 +45,8 @@ static PyObject *wait_for_result(learner *self, double timeout)
     }
     PyObject *built = result->rewards ? build_batch(self, result)
                                       : decode_each(result->values, vecenv_num_envs(self->pool));
-    /* Unlike Ctrl-C, an error such as a pickle that will not load would come again. */
+    /* After Ctrl-C the result can be fetched again. Other errors, such as a pickle that will not
+     * load, would only repeat, so the result is dropped. */
     if (!built && PyErr_ExceptionMatches(PyExc_Exception)) {
         vecenv_forfeit(self->pool);
     }

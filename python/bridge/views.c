@@ -10,7 +10,7 @@ typedef struct view_owner {
     vecenv_view *view;
 } view_owner;
 
-static int get_buffer(PyObject *self, buffer_view *buffer, int flags)
+static int get_buffer(PyObject *self, void *buffer, int flags)
 {
     vecenv_bytes memory = vecenv_view_memory(((view_owner *)self)->view);
     return PyBuffer_FillInfo(buffer, self, (void *)memory.data, (Py_ssize_t)memory.size, 0, flags);
@@ -65,12 +65,8 @@ PyObject *view_column(PyObject *owner, const vecenv_pool *pool, size_t leaf)
     const vecenv_leaf *own = vecenv_observation_leaf(pool, leaf);
     PyObject *shape = PyTuple_New(own->ndim + 1);
     for (uint32_t axis = 0; shape && axis <= own->ndim; axis++) {
-        PyObject *length = PyLong_FromLong(axis ? own->shape[axis - 1] : vecenv_num_envs(pool));
-        if (!length) {
-            release(shape);
-            return NULL;
-        }
-        PyTuple_SetItem(shape, axis, length);
+        shape = put_item(shape, axis,
+                         PyLong_FromLong(axis ? own->shape[axis - 1] : vecenv_num_envs(pool)));
     }
     return PyObject_CallFunction(package.ndarray, "NOOn", shape, package.dtypes[own->dtype], owner,
                                  (Py_ssize_t)offset);

@@ -128,7 +128,7 @@ def test_records_of_every_released_version_still_reproduce(path):
 
 def test_a_record_names_only_modules_that_will_not_move():
     script = """
-        import os, gymnasium, vecenv
+        import contextlib, os, gymnasium, vecenv
 
         class Abort(gymnasium.Wrapper):
             def step(self, action):
@@ -148,7 +148,8 @@ def test_a_record_names_only_modules_that_will_not_move():
         ):
             envs.set_attr("mark", Mark())
             envs.reset()
-            envs.step([0])
+            with contextlib.suppress(vecenv.WorkerError):
+                envs.step([0])
             envs.close()
     """
     run_script(script)

@@ -22,7 +22,7 @@ from gymnasium import spaces
 from checkpointed import Card, Color, Handle, Holder, assigning
 from support import Counter, assert_identical
 from vecenv._common import pickling
-from vecenv._worker.checkpoint import data_form
+from vecenv._worker.checkpoint import data_form, writer
 from vecenv._worker.checkpoint.checkpoints import Checkpoints
 
 Point = collections.namedtuple("Point", "x y")
@@ -205,7 +205,7 @@ def test_hooks(carried, monkeypatch):
 
     state = {"cards": [Card(2**70)], "deep": nested(34), "window": np.frombuffer(b"ab", "u1")}
     assert_identical(carry(state), state)
-    monkeypatch.setattr(data_form, "_MAX_TUPLES", 100)
+    monkeypatch.setattr(writer, "_MAX_TUPLES", 100)
     for state in (print, nested(50), [[] for _ in range(100)]):
         with pytest.raises(TypeError, match=r"`vecenv_save` returned cannot be saved as data"):
             carry(state)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import sys
 
 from vecenv._cli import run
@@ -16,6 +17,8 @@ def main() -> int:
         run.main(sys.argv[2:])
     if sys.stdout is None:
         sys.exit("vecenv: standard output is closed")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     if sys.argv[1:2] == ["doctor"]:
         from vecenv._cli.doctor import command as doctor_command
 

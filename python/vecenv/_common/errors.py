@@ -10,40 +10,24 @@ class VecEnvError(Exception):
 class FaultError(VecEnvError):
     """The base of `WorkerError` and `ServerLostError`, which holds their attributes."""
 
-    def __init__(
-        self,
-        message: str = "",
-        *,
-        env_ids: tuple[int, ...] = (),
-        pid: int | None = None,
-        signal: int | None = None,
-        exit_code: int | None = None,
-        phase: str | None = None,
-        rss_bytes: int | None = None,
-        stack: str | None = None,
-        recovery: str | None = None,
-        truncated_env_ids: tuple[int, ...] = (),
-        steps_compared: int = 0,
-        record: str | None = None,
-        exact: bool = False,
-        lost_state: tuple[str, ...] = (),
-        source: str | None = None,
-    ) -> None:
+    env_ids: tuple[int, ...] = ()
+    pid: int | None = None
+    signal: int | None = None
+    exit_code: int | None = None
+    phase: str | None = None
+    rss_bytes: int | None = None
+    stack: str | None = None
+    recovery: str | None = None
+    truncated_env_ids: tuple[int, ...] = ()
+    steps_compared: int = 0
+    record: str | None = None
+    exact: bool = False
+    lost_state: tuple[str, ...] = ()
+    source: str | None = None
+
+    def __init__(self, message: str = "", **attributes: object) -> None:
         super().__init__(message)
-        self.env_ids = env_ids
-        self.pid = pid
-        self.signal = signal
-        self.exit_code = exit_code
-        self.phase = phase
-        self.rss_bytes = rss_bytes
-        self.stack = stack
-        self.recovery = recovery
-        self.truncated_env_ids = truncated_env_ids
-        self.steps_compared = steps_compared
-        self.record = record
-        self.exact = exact
-        self.lost_state = lost_state
-        self.source = source
+        vars(self).update(attributes)
 
     def __str__(self) -> str:
         message = super().__str__()

@@ -24,11 +24,6 @@ def _named(span: Counters, index: int) -> str:
     return f"worker {index} ({f'env {first}' if first == last else f'envs {first} to {last}'})"
 
 
-def _most(span: Counters, name: str) -> int:
-    workers = span["workers"]
-    return max(range(len(workers)), key=lambda index: workers[index][name])
-
-
 def _held_for(span: Counters, own: Counters) -> float:
     """A client cannot see its workers' clocks, only its own wait."""
     is_timed = span["role"] != "client" and own["pid"]
@@ -104,8 +99,8 @@ def _lost_to_others(span: Counters) -> float:
 
 
 def _straggler(span: Counters, share: float) -> str:
-    index = _most(span, "delay_seconds")
     delays = [own["delay_seconds"] for own in span["workers"]]
+    index = delays.index(max(delays))
     is_one = delays[index] > max(0.6, 1.5 / len(delays)) * sum(delays)
     return (
         f"Waiting for {_named(span, index) if is_one else 'the slowest env of each batch'} takes "

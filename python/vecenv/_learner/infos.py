@@ -50,10 +50,9 @@ def _as_arrays(values: list[Any]) -> list[np.ndarray[Any, Any]] | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error")
-            arrays = [np.asarray(value) for value in values]
+            return [np.asarray(value) for value in values]
     except Exception:
         return None
-    return arrays
 
 
 def merge_mixed(cells: list[tuple[int, Any]], num_envs: int) -> np.ndarray[Any, Any]:

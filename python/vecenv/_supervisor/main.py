@@ -101,11 +101,7 @@ def _forget_signal_handlers() -> None:
                 signal.signal(number, signal.SIG_DFL)
 
 
-def _learners_plan(options: dict[str, Any]) -> Plan:
-    plan: Plan = pickle.loads(options["plan"])
-    return plan
-
-
-def main(make_plan: PlanMaker = _learners_plan) -> NoReturn:
+def main(make_plan: PlanMaker = lambda options: pickle.loads(options["plan"])) -> NoReturn:
+    """Where a supervisor begins that is a program, and not a fork of the learner."""
     _forget_signal_handlers()
     run_as_child(lambda: _supervise((), make_plan))

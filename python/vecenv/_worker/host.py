@@ -157,11 +157,8 @@ class EnvHost:
         may_replay = True if choice is None and own.is_builtin else choice
         return may_replay, own.saves_every_reset, own.is_builtin
 
-    def _name(self, env: int) -> str:
-        return f"env {self._plan.first_env + self._spec.first_env + env}"
-
     def _subject(self, env: int) -> str:
-        return f"{self._name(env)}'s observation"
+        return f"env {self._plan.first_env + self._spec.first_env + env}'s observation"
 
     def _split_observation(self, env: int, observation: Any) -> tuple[list[Any], list[Any]]:
         return self._observation.split(observation, self._subject(env))

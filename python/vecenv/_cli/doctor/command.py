@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import io
 import json
 import math
 import os
@@ -128,8 +127,6 @@ def _report(arguments: argparse.Namespace) -> int:
 
 
 def main(argv: list[str]) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
     try:
         return _report(_parse(argv))
     except KeyboardInterrupt:

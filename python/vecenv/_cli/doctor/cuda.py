@@ -51,12 +51,8 @@ def check(timeout: float) -> Finding:
         advice = "Check that nvidia-smi works."
         return Finding("problem", f"The driver {outcome}.", advice, **dict.fromkeys(_FACTS))
     release = f"{version // 1000}.{version % 1000 // 10}" if version else None
-    facts = dict(
-        zip(
-            _FACTS,
-            (driver["has_driver"], None if problem else count, release, driver.get("has_egl")),
-        )
-    )
+    values = driver["has_driver"], None if problem else count, release, driver.get("has_egl")
+    facts = dict(zip(_FACTS, values))
     if not driver["has_driver"]:
         summary = "No NVIDIA driver. Only device= and gpus= need one."
         return Finding("ok", summary, **facts)

@@ -66,10 +66,7 @@ def _pieces(value: Any) -> Iterator[bytes]:
 
 
 def _digest(value: Any) -> bytes:
-    digest = hashlib.blake2b(digest_size=16)
-    for piece in _pieces(value):
-        digest.update(piece)
-    return digest.digest()
+    return hashlib.blake2b(b"".join(_pieces(value)), digest_size=16).digest()
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import json
 import os
 import re
@@ -108,8 +107,6 @@ def _run_interactive(console: Console, finder: PoolFinder, view: View, interval:
 
 
 def main(pid: int | None, interval: float, once: bool, as_json: bool) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
     # Even under FORCE_COLOR, a pipe gets plain text.
     console = Console(force_terminal=sys.stdout.isatty(), width=None if os.isatty(1) else 120)
     finder, view = PoolFinder(pid), View(console, pid)

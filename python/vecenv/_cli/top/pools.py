@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Iterable
 from typing import Any
 
 import psutil
@@ -46,11 +45,6 @@ def _command(pid: int) -> list[str] | None:
         words = psutil.Process(pid).cmdline()
         return [os.fsencode(word).decode(errors="replace") for word in words] or None
     return None
-
-
-def total(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return sum(known) if known else None
 
 
 class PoolHistory:
@@ -104,7 +98,8 @@ class PoolHistory:
         return self.rates[-1] if self.rates else None
 
     def total(self, name: str) -> float | None:
-        return total(getattr(own, name) for own in self.workers)
+        known = [value for own in self.workers if (value := getattr(own, name)) is not None]
+        return sum(known) if known else None
 
     def involves(self, pid: int) -> bool:
         is_local = self.counters.get("role") != "client"

@@ -39,7 +39,8 @@ class Atari(Adapter):
     def restore(self, owner: Any, state: Any) -> None:
         # Methods are looked up on the class, since a checkpoint may have set instance attributes.
         emulator = type(owner.ale)
-        if isinstance(state, (bytes, tuple)):  # It depends on the version of ale-py.
+        # Which of the two depends on ale-py's version. A record of format 1 has an ALEState.
+        if isinstance(state, (bytes, tuple)):
             kind: Any = type(emulator.cloneState(owner.ale))
             data, state = state, kind.__new__(kind)
             state.__setstate__(data)
