@@ -27,7 +27,7 @@ _HAS_GYM = bool(getattr(importlib.util.find_spec("gym"), "origin", None))
 _gym: Any = importlib.import_module("gym") if _HAS_GYM else None
 _Base: Any = importlib.import_module("gym.vector").VectorEnv if _gym else object
 
-Step = tuple[Any, np.ndarray[Any, Any], np.ndarray[Any, Any], tuple[Any, ...]]
+Step = tuple[Any, "np.ndarray[Any, Any]", "np.ndarray[Any, Any]", tuple[Any, ...]]
 
 
 @contextlib.contextmanager

@@ -24,7 +24,7 @@ except ModuleNotFoundError as error:
 
 __all__ = ["SubprocVecEnv"]
 
-Step = tuple[Any, np.ndarray[Any, Any], np.ndarray[Any, Any], Any]
+Step = tuple[Any, "np.ndarray[Any, Any]", "np.ndarray[Any, Any]", Any]
 
 
 class SubprocVecEnv(compatibility.Front, VecEnv):  # type: ignore[misc,unused-ignore]

@@ -33,7 +33,7 @@ SAME(CUDA_EVENT_UNTIMED, cudaEventDisableTiming)
 SAME(CUDA_LEGACY_STREAM, cudaStreamLegacy)
 /* Flags are passed as 0. */
 SAME(0, cudaHostAllocDefault | cudaHostRegisterDefault | cudaEventWaitDefault)
-/* _gpu_probe.py and _placement.py */
+/* gpu_probe.py and placement.py */
 SAME(34, CUDA_ERROR_STUB_LIBRARY)
 SAME(100, CUDA_ERROR_NO_DEVICE)
 SAME(101, CUDA_ERROR_INVALID_DEVICE)

@@ -17,6 +17,7 @@ from gymnasium import spaces
 import vecenv
 from cuda_double import cuda_fixture, fetch, finish, queue_read, take, upload  # noqa: F401
 from support import ROOT, ZEROS, Counter, Fixed, assert_identical, kill_worker
+from vecenv._learner import storage
 
 
 @pytest.fixture
@@ -303,3 +304,7 @@ def test_the_long_evaluation_runs_in_flat_memory():
     # Kept, the observations of the last 7,000 steps alone would take 27 MiB.
     assert len(lines) == 16 and int(lines[-1].split()[-2]) - int(lines[1].split()[-2]) <= 4
     assert float(lines[-1].split("mean return")[1].split()[0]) > 400
+
+
+def test_a_directory_on_a_tmpfs_counts_as_memory():
+    assert storage.is_in_memory(Path("/dev/shm")) and not storage.is_in_memory(Path("/proc"))

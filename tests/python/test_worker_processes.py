@@ -247,3 +247,18 @@ def test_a_narrow_affinity_bounds_auto_and_pinning(make):
         os.sched_setaffinity(0, allowed)
     assert packed.num_workers == 1
     assert pinned.call("run", os.sched_getaffinity, 0) == ({max(allowed)},) * 4
+
+
+def test_the_commands_libraries_stay_out_of_the_learner_and_its_workers():
+    script = """
+        import sys, gymnasium, vecenv
+
+        def factory():
+            env = gymnasium.make("CartPole-v1")
+            env.loaded = lambda: sorted({"psutil", "rich"} & set(sys.modules))
+            return env
+
+        envs = vecenv.AsyncVectorEnv([factory], context="forkserver")
+        print(factory().loaded(), *envs.call("loaded"))
+    """
+    assert run_script(script).strip() == "[] []"
