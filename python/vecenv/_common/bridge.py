@@ -95,6 +95,7 @@ def _function(name: str, argument_count: int) -> Callable[..., Any]:
     return function
 
 
+option_table = _function("option_table", 0)
 create = _function("create", 5)
 launch_program = _function("launch_program", 3)
 launch_fork = _function("launch_fork", 1)

@@ -15,6 +15,7 @@ import multiprocessing.util
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 from os import _exit  # the real one, which a worker later wraps
 from typing import Any, Callable, NoReturn
 
@@ -31,6 +32,17 @@ def python_command(module: str) -> list[str]:
     code = f"import sys; sys.path[:] = sys.argv[1:]; from vecenv.{module} import main; main()"
     executable = os.fsdecode(multiprocessing.spawn.get_executable())
     return [executable, *flags, "-c", code, *map(str, sys.path)]
+
+
+@contextlib.contextmanager
+def as_if_spawning() -> Iterator[None]:
+    """Multiprocessing lets its locks and events be pickled only for a process that it starts."""
+    context: Any = multiprocessing.context
+    context.set_spawning_popen(object())
+    try:
+        yield
+    finally:
+        context.set_spawning_popen(None)
 
 
 class _Child(multiprocessing.process.BaseProcess):
