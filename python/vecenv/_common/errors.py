@@ -8,42 +8,26 @@ class VecEnvError(Exception):
 
 
 class FaultError(VecEnvError):
-    """What `WorkerError` and `ServerLostError` share."""
+    """The base of `WorkerError` and `ServerLostError`, which holds their attributes."""
 
-    def __init__(
-        self,
-        message: str = "",
-        *,
-        env_ids: tuple[int, ...] = (),
-        pid: int | None = None,
-        signal: int | None = None,
-        exit_code: int | None = None,
-        phase: str | None = None,
-        rss_bytes: int | None = None,
-        stack: str | None = None,
-        recovery: str | None = None,
-        truncated_env_ids: tuple[int, ...] = (),
-        steps_compared: int = 0,
-        record: str | None = None,
-        exact: bool = False,
-        lost_state: tuple[str, ...] = (),
-        source: str | None = None,
-    ) -> None:
+    env_ids: tuple[int, ...] = ()
+    pid: int | None = None
+    signal: int | None = None
+    exit_code: int | None = None
+    phase: str | None = None
+    rss_bytes: int | None = None
+    stack: str | None = None
+    recovery: str | None = None
+    truncated_env_ids: tuple[int, ...] = ()
+    steps_compared: int = 0
+    record: str | None = None
+    exact: bool = False
+    lost_state: tuple[str, ...] = ()
+    source: str | None = None
+
+    def __init__(self, message: str = "", **attributes: object) -> None:
         super().__init__(message)
-        self.env_ids = env_ids
-        self.pid = pid
-        self.signal = signal
-        self.exit_code = exit_code
-        self.phase = phase
-        self.rss_bytes = rss_bytes
-        self.stack = stack
-        self.recovery = recovery
-        self.truncated_env_ids = truncated_env_ids
-        self.steps_compared = steps_compared
-        self.record = record
-        self.exact = exact
-        self.lost_state = lost_state
-        self.source = source
+        vars(self).update(attributes)
 
     def __str__(self) -> str:
         message = super().__str__()
@@ -73,11 +57,11 @@ class WorkerError(FaultError):
 
 
 class WorkerCrashError(WorkerError):
-    """A fatal signal of the worker's own, an exit, or an exception in `restart_on`."""
+    """The worker crashed, as with a segfault; or it exited, or raised a type in `restart_on`."""
 
 
 class WorkerKilledError(WorkerError):
-    """The worker was killed from outside."""
+    """Another process killed the worker, such as with SIGKILL or SIGTERM."""
 
 
 class WorkerOOMError(WorkerError):
@@ -85,11 +69,11 @@ class WorkerOOMError(WorkerError):
 
 
 class WorkerTimeoutError(WorkerError):
-    """The worker was alive, but past a deadline."""
+    """The worker was killed for passing a deadline, such as `step_timeout`."""
 
 
 class WorkerFrozenError(WorkerError):
-    """The worker's heartbeat stopped."""
+    """The worker was killed because it had no heartbeat for `heartbeat_timeout`."""
 
 
 class RestartLimitError(VecEnvError):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import io
 import multiprocessing
@@ -10,19 +9,18 @@ import multiprocessing.connection
 import os
 import pickle
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Callable, Optional, Union
 
 import cloudpickle
 
-from vecenv._common import bridge, environment, placement, random_streams, registrations
+from vecenv._common import bridge, crash_records, environment, placement, registrations
 from vecenv._common.environment import Variables
 from vecenv._common.options import Settings
-from vecenv._common.plan import Plan, python_command
-from vecenv._learner import crash_records
+from vecenv._common.plan import Plan, learner_entropy
+from vecenv._common.processes import as_if_spawning, flush_streams, python_command
 from vecenv._learner.pool import Pool
 from vecenv._supervisor import main as supervisor
-from vecenv._worker.host import flush_streams
 
 WorkerEnv = Optional[Union[Mapping[str, Any], Callable[[int], Mapping[str, Any]]]]
 
@@ -49,17 +47,6 @@ def _start_method(context: Any) -> str:
     return str(multiprocessing.get_context(context).get_start_method())
 
 
-@contextlib.contextmanager
-def _as_if_spawning() -> Iterator[None]:
-    """Multiprocessing lets its locks and events be pickled only for a process that it starts."""
-    context: Any = multiprocessing.context
-    context.set_spawning_popen(object())
-    try:
-        yield
-    finally:
-        context.set_spawning_popen(None)
-
-
 class _FactoryPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         # It would be pickled as its descriptor's number, which is something else in a worker.
@@ -77,7 +64,7 @@ def check_factories(env_fns: Sequence[Any]) -> None:
 def pickled_factories(env_fns: Sequence[Any]) -> list[bytes]:
     by_identity: dict[int, bytes] = {}
     factories = list(env_fns)
-    with _as_if_spawning():
+    with as_if_spawning():
         for factory in factories:
             if id(factory) not in by_identity:
                 file = io.BytesIO()
@@ -149,7 +136,7 @@ def launch(settings: Settings, env_fns: Sequence[Any]) -> Pool:
         variables=variables,
         # The first worker keeps its own copy of the imports, so two workers would gain nothing.
         shares_imports=method != "spawn" and common is not None and settings["num_workers"] > 2,
-        entropy=random_streams.learner_entropy(),
+        entropy=learner_entropy(),
         argv=list(sys.argv),
         authkey=bytes(multiprocessing.current_process().authkey),
         replay=settings["replay"],

@@ -20,8 +20,7 @@ from vecenv._learner.vector_env import AsyncVectorEnv
 Wrapper = Callable[[gymnasium.Env[Any, Any]], gymnasium.Env[Any, Any]]
 
 
-# Crash records name this function.
-def _make_one(spec: registration.EnvSpec, kwargs: Any, wrappers: Sequence[Wrapper]) -> Any:
+def make_one(spec: registration.EnvSpec, kwargs: Any, wrappers: Sequence[Wrapper]) -> Any:
     env = gymnasium.make(spec, **kwargs)
     for wrapper in wrappers:
         env = wrapper(env)
@@ -109,7 +108,7 @@ def make_vec(
             "gymnasium.make_vec."
         )
 
-    factory = functools.partial(_make_one, spec, kwargs, wrappers)
+    factory = functools.partial(make_one, spec, kwargs, wrappers)
     options = {**installed, **own}
     packs = (
         "async" not in (mode, recorded_mode)

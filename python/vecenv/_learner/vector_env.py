@@ -18,11 +18,11 @@ from gymnasium.vector.utils import batch_space
 from vecenv._common import arguments, bridge
 from vecenv._common.bridge import Op
 from vecenv._common.errors import FaultError
-from vecenv._common.infos import add_env_ids, add_faults
 from vecenv._common.options import OPTIONS, Settings, check_options, documents_options
 from vecenv._learner import batching, launch
 from vecenv._learner.device import Device
 from vecenv._learner.dlpack import to_host
+from vecenv._learner.infos import add_env_ids, add_faults
 from vecenv._learner.pool import Pool, interruptible
 from vecenv._learner.stats import Stats, stats_from
 

@@ -1,0 +1,118 @@
+"""Seeds a worker's global random generators, and tells C where their states are in memory.
+
+Neither NumPy nor `random` has a public way to reach those states, hence the private attributes.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import random
+import struct
+import sys
+from typing import Any
+
+import numpy as np
+
+from vecenv._common.plan import Plan, WorkerSpec
+from vecenv._worker import numpy_entropy
+
+Region = tuple[int, int]
+
+_NOWHERE = (0, 0)
+_MAX_WORKERS = 1 << 14
+
+
+def _bit_generator() -> Any:
+    return np.random.mtrand._rand._bit_generator
+
+
+def _seed(plan: Plan, spec: WorkerSpec, use: int, restarts: int) -> int:
+    """Distinct for every use (0 to 2), worker and replacement in a pool. The gateway spaces its
+    servers' seeds by the same 3 a worker."""
+    return (plan.entropy + use + 3 * (spec.worker + _MAX_WORKERS * restarts)) % 2**32
+
+
+def mark_unseeded() -> None:
+    """Gives NumPy's global generator a seed sequence, and keeps its state. `np.random.seed` drops
+    the sequence, which is how `after_factories` knows that a factory has seeded."""
+    state = np.random.get_state(legacy=False)
+    _bit_generator().__init__(0)
+    np.random.set_state(state)
+
+
+def _set_entropy(plan: Plan, spec: WorkerSpec, stream: int) -> None:
+    numpy_entropy.state.raw = plan.secret + struct.pack("II", spec.worker, stream)
+
+
+def before_factories(plan: Plan, spec: WorkerSpec, entropy: int) -> None:
+    """With replay, factories that are given the same `entropy` draw the same numbers. Generators
+    that nobody seeds still differ from each other, and from run to run."""
+    if plan.method != "fork" or entropy:
+        # A fork server's workers would otherwise share one stream.
+        np.random.seed(_seed(plan, spec, 0, entropy if plan.replay else spec.restarts))
+        if plan.forked_state and not entropy:
+            np.random.set_state(plan.forked_state)
+        mark_unseeded()
+    if plan.replay:
+        numpy_entropy.install()
+        _set_entropy(plan, spec, entropy << 16 & 0xFFFFFFFF)
+        random.seed(int.from_bytes(numpy_entropy.state.raw + b"\1", "little"))
+
+
+def after_factories(plan: Plan, spec: WorkerSpec, entropy: int) -> None:
+    """Gives each worker a stream of its own, unless a factory called `np.random.seed`."""
+    if _bit_generator()._seed_seq is not None:
+        np.random.seed(_seed(plan, spec, 1, entropy))
+
+
+def reseed(plan: Plan, spec: WorkerSpec) -> None:
+    """For a replacement that lost an episode, and must not draw the dead worker's numbers again."""
+    np.random.seed(_seed(plan, spec, 1, spec.restarts))
+    random.seed(_seed(plan, spec, 2, spec.restarts))
+    _set_entropy(plan, spec, spec.restarts)
+    if _torch_generator():
+        _torch_generator().manual_seed(_seed(plan, spec, 2, spec.restarts))
+
+
+def _region_holding(owner: Any, expected: bytes, before: int = 0) -> Region:
+    """Finds a state within its object by its bytes, so that no layout is taken on trust."""
+    offset = ctypes.string_at(id(owner), type(owner).__basicsize__).find(expected)
+    return (id(owner) + offset - before, before + len(expected)) if offset >= before else _NOWHERE
+
+
+@functools.lru_cache(maxsize=1)
+def _regions(bits: Any) -> list[Region]:
+    *words, index = random.getstate()[1]
+    python = _region_holding(random._inst, struct.pack("i624I", index, *words))
+    twister = cached_gauss = _NOWHERE
+    if type(bits) is np.random.MT19937:
+        state: Any = np.random.get_state()
+        twister = _region_holding(bits, state[1].tobytes() + struct.pack("i", state[2]))
+        marker = 0.123456789
+        np.random.set_state((*state[:3], 1, marker))
+        cached_gauss = _region_holding(np.random.mtrand._rand, struct.pack("d", marker), 8)
+        np.random.set_state(state)
+    return [twister, cached_gauss, python, (ctypes.addressof(numpy_entropy.state), 16)]
+
+
+def regions() -> list[Region]:
+    """The address and size of each global state. C copies and compares them in nanoseconds, where
+    `get_state` takes as long as ten steps. Crash records rely on their order."""
+    return _regions(_bit_generator())
+
+
+def _torch_generator() -> Any:
+    return getattr(sys.modules.get("torch"), "default_generator", None)
+
+
+def save_extras() -> list[Any]:
+    """The global state that is in none of the regions."""
+    torch = _torch_generator()
+    return [random._inst.gauss_next, torch and torch.get_state().numpy()]  # type: ignore[attr-defined]
+
+
+def restore_extras(extras: list[Any]) -> None:
+    random._inst.gauss_next, torch_state = extras  # type: ignore[attr-defined]
+    if torch_state is not None and _torch_generator():
+        _torch_generator().set_state(sys.modules["torch"].from_numpy(torch_state))
