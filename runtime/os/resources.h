@@ -37,9 +37,11 @@ typedef struct shared_range {
 } shared_range;
 
 /* Over a buffer that holds an array of `type`. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): a type takes none */
 #define FOR_EACH(type, item, buffer)                                                               \
     for (type * (item) = (type *)(buffer)->data;                                                   \
          (item) && (uint8_t *)(item) < (buffer)->data + (buffer)->size; (item)++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* Both replace `out` with an array, and return false if they could not read all of it. */
 bool list_descriptors(pid_t pid, vecenv_buffer *out);

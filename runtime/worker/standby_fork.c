@@ -30,7 +30,7 @@ static pid_t fork_orphan(volatile pid_t *go_between)
     volatile pid_t orphan = -1;
     volatile int error = ECHILD;
     /* NOLINTBEGIN(clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork) */
-    pid_t middle = vfork();
+    pid_t middle = vfork(); /* NOLINT(bugprone-unsafe-functions) */
     if (middle == 0) {
         *go_between = getpid();
         pid_t pid = fork();

@@ -158,9 +158,12 @@ void files_open(tracer *self, task *own, const char *path, int path_at, int flag
     struct stat file;
     if (entry && entry->shadow) {
         open_shadow(self, own, entry, path_at, flags_at, flags);
-    } else if (!(flags & (O_CREAT | O_TRUNC))) {
         return;
-    } else if (stat(path, &file) != 0) {
+    }
+    if (!(flags & (O_CREAT | O_TRUNC))) {
+        return;
+    }
+    if (stat(path, &file) != 0) {
         /* As mkstemp makes them. */
         bool is_private = (flags & O_EXCL) && !(own->call.arguments[flags_at + 1] & S_IRWXG);
         expect(self, own, entry ? entry : add(self, path, is_private));
@@ -240,11 +243,16 @@ void files_remove(tracer *self, task *own, const char *path)
     }
     if (entry) {
         entry->path = entry->kept ? entry->path : NULL;
-    } else if (self->is_replaying) {
-        task_fake_result(own, 0);
-    } else if (lstat(path, &file) != 0) {
         return;
-    } else if (S_ISDIR(file.st_mode)) {
+    }
+    if (self->is_replaying) {
+        task_fake_result(own, 0);
+        return;
+    }
+    if (lstat(path, &file) != 0) {
+        return;
+    }
+    if (S_ISDIR(file.st_mode)) {
         keep_folder(self, own, path, &file);
     } else if (is_worth_keeping(path, &file) && keep(self, own, path, &file, true)) {
         task_fake_result(own, 0);
@@ -258,7 +266,8 @@ void files_rename(tracer *self, task *own, const char *from, const char *to)
     bool is_taken = (!replaced || replaced->shadow) && lstat(to, &file) == 0;
     char *kept = replaced ? replaced->kept : NULL;
     if (!self->is_replaying && is_taken && is_worth_keeping(to, &file)) {
-        if (!(replaced = keep(self, own, to, &file, true))) {
+        replaced = keep(self, own, to, &file, true);
+        if (!replaced) {
             return;
         }
         kept = replaced->kept;
