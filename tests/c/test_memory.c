@@ -46,7 +46,9 @@ Test(memory, a_leak_is_recycled_and_nothing_is_lost)
 
 Test(memory, a_worker_volunteers_and_a_plain_kill_is_no_oom)
 {
-    vecenv_pool *pool = open_pool(synthetic(1, 1, ""));
+    vecenv_config config = synthetic(1, 1, "");
+    config.replay = false; /* A worker's score drops once it has a standby. */
+    vecenv_pool *pool = open_pool(config);
     char score[16];
     read_text(score, sizeof score, "/proc/%d/oom_score_adj", (int)pid_of(pool, 0));
     cr_assert_str_eq(score, "1000\n");

@@ -278,6 +278,6 @@ def test_fixed_spaces_and_numeric_infos_need_no_pickle_and_no_python_per_env(mak
         sys.setprofile(None)
         assert infos["y"]["z"].sum() == num_envs and pickling.__file__ not in files
         # How often the pool waits depends on timing.
-        return sum(not file.endswith("_pool.py") for file in files)
+        return sum(not file.endswith("_learner/pool.py") for file in files)
 
     assert calls_in_a_step(2) == calls_in_a_step(50)

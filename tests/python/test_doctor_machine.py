@@ -136,7 +136,7 @@ def test_counting_makes_no_context():
     script = """if True:
         import cuda_double
         cuda = cuda_double.load()
-        print(cuda_double._bridge.survey_gpus(b"")[0], cuda.double_contexts())
+        print(cuda_double.bridge.survey_gpus(b"")[0], cuda.double_contexts())
     """
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parent)
     assert printed.split() == [b"4", b"0"]

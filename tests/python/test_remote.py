@@ -131,6 +131,7 @@ def test_with_no_server_left_it_raises(serve, connect):
         with pytest.raises(vecenv.ServerLostError, match="reconnect_timeout"):
             envs.step(ZEROS)
     assert not any(fault.recovery or "Restart" in str(fault) for fault in envs.faults)
+    assert all("No replacement brought" in str(fault) for fault in envs.faults[:2])
 
 
 def test_on_fault_raise(serve, connect):

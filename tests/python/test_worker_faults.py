@@ -304,6 +304,26 @@ def test_a_worker_that_is_given_up_is_not_said_to_have_recovered(make, caplog):
     assert "No replacement brought" in first and "Restarted" not in caplog.text
 
 
+def test_a_recovery_that_loses_its_supervisor_says_so(make, caplog):
+    def build():
+        return forever() if os.path.exists("stuck") else Counter()
+
+    envs = make(threaded(build), replay=True)
+    envs.reset(seed=0)
+    Path("stuck").touch()
+    worker = psutil.Process(envs.worker_pids[2])
+    supervisor = worker.parent()
+    worker.kill()
+    wait_until(lambda: envs.faults and Path("blocked").exists())
+    supervisor.kill()
+    with pytest.raises(vecenv.VecEnvError, match="supervisor"):
+        envs.step(ZEROS)
+    (fault,) = envs.faults
+    assert (fault.recovery, fault.exact) == (None, False)
+    assert "The supervisor was lost before its envs were back." in str(fault)
+    assert "Restart" not in str(fault) + caplog.text
+
+
 def test_each_fault_is_either_raised_or_logged(make, caplog):
     envs = make(Counter, on_fault="raise")
     envs.reset()
