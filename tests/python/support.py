@@ -139,12 +139,19 @@ def forever():
     block_until("never")
 
 
+@contextlib.contextmanager
 def start_script(source, **options):
+    """Waits for it at the end of the block, or kills it if the block fails."""
     Path("script.py").write_text(textwrap.dedent(source))
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent)}
-    return subprocess.Popen(
+    with subprocess.Popen(
         [sys.executable, "script.py"], env=environment, stdout=subprocess.PIPE, text=True, **options
-    )
+    ) as process:
+        try:
+            yield process
+        except BaseException:
+            process.kill()
+            raise
 
 
 def run_script(source):

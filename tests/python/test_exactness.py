@@ -105,8 +105,8 @@ def test_an_env_that_declares_its_checkpoint_complete(make):
     assert_twins(disturbed, calm, 30)
 
 
-def test_gymnasiums_own_envs_are_exact_without_a_standby(make):
-    disturbed, calm = twins(make, lambda: gymnasium.make("CartPole-v1"))
+def test_gymnasiums_own_envs_are_exact_if_their_standby_is_gone(make):
+    disturbed, calm = twins(make, lambda: gymnasium.make("CartPole-v1"), 2, num_workers=1)
     assert_twins(disturbed, calm, 100)
     fault = kill_with_standby(disturbed)
     assert (fault.exact, fault.source) == (True, "checkpoint") and len(disturbed.faults) == 1

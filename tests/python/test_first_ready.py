@@ -23,6 +23,7 @@ from support import (
     counters,
     kill_worker,
     once,
+    start_thread,
     wait_until,
 )
 from versions import in_mode
@@ -120,6 +121,7 @@ def test_a_batch_has_envpools_form(closing):
 @pytest.mark.parametrize("hook", ["step1", "reset2", "restart"])
 def test_a_slow_step_reset_or_restart_holds_up_no_other_env(make, hook):
     def slow_restart():
+        start_thread()  # or a standby would take over, and not start again
         if Path("killed").exists():
             block_until("go")
 

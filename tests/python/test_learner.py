@@ -27,6 +27,7 @@ from support import (
     counters,
     forever,
     is_gone,
+    named,
     once,
     run_script,
     start_script,
@@ -143,8 +144,13 @@ def test_a_killed_learner_leaves_nothing(context):
     """) as learner:
         holder = int(learner.stdout.readline())
         wait_until(Path("blocked").exists)
-        family = {p.pid for p in psutil.Process(learner.pid).children(recursive=True)} - {holder}
-        assert len(family) == 7
+
+        def settled_family():
+            """A supervisor, four workers, two children of an env, and the standbys."""
+            found = [p for p in psutil.Process(learner.pid).children(True) if p.pid != holder]
+            return len(found) - len(named("vecenv-standby", found)) == 7 and [p.pid for p in found]
+
+        family = wait_until(settled_family)
         learner.kill()
         wait_until(lambda: all(map(is_gone, family)), 30)
         assert "memfd:vecenv" not in Path(f"/proc/{holder}/maps").read_text()
