@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import inspect
+import mmap
 import multiprocessing
 import os
 import signal
@@ -107,7 +108,9 @@ class Dial:
 
 
 def leak_a_mib(kept=[]):  # noqa: B006
-    kept.append(b"x" * (1 << 20))
+    """Not from the heap, whose free space depends on the tests that ran before."""
+    kept.append(mmap.mmap(-1, 1 << 20, mmap.MAP_PRIVATE))
+    kept[-1].write(b"x" * (1 << 20))
 
 
 def be_killed():

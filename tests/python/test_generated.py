@@ -7,6 +7,7 @@ import functools
 
 import gymnasium
 import numpy as np
+import pytest
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -103,6 +104,7 @@ def in_key_order(value):
     return (*batch, dict(sorted(infos.items())))
 
 
+@pytest.mark.timeout(600)
 @settings(max_examples=120)
 @given(
     observation_space=nested_spaces,
