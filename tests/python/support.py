@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import inspect
+import mmap
 import multiprocessing
 import os
 import signal
@@ -107,7 +108,9 @@ class Dial:
 
 
 def leak_a_mib(kept=[]):  # noqa: B006
-    kept.append(b"x" * (1 << 20))
+    """Not from the heap, whose free space depends on the tests that ran before."""
+    kept.append(mmap.mmap(-1, 1 << 20, mmap.MAP_PRIVATE))
+    kept[-1].write(b"x" * (1 << 20))
 
 
 def be_killed():
@@ -139,12 +142,19 @@ def forever():
     block_until("never")
 
 
+@contextlib.contextmanager
 def start_script(source, **options):
+    """Waits for it at the end of the block, or kills it if the block fails."""
     Path("script.py").write_text(textwrap.dedent(source))
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent)}
-    return subprocess.Popen(
+    with subprocess.Popen(
         [sys.executable, "script.py"], env=environment, stdout=subprocess.PIPE, text=True, **options
-    )
+    ) as process:
+        try:
+            yield process
+        except BaseException:
+            process.kill()
+            raise
 
 
 def run_script(source):

@@ -72,17 +72,17 @@ def _is_from_packages(module: Any) -> bool:
     return str(module).partition(".")[0] in _PACKAGES
 
 
-def _is_original(member: Any) -> bool:
+def is_original(member: Any) -> bool:
     """Whether it is not a user's patch. A function is judged by its globals, since
     `functools.wraps` gives a patch the name of what it replaces."""
     if isinstance(member, property):
-        return all(map(_is_original, (member.fget, member.fset)))
+        return all(map(is_original, (member.fget, member.fset)))
     if isinstance(member, (staticmethod, classmethod)):
-        return _is_original(member.__func__)
+        return is_original(member.__func__)
     if type(member) is types.FunctionType:
         return _is_from_packages(member.__globals__.get("__name__"))
     if type(member).__name__ == "_lru_cache_wrapper":
-        return _is_original(member.__wrapped__)
+        return is_original(member.__wrapped__)
     return not callable(member)
 
 
@@ -92,9 +92,9 @@ def _is_usual(part: Any) -> bool:
         if isinstance(part, type):
             return part in _STANDARD or _is_from_packages(part.__module__)
         is_usual = type(part) in _STANDARD or _is_from_packages(type(part).__module__)
-        return _is_original(part) if callable(part) else is_usual
+        return is_original(part) if callable(part) else is_usual
     if part.kind is types.FunctionType:
-        return _is_original(part.reference())
+        return is_original(part.reference())
     if type(part) is Node and part.kind.__name__ not in _OPAQUE:
         return False
     return part.kind in _STANDARD or _is_from_packages(part.kind.__module__)
@@ -124,7 +124,7 @@ def is_builtin(layer: Any, parts: Iterable[Any]) -> bool:
         return False
     bases = [base for base in kind.__mro__ if base.__module__ not in ("builtins", "typing", "abc")]
     return (
-        all(_is_original(member) for base in bases for member in vars(base).values())
+        all(is_original(member) for base in bases for member in vars(base).values())
         and all(map(_is_usual, parts))
         and not _reaches_outside(vars(layer))
     )
