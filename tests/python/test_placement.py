@@ -100,7 +100,9 @@ def test_native_workers_get_their_own_variables(closing):
             **({"PATH": None, "OMP_NUM_THREADS": 3} if worker == 1 else {}),
         }
 
-    envs = closing(vecenv.make_vec("env.so", 12, num_workers=12, gpus=[2, 0], worker_env=variables))
+    # With replay, a standby would take over, and would not load the plug-in again.
+    options = {"gpus": [2, 0], "worker_env": variables, "replay": False}
+    envs = closing(vecenv.make_vec("env.so", 12, num_workers=12, **options))
     envs.reset()
     kill_worker(envs, 1)
     envs.step([0] * 12)
