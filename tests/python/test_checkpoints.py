@@ -125,6 +125,16 @@ def test_a_handle_that_looks_like_plain_data(checkpointed, excluded):
     assert envs.step([0])[1] == 4 and envs.get_attr("episode_count")[0] >= 3
 
 
+def test_a_generator_that_the_replay_seeded_keeps_its_stream(make):
+    disturbed, calm = make_from("checkpoint", make, Counter, 1), make(Counter, 1)
+    for envs in (disturbed, calm):
+        envs.reset(seed=1)
+        envs.step([0])
+    fault = kill_worker(disturbed, 0)
+    assert (fault.source, fault.recovery, fault.exact) == ("checkpoint", "replayed", False)
+    assert disturbed.reset()[0].tolist() == calm.reset()[0].tolist()
+
+
 class Hidden(Counter):
     """Its methods change what no checkpoint can see."""
 

@@ -20,7 +20,13 @@ from typing import Any
 from vecenv._worker.api_adapters import EvaluatedOldGymEnv
 from vecenv._worker.checkpoint import data_form, generators
 from vecenv._worker.checkpoint import plain_data as plain
-from vecenv._worker.checkpoint.adapters import Adapter, Atari, adapter_for, has_hooks
+from vecenv._worker.checkpoint.adapters import (
+    Adapter,
+    Atari,
+    adapter_for,
+    excluded_names,
+    has_hooks,
+)
 from vecenv._worker.checkpoint.baseline import (
     ABSENT,
     Baseline,
@@ -63,6 +69,7 @@ class Checkpoints:
         self._overgrown: dict[int, int] = {}
         self._restoration: Restoration | None = None
         self._restored_sources: list[Any] = []
+        self._restored_layers: list[Any] = []
 
     def _adapted(self, changes: Changes) -> list[tuple[Path, bool, Any, Adapter]]:
         """Inner objects come first."""
@@ -125,7 +132,7 @@ class Checkpoints:
         own, self._restoration = self._restoration, None
         assert own
         missing = own.restore(checkpoint, only_wrappers, may_warm_up)
-        self._restored_sources = own.restored_sources
+        self._restored_sources, self._restored_layers = own.restored_sources, own.restored_layers
         is_complete, digests = checkpoint[4:6] if len(checkpoint) > 5 else (False, None)
         if type(digests) is bytes:
             others = self._completeness.built_otherwise(digests)
@@ -135,7 +142,15 @@ class Checkpoints:
         return self._completeness.names_of(missing)
 
     def reseed(self, seed: int, only_unrestored: bool) -> None:
-        spared = set(map(id, self._restored_sources)) if only_unrestored else set()
+        # A generator in a restored layer's attribute is right even if the replay made it, as
+        # `reset(seed=...)` does: had it been there before, the checkpoint would have held it.
+        held = [
+            generators.source_of(value)
+            for layer in self._restored_layers
+            for name, value in vars(layer).items()
+            if issubclass(type(value), plain.GENERATORS) and name not in excluded_names(layer)
+        ]
+        spared = set(map(id, self._restored_sources + held)) if only_unrestored else set()
         generators.reseed(self._env, seed, spared)
 
     def end_replay(self, is_lost: bool) -> None:

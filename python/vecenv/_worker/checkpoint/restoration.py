@@ -60,6 +60,7 @@ class Restoration:
                 self._contents[node.path] = content_of(copy_of_table(value) if is_table else value)
         self.restored_paths: set[Path] = set()
         self.restored_sources: list[Any] = []
+        self.restored_layers: list[Any] = []
 
     def _object_at(self, path: Path) -> Any:
         return self._objects[path] if path in self._objects else self._nodes[path].reference()
@@ -180,6 +181,8 @@ class Restoration:
             without = without if only_wrappers else set()
         if only_wrappers:
             without.add(self._innermost())
+        layers = (self._baseline.layers.keys() & self._objects.keys()) - without
+        self.restored_layers = [self._objects[path] for path in layers]
         with _refusing():
             changes, states = self._read(checkpoint, without)
         self.restored_paths = {path for path, _, _ in changes}
