@@ -18,7 +18,7 @@ import contextlib
 from typing import Any
 
 from vecenv._common.api_adapters import EvaluatedOldGymEnv
-from vecenv._worker.checkpoint import data_form, generators
+from vecenv._worker.checkpoint import data_form, generators, plain_data
 from vecenv._worker.checkpoint.adapters import (
     Adapter,
     Atari,
@@ -148,7 +148,7 @@ class Checkpoints:
             generators.source_of(value)
             for layer in self._restored_layers
             for name, value in vars(layer).items()
-            if issubclass(type(value), plain.GENERATORS) and name not in excluded_names(layer)
+            if issubclass(type(value), plain_data.GENERATORS) and name not in excluded_names(layer)
         ]
         spared = set(map(id, self._restored_sources + held)) if only_unrestored else set()
         generators.reseed(self._env, seed, spared)
