@@ -437,3 +437,11 @@ void files_change_mode(tracer *self, task *own, const char *path)
         task_fake_result(own, 0);
     }
 }
+
+/* `touch` makes the file only if this fails. */
+void files_set_times(tracer *self, task *own, const char *path)
+{
+    if (find_path(self, path) || access(path, F_OK) == 0) {
+        files_change_mode(self, own, path);
+    }
+}

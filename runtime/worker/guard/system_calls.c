@@ -367,6 +367,23 @@ static void act_on_path(tracer *self, task *own, const struct path_call *call)
 
 /* The rest */
 
+/* The time of the last access is let through, since any read may set it. */
+static void set_times(tracer *self, task *own)
+{
+    struct timespec times[2];
+    char path[PATH_MAX];
+    if (own->call.arguments[2] &&
+        tracee_read(own->id, own->call.arguments[2], times, sizeof times) &&
+        times[1].tv_nsec == UTIME_OMIT) {
+        return;
+    }
+    if (!own->call.arguments[1]) {
+        write_bytes(self, own, 0, false);
+    } else if (path_at(own, 0, 1, path)) {
+        files_set_times(self, own, path);
+    }
+}
+
 static void enter_in_replay(tracer *self, task *own)
 {
     const uint64_t *arguments = own->call.arguments;
@@ -385,6 +402,9 @@ static void enter_in_replay(tracer *self, task *own)
     case SYS_fchmod:
     case SYS_fchown:
         write_bytes(self, own, 0, false);
+        break;
+    case SYS_utimensat:
+        set_times(self, own);
         break;
     case SYS_sendfile:
         read_bytes(self, own, number_at(own, 1));

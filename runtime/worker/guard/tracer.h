@@ -119,6 +119,7 @@ void files_remove(tracer *self, task *own, const char *path);
 void files_rename(tracer *self, task *own, const char *from, const char *to);
 void files_truncate(tracer *self, task *own, const char *path, off_t size);
 void files_change_mode(tracer *self, task *own, const char *path);
+void files_set_times(tracer *self, task *own, const char *path);
 void files_record_created(tracer *self, task *own, bool is_made);
 
 /* sockets.c */
