@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include "bridge.h"
-#include "runtime/protocol/crash_record.h"
 
 pid_t fork_python(void)
 {
@@ -118,8 +117,7 @@ EXPORT PyObject *bridge_open_record(PyObject *path)
     if (!vecenv_record_open(PyBytes_AsString(path), saved)) {
         return PyErr_Format(PyExc_ValueError, "%s", saved->problem);
     }
-    const crash_record_head *head = (const crash_record_head *)saved->file.data;
-    return Py_BuildValue("IyyNN", head->version, saved->env, saved->message,
+    return Py_BuildValue("IyyNN", saved->version, saved->env, saved->message,
                          decode(*saved->env ? (vecenv_bytes){0} : saved->recipe),
                          spec_fields(&saved->spec));
 }

@@ -98,6 +98,7 @@ bool vecenv_record_open(const char *path, vecenv_record *saved)
         !read_body((vecenv_bytes){saved->file.data + sizeof head, head.size}, saved)) {
         say(&problem, "is damaged: a part of it is missing");
     }
+    saved->version = head.version;
     snprintf(saved->problem, sizeof saved->problem, "%.300s %s", path, problem.data);
     return problem.size == 0;
 }

@@ -54,6 +54,7 @@ typedef enum vecenv_part {
 /* A crash record that has been read. Its pointers point into `file`. */
 typedef struct vecenv_record {
     vecenv_buffer file;
+    uint32_t version;    /* of its format */
     const char *env;     /* a native env's name, or "" */
     const char *message; /* the fault's */
     vecenv_bytes recipe; /* a native env's options, or the binding's recipe */
