@@ -108,7 +108,9 @@ def make_vec(
             "gymnasium.make_vec."
         )
 
-    factory = functools.partial(make_one, spec, kwargs, wrappers)
+    factory = functools.partial(gymnasium.make, spec, **kwargs)
+    if wrappers:
+        factory = functools.partial(make_one, spec, kwargs, wrappers)
     options = {**installed, **own}
     packs = (
         "async" not in (mode, recorded_mode)

@@ -22,6 +22,7 @@ from vecenv._common.plan import Plan, WorkerSpec
 from vecenv._common.processes import flush_streams
 from vecenv._common.spaces import Description, describe
 from vecenv._worker import global_generators, numpy_entropy
+from vecenv._worker.bare_factories import is_bare
 from vecenv._worker.checkpoint.checkpoints import Checkpoints
 from vecenv._worker.gpu_errors import name_the_gpu
 
@@ -91,7 +92,8 @@ class EnvHost:
             if env == 0:
                 global_generators.before_factories(plan, spec, entropy)
                 registrations.adopt(plan.registrations)
-            made = self._load(plan.factories[spec.first_env + env])()
+            self._factory = self._load(plan.factories[spec.first_env + env])
+            made = self._factory()
         self._adopt(require_env(made))
         if env == spec.env_count - 1:
             global_generators.after_factories(plan, spec, entropy)
@@ -148,14 +150,15 @@ class EnvHost:
 
     def _replay_settings(self, env: int) -> tuple[bool | None, bool, bool]:
         """Whether it may be replayed (None if it does not say), whether to save it at every reset,
-        and whether it is one of those in checkpoint/builtin_envs.py."""
+        and whether its factory and a checkpoint are sure to bring it back."""
         choice = _replay_choice(self._envs[env])
         if not self._checkpoints:
             return choice, False, False
         own = self._checkpoints[env]
         # The built-in envs do nothing outside their process.
         may_replay = True if choice is None and own.is_builtin else choice
-        return may_replay, own.saves_every_reset, own.is_builtin
+        is_known = own.is_builtin and len(self._envs) == 1 and is_bare(self._factory, self._envs[0])
+        return may_replay, own.saves_every_reset, is_known
 
     def _subject(self, env: int) -> str:
         return f"env {self._plan.first_env + self._spec.first_env + env}'s observation"
