@@ -1,4 +1,4 @@
-"""Plain data as values that the bridge encodes without a pickle of its own.
+"""The form of a checkpoint's values, which the bridge encodes without pickle, and its reader.
 
 What the bridge has a type for, and that has no parts, stands for itself. All else is a tuple of a
 tag, a number or None, and the parts. `("same", number)` is an object that came before.
@@ -14,7 +14,10 @@ import collections
 import datetime
 import enum
 import functools
+import importlib
+import math
 import pathlib
+import pickle
 import random
 import sys
 import types
@@ -32,7 +35,7 @@ VERSION = 2
 
 _NUMBERS = [np.dtype(code).type for code in "?bhilBHILefd"]
 SMALL = frozenset({type(None), bool, float, *_NUMBERS})
-LEAVES = SMALL | {bytes}
+_LEAVES = SMALL | {bytes}
 MAPPINGS = (dict, collections.OrderedDict, collections.Counter, collections.defaultdict)
 MUTABLE: dict[str, Any] = {
     kind.__name__: kind for kind in (list, set, collections.deque, *MAPPINGS)
@@ -47,10 +50,10 @@ _TEXT_NUMBERS = (("decimal", "Decimal"), ("fractions", "Fraction"))
 # The classes that may be values, such as a defaultdict's factory.
 CLASSES = {kind.__name__: kind for kind in (bool, int, float, str, tuple, *MUTABLE.values())}
 CLASSES.update({np.dtype(kind).str: kind for kind in _NUMBERS})
-_INERT = LEAVES | {int, str, np.random.SeedSequence, *_BITS, *_REDUCED}
+_INERT = _LEAVES | {int, str, np.random.SeedSequence, *_BITS, *_REDUCED}
 
 
-def require(condition: Any, problem: str) -> None:
+def _require(condition: Any, problem: str) -> None:
     if not condition:
         raise ValueError(problem)
 
@@ -62,7 +65,7 @@ def is_inert(value: Any) -> bool:
     return type(value) in _INERT or (type(value) is np.ndarray and not value.dtype.hasobject)
 
 
-def class_named(module: str, name: str) -> Any:
+def _class_named(module: str, name: str) -> Any:
     """Finds a class without getattr, which may import. One that no module holds, such as a class
     defined in a function, is found if no other class has its name."""
     named: Any = sys.modules.get(module)
@@ -76,7 +79,7 @@ def class_named(module: str, name: str) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def tag_of_class(kind: type) -> str | None:
-    if class_named(kind.__module__, kind.__qualname__) is not kind:
+    if _class_named(kind.__module__, kind.__qualname__) is not kind:
         return None
     if (kind.__module__, kind.__qualname__) in _TEXT_NUMBERS:
         return "number"
@@ -90,7 +93,7 @@ def tag_of_class(kind: type) -> str | None:
 
 def dtype_from(description: Any) -> Any:
     dtype = descr_to_dtype(description)
-    require(dtype.itemsize and not dtype.hasobject, f"bytes cannot stand for {dtype}")
+    _require(dtype.itemsize and not dtype.hasobject, f"bytes cannot stand for {dtype}")
     return dtype
 
 
@@ -104,8 +107,8 @@ def _view(base: Any, dtype: Any, shape: Any, offset: int, strides: Any, is_write
     spans = [(int(length) - 1) * int(stride) for length, stride in zip(shape, strides)]
     first = int(offset) + sum(span for span in spans if span < 0)
     end = first + sum(map(abs, spans)) + dtype.itemsize
-    require(len(shape) == len(strides) and min(shape, default=1) > 0, "a view has no shape")
-    require(first >= 0 and end <= base.nbytes, "a view overruns its base")
+    _require(len(shape) == len(strides) and min(shape, default=1) > 0, "a view has no shape")
+    _require(first >= 0 and end <= base.nbytes, "a view overruns its base")
     view = np.ndarray(shape, dtype, base, offset, strides)
     view.flags.writeable = is_writeable
     return view
@@ -132,7 +135,7 @@ def _seeds(entropy: str, size: int, spawned: int) -> Any:
 
 def _jax_array(key_kind: Any, data: bytes, dtype: str, is_weak: bool, *shape: int) -> Any:
     jax = sys.modules["jax"]
-    require(not np.dtype(dtype).hasobject, "bytes cannot stand for objects")
+    _require(not np.dtype(dtype).hasobject, "bytes cannot stand for objects")
     numbers = np.frombuffer(data, dtype).reshape(shape)
     array = jax.numpy.array(numbers)
     if is_weak:
@@ -156,7 +159,7 @@ CONVERTERS: dict[type, tuple[Callable[[Any], Any], Callable[..., Any]]] = {
     **{own: (lambda b: [b._seed_seq, b.state], functools.partial(_bits, own)) for own in _BITS},
     **{own: (lambda value: value.__reduce_ex__(4)[1], own) for own in _REDUCED},
 }
-MAKERS: dict[str, Callable[..., Any]] = {
+_MAKERS: dict[str, Callable[..., Any]] = {
     **{kind.__name__: make for kind, (_, make) in CONVERTERS.items()},
     "int": lambda digits: int(digits, 16),
     "pcg64": _pcg64,
@@ -168,3 +171,117 @@ MAKERS: dict[str, Callable[..., Any]] = {
     "scalar": lambda array: array[()],
     "class": CLASSES.__getitem__,
 }
+
+
+def _set_state(made: Any, state: Any, items: Any, pairs: Any) -> None:
+    """The last three parts of `__reduce__`, as pickle applies them."""
+    for item in items:
+        made.append(item)
+    for key, item in pairs:
+        made[key] = item
+    if state is not None and hasattr(type(made), "__setstate__"):
+        made.__setstate__(state)
+    elif state is not None:
+        attributes, slots = state if type(state) is tuple else (state, {})
+        getattr(made, "__dict__", {}).update(attributes or {})
+        for key, item in slots.items():
+            setattr(made, key, item)
+
+
+class Reader:
+    """Reads what one Writer wrote, in the same order."""
+
+    def __init__(self, pickles: bool, object_at: Callable[[Any], Any] | None = None) -> None:
+        self._pickles, self._object_at = pickles, object_at
+        self._made: dict[int, Any] = {}
+        self._class_named = functools.lru_cache(maxsize=None)(_class_named)
+
+    @property
+    def generators(self) -> list[Any]:
+        """Those that it has made."""
+        return [own for own in self._made.values() if plain_data.is_own_generator(own)]
+
+    def path(self, form: Any) -> Any:
+        path = self.read(form)
+        _require(type(path) is tuple and hash(path) is not None, "a path is not a tuple")
+        return path
+
+    def read(self, form: Any) -> Any:
+        if type(form) is not tuple:
+            _require(type(form) in _LEAVES or type(form) in (int, str), "a value has no tag")
+            return form
+        tag, number, *parts = form
+        if tag == "same":
+            return self._made[number]
+        if tag == "apart":
+            # A path is written by a Writer of its own, which numbers objects from 0 again.
+            return Reader(self._pickles).read(*parts)
+        try:
+            made = self._make(tag, number, map(self.read, parts))
+        except StopIteration:
+            # Left alone, it would silently end the loop over the enclosing value's parts.
+            raise ValueError(f"a {tag} lacks a part") from None
+        # If a cycle leads through this tuple, reading its parts has made it already.
+        return made if number is None else self._made.setdefault(number, made)
+
+    def _make(self, tag: str, number: int, parts: Any) -> Any:
+        if tag in _MAKERS:
+            arguments = list(parts)
+            _require(self._pickles or is_inert(arguments), f"a {tag} is made of objects")
+            if tag == "jax" and self._pickles:
+                importlib.import_module("jax")
+            return _MAKERS[tag](*arguments)
+        if tag in ("tuple", "frozenset"):
+            return tuple(parts) if tag == "tuple" else frozenset(parts)
+        if tag in ("path", "at") and self._object_at:
+            # Version 1 has the keys as parts, and later ones the path as one part.
+            return self._object_at(tuple(parts) if tag == "path" else next(parts))
+        if tag in ("pickle", "call", "instance"):
+            _require(self._pickles, "it holds a pickle, and this process takes only data")
+            first = next(parts)
+            if tag == "pickle":
+                return pickle.loads(first)
+            if tag == "instance":
+                return self._make_object(first, number, parts)
+            made = self._made.setdefault(number, first(*next(parts)))
+            _set_state(made, next(parts, None), next(parts, ()), next(parts, ()))
+            return made
+        if tag == "objects":
+            shape = next(parts)
+            _require(is_inert(shape) and math.prod(shape) <= 1 << 24, "an array is too large")
+            array = self._made[number] = np.empty(shape, object)
+            for index in np.ndindex(*shape):
+                array[index] = next(parts)
+            return array
+        if tag in MUTABLE:
+            kind, option = MUTABLE[tag], next(parts)
+            options = {"deque": ((), option), "defaultdict": (option,)}.get(tag, ())
+            made = self._made[number] = kind(*options)
+            if kind in MAPPINGS:
+                for key in parts:
+                    made[key] = next(parts)
+            else:
+                (made.update if kind is set else made.extend)(parts)
+            return made
+        _require(tag in ("object", "number", "namedtuple", "enum", "flag"), f"{tag!r} is no tag")
+        module, name = next(parts), next(parts)
+        _require(type(module) is type(name) is str, "a class has no name")
+        kind = self._class_named(module, name)
+        is_right = kind is not None and tag_of_class(kind) == tag
+        _require(is_right, f"{module}.{name} is no plain {tag} here")
+        if tag == "number":
+            return kind(str.__str__(next(parts)))
+        if tag == "namedtuple":
+            return tuple.__new__(kind, parts)
+        if tag == "enum":
+            return kind.__members__[next(parts)]
+        if tag == "flag":
+            return enum.Enum.__new__(kind, int.__index__(next(parts)))
+        return self._make_object(kind, number, parts)
+
+    def _make_object(self, kind: Any, number: int, parts: Any) -> Any:
+        is_namespace = kind is types.SimpleNamespace
+        made = self._made[number] = kind() if is_namespace else object.__new__(kind)
+        for key in parts:
+            vars(made)[key] = next(parts)
+        return made

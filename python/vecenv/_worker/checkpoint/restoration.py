@@ -21,8 +21,8 @@ from vecenv._worker.checkpoint.baseline import (
     is_empty,
 )
 from vecenv._worker.checkpoint.contents import content_of, copy_of_table, fill
+from vecenv._worker.checkpoint.data_form import Reader
 from vecenv._worker.checkpoint.generators import generators_in, source_of
-from vecenv._worker.checkpoint.reader import Reader
 from vecenv._worker.checkpoint.writer import write_states
 
 Change = tuple[Path, bool, Any]
