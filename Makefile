@@ -93,4 +93,5 @@ help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(filter-out %.d,$(MAKEFILE_LIST)) | expand -t 18
 
 -include tests/tests.mk
+-include docs/docs.mk
 -include $(shell find $(BUILD) -name '*.d' 2>/dev/null)
