@@ -1,5 +1,22 @@
-/* native/Synthetic-v0: a predictable env of any size and cost, which fails on request.
- * Its options are listed in docs/native-envs.md. */
+/* native/Synthetic-v0 is a predictable env of any size and cost, which fails on request.
+ *
+ * Each element of its `float32` observation is a random whole number, drawn for the episode, plus
+ * the steps taken. Its action is 0 or 1, its reward is the attribute `reward` (1) plus the action,
+ * and `info["step"]` counts its steps. Its options, with their defaults, are:
+ *
+ * - `obs_size` (4): Elements in the observation.
+ * - `episode_length` (100): Steps until it terminates.
+ * - `step_cost` (0): Seconds of CPU that each step burns.
+ * - `failure` ("none"): "segfault", "abort", "exit" (code 3), "hang", "leak", or "error", which
+ *   leaves the worker alive. It comes halfway through writing the observation.
+ * - `fail_in` ("step"): Or "reset", "start", "call" or "close".
+ * - `fail_at` (1): It fails the n-th time that it gets there, and a replay repeats that count. A
+ *   leak goes on from then.
+ * - `fail_env` (0): The env that fails, or -1 for all.
+ * - `fail_times` (1): How many processes in turn fail, or -1 for all. It takes 2 to truncate.
+ * - `leak_bytes` (1 MiB): What a leak keeps each time.
+ * - `replay_is` ("exact"): "forbidden", "other_observation" or "other_reward" make a replay fail.
+ */
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>

@@ -3,6 +3,9 @@
  *
  * These calls leave a thread's current CUDA context as it was. A thread that had none is left with
  * the pool's GPU as its current one.
+ *
+ * Call `vecenv_use_device` once. After each step, call `vecenv_deliver` and `vecenv_batch_use`,
+ * launch your kernel on `vecenv_batch_column`, and call `vecenv_batch_release`.
  */
 #ifndef VECENV_DEVICE_H
 #define VECENV_DEVICE_H

@@ -3,7 +3,7 @@
  * A plug-in is a shared library that exports vecenv_plugin_entry. It links to nothing of vecenv,
  * and may still call the functions of value.h, which the worker provides.
  * A worker creates one block of envs and steps the whole block in one call. Autoreset is the
- * runtime's job; time limits are the plug-in's. docs/native-envs.md walks through an example.
+ * runtime's job; time limits are the plug-in's. See docs/guides/native-envs.md for an example.
  *
  * The structs below grow at their end without a new ABI version, and begin with their size.
  */

@@ -1,7 +1,16 @@
-/* Values: how spaces, infos, options and call results are encoded.
+/* Options, seeds, infos, attributes and spaces are encoded values.
  *
- * An encoded value is MessagePack with four extension types, listed in docs/c-api.md. It is read
- * and written one token at a time: a list or a map is a header, followed by its items.
+ * The encoding is MessagePack, with signed 64-bit integers and four extension types:
+ *
+ * 1. The mark of a tuple, as an extra first item of a list: one zero byte, as a fixext 1.
+ * 2. An array: a byte of `vecenv_dtype`, a byte for the number of axes, a `uint32` for each axis,
+ *    and the elements in C order, all little-endian.
+ * 3. A scalar that keeps its dtype: as an array with no axes.
+ * 4. A Python object: a pickle.
+ *
+ * A value is read and written one token at a time: a list or a map is a header, followed by its
+ * items. So for `config.options`, write a `VECENV_MAP` and then each key and its value into a
+ * `vecenv_buffer`, and pass its data and size.
  *
  * Callers allocate the three structs below, so their layout will never change.
  */

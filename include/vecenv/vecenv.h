@@ -5,6 +5,10 @@
  *
  * The structs below only ever grow at their end. Those that you fill begin with their own size;
  * those that the library fills are handed to you by pointer.
+ *
+ * A result points into shared memory, which is not mapped in a forked child. With glibc 2.34 or
+ * later, a pool inherits no descriptor but the standard streams. The library finds `vecenv-worker`
+ * and `vecenv-gateway` beside itself, in the neighbouring `bin`, or on the `PATH`.
  */
 #ifndef VECENV_H
 #define VECENV_H
@@ -170,7 +174,11 @@ uint32_t vecenv_num_workers(const vecenv_pool *pool);
 const vecenv_leaf *vecenv_observation_leaf(const vecenv_pool *pool, size_t index);
 const vecenv_leaf *vecenv_action_leaf(const vecenv_pool *pool, size_t index);
 
-/* An encoded map whose "observation_space" and "action_space" give one env's spaces in full. */
+/* An encoded map whose "observation_space" and "action_space" give one env's spaces in full.
+ * Each is a map with a "type". A "Box" has "dtype", "shape", "low" and "high", each bound being one
+ * number or an array. A "Discrete" has "dtype", "shape", "n" and "start". A "Dict" has "spaces", a
+ * map of spaces. Each space with a "dtype" is a leaf, and the columns follow their order here.
+ * Ignore keys that you do not know. */
 vecenv_bytes vecenv_description(const vecenv_pool *pool);
 
 /* Fills in the pid of each env's worker, waiting for any replacement that is about to start.
@@ -197,6 +205,8 @@ typedef enum vecenv_recovery {
     VECENV_RECOVERY_TRUNCATED = 3, /* at least one env had to start afresh */
 } vecenv_recovery;
 
+/* It appears as soon as the death is known, with VECENV_RECOVERY_PENDING. It is final by the time
+ * that a result names it in fault_ids. */
 typedef struct vecenv_fault {
     uint64_t id; /* counts from 1 */
     vecenv_status status;

@@ -1,4 +1,18 @@
-/* vecenv-server's start, its main loop and its end. */
+/* vecenv-server logs one line for each event to stderr, with a client's text escaped.
+ *
+ * It logs `ready on ENDPOINT` once it has built one of each env. SIGTERM or Ctrl-C closes the envs
+ * and ends it, and a second one kills them. It binds only to TCP. Flags cannot be abbreviated.
+ *
+ * - `--env module:factories` names a list with a factory for each env of the client's batch. Native
+ *   envs need no Python, and a plug-in's `first_env` counts within its server.
+ * - In `--option`, text that reads as another type or begins with a bracket needs quotes, as in
+ *   `'KEY="[a]"'`.
+ * - `--allow-call '*'` lets a client do whatever the env's public methods can.
+ * - A worker's journal is kept to half of `--max-message`. If its checkpoints do not fit in the
+ *   rest, its death truncates its episodes.
+ * - A learner that is only busy does not run into `--client-timeout`.
+ * - `--python` must have this release of vecenv. After pip, it defaults to pip's interpreter.
+ */
 #include <poll.h>
 #include <signal.h>
 #include <sodium.h>

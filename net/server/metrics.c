@@ -1,4 +1,17 @@
-/* The pools' counters, in Prometheus's text format. */
+/* `--metrics` serves the pools' counters at `/metrics`, in Prometheus's text format.
+ *
+ * It takes an address or a port. It is plain HTTP with no key, so whoever reaches it can read it. A
+ * pool's series have the labels `pool` and `env`, and end when it closes. A worker's also have
+ * `worker`.
+ *
+ * - `vecenv_pools` is how many are open.
+ * - After `vecenv_pool_` come `envs`, `steps_total`, `faults_total`, `quiet_seconds`,
+ *   `waiting_seconds` for the batch under way, and the four shares: `client_seconds_total`,
+ *   `env_seconds_total`, `slowest_seconds_total` and `transport_seconds_total`.
+ * - After `vecenv_worker_` come `steps_total`, `restarts_total`, `busy_seconds_total`,
+ *   `reset_seconds_total`, `cpu_seconds_total`, `state` (in a label), `state_seconds`,
+ *   `private_bytes`, `gpu_bytes`, and the histogram `step_seconds`.
+ */
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>

@@ -1,4 +1,13 @@
-/* CURVE key files, and the seal on what a client keeps for a server. */
+/* A key file has one key a line: a label, the key in Z85, and any comment.
+ *
+ * The label gives the format's version: `vecenv-public-1` or `vecenv-secret-1`. Blank lines, `#`
+ * lines and Windows line ends are allowed. A server reads `--clients` at its start.
+ *
+ * A client keeps its envs' checkpoints, which can set any attribute, so the server seals them: it
+ * encrypts and authenticates them. Only a server with the same secret and the same `--env` can
+ * replay them, and on another the episodes are truncated. The secret is `--seal`, or else `--key`,
+ * or else `$XDG_STATE_HOME/vecenv/seal.key`, which the first server makes.
+ */
 #ifndef NET_WIRE_KEYS_H
 #define NET_WIRE_KEYS_H
 

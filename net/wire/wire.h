@@ -1,5 +1,5 @@
-/* The maps that a server and its clients exchange; see docs/protocol.md. Nothing here knows of
- * sockets, and nothing that it reads is trusted. */
+/* The maps that a server and its clients exchange; see docs/reference/protocol.md.
+ * Nothing here knows of sockets, and nothing that it reads is trusted. */
 #ifndef NET_WIRE_WIRE_H
 #define NET_WIRE_WIRE_H
 

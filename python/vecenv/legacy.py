@@ -58,6 +58,31 @@ class AsyncVectorEnv(compatibility.CompatibilityBase, _Base):  # type: ignore[mi
     It takes the arguments of diffusion_policy's class. `dummy_env_fn` is never called, since no
     env is built in the learner.
 
+    Where gym is installed, it is a `gym.vector.VectorEnv` and raises gym's errors. It needs only
+    Gymnasium. It refuses `autoreset_mode`, `observation_mode` and `batch_size`. Calls use `getattr`
+    on the outermost wrapper, and return tuples.
+
+    **After a fault**, the step's info has `"fault"`. Without `autoreset`, "restart" means
+    "replay_or_raise". With it, an episode that cannot be replayed ends with a reward of 0 and
+    `"TimeLimit.truncated"`, and the replacement's `seed` is called with a new number. An encoder
+    with threads rules out new standbys, so a replay starts from the last one before it. A replay
+    compares rewards rounded to 24 bits, because some envs' last bits differ between instances. The
+    rewards that you get are not rounded, and observations must match in every bit.
+
+    **It differs from the original** in these ways:
+
+    - The spaces come from a worker, or by keyword. A space as the second argument is a `TypeError`.
+    - `shared_memory` and `daemon` have no effect, and `worker=` is a `ValueError`.
+    - An observation that does not fit its integer dtype or its shape is a `ValueError`, unless only
+      axes of length 1 differ. Actions are not cast.
+    - Rewards are always `float64`, and rewards and dones have one axis.
+    - The wrong number of actions, seeds or `call_each` arguments is a `ValueError`, and so is an
+      env with Gymnasium's API.
+    - `call("seed")` works.
+    - After a step or a fault that raised, `step` raises `ResetNeeded` until you reset.
+    - The main module never runs again. Workers are given the envs that it registered with gym.
+    - There are no `processes`, `parent_pipes` or `error_queue`.
+
     Args:
         autoreset: Reset an env in the step that ends its episode, as gym's own class does. By
             default it goes on being stepped, and a fault that cannot be replayed is raised.

@@ -36,6 +36,11 @@ class RayVectorEnv(RemoteVectorEnv):
     `env_fns` is as in `AsyncVectorEnv`; Ray ships the factories, so they must pickle. `**options`
     are those of `RemoteVectorEnv`, and those of `AsyncVectorEnv` that a server has flags for.
     `reconnect_timeout` must cover Ray's noticing that a node is gone, and replacing its server.
+
+    Servers are spread over the nodes, unless `actor_options` says where they fit. Without
+    `num_cpus`, a server reserves no CPU and uses all of its node's cores; with it, the cluster
+    needs room for a replacement. Workers see the GPUs that `num_gpus` gives. Each pool makes its
+    own keys, and all of its envs' public names may be called and set.
     """
 
     def __init__(

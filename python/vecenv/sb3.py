@@ -30,6 +30,28 @@ Step = tuple[Any, np.ndarray[Any, Any], np.ndarray[Any, Any], Any]
 class SubprocVecEnv(compatibility.CompatibilityBase, VecEnv):  # type: ignore[misc,unused-ignore]
     """Steps envs in worker processes, and replaces any worker that dies.
 
+    It is a `VecEnv`, and is tested step for step against Stable-Baselines3 2.9. It refuses `copy`,
+    `autoreset_mode`, `observation_mode` and `batch_size`.
+
+    **After a fault**, the env's next info has `"fault"`, or after a `reset`, its `reset_infos`. An
+    episode that cannot be replayed ends with a reward of 0, `"TimeLimit.truncated"`, and the last
+    good `"terminal_observation"`. It has no `"episode"` entry, so it does not count in
+    `evaluate_policy` or the logged means.
+
+    **It differs from the original** in these ways:
+
+    - Observations, but not `"terminal_observation"`, are cast as by `DummyVecEnv`. One that does
+      not fit its integer dtype or its shape is a `ValueError`, unless only axes of length 1 differ.
+    - A reward of several numbers is a `ValueError`, and `dones` are always bools.
+    - Observation spaces that differ in shape or dtype are a `RuntimeError`. Bounds may differ.
+    - Nested `Dict` and `Tuple` spaces are batched at every level. A batch of `Text`, `Sequence`,
+      `Graph`, `OneOf` or a custom space is a tuple.
+    - A missing name in `get_attr` or `env_method` is an `AttributeError`, and the episodes go on.
+    - While a step is under way, `reset` discards it, and `close` warns and waits a bounded time.
+    - `env_is_wrapped` compares the modules and names of classes.
+    - The main module never runs again, so it needs no guard.
+    - There are no `remotes` or `processes`.
+
     Args:
         env_fns: A function for each env, which makes it.
         start_method: "forkserver" if None, as in Stable-Baselines3; or "fork" or "spawn".

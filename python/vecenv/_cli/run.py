@@ -1,7 +1,18 @@
-"""`vecenv run`: checks the flags, and then becomes a plain `python` that runs the script.
+"""`vecenv run` checks its flags, and then becomes a plain `python` with the same pid.
 
-So the script meets no trace of this process. `startup/sitecustomize.py` does the switch, there and
-in each Python that the script starts.
+So `sys.argv`, `sys.path`, `__main__`, tracebacks, signals and exit codes are Python's own. A bad
+flag ends it with exit code 2. Flags for the interpreter go in front: `python -u -m vecenv run
+train.py`.
+
+Write None as `none`, and lists as `--gpus 1,2` or `--gpus ""`. To check a class such as
+`--restart-on mujoco.FatalError`, its module is imported one extra time. A class in the script is
+written `__main__.Name`, and is checked only when a vector env is made.
+
+The switch happens when the script first imports Gymnasium, so a script may begin by setting
+`OMP_NUM_THREADS`. A `sitecustomize` module does it, and then runs yours. `VECENV_RUN` carries the
+options and `PYTHONPATH` gains a folder, so `-E`, `-I` and `-S` are refused, as is a script with its
+own module called `vecenv`. Every child Python that inherits both variables is switched too, and one
+that lacks vecenv says so and goes on. To leave a child alone, remove `VECENV_RUN`.
 """
 
 from __future__ import annotations

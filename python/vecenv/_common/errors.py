@@ -4,7 +4,11 @@ from __future__ import annotations
 
 
 class VecEnvError(Exception):
-    """The base of vecenv's own errors."""
+    """The base of vecenv's own errors, all of which can be pickled.
+
+    It is raised itself if the supervisor was killed, if a server refused, or if an env's exception
+    could not be pickled or cross the network.
+    """
 
 
 class FaultError(VecEnvError):
@@ -53,6 +57,10 @@ class FaultError(VecEnvError):
 class WorkerError(FaultError):
     """A worker process died, or had to be killed.
 
+    It is set in `infos["fault"]` for each of the worker's envs, with the mask `infos["_fault"]`. An
+    autoreset has the phase "reset". `rss_bytes` includes shared pages. The stack is Python's, or
+    C's for a native env, and there is none for a worker that was killed or frozen.
+
     Attributes:
         env_ids: The envs that it held.
         pid: Its process id.
@@ -73,19 +81,26 @@ class WorkerError(FaultError):
 
 
 class WorkerCrashError(WorkerError):
-    """A fatal signal of the worker's own, an exit, or an exception in `restart_on`."""
+    """A fatal signal of the worker's own, an exit, or an exception in `restart_on`.
+
+    It is also raised for corrupted shared memory, and for an exception in the first episode after a
+    restore from an incomplete checkpoint.
+    """
 
 
 class WorkerKilledError(WorkerError):
-    """The worker was killed from outside."""
+    """The worker was killed from outside, with no evidence of an OOM kill."""
 
 
 class WorkerOOMError(WorkerError):
-    """The kernel killed the worker for lack of memory, or it passed `memory_limit`."""
+    """The kernel killed the worker for lack of memory, or it passed `memory_limit`.
+
+    It also reports a worker that was recycled, and not exactly brought back.
+    """
 
 
 class WorkerTimeoutError(WorkerError):
-    """The worker was alive, but past a deadline."""
+    """The worker was alive, but past a deadline or deadlocked."""
 
 
 class WorkerFrozenError(WorkerError):
@@ -93,7 +108,10 @@ class WorkerFrozenError(WorkerError):
 
 
 class RestartLimitError(VecEnvError):
-    """A worker died more than `max_restarts` times in a row. Its cause is the last fault."""
+    """A worker died more than `max_restarts` times in a row. Its cause is the last fault.
+
+    The vector env can then only be closed.
+    """
 
 
 class MemoryBudgetError(VecEnvError):

@@ -1,4 +1,22 @@
-"""`gpus=`: the environment variables that give each worker its own GPU."""
+"""A pool's `gpus` become environment variables, set before a worker imports your envs' modules.
+
+Indices count within the learner's `CUDA_VISIBLE_DEVICES`, which may hold UUIDs: under `4,5,6`,
+`gpus=[2]` is GPU 6. One that does not exist is a `DeviceError`, or with no driver a warning.
+
+| Variable | With a GPU | With `gpus=()` |
+|---|---|---|
+| `CUDA_VISIBLE_DEVICES` | That GPU alone | Empty |
+| `MUJOCO_EGL_DEVICE_ID`, `EGL_DEVICE_ID`, `EGL_VISIBLE_DEVICES` | EGL's index for it | Removed |
+| `__EGL_VENDOR_LIBRARY_FILENAMES` | Unchanged | Every EGL driver but NVIDIA's |
+
+- EGL numbers GPUs in its own order, so a short-lived process asks the driver, and there is a
+  warning if that fails. A renderer that reads none of these variables may pick another GPU.
+- `worker_env` overrides the EGL variables. robosuite refuses a `MUJOCO_EGL_DEVICE_ID` that is not
+  in `CUDA_VISIBLE_DEVICES`, so where the two orders differ, remove it with None.
+- An explicit `context="fork"` is a `DeviceError` once the learner has started CUDA. Until then it
+  works, but modules that the learner has imported have seen the learner's variables.
+- CUDA libraries call a worker's GPU "GPU 0", so their out-of-memory errors gain its true index.
+"""
 
 from __future__ import annotations
 

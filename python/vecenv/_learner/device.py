@@ -1,4 +1,36 @@
-"""Where batches are delivered, and as what."""
+"""A pool's `device` says where its observations are delivered, and as what.
+
+None and `"cpu"` give NumPy arrays, and a `torch.device` gives tensors. `"cuda:N"`, or `"cuda"` for
+the current GPU, gives arrays with `shape`, `dtype`, DLPack and `numpy()`. JAX copies a 64-bit leaf
+to 32 bits unless `jax_enable_x64` is set. Rewards, flags, infos and leaves of variable size stay on
+the host. Gymnasium's observation wrappers and Stable-Baselines3's algorithms need NumPy arrays.
+
+Actions and `env_ids` may then be tensors, or any CUDA array with DLPack. They are copied to the
+host, which waits for the work that makes them. `bfloat16` becomes `float32`.
+
+**Buffers.** The constructor pins the shared slots, and reserves `device_buffers` batches on the
+GPU. Rows from `recv`, booleans, and slots that CUDA refuses to pin go through a pinned area first.
+A batch holds its buffer while it or any view of it is alive. It never changes, and outlives
+`close`. `envs.observations` holds the last whole batch, and `copy` has no effect. When every buffer
+is held, a call raises `DeviceError` before any env moves.
+
+**Streams.** `from_dlpack` makes the consumer's stream wait for the copy; for a tensor, that is
+torch's current stream. You may drop a batch while work on it is queued there. On the default
+stream, the next copy into its buffer waits for an event. On any other, the learner waits for the
+whole GPU, since that stream may be gone; more `device_buffers` make that rarer. If you use a batch
+on a second stream, order it yourself, and keep the batch until the first has waited for that work.
+torch's `record_stream` does not cover it.
+
+**Contexts.** The learner gets only that GPU's primary context, which torch, JAX and CuPy share. A
+thread's current GPU stays as it was, but one that had no context is left on the pool's. The
+supervisor and the workers make no CUDA call, and "forkserver" keeps the driver's descriptors out of
+them.
+
+**Runtimes.** It loads the first libcudart 11, 12 or 13 that the driver can run: one that is loaded
+already, one from pip (`nvidia-cuda-runtime*`), one on the library path, or one in
+`/usr/local/cuda`. A missing or old driver, a missing runtime, a bad index or too little GPU memory
+is a `DeviceError` from the constructor.
+"""
 
 from __future__ import annotations
 

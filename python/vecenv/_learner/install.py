@@ -102,6 +102,15 @@ def switch(defaults: Mapping[str, Any]) -> None:
 def install(**defaults: Any) -> None:
     """Makes `gymnasium.vector.AsyncVectorEnv` and `gymnasium.make_vec(..., "async")` vecenv's.
 
+    It also reaches modules that have already imported the class, from `gymnasium.vector` or its
+    `async_vector_env`. A subclass whose base was imported earlier keeps Gymnasium's workers, and
+    warns when it is made. There is no undoing it.
+
+    The defaults also apply to `vecenv.make_vec` and the classes for other stacks, which ignore
+    those that they do not take. They add to the flags of `vecenv run`. A relative `crash_dir` stays
+    where it was if the script changes its folder. A fork is switched too, but a process from spawn
+    or forkserver only if this call is outside the main guard.
+
     Args:
         **defaults: Options of `AsyncVectorEnv`, for each one that this process makes from now on
             without giving that option itself. A later call adds to them.

@@ -1,4 +1,28 @@
-"""Starts a pool's supervisor, in the way that its context asks for."""
+"""A pool's `context` says how its supervisor and its workers start.
+
+| `context` | The supervisor is | A worker is |
+|---|---|---|
+| `"fork"` | a fork of the learner, made once | a fork of the supervisor |
+| `"forkserver"` | a clean interpreter | a fork of the supervisor |
+| `"spawn"` | a clean interpreter | a clean interpreter |
+
+None follows Python's default start method, but is never a fork if `gpus` is given. Without a fork,
+factories travel by cloudpickle, along with `sys.path` and the envs that you registered. A factory
+that holds a pipe, a queue or shared memory needs "fork". In every context:
+
+- No env is built in the learner, and its main module does not run again.
+- Workers get one BLAS and OpenMP thread, unless `OMP_NUM_THREADS`, `OPENBLAS_NUM_THREADS` or
+  `MKL_NUM_THREADS` is set. Variables that begin with `OMPI_`, `PMI_` or `PMIX_` are removed.
+- `worker_env` is set before a worker's factories run. It is set before NumPy and Gymnasium are
+  imported only under "spawn", or as a dict under "forkserver".
+- Unless its factories called `np.random.seed`, a worker then gets its own global NumPy stream. That
+  follows from the learner's, which does not advance.
+- Workers have no standard input, and get neither Ctrl-C nor the learner's signal handlers.
+
+In `ps`, a worker's title is `vecenv-worker 0 of pid 4100, envs 0 to 31`, with the learner's pid.
+The others are `vecenv-super`, `vecenv-standby` and, during a replay, `vecenv-guard`. A kernel
+without `CONFIG_CHECKPOINT_RESTORE` shows only those short names.
+"""
 
 from __future__ import annotations
 

@@ -55,20 +55,31 @@ def make_vec(
 ) -> AsyncVectorEnv:
     """Makes an `AsyncVectorEnv` from an id.
 
-    Native envs, Gymnasium's own and Atari are packed into one worker for each core. Any other env
-    may keep state in its module, so it gets a process of its own unless you set `num_workers`. So
-    does any env with "async", and a Python env under an unknown wrapper or with a `batch_size`
-    below `num_envs`.
+    Unless you set `num_workers`, it packs only native envs, Gymnasium's own classes and Atari,
+    under Gymnasium's own wrappers. Any other env may keep state in its module, so it gets a process
+    of its own. So does a subclass, an env with a function as a wrapper or an argument, one with
+    `render_mode="human"`, a MuJoCo env that renders, a Python env with a `batch_size` below
+    `num_envs`, and any env with "async".
+
+    It always runs the envs that `gymnasium.make` gives, whereas `gymnasium.make_vec` prefers an
+    id's vector entry point. For "ALE/Pong-v5" that preprocesses the frames, so such an id raises
+    `ValueError` until you pass "async" or `wrappers`. Gymnasium's own ids need no such choice, and
+    give the results of its "sync" mode.
+
+    A native env takes its options as keywords, and has no `wrappers` or `render`. Its seeds run
+    from 0 to 2^63 - 1. Actions are cast to their space's dtype, and a cast to integers must change
+    no value. Its workers are forks of one program, so variables such as `LD_PRELOAD` cannot differ
+    between them. An option that it does not read is a `TypeError`, and a plug-in that cannot be
+    loaded, or has another `VECENV_PLUGIN_ABI`, is an `ImportError`.
 
     Args:
-        id: A Gymnasium id or spec, a built-in env such as "native/CartPole-v1", or the path of a
-            plug-in.
+        id: A Gymnasium id or spec, a built-in env such as "native/CartPole-v1", or a plug-in, as a
+            `pathlib.Path` or a string that ends in ".so".
         num_envs: How many envs.
-        vectorization_mode: None or "async". An id with a vector env of its own that may give other
-            data, such as "ALE/Pong-v5", needs "async" or `wrappers`.
+        vectorization_mode: None or "async".
         vector_kwargs: Arguments for `AsyncVectorEnv`.
         wrappers: Applied to each Python env, in order.
-        env_kwargs: Arguments for the env, whatever their names.
+        env_kwargs: Arguments for the env, whatever their names, such as its own `device`.
         **kwargs: Those that `AsyncVectorEnv` takes go to it, and the rest to the env.
     """
     mode = getattr(vectorization_mode, "value", vectorization_mode)

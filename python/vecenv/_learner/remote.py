@@ -19,6 +19,26 @@ class RemoteVectorEnv(AsyncVectorEnv):
     """An `AsyncVectorEnv` whose envs run under one or more `vecenv-server`s.
 
     Deadlines, `max_restarts` and memory limits are the servers' flags.
+
+    A refusal, such as for a wrong key or a full server, is a `VecEnvError`, and a name that the
+    server does not allow is an `AttributeError`. `worker_pids` are pids on the servers. All envs
+    must have the same spaces, and there are no crash records.
+
+    **What crosses the network.** Values may be None, `bool`, 64-bit `int`, `float`, `str` and
+    `bytes`; NumPy arrays and scalars of bools, ints and floats up to 64 bits, with at most 12 axes;
+    and lists, tuples and dicts of those, up to 50 deep. An `OrderedDict` arrives as a `dict`. Any
+    other type is a `TypeError`, or in `metadata` is left out. Spaces may be `Box`, `Discrete`,
+    `MultiDiscrete`, `MultiBinary`, `Text`, `Sequence`, `OneOf`, `Tuple` and `Dict`. Python's and
+    Gymnasium's exceptions keep their types, and any other becomes a `VecEnvError`.
+
+    **Checkpoints** cross it too, so they are data and not pickles. They hold no function, bound
+    method, class, subclass of a container or object with `__slots__`, and nor may what
+    `vecenv_save` returns. An env with such state comes back without it, and is not exact.
+
+    **A server is lost** after `server_timeout`, or as soon as it is seen to have stopped or
+    restarted. Its envs are replayed on another without a standby, and do not move back. Before
+    that, messages are sent again, and none runs twice. A server that answers pings but not a
+    command looks like a stuck env, so give it `--step-timeout`, or give `step_wait` a timeout.
     """
 
     def __init__(

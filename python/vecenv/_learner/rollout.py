@@ -67,6 +67,21 @@ class Rollout:
 
     All of its memory is reserved when it is made. Reset and step the envs through it.
 
+    The envs' spaces must have a fixed size. The arrays' first two axes are the step and the env,
+    actions have their space's dtype, and you may write to all of them. After a same-step autoreset
+    or a `reset`, the next row of `observations` begins the new episode, and the old one's last is
+    not kept. `skip` marks a step that only reset its env or found it finished, one that a fault
+    truncated, and one that is not recorded. `len(rollout)` counts the recorded steps.
+
+    If the envs have a GPU, the memory is pinned, each batch is copied back to be recorded, and
+    `device_buffers` minibatches are reserved there.
+
+    With `directory`, each leaf is a file such as `observations.image.npy`, which is not pinned and
+    stays afterwards. Its disk space is taken at the start, and one that exists is a
+    `FileExistsError`. `rollout.json` has `"format"`, which is 1, and `"files"`, a map from each
+    file's name to its path of keys, such as `["observations", "image"]`. A `Rollout` does not
+    reopen them, but `np.load` does. Rows that `skip.npy` marks may hold old values.
+
     Args:
         envs: A vector env, which may be wrapped.
         steps: How many steps it holds.
@@ -217,7 +232,10 @@ class Rollout:
             )
 
     def step(self, actions: Any, /, **extras: Any) -> tuple[Any, Any, Any, Any, Any]:
-        """The envs' `step`, which it records. An extra that is left out is 0."""
+        """The envs' `step`, which it records. An extra that is left out is 0.
+
+        It raises `IndexError` when full, and `ResetNeeded` if the envs were stepped without it.
+        """
         self._check_in_step()
         if self.is_full:
             raise IndexError(f"The rollout holds its {self.steps} steps. Call `clear()` to go on.")
@@ -262,6 +280,8 @@ class Rollout:
 
         A minibatch is a dict of "observations", "actions", "rewards", "terminated", "truncated" and
         the extras, on the envs' device. The last may be smaller.
+
+        After a `clear`, an older iterator raises.
 
         Args:
             seed: Anything that `np.random.default_rng` takes.

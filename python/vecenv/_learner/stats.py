@@ -22,7 +22,29 @@ _WORKERS_SUMS = ("steps", "resets", "busy_seconds", "reset_seconds", "delay_seco
 
 @dataclasses.dataclass(frozen=True)
 class WorkerStats:
-    """One worker, with those that it replaced. What is unknown is None."""
+    """One worker, with those that it replaced. What is unknown is None.
+
+    A `RemoteVectorEnv` does not know its workers' memory or `state_seconds`, and counts their wait
+    for a core as transport.
+
+    Attributes:
+        pid: Its process id.
+        env_ids: The envs that it holds.
+        state: "start", "idle", "reset", "step", "call", "replay", "close", "stopped" (by a signal
+            or a debugger), "down" (until it is replaced) or "gone" (for good).
+        state_seconds: How long it has been in that state.
+        steps_per_second: The rate of all its envs together.
+        step_p50: The median seconds to step all of its envs, without resets, to within 6%.
+        step_p99: The same at the 99th percentile.
+        reset_mean: Seconds to reset one env.
+        private_bytes: What its end would free, with its children. An exact measurement takes about
+            8 ms for each GiB mapped, and gets at most 0.5% of the time. In between, this follows
+            resident memory, which misses pages that it copies from the learner.
+        memory_growth: The trend of its resident memory, in bytes a second.
+        gpu_bytes: From NVML, which in a container usually cannot tell. This has run only against a
+            test double.
+        restarts: Counted from the pool's start.
+    """
 
     pid: int | None
     env_ids: range
@@ -40,7 +62,37 @@ class WorkerStats:
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
-    """What `envs.stats()` returns. The four shares are of `seconds`, and add up to 1."""
+    """What `envs.stats()` returns.
+
+    The four shares are of `seconds`, and add up to 1. Work that the learner overlaps with its own
+    is in none of them. `bottleneck` is one of these:
+
+    - `learner`: Most time is spent outside the envs, or for a server, in the client and network.
+    - `envs`: Most is the envs' own work.
+    - `straggler`: Most is the wait for the slowest worker, which the verdict may name.
+    - `resets`: Resets take a quarter of the time or more, and half of the envs' part.
+    - `workers`: Workers outnumber cores, and steps take under 0.25 ms or transport takes a quarter.
+    - `cores`: Workers wait a quarter of the time or more for cores that others are using.
+    - `transport`: Steps are cheap beside the cost of moving their results.
+    - `stuck`: An operation has lasted 5 s and ten usual batches, or a worker is stopped or gone.
+    - `start`: The pool is waiting for a worker to start or to replay.
+    - `idle`: Nothing was stepped in this time or for a minute, or the learner is stopped.
+    - `unknown`: The envs are at work, but no step has finished in this time.
+
+    Attributes:
+        seconds: The time that it covers.
+        steps: The steps of single envs, of which an autoreset is one.
+        steps_per_second: Their rate.
+        learner_share: Time outside calls to the envs.
+        env_share: Time in those calls while the average worker works, or waits its turn at a core.
+        slowest_share: The further wait for each batch's slowest worker, or for a recovery. It is 0
+            in first-ready stepping.
+        transport_share: The rest: encoding, copying, batching infos, waking, and the network.
+        faults: How many workers died. One that is recycled is only a restart.
+        bottleneck: A name from the list above.
+        verdict: A sentence with the remedy.
+        workers: One item for each worker.
+    """
 
     seconds: float
     steps: int
@@ -56,7 +108,11 @@ class Stats:
     _counters: Counters = dataclasses.field(repr=False, compare=False)
 
     def scalars(self, prefix: str = "vecenv/", per_worker: bool = False) -> dict[str, float]:
-        """For TensorBoard or W&B. What is unknown is left out."""
+        """For TensorBoard or W&B. What is unknown is left out.
+
+        Of the workers it gives the median `step_p50`, the largest `step_p99`, and the sums of their
+        memory and restarts.
+        """
         found = _numbers(self)
         for name, combine in (
             *(("step_p50", np.median), ("step_p99", max), ("restarts", sum)),

@@ -35,6 +35,20 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
     """Steps envs in worker processes, and replaces any worker that dies.
 
     It takes Gymnasium's arguments and gives its results.
+
+    With `copy=True`, an observation array of 128 KiB or more is a zero-copy view of shared memory.
+    It is yours like any other array: it never changes while you hold it, you may write to it, and
+    it outlives `close`. Three such batches can be held at once, and further ones are copied. A
+    write costs a page fault, so the next 256 batches are copied after one, or after a fork. Views
+    need room for five batches in place of two, and are not used if that is over a quarter of free
+    memory. `copy=False` copies each batch to one fixed address, so it is slower for these.
+
+    A pool has at most 16,777,216 envs and 16,384 workers. One array, string or pickle must be under
+    4 GiB, and an info may nest 50 dicts. Spaces that nest over 16 deep, have over 11 axes or have
+    keys that are not strings work at the speed of variable-size spaces. Pools that share a machine
+    under `pin_workers` need different affinity masks.
+
+    On a terminal, a start that takes over 2 s shows a line of progress on stderr.
     """
 
     if hasattr(gymnasium.vector.AsyncVectorEnv, "__class_getitem__"):
@@ -159,12 +173,18 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
 
     @property
     def worker_pids(self) -> list[int | None]:
-        """The pid of each env's worker; None for one that is gone for good."""
+        """The pid of each env's worker; None for one that is gone for good.
+
+        It waits for a replacement that is about to start.
+        """
         return self._pool.worker_pids()
 
     @property
     def faults(self) -> list[FaultError]:
-        """The latest faults, oldest first. At least 1,000 are kept."""
+        """The latest faults, oldest first. At least 1,000 are kept.
+
+        Between calls, it waits up to 2 s for a replay to finish.
+        """
         self._pool.await_recoveries()
         return self._pool.faults.latest()
 
@@ -262,6 +282,8 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         """Starts a reset whose results come from `recv`: of all envs, or of those in `env_ids`.
 
         With an int for a seed, env i gets `seed + i`. A list has a seed for each env that is reset.
+
+        The rows that it gives have a reward of 0 and no flag set.
         """
         self._assert_is_running()
         if options is not None and "reset_mask" in options:
@@ -295,6 +317,20 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         If fewer were sent, it waits for those. With no `batch_size` it waits for all that were
         sent, and keeps their order. A timeout or Ctrl-C loses nothing. After an env's exception,
         all envs that had yet to be returned need a reset.
+
+        The ids are `int32`, and an env's own info of that name becomes `"own_env_id"`. The arrays
+        are always new, whatever `copy` says. A fault comes with each of its envs' next rows.
+
+        Until all envs that were sent have been returned:
+
+        - `call`, `get_attr`, `set_attr` and `render` first wait for them, and keep their results.
+        - `call_async`, a `step` with no ids and a masked `reset` raise `AlreadyPendingCallError`.
+        - A reset of all envs discards their results.
+
+        A packed worker starts on envs that were sent while it was busy only during a later `send`
+        or `recv`, and is busiest when `batch_size` is a multiple of its number of envs. With no
+        standby, an env that is left in mid-episode while its siblings work for `replay_seconds` is
+        truncated if their worker dies.
         """
         self._assert_is_running()
         if self._device:

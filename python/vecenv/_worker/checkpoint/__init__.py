@@ -1,1 +1,40 @@
-"""Saves an env's state, and restores it in another process."""
+"""A checkpoint holds what has changed in an env since its factory returned.
+
+It is taken just before a reset, within 1% of the time, or 0.2% beside a standby. So that a replay
+does not repeat a leak, one is also taken once the worker has grown by 1 MiB. It holds the global
+generators of NumPy and `random`, torch's on the CPU if the worker has one env, what hooks offer,
+and each changed attribute of the env, its wrappers and their objects that is plain data. The last
+value of each `set_attr` is applied again, but calls from before the checkpoint are not.
+
+**Plain data** is numbers, strings, dates, NumPy and JAX arrays, enums, generators, importable
+functions, the standard containers, and objects that are only attributes holding those. Closures,
+arrays over shared or foreign memory, and objects with `close`, `__del__` or `__slots__` are not.
+
+**Limits.** A changed attribute is left out beyond 16 levels or 4 MiB (at 32 bytes an item), or 16
+MiB for the env, so a leak is not carried over. Changes are not seen within what the factory put in
+an attribute beyond 4 MiB (at 200 bytes an object's attribute), or 64 MiB for the env.
+
+**Hooks** go on an env, a wrapper or an object in one:
+
+- `vecenv_save(self)` runs just before a reset, the first included, and returns anything that can be
+  pickled. Atari has one built in.
+- `vecenv_restore(self, state)` takes that in the replacement, after the plain attributes are back.
+- `vecenv_exclude`, a class attribute, names attributes to leave out, such as a connection's id.
+- `vecenv_complete = True`, in a layer's own class or on the instance, declares that its attributes
+  and its hook hold all of its state. A subclass must say so again.
+
+**A checkpoint is complete** if nothing was left out, and each layer is known or declares itself.
+*Known* are Gymnasium's classic control, toy text and MuJoCo envs, Atari, and Gymnasium's wrappers
+that hold no function of yours and write no file. Their subclasses and patched instances are not.
+
+**After an incomplete one**, the factories and each generator that was not restored get fresh random
+numbers, so no old episode is repeated. An env that had built something later that is not plain
+data, such as a simulator, is reset once before its replay, and stepped if need be. A restore can
+still bring back an id without what it stands for. So an exception in the first episode counts as a
+crash, and the env is built again with only its wrappers' state.
+
+In a packed worker, a checkpoint lacks the spare number of `random.gauss`, and what siblings did to
+a shared object. With `RecordVideo` there is one at every reset, and a clip from an earlier episode
+is lost. So that unseeded envs can be replayed, NumPy's unseeded generators take their entropy from
+a secret that the pool drew from the system.
+"""
