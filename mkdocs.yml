@@ -24,7 +24,6 @@ plugins:
             members_order: source
             merge_init_into_class: true
             separate_signature: true
-            inherited_members: true
             filters: ["!^_"]
             docstring_options: {warn_missing_types: false}
 

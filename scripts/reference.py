@@ -77,7 +77,7 @@ def declarations(header: Path) -> str:
     introduction, code = split_comment(header.read_text())
     inside = re.split(r"#ifdef __cplusplus\n(?:extern \"C\" \{|\})\n#endif\n", code)[1]
     parts = [introduction]
-    for paragraph in paragraphs(inside):
+    for paragraph in paragraphs(inside.strip()):
         comment, declaration = split_comment(paragraph)
         parts.append(f"{comment}\n\n```c\n{declaration}\n```" if declaration else f"### {comment}")
     return "\n\n".join(parts)

@@ -4,8 +4,8 @@
 
 /* These numbers cross as they are. A new part or note needs a number of its own on the wire. */
 _Static_assert(VECENV_PART_ERROR == 5 && RECORD_OUTCOME == 6 && RECORD_RESETS == 13,
-               "see protocol.md");
-_Static_assert(TASK_REOPEN == 3 && LOSS_FOREIGN == 4, "see protocol.md");
+               "see docs/reference/protocol.md");
+_Static_assert(TASK_REOPEN == 3 && LOSS_FOREIGN == 4, "see docs/reference/protocol.md");
 
 bool fields_take(vecenv_bytes *in, fields *self)
 {

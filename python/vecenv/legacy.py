@@ -60,14 +60,15 @@ class AsyncVectorEnv(compatibility.CompatibilityBase, _Base):  # type: ignore[mi
 
     Where gym is installed, it is a `gym.vector.VectorEnv` and raises gym's errors. It needs only
     Gymnasium. It refuses `autoreset_mode`, `observation_mode` and `batch_size`. Calls use `getattr`
-    on the outermost wrapper, and return tuples.
+    and `setattr` on the outermost wrapper, and return tuples.
 
     **After a fault**, the step's info has `"fault"`. Without `autoreset`, "restart" means
     "replay_or_raise". With it, an episode that cannot be replayed ends with a reward of 0 and
     `"TimeLimit.truncated"`, and the replacement's `seed` is called with a new number. An encoder
     with threads rules out new standbys, so a replay starts from the last one before it. A replay
-    compares rewards rounded to 24 bits, because some envs' last bits differ between instances. The
-    rewards that you get are not rounded, and observations must match in every bit.
+    compares rewards rounded to 24 bits (a multiple of 2^-24 below 1, `float32` above), because some
+    envs' last bits differ between instances. The rewards that you get are not rounded, and
+    observations must match in every bit.
 
     **It differs from the original** in these ways:
 

@@ -30,7 +30,7 @@ typedef struct option_spec {
     uint32_t most;              /* 0: no limit */
     bool is_optional;           /* a number that may be left unset: None in Python, 0 in C */
     bool is_server_flag;        /* for a remote pool the server sets it; not for a choice */
-    bool is_in_hello;           /* and tells its clients, under `name`; see docs/protocol.md */
+    bool is_in_hello;           /* and tells its clients, as docs/reference/protocol.md says */
     const char *const *choices; /* ends with NULL */
     const char *help;
 } option_spec;

@@ -1,4 +1,4 @@
-"""A client written from docs/protocol.md alone, for envs with one array as their observation."""
+"""A client written from docs/reference/protocol.md alone, for envs that observe one array."""
 
 import os
 

@@ -108,8 +108,8 @@ def install(**defaults: Any) -> None:
 
     The defaults also apply to `vecenv.make_vec` and the classes for other stacks, which ignore
     those that they do not take. They add to the flags of `vecenv run`. A relative `crash_dir` stays
-    where it was if the script changes its folder. A fork is switched too, but a process from spawn
-    or forkserver only if this call is outside the main guard.
+    where it was if the script changes its folder. A fork is switched too, but a process from
+    `multiprocessing`'s spawn or forkserver only if this call is outside the main guard.
 
     Args:
         **defaults: Options of `AsyncVectorEnv`, for each one that this process makes from now on
