@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 import vecenv
-from namespaces import assert_isolated
-from support import assert_identical, assert_same_run, is_gone, wait_until
+from support import assert_same_run, assert_twins, is_gone, wait_until
+from support.namespaces import assert_isolated
 
 assert_isolated()
 assert (
@@ -47,12 +47,6 @@ def node_of(cluster, server):
     return next(node for node in nodes if node.all_processes["raylet"][0].process.pid in above)
 
 
-def go_on_alike(ours, theirs):
-    for _ in range(30):
-        actions = theirs.action_space.sample()
-        assert_identical(ours.step(actions)[:4], theirs.step(actions)[:4])
-
-
 def test_a_node_is_removed_in_the_middle_of_an_episode(cluster):
     ours, theirs = vecenv.ray.RayVectorEnv(FACTORIES), gymnasium.vector.SyncVectorEnv(FACTORIES)
     assert_same_run(ours, theirs, 50)
@@ -61,7 +55,7 @@ def test_a_node_is_removed_in_the_middle_of_an_episode(cluster):
     assert kept is not doomed
     cluster.remove_node(doomed, allow_graceful=False)
     wait_until(lambda: is_gone(servers[1].pid))
-    go_on_alike(ours, theirs)
+    assert_twins(ours, theirs, 30)
     assert {(type(own), own.recovery) for own in ours.faults} == {
         (vecenv.ServerLostError, "replayed")
     }
@@ -82,7 +76,7 @@ def test_a_killed_server_or_actor_is_replaced_and_dropping_the_envs_ends_it(clus
         server = server_of(ours, 0)
         victim(server).send_signal(signal.SIGKILL)
         wait_until(functools.partial(is_gone, server.pid))
-        go_on_alike(ours, theirs)
+        assert_twins(ours, theirs, 30)
     assert [own.recovery for own in ours.faults] == ["replayed"] * 4
     server = server_of(ours, 0)
     del ours

@@ -5,18 +5,13 @@ import gc
 import subprocess
 import sys
 import types
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import vecenv
-
-ROOT = Path(__file__).resolve().parents[2]
-sys.path.append(str(ROOT / "tests" / "python"))
-
-import cuda_double  # noqa: E402
-from cuda_double import (  # noqa: E402, F401
+from support import DTYPES, ROOT, TESTS, ZEROS, Sampler, assert_identical, cuda_double
+from support.cuda_double import (  # noqa: F401
     CPU,
     Relabelled,
     cuda_fixture,
@@ -24,9 +19,7 @@ from cuda_double import (  # noqa: E402, F401
     new_stream,
     queue_read,
 )
-from support import ZEROS, assert_identical  # noqa: E402
-from test_device import DTYPES, Sampler  # noqa: E402
-from vecenv._learner.dlpack import DeviceArray  # noqa: E402
+from vecenv._learner.dlpack import DeviceArray
 
 # First, or torch's own runtime would be the one that is chosen.
 cuda_double.load()
@@ -52,7 +45,7 @@ def address_of(array):
     ("consumer", "version"), [("torch", None), ("torch", (1, 0)), ("jax", None)]
 )
 def test_every_dtype_is_taken_with_no_copy(cuda, monkeypatch, consumer, version):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests" / "python"))
+    monkeypatch.setenv("PYTHONPATH", str(TESTS))
     envs = vecenv.AsyncVectorEnv([Sampler] * 4, context="forkserver", device="cuda:1")
     with contextlib.closing(envs):
         observations = envs.reset(seed=0)[0]

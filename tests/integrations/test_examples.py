@@ -6,21 +6,18 @@ import re
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
 
 import vecenv
+from support import ROOT, assert_identical
 
-ROOT = Path(__file__).resolve().parents[2]
-sys.path += [str(ROOT / "examples"), str(ROOT / "tests" / "python")]
+sys.path.append(str(ROOT / "examples"))
 
-import doudizhu  # noqa: E402
-import pusht_eval  # noqa: E402
-
-from support import assert_identical  # noqa: E402
+import doudizhu
+import pusht_eval
 
 GAMES = [doudizhu.DouDizhu] * 6
 TURNS = 200

@@ -1,17 +1,14 @@
 """Runs ray_cluster.py where Ray can reach nothing but loopback."""
 
-import sys
 from pathlib import Path
 
 import pytest
 
-sys.path.append(str(Path(__file__).parents[1] / "python"))
+from support.namespaces import run_isolated
 
 
 @pytest.mark.timeout(900)
 def test_on_a_cluster_of_several_nodes(tmp_path):
-    from namespaces import run_isolated
-
     # Without these, Ray reports its use, asks cloud providers about the machine, and looks for a
     # route to a public address.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")

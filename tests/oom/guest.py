@@ -19,6 +19,7 @@ from pathlib import Path
 import machine
 import python_learner
 import scenarios
+from lab import Lab
 
 SECONDS_FOR_A_SCENARIO = 90
 
@@ -29,7 +30,7 @@ def give_up(signal_number, frame):
 
 def run(case: scenarios.Case, serve, filler: Path) -> None:
     began = time.monotonic()
-    lab = scenarios.Lab(case.cgroups, case.api, serve, filler)
+    lab = Lab(case.cgroups, case.api, serve, filler)
     verdict, details = "PASS", ""
     signal.alarm(SECONDS_FOR_A_SCENARIO)
     try:

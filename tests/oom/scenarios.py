@@ -16,10 +16,11 @@ from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
 import machine
-from learner import Learner, LearnerError
+from lab import Lab
 from machine import MIB, Cgroup
 
 import vecenv
+from learner import Learner, LearnerError
 
 # The memory controller cannot leave a hierarchy that has used it, so v1 has a guest of its own.
 GUESTS = {"v2": ("none", "v2"), "v1": ("v1",)}
@@ -59,43 +60,6 @@ def scenario(*cgroup_versions: str, apis: tuple[str, ...] = ("c", "python"), **a
 
 def cases(guest: str, only: str) -> list[Case]:
     return [case for case in _cases if case.cgroups in GUESTS[guest] and re.search(only, case.name)]
-
-
-class Lab:
-    """What one case starts, and ends again."""
-
-    def __init__(self, cgroups: str, api: str, serve: Callable[[], object], filler: Path) -> None:
-        self.cgroups = cgroups
-        self.api = api
-        self.filler = filler
-        self._serve = serve
-        self._learners: list[Learner] = []
-        self._victims = machine.Victims()
-
-    def cgroup(self, limit: int | None = None, **settings: Any) -> Cgroup | None:
-        return None if self.cgroups == "none" else Cgroup(self.cgroups, limit, **settings)
-
-    def learner(self, cgroup: Cgroup | None, contained: bool = False) -> Learner:
-        self._learners.append(Learner(self._serve, cgroup, contained))
-        return self._learners[-1]
-
-    def kills(self) -> int:
-        """By the kernel's own count."""
-        return self._victims.count()
-
-    def worker_kills(self) -> int:
-        """A standby may go with its worker, or before it."""
-        return sum(name != machine.STANDBY for name in self._victims.names())
-
-    def transcript(self) -> str:
-        lines = [line for learner in self._learners for line in learner.transcript]
-        return "".join(lines) + f"OOM kills: {self.kills()}\n"
-
-    def close(self) -> None:
-        for learner in self._learners:
-            learner.end()
-        machine.reap_all()
-        self._victims.close()
 
 
 def leak(size: int, **options: Any) -> dict[str, Any]:

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import vecenv
-from servers import NATIVE, Server
 from support import SOURCES, is_gone
+from support.servers import NATIVE, Server
 
 settings.register_profile(
     "seeded",

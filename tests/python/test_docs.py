@@ -8,9 +8,9 @@ import shlex
 import pytest
 
 import vecenv
-from servers import run_server
 from support import ROOT, run_script
-from versions import needs
+from support.servers import run_server
+from support.versions import needs
 
 PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -2,8 +2,8 @@
 #include "runtime/learner/embed.h"
 #include <dlfcn.h>
 
-#include "tests/c/saboteur.h"
 #include "tests/c/support.h"
+#include "tests/c/support/saboteur.h"
 #include "tests/gpu/double.h"
 
 static void *cuda;

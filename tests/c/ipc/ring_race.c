@@ -2,7 +2,7 @@
 #include <pthread.h>
 #include <stdio.h>
 
-#include "tests/c/duplex.h"
+#include "tests/c/support/duplex.h"
 
 static bool across_threads(void *(*peer)(void *), bool (*goes_well)(duplex *))
 {

@@ -1,5 +1,5 @@
-#include "tests/c/duplex.h"
 #include "tests/c/support.h"
+#include "tests/c/support/duplex.h"
 
 TestSuite(rings, .timeout = TIME_LIMIT);
 

@@ -1,4 +1,4 @@
-#include "tests/c/duplex.h"
+#include "tests/c/support/duplex.h"
 
 #include <sched.h>
 #include <stdlib.h>

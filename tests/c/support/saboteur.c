@@ -1,4 +1,4 @@
-#include "tests/c/saboteur.h"
+#include "tests/c/support/saboteur.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import vecenv
-from support import is_gone, wait_until
+from support import TESTS, is_gone, wait_until
 from vecenv._cli.doctor import command, examination
 from vecenv._cli.doctor import leaks as _leaks
 from vecenv._cli.doctor.sizing import Footprint, Search, Trial
@@ -30,7 +30,7 @@ def examine(capfd, closing, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
 
     def examine(env, *flags, code=0):
-        name = env if "-v" in env else f"patients:{env}"
+        name = env if "-v" in env else f"support.patients:{env}"
         assert command.main([name, "--json", "--seconds", "0.5", *flags]) == code
         return json.loads(capfd.readouterr().out)
 
@@ -46,7 +46,7 @@ def is_packed(report):
 
 
 def start(*arguments, **options):
-    path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+    path = os.pathsep.join([str(TESTS), os.environ.get("PYTHONPATH", "")])
     return subprocess.Popen(
         [sys.executable, "-m", "vecenv", "doctor", *arguments],
         env={**os.environ, "PYTHONPATH": path, "COLUMNS": "80"},
@@ -170,7 +170,9 @@ def refuse_ptrace():
 
 
 def test_a_machine_that_refuses_ptrace():
-    with start("patients:Threaded", "--json", "--seconds=0.5", preexec_fn=refuse_ptrace) as process:
+    with start(
+        "support.patients:Threaded", "--json", "--seconds=0.5", preexec_fn=refuse_ptrace
+    ) as process:
         report = json.loads(process.communicate()[0])
     ptrace, replay = report["machine"]["ptrace"], report["env"]["replay"]
     assert (ptrace["status"], ptrace["is_allowed"]) == ("warning", False)
@@ -286,7 +288,7 @@ def test_bad_arguments(capsys, arguments, words):
 
 def test_a_pipe_gets_plain_text_in_80_columns():
     flags = ["--seconds=0.5", "--option=how=raise", "--option=at=1"]
-    with start("patients:Failing", *flags) as process:
+    with start("support.patients:Failing", *flags) as process:
         text = process.communicate()[0]
     assert process.returncode == 0 and text.isascii() and "\x1b" not in text
     assert all(len(line) <= 80 and line == line.rstrip() for line in text.splitlines())
@@ -295,7 +297,7 @@ def test_a_pipe_gets_plain_text_in_80_columns():
 
 def test_an_envs_words_are_made_fit_to_print(monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
-    with start("patients:Colourful", "--seconds=0.5") as process:
+    with start("support.patients:Colourful", "--seconds=0.5") as process:
         text = process.communicate()[0]
     assert process.returncode == 0 and "\x1b" not in text
     assert "ValueError: no door: ?" in text and " WARN: yellow\n" in text
@@ -313,7 +315,7 @@ def test_ctrl_c_ends_a_worker_that_hangs():
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     flags = ["--option=how=hang", "--option=at=1"]
-    with start("patients:Failing", *flags, preexec_fn=interruptible) as process:
+    with start("support.patients:Failing", *flags, preexec_fn=interruptible) as process:
         worker = int(wait_until(lambda: Path("failing").exists() and Path("failing").read_text()))
         process.send_signal(signal.SIGINT)
         assert process.wait() == 130

@@ -11,8 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-import cuda_double
-from support import Counter, in_a_fork
+from support import TESTS, Counter, cuda_double, in_a_fork
 from vecenv._cli.doctor import machine as _machine
 
 GIB = 1 << 30
@@ -134,11 +133,11 @@ def test_gpus_are_counted(monkeypatch):
 
 def test_counting_makes_no_context():
     script = """if True:
-        import cuda_double
+        from support import cuda_double
         cuda = cuda_double.load()
         print(cuda_double.bridge.survey_gpus(b"")[0], cuda.double_contexts())
     """
-    printed = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parent)
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=TESTS)
     assert printed.split() == [b"4", b"0"]
 
 

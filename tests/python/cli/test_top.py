@@ -26,7 +26,6 @@ import pytest
 from rich.console import Console
 
 import vecenv
-from servers import NATIVE
 from support import (
     ROOT,
     ZEROS,
@@ -36,6 +35,7 @@ from support import (
     start_script,
     wait_until,
 )
+from support.servers import NATIVE
 from vecenv._cli.top import pools as _top_pools
 from vecenv._cli.top.pools import Census
 from vecenv._cli.top.view import View

@@ -9,6 +9,7 @@ import pytest
 from gymnasium import spaces
 
 from support import ZEROS, Counter, Fixed, assert_identical
+from support.conformance import case, over_the_network
 from vecenv._common import pickling
 
 GRID = spaces.Box(0, 255, (2, 3), np.uint8)
@@ -281,3 +282,21 @@ def test_fixed_spaces_and_numeric_infos_need_no_pickle_and_no_python_per_env(mak
         return sum(not file.endswith("_learner/pool.py") for file in files)
 
     assert calls_in_a_step(2) == calls_in_a_step(50)
+
+
+EVERY_SPACE = spaces.Dict(
+    z=spaces.Tuple([spaces.Text(8), spaces.MultiBinary(3), spaces.MultiDiscrete([2, 5])]),
+    a=spaces.OneOf([spaces.Discrete(3, start=1), spaces.Box(0, 1, (2,))]),
+    m=spaces.Sequence(spaces.Box(-1, 1, (2,), "float16"), stack=True),
+    seed=0,
+)
+
+
+test_over_the_network = over_the_network(
+    case(test_any_space_is_as_in_sync, space=EVERY_SPACE, value=EVERY_SPACE.sample()),
+    case(test_a_wrong_observation_is_an_error, says="is None", value=None),
+    case(test_infos_with_other_keys_and_dict_types),
+    case(test_an_env_may_keep_its_actions),
+    case(test_copy, copy=False),
+    case(test_a_final_observation_is_not_spoilt_by_the_reset),
+)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import vecenv
 from support import assert_identical, assert_same_run
-from versions import REFERENCE_MODES, in_mode
+from support.versions import REFERENCE_MODES, in_mode
 
 DTYPES = [
     "uint8",

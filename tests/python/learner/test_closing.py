@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from servers import as_served
 from support import Counter, forever, is_gone, leak_a_mib, wait_until
+from support.servers import as_served
 
 pytestmark = pytest.mark.filterwarnings("ignore:Closing while")
 

@@ -11,6 +11,7 @@ import pytest
 
 import vecenv
 from support import ZEROS, Counter, counters, forever, is_gone, once
+from support.conformance import case, over_the_network
 
 
 def raising(make_error):
@@ -144,3 +145,9 @@ def test_an_env_with_the_old_step_signature_is_told_so(make):
     envs.reset()
     with pytest.raises(ValueError, match=r"truncated, info\), not 4 values"):
         envs.step(ZEROS)
+
+
+test_over_the_network = over_the_network(
+    case(test_an_exception_arrives_and_the_worker_lives_on, method="step", num_workers=2),
+    case(test_a_call_may_probe_for_an_attribute),
+)

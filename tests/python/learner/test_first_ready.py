@@ -25,7 +25,8 @@ from support import (
     once,
     wait_until,
 )
-from versions import in_mode
+from support.conformance import case, over_the_network
+from support.versions import in_mode
 
 
 def row_of(value, row):
@@ -334,3 +335,11 @@ def test_batch_size_is_checked_and_unpacks_make_vec(make, closing):
             make(Counter, batch_size=size)
     envs = closing(vecenv.make_vec("CartPole-v1", 5, batch_size=2, context="fork"))
     assert (envs.batch_size, envs.num_workers) == (2, 5)
+
+
+test_over_the_network = over_the_network(
+    case(test_a_slow_step_reset_or_restart_holds_up_no_other_env, hook="step"),
+    case(test_evaluation_steps_only_the_unfinished_envs, num_workers=2),
+    case(test_an_envs_exception_is_raised_and_a_reset_goes_on),
+    case(test_without_replay_a_death_truncates_with_the_last_good_observation, mode="SameStep"),
+)

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 import vecenv
 from support import ZEROS, Counter, Fixed, in_a_fork
-from versions import HAS_MODES
+from support.versions import HAS_MODES
 
 
 def test_it_is_gymnasiums_class_with_none_of_its_code(make):

@@ -107,7 +107,8 @@ def test_calls_out_of_order(make):
 def test_ctrl_c_in_a_step(context):
     source = f"""
         import vecenv
-        from support import *
+        from pathlib import Path
+        from support import ZEROS, block_until, counters
         envs = vecenv.AsyncVectorEnv(counters(step=lambda: block_until("go")), context="{context}")
         envs.reset()
         try:
@@ -127,8 +128,9 @@ def test_ctrl_c_in_a_step(context):
 def test_a_killed_learner_leaves_nothing(context):
     shared_before = set(os.listdir("/dev/shm"))
     with start_script(f"""
-        import vecenv
-        from support import *
+        import os, subprocess, vecenv
+        from pathlib import Path
+        from support import ZEROS, counters, forever, wait_until
         def step():
             subprocess.Popen(["sleep", "600"])
             subprocess.Popen(["sleep", "600"], start_new_session=True)
@@ -149,7 +151,7 @@ def test_a_killed_learner_leaves_nothing(context):
         wait_until(lambda: all(map(is_gone, family)), 30)
         assert "memfd:vecenv" not in Path(f"/proc/{holder}/maps").read_text()
         Path("done").touch()
-    assert set(os.listdir("/dev/shm")) <= shared_before
+    wait_until(lambda: set(os.listdir("/dev/shm")) <= shared_before)  # other tests use it too
 
 
 def closers(**hooks_of_env_2):
@@ -275,8 +277,8 @@ def test_another_thread_may_close_a_pool_in_a_step(make):
 
 def test_in_a_daemonic_process_with_envs_that_have_children(context):
     output = run_script(f"""
-        import multiprocessing, vecenv
-        from support import *
+        import sys, multiprocessing, vecenv
+        from support import counters
         fork = multiprocessing.get_context("fork")
         def have_a_child():
             import multiprocessing
@@ -306,8 +308,8 @@ def test_built_in_a_thread_that_then_ends(make, context):
 
 def test_a_forked_child_that_exits_leaves_the_pool_alone():
     output = run_script("""
-        import vecenv
-        from support import *
+        import os, sys, gymnasium, vecenv
+        from support import ZEROS, counters
         envs = vecenv.AsyncVectorEnv(counters(close=lambda: print("closed")))
         envs.reset()
         if (child := os.fork()) == 0:
@@ -338,8 +340,8 @@ def test_two_pools_close_in_either_order(make, first):
 
 def test_512_envs_with_1024_descriptors():
     output = run_script("""
-        import resource, vecenv
-        from support import *
+        import numpy as np, resource, vecenv
+        from support import Counter
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
         envs = vecenv.AsyncVectorEnv([Counter] * 512, context="fork")
         envs.reset()

@@ -12,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
 import vecenv
 from support import Counter, Fixed
-from versions import needs
+from support.versions import needs
 
 CORES = len(os.sched_getaffinity(0))
 COUNT = CORES + 1

@@ -15,8 +15,8 @@ import pytest
 from gymnasium import spaces
 
 import vecenv
-from cuda_double import cuda_fixture, fetch, finish, queue_read, take, upload  # noqa: F401
 from support import ROOT, ZEROS, Counter, Fixed, assert_identical, kill_worker
+from support.cuda_double import cuda_fixture, fetch, finish, queue_read, take, upload  # noqa: F401
 
 
 @pytest.fixture

@@ -9,8 +9,9 @@ from gymnasium.wrappers import vector as wrappers
 
 import vecenv
 from support import assert_identical, assert_same_run
+from support.conformance import case, over_the_network
+from support.versions import REFERENCE_MODES, in_mode
 from vecenv._common import bridge
-from versions import in_mode
 
 ENV_IDS = ["CartPole-v1", "Pendulum-v1", "FrozenLake-v1", "Blackjack-v1", "HalfCheetah-v5"]
 
@@ -113,3 +114,14 @@ def test_under_an_unknown_numpy_abi(make):
         )
     finally:
         bridge.use_numpy_api(bridge.NUMPY_API)
+
+
+test_over_the_network = over_the_network(
+    *(
+        case(test_trajectories, env_id=env_id, mode=mode, num_workers=2)
+        for env_id, mode in zip(
+            ["HalfCheetah-v5", "Blackjack-v1", "FrozenLake-v1"], REFERENCE_MODES
+        )
+    ),
+    case(test_vector_wrappers),
+)

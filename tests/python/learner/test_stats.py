@@ -18,7 +18,6 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import vecenv
-from servers import NATIVE, as_served, run_server
 from support import (
     ROOT,
     ZEROS,
@@ -27,11 +26,12 @@ from support import (
     counters,
     kill_worker,
     run_script,
-    standbys_of,
+    standby_of,
     start_script,
     threaded,
     wait_until,
 )
+from support.servers import NATIVE, as_served, run_server
 from vecenv._learner import bottleneck as _verdict
 from vecenv._learner import stats as _stats
 
@@ -287,8 +287,7 @@ def test_standbys_and_failed_attempts_are_not_counted(make):
         envs = make([Counter, threaded(lambda: Counter(step=greet))])
         envs.reset()
         envs.step([0, 0])
-        supervisor = psutil.Process(envs.worker_pids[0]).parent()
-        wait_until(lambda: standbys_of(supervisor))[0].kill()
+        psutil.Process(standby_of(envs, 0)).kill()
         # The guard ends the first replacement before it can greet again.
         assert "was stopped in its replay" in str(kill_worker(envs, 1))
     stats = envs.stats()

@@ -190,7 +190,7 @@ def test_after_close_only_the_batches_that_are_kept_take_memory(make):
 def test_the_last_array_takes_the_segment_with_it():
     output = run_script("""
         import vecenv
-        from test_loans import ZEROS, Frames
+        from learner.test_views import ZEROS, Frames
 
         def mapped():
             return "memfd:vecenv" in open("/proc/self/maps").read()
@@ -211,7 +211,7 @@ def test_a_learner_that_locks_its_memory_gets_right_batches():
     output = run_script("""
         import ctypes
         import vecenv
-        from test_loans import ZEROS, Frames, holds
+        from learner.test_views import ZEROS, Frames, holds
 
         envs = vecenv.AsyncVectorEnv([Frames] * 4, context="fork")
         observations, _ = envs.reset()

@@ -10,7 +10,7 @@ import pytest
 
 import vecenv
 from support import assert_identical, assert_same_run, kill_worker
-from versions import in_mode
+from support.versions import in_mode
 
 ACROBOT, CARTPOLE, CAR, CONTINUOUS_CAR, PENDULUM = TASKS = (
     "Acrobot-v1",

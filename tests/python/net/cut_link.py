@@ -7,10 +7,18 @@ import psutil
 import pytest
 
 import vecenv
-from namespaces import assert_isolated
-from servers import as_served, run_server
-from support import ZEROS, Counter, assert_same_run, block_until, counters, wait_until
-from test_remote import go_on_alike, without_faults
+from support import (
+    ZEROS,
+    Counter,
+    assert_same_run,
+    block_until,
+    counters,
+    go_on_alike,
+    wait_until,
+    without_faults,
+)
+from support.namespaces import assert_isolated
+from support.servers import as_served, run_server
 
 assert_isolated()
 KEYS = {"key": "client.key", "server_key": "server.pub"}

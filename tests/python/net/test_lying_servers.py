@@ -8,9 +8,8 @@ import psutil
 import pytest
 
 import vecenv
-from liar import Liar
-from support import ZEROS, assert_same_run
-from test_protocol import PICKLE, Bomb
+from support import ZEROS, Bomb, assert_same_run
+from support.liar import PICKLE, Liar
 
 
 @pytest.fixture

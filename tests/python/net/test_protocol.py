@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import zmq
 
-import small_client
 import vecenv
-from servers import NATIVE, as_served
-from small_client import Client
-from support import ZEROS, Counter, assert_identical, block_until, wait_until
+from support import ZEROS, Bomb, Counter, assert_identical, block_until, small_client, wait_until
+from support.liar import PICKLE
+from support.servers import NATIVE, as_served
+from support.small_client import Client
 
 STEP = {"worker": 0, "op": "step", "actions": [{"dtype": 4, "shape": [4]}]}
 HELLO = {"version": 1, "type": "hello"}
@@ -114,14 +114,6 @@ def test_bad_messages_are_refused_and_other_clients_go_on(serve, connect, dial):
         assert next_header(socket, "refusal")["code"] == code, frames[0]
         envs.step(ZEROS)
     assert not envs.faults and server.log.count("opened") == 1
-
-
-class Bomb:
-    def __reduce__(self):
-        return os.mkdir, ("unpickled",)
-
-
-PICKLE = msgpack.ExtType(4, pickle.dumps(Bomb()))
 
 
 @pytest.mark.parametrize(

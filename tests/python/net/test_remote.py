@@ -13,9 +13,6 @@ import psutil
 import pytest
 
 import vecenv
-from checkpointed import Card
-from namespaces import run_isolated
-from servers import NATIVE, as_served, run_server
 from support import (
     ZEROS,
     Counter,
@@ -25,26 +22,21 @@ from support import (
     assert_same_run,
     block_until,
     counters,
+    go_on_alike,
     kill_worker,
     make_from,
     once,
     outgrow_journal,
     start_thread,
     wait_until,
+    without_faults,
 )
+from support.checkpointed import Card
+from support.namespaces import run_isolated
+from support.servers import NATIVE, as_served, run_server
 
 OPEN = ("--allow-call=*", "--allow-set=*")
 QUICK = {"server_timeout": 1.5}
-
-
-def without_faults(ours, theirs):
-    assert_identical((*ours[:-1], {k: v for k, v in ours[-1].items() if "fault" not in k}), theirs)
-
-
-def go_on_alike(ours, theirs, steps=40):
-    for _ in range(steps):
-        actions = theirs.action_space.sample()
-        without_faults(ours.step(actions), theirs.step(actions))
 
 
 @pytest.mark.parametrize("env", [NATIVE, "CartPole-v1"])
@@ -261,7 +253,7 @@ class Hoarder(Counter):
 
 
 def test_a_past_beyond_the_servers_limit_costs_only_the_episodes(serve, connect):
-    server = serve("test_remote:Hoarder", "--max-message", "64KiB")
+    server = serve(f"{__name__}:Hoarder", "--max-message", "64KiB")
     envs = connect(server, num_workers=2)
     for _ in range(2):
         envs.reset()

@@ -10,8 +10,6 @@ import pytest
 import zmq
 
 import vecenv
-from servers import NATIVE, as_served, run_server
-from small_client import Client
 from support import (
     ROOT,
     ZEROS,
@@ -22,6 +20,8 @@ from support import (
     start_script,
     wait_until,
 )
+from support.servers import NATIVE, as_served, run_server
+from support.small_client import Client
 from vecenv._learner import server_program
 
 

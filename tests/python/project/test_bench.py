@@ -4,12 +4,13 @@ import json
 import statistics
 import subprocess
 import sys
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
-BENCH = Path(__file__).resolve().parents[2] / "bench"
+from support import ROOT, run_make
+
+BENCH = ROOT / "bench"
 
 
 def run(script, *arguments):
@@ -22,7 +23,7 @@ def speeds(contender):
 
 
 def test_table_json_and_chart_hold_what_was_measured(tmp_path):
-    subprocess.run(["make", "-sC", BENCH.parent, "build/release/bare-cartpoles.so"], check=True)
+    run_make("build/release/bare-cartpoles.so")
     options = ["--rounds", "2", "--out", "out.json", "--chart", "out.svg", "--peers", "absent"]
     bench = run("run.py", "--only", "native cartpole x 64", *options)
     assert bench.returncode == 0, bench.stderr

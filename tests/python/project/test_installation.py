@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 import vecenv
-from support import ROOT, run_script
+from support import ROOT, run_make, run_script
 
 
 def shell(command, **variables):
-    environment = {**os.environ, "MAKEFLAGS": "", **variables}
+    environment = {**os.environ, **variables}
     return subprocess.check_output(command, shell=True, text=True, env=environment)
 
 
@@ -47,7 +47,7 @@ def test_an_import_that_cannot_work_is_refused(pretence, message):
 @pytest.mark.timeout(600)
 def test_make_install_serves_the_c_examples_and_gives_the_server(closing):
     prefix = Path("prefix").resolve()
-    shell(f"make -s -C '{ROOT}' install PREFIX='{prefix}'")
+    run_make("install", f"PREFIX={prefix}")
     variables = {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig"}
     assert shell("pkg-config --modversion vecenv", **variables).strip() == vecenv.__version__
     flags = shell("pkg-config --cflags --libs vecenv", **variables).strip()
@@ -69,5 +69,5 @@ def test_make_install_serves_the_c_examples_and_gives_the_server(closing):
 
     needed = re.findall(r"NEEDED\s+(\S+)", shell(f"objdump -p '{prefix}/lib/libvecenv.so'"))
     assert all(re.match(r"(lib(c|dl|rt|pthread)\.so|ld-linux)", name) for name in needed)
-    shell(f"make -s -C '{ROOT}' uninstall PREFIX='{prefix}'")
+    run_make("uninstall", f"PREFIX={prefix}")
     assert all(path.is_dir() for path in prefix.rglob("*"))

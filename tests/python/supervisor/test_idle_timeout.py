@@ -14,7 +14,6 @@ import gymnasium
 import pytest
 
 import vecenv
-from servers import as_served
 from support import (
     ZEROS,
     Counter,
@@ -27,6 +26,7 @@ from support import (
     start_script,
     wait_until,
 )
+from support.servers import as_served
 
 LIMIT = 0.5
 SPIN = "import os\nwhile not os.path.exists('go'): pass"
@@ -264,8 +264,9 @@ def test_an_env_that_forbids_replay_is_spared(make, outlast_the_limit, replay):
 
 def test_a_worker_whose_learner_is_stopped_is_spared(outlast_the_limit):
     with start_script(f"""
-        import vecenv
-        from support import *
+        import os, signal, psutil, vecenv
+        from pathlib import Path
+        from support import Counter
         def step():
             os.kill(psutil.Process().parent().ppid(), signal.SIGSTOP)
             Path("blocked").touch()

@@ -15,15 +15,17 @@ import vecenv
 from support import (
     ZEROS,
     Counter,
+    Curriculum,
+    assert_same_step,
     counters,
     forever,
     kill_worker,
     leak_a_mib,
     once,
+    step_both,
     threaded,
     wait_until,
 )
-from test_replay import Curriculum, assert_same_step, step_both
 from vecenv._common.arguments import size
 
 MIB = 1 << 20

@@ -203,7 +203,7 @@ def test_an_envs_threads_run_while_its_worker_is_idle(make):
 def test_output_appears_once(context):
     output = run_script(f"""
         import vecenv
-        from support import *
+        from support import counters
         print("before")
         vecenv.AsyncVectorEnv(counters(start=lambda: print("env")), context="{context}").close()
     """)

@@ -6,6 +6,7 @@ import enum
 import numpy as np
 
 from support import Counter
+from vecenv._worker.checkpoint.checkpoints import Checkpoints
 
 
 class Color(enum.Enum):
@@ -50,3 +51,28 @@ def is_plain_for_the_bridge(value, depth=0):
     return (
         value.isascii() if type(value) is str else type(value) in (type(None), bool, float, bytes)
     )
+
+
+def restored(make_env, change, only_wrappers=False, may_warm_up=True):
+    """A new env that was given a changed one's checkpoint, what it lacks, and the verdict."""
+    old, new = make_env(), make_env()
+    checkpoints = Checkpoints(old, pickles=True)
+    change(old)
+    checkpoint, is_complete = checkpoints.save()
+    assert is_plain_for_the_bridge(checkpoint)
+    missing = Checkpoints(new, pickles=True).restore(checkpoint, only_wrappers, may_warm_up)
+    return new, missing, is_complete
+
+
+class Declared(Holder):
+    vecenv_complete = True
+
+
+class Hooked(Holder):
+    vecenv_complete = True
+
+    def vecenv_save(self):
+        return self.simulator.values, lambda: "anything that can be pickled"
+
+    def vecenv_restore(self, state):
+        self.simulator.values = state[0]

@@ -3,14 +3,12 @@
 import ctypes
 import functools
 import gc
-import os
-import subprocess
 from ctypes import byref, c_char_p, c_int32, c_size_t, c_void_p, py_object
 
 import numpy as np
 import pytest
 
-from support import ROOT
+from support import ROOT, run_make
 from vecenv._common import bridge
 
 FOLDER = ROOT / "build/release/double"
@@ -27,8 +25,7 @@ capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(
 
 @functools.cache
 def build():
-    command = ["make", "-s", "-C", ROOT, "cuda-double"]
-    subprocess.check_call(command, env={**os.environ, "MAKEFLAGS": ""})
+    run_make("cuda-double")
     return FOLDER
 
 

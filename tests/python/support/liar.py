@@ -1,9 +1,14 @@
 """A mock server on loopback: it relays to a real one, and lets a test edit what comes back."""
 
+import pickle
 import threading
 
 import msgpack
 import zmq
+
+from support import Bomb
+
+PICKLE = msgpack.ExtType(4, pickle.dumps(Bomb()))
 
 
 class Liar:

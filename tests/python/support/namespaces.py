@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from support import TESTS
+
 UNSHARE = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]
 
 
@@ -15,7 +17,7 @@ def run_isolated(path, **variables):
     if subprocess.run([*UNSHARE, "true"], capture_output=True).returncode != 0:
         pytest.skip("this user may not make a network namespace")
     variables["PATH"] = f"{os.environ['PATH']}:/usr/sbin:/sbin"
-    variables["PYTHONPATH"] = str(Path(__file__).parent)
+    variables["PYTHONPATH"] = str(TESTS)
     inside = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", path]
     subprocess.run([*UNSHARE, *inside, *tests], env=os.environ | variables, check=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import cloudpickle
 
-from support import wait_until
+from support import TESTS, wait_until
 from vecenv._learner import server_program
 
 NATIVE = "native/CartPole-v1"
@@ -38,7 +38,7 @@ class Server:
     def start(self):
         """After the first time, on the same port."""
         variables = {
-            "PYTHONPATH": os.pathsep.join([os.getcwd(), str(Path(__file__).parent)]),
+            "PYTHONPATH": os.pathsep.join([os.getcwd(), str(TESTS)]),
             "XDG_STATE_HOME": os.getcwd(),
         }
         with tempfile.NamedTemporaryFile(suffix=".log", dir=".", delete=False) as log:

@@ -6,10 +6,8 @@ from pathlib import Path
 import pytest
 
 import vecenv
-from support import kill_worker, wait_until
-from twins import assert_twins, standby_of, standbys_of
-
-NATIVE = "native/CartPole-v1"
+from support import assert_twins, kill_worker, standby_of, standbys_of, wait_until
+from support.servers import NATIVE
 
 # Stands for a replacement on a machine with another libm.
 UNSTEADY_SINE = """

@@ -18,9 +18,22 @@ import numpy as np
 import pytest
 
 import vecenv
-from hiding_places import EFFECTS, TO_FILES, rows_in
-from support import Dial, be_killed, forever, kill_worker, once, run_script, wait_until
-from twins import SOURCES, Levels, Threaded, coming_from, run
+from support import (
+    SOURCES,
+    Dial,
+    Levels,
+    be_killed,
+    coming_from,
+    forever,
+    kill_worker,
+    once,
+    run,
+    run_script,
+    start_thread,
+    threaded,
+    wait_until,
+)
+from support.hiding_places import EFFECTS, TO_FILES, rows_in
 
 each_source = pytest.mark.parametrize("source", SOURCES)
 
@@ -203,7 +216,8 @@ def test_what_a_factory_would_destroy_is_kept(make, way, options):
             "ftruncate": lambda: open("out/log.csv", "a").truncate(0),  # noqa: SIM115
             "shell": lambda: os.system(": > out/log.csv"),
         }.get(way, int)()
-        return Threaded(Writer("a", "out/log.csv"))
+        start_thread()
+        return Writer("a", "out/log.csv")
 
     envs = make(factory, 1, **options)
     envs.reset()
@@ -215,7 +229,7 @@ def test_what_a_factory_would_destroy_is_kept(make, way, options):
 
 
 def test_a_fault_that_is_raised_logs_where_a_file_is_kept(make, caplog):
-    envs = make(lambda: Threaded(Writer("w")), 1, on_fault="raise")
+    envs = make(threaded(lambda: Writer("w")), 1, on_fault="raise")
     envs.reset()
     run(envs, 3)
     os.kill(envs.worker_pids[0], 9)
@@ -304,11 +318,11 @@ def test_shared_memory_and_prints_are_not_repeated(make, capfd, source):
 
 def test_buffered_prints_come_once():
     script = """
-        import vecenv, support, twins
-        envs = vecenv.AsyncVectorEnv([lambda: twins.Levels(effect=print)], context="fork")
+        import vecenv, support
+        envs = vecenv.AsyncVectorEnv([lambda: support.Levels(effect=print)], context="fork")
         envs.reset()
         for _ in range(3):
-            twins.run(envs, 1800)
+            support.run(envs, 1800)
             assert support.kill_worker(envs, 0).exact
         envs.close()
     """
@@ -358,7 +372,7 @@ def driving(address, way):
 def test_a_robot_gets_no_action_twice(make, robot, way):
     address, received = robot
     # With the thread, no standby after the last step can leave nothing to replay.
-    envs = make(lambda: Threaded(driving(address, way)), 1)
+    envs = make(threaded(lambda: driving(address, way)), 1)
     envs.reset()
     run(envs, 4)
     fault = kill_worker(envs, 0)
@@ -387,7 +401,7 @@ def test_an_env_may_opt_in(make, robot):
 @pytest.mark.parametrize("kind", ["Queue", "SimpleQueue"])
 def test_the_learners_queue_gets_nothing_twice(make, kind):
     queue = getattr(multiprocessing.get_context("fork"), kind)()
-    envs = make([lambda: Threaded(Levels(effect=queue.put, length=99)), Levels], num_workers=1)
+    envs = make([threaded(lambda: Levels(effect=queue.put, length=99)), Levels], num_workers=1)
     envs.reset()
     run(envs, 4)
     assert [queue.get() for _ in range(4)] == [1, 2, 3, 4]
@@ -443,17 +457,17 @@ def test_a_module_that_a_replay_imports_can_write_afterwards(make, source, monke
 def test_where_ptrace_is_refused_only_harmless_envs_are_replayed():
     """A filter of system calls refuses it here, as in some containers."""
     script = """
-        import ctypes, platform, struct, gymnasium, vecenv, support, twins
+        import ctypes, platform, struct, gymnasium, vecenv, support
         number = {"x86_64": 101, "aarch64": 117}[platform.machine()]
         rules = [(0x20, 0, 0, 0), (0x15, 0, 1, number), (6, 0, 0, 0x50001), (6, 0, 0, 0x7FFF0000)]
         code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
         libc, word = ctypes.CDLL(None), ctypes.c_ulong
         assert libc.prctl(38, word(1), word(0), word(0), word(0)) == 0
         assert libc.prctl(22, word(2), struct.pack("HP", 4, ctypes.addressof(code))) == 0
-        for factory in (lambda: gymnasium.make("CartPole-v1"), twins.Levels):
+        for factory in (lambda: gymnasium.make("CartPole-v1"), support.Levels):
             envs = vecenv.AsyncVectorEnv([factory], context="fork")
             envs.reset(seed=0)
-            twins.run(envs, 2)
+            support.run(envs, 2)
             print(support.kill_worker(envs, 0))
     """
     known, unknown = run_script(script).splitlines()

@@ -9,9 +9,18 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hiding_places import PLACES
-from support import is_gone, kill_worker, start_script, wait_until
-from twins import Levels, assert_twins, run, standby_of, standbys_of
+from support import (
+    Levels,
+    assert_twins,
+    is_gone,
+    kill_worker,
+    run,
+    standby_of,
+    standbys_of,
+    start_script,
+    wait_until,
+)
+from support.hiding_places import PLACES
 
 
 def hidden_levels():
@@ -32,7 +41,7 @@ def test_under_every_context_packed_or_not(make, context, num_workers):
 
 
 def test_behind_a_server(serve, connect):
-    server = serve("test_standbys:hidden_levels")
+    server = serve(f"{__name__}:hidden_levels")
     disturbed, calm = connect(server, 2), connect(server, 2)
     disturbed.reset(seed=0), calm.reset(seed=0)
     for _ in range(3):
@@ -137,10 +146,10 @@ def test_the_kernel_is_to_kill_it_before_its_worker(make):
 @pytest.mark.parametrize("victim", ["learner", "supervisor"])
 def test_none_outlives_its_pool(victim):
     script = """
-        import signal, vecenv, twins
-        envs = vecenv.AsyncVectorEnv([twins.Levels] * 2, context="fork")
+        import signal, vecenv, support
+        envs = vecenv.AsyncVectorEnv([support.Levels] * 2, context="fork")
         envs.reset()
-        print(twins.standby_of(envs, 0), twins.standby_of(envs, 1), flush=True)
+        print(support.standby_of(envs, 0), support.standby_of(envs, 1), flush=True)
         signal.pause()
     """
     with start_script(script) as learner:

@@ -1,5 +1,5 @@
 """The envs and wrappers whose checkpoints are known to be complete, and that have no effect outside
-their process. tests/python/test_builtin_envs.py proves each one.
+their process. tests/python/worker/checkpoint/test_builtin_envs.py proves each one.
 
 Box2D's envs are absent: their physics world outlives a reset, and no checkpoint can see into it.
 """

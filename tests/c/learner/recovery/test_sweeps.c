@@ -2,8 +2,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "tests/c/saboteur.h"
 #include "tests/c/support.h"
+#include "tests/c/support/saboteur.h"
 
 TestSuite(sweeps, .timeout = 600, .fini = remove_scratch);
 

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-import cuda_double
-from support import ROOT
+from support import ROOT, cuda_double
 
 MAJORS = [11, 12, 13]
 pytestmark = pytest.mark.skipif(not Path(sys.prefix, "cuda-13").exists(), reason="run `make venv`")

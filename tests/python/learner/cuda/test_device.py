@@ -16,7 +16,19 @@ import pytest
 from gymnasium import spaces
 
 import vecenv
-from cuda_double import (
+from support import (
+    DTYPES,
+    ROOT,
+    TESTS,
+    ZEROS,
+    Counter,
+    Fixed,
+    Sampler,
+    assert_identical,
+    assert_same_run,
+    kill_worker,
+)
+from support.cuda_double import (
     CUDA,
     capsule_name,
     cuda_fixture,  # noqa: F401
@@ -29,9 +41,6 @@ from cuda_double import (
     take,
     upload,
 )
-from support import ROOT, ZEROS, Counter, Fixed, assert_identical, assert_same_run, kill_worker
-
-DTYPES = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
 
 
 @pytest.fixture
@@ -46,29 +55,6 @@ def synthetic(cuda, closing):
 def run_on_host(synthetic, steps):
     host = synthetic(device=None)
     return [host.reset(seed=0)[0], *(host.step(ZEROS)[0] for _ in range(steps))]
-
-
-class Sampler(gymnasium.Env):
-    action_space = spaces.Discrete(2)
-
-    def __init__(self):
-        leaves = {name: spaces.Box(0, 1, (3, 2), np.dtype(name).type) for name in DTYPES}
-        nested = spaces.Tuple([spaces.Discrete(9), spaces.Text(5), spaces.Box(0, 1, (0, 2))])
-        self.observation_space = spaces.Dict({**leaves, "nested": nested})
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.observation_space.seed(int(self.np_random.integers(2**30)))
-        return self.observation_space.sample(), {}
-
-    def step(self, action):
-        return (
-            self.observation_space.sample(),
-            float(action),
-            self.np_random.random() < 0.3,
-            False,
-            {},
-        )
 
 
 def test_nested_observations_of_every_dtype_equal_the_hosts(cuda, make, mode):
@@ -369,7 +355,8 @@ def test_a_failed_copy_is_raised_and_no_step_is_skipped_in_silence(cuda, synthet
 
 
 BROKEN_CONTEXT = """
-import numpy as np, pytest, cuda_double, support, vecenv
+import numpy as np, pytest, support, vecenv
+from support import cuda_double
 cuda = cuda_double.load()
 envs = vecenv.make_vec("native/Synthetic-v0", 4, device="cuda:1")
 rollout, pids = vecenv.Rollout(envs, 9), envs.worker_pids
@@ -387,7 +374,7 @@ print(len(rollout), rollout.observations[1].any(), all(map(support.is_gone, pids
 
 
 def test_after_a_sticky_error_calls_raise_and_the_process_ends_cleanly():
-    variables = {**os.environ, "PYTHONPATH": f"{ROOT}/python:{ROOT}/tests/python"}
+    variables = {**os.environ, "PYTHONPATH": f"{ROOT}/python:{TESTS}"}
     command = [sys.executable, "-c", BROKEN_CONTEXT]
     outcome = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert (outcome.stderr, outcome.stdout, outcome.returncode) == ("", "1 True True\n", 0)

@@ -7,12 +7,11 @@ import gymnasium
 import numpy as np
 import pytest
 
-import cuda_double
 import vecenv
 import vecenv.legacy
-from cuda_double import cuda_fixture, fetch, upload  # noqa: F401
-from servers import NATIVE, run_server
-from support import ZEROS, Counter, assert_identical, assert_same_run
+from support import ZEROS, Counter, assert_identical, assert_same_run, cuda_double
+from support.cuda_double import cuda_fixture, fetch, upload  # noqa: F401
+from support.servers import NATIVE, run_server
 from vecenv._learner.server_program import flags_for
 
 

@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import cuda_double
 import vecenv
-from support import ROOT, ZEROS, Counter, counters, kill_worker
+from support import ROOT, ZEROS, Counter, counters, cuda_double, kill_worker
 
 MASK = "CUDA_VISIBLE_DEVICES"
 

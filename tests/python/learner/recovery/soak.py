@@ -1,6 +1,6 @@
 """Throws random faults of every kind at pools, and checks each batch against a calm twin's.
 
-python tests/python/soak.py --faults 10000 --seed 0
+PYTHONPATH=tests/python python tests/python/learner/recovery/soak.py --faults 10000 --seed 0
 """
 
 import argparse
@@ -26,7 +26,7 @@ import numpy as np
 import psutil
 
 import vecenv
-from support import Dial, be_killed, forever, is_gone, named, segfault, standbys_of, wait_until
+from support import Dial, be_killed, forever, is_gone, named, segfault, wait_until
 
 NUM_ENVS = 4
 MODES = ("NextStep", "SameStep", "Disabled")
@@ -250,7 +250,7 @@ class Trial:
         victims = [(worker, number, draws.random() / 500)]
         if kind in ("standby first", "together", "start"):
             title = f"vecenv-standby {env * self.envs.num_workers // NUM_ENVS} "
-            for standby in standbys_of(self.supervisor):
+            for standby in named("vecenv-standby", self.supervisor.children()):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     if " ".join(standby.cmdline()).startswith(title):
                         # One that comes after its worker is killed as it wakes.

@@ -9,10 +9,21 @@ import numpy as np
 import pytest
 
 import vecenv
-from hiding_places import BEYOND_A_FORK, IN_MEMORY, PLACES, Closable
-from support import assert_identical, kill_worker, leak_a_mib, wait_until
-from twins import Levels, Threaded, assert_twins, coming_from, kill_with_standby, run
-from versions import needs
+from support import (
+    Levels,
+    assert_identical,
+    assert_twins,
+    coming_from,
+    kill_with_standby,
+    kill_worker,
+    leak_a_mib,
+    run,
+    start_thread,
+    threaded,
+    wait_until,
+)
+from support.hiding_places import BEYOND_A_FORK, IN_MEMORY, PLACES, Closable
+from support.versions import needs
 
 
 def twins(make, factory, num_envs=1, **options):
@@ -82,7 +93,7 @@ def test_state_in_a_file_that_a_replay_would_read_too_late(make):
 def test_a_file_that_has_changed_since_it_was_read_is_named(make, tmp_path):
     setting = tmp_path / "setting"
     setting.write_text("1")
-    envs = make(lambda: Threaded(Levels(lambda: int(setting.read_text()))), 1)
+    envs = make(threaded(lambda: Levels(lambda: int(setting.read_text()))), 1)
     envs.reset(seed=0)
     began = time.time_ns()
     wait_until(lambda: setting.write_text("2") and setting.stat().st_mtime_ns > began)
@@ -96,7 +107,7 @@ def test_an_env_that_declares_its_checkpoint_complete(make):
 
         def __init__(self):
             super().__init__(os.getuid)
-            Threaded(self)
+            start_thread()
 
     disturbed, calm = twins(make, Declared, replay_bytes=3000)
     assert_twins(disturbed, calm, 120)

@@ -6,9 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from hiding_places import EFFECTS, IN_MEMORY, PLACES, TO_FILES, Collector, rows_in
-from support import kill_worker
-from twins import Levels, kill_with_standby, standbys_of
+from support import Levels, kill_with_standby, kill_worker, standbys_of
+from support.hiding_places import EFFECTS, IN_MEMORY, PLACES, TO_FILES, Collector, rows_in
 
 CASES = 400 if os.environ.get("EVERY_CASE") else 40
 

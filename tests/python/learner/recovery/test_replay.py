@@ -10,8 +10,19 @@ import pytest
 from gymnasium import spaces, wrappers
 
 import vecenv
-from support import ROOT, Counter, Dial, assert_identical, be_killed, kill_worker, make_from
-from versions import needs
+from support import (
+    ROOT,
+    Counter,
+    Curriculum,
+    Dial,
+    assert_same_step,
+    be_killed,
+    kill_worker,
+    make_from,
+    step_both,
+)
+from support.conformance import case, over_the_network
+from support.versions import needs
 
 with contextlib.suppress(ModuleNotFoundError):
     import ale_py
@@ -64,37 +75,6 @@ class Victim(gymnasium.Wrapper):
         number = self.unwrapped.np_random.random()
         self.fire("call")
         return number
-
-
-class Curriculum(gymnasium.Env):
-    """Gets harder as it is played, and draws from every kind of generator."""
-
-    observation_space = spaces.Box(-np.inf, np.inf, (5,), np.float64)
-
-    def __init__(self):
-        self.action_space = spaces.Discrete(3)
-        self.level = 0
-        self.scores = {}
-        self.layouts = random.Random(7)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        if seed is not None:
-            np.random.seed(seed)
-            random.seed(seed)
-            self.action_space.seed(seed)
-        self.level += sum(self.scores.values()) % 2
-        self.left = 4 + self.layouts.randrange(5)
-        return self.observe(), {"level": self.level}
-
-    def observe(self):
-        draws = np.random.randn(), random.random(), self.np_random.random()
-        return np.array([*draws, self.action_space.sample(), self.level])
-
-    def step(self, action):
-        self.left -= 1
-        self.scores[self.level] = self.scores.get(self.level, 0) + int(action)
-        return self.observe(), self.scores[self.level], self.left == 0, False, {}
 
 
 class Average:
@@ -168,28 +148,6 @@ def each_of(factories):
     return pytest.mark.parametrize("name", cases)
 
 
-def comparable(infos):
-    """Less the faults and the wall-clock times."""
-    return {
-        key: comparable(value) if isinstance(value, dict) else value
-        for key, value in infos.items()
-        if key not in ("fault", "_fault", "t")
-    }
-
-
-def assert_same_step(ours, theirs):
-    assert_identical((*ours[:-1], comparable(ours[-1])), (*theirs[:-1], comparable(theirs[-1])))
-
-
-def step_both(disturbed, calm):
-    actions = calm.action_space.sample()
-    expected = calm.step(actions)
-    assert_same_step(disturbed.step(actions), expected)
-    done = expected[2] | expected[3]
-    if done.any() and calm.autoreset_mode.value == "Disabled":
-        assert_same_step(*(envs.reset(options={"reset_mask": done}) for envs in (disturbed, calm)))
-
-
 def run_with_kills(make, factory, source, **options):
     trigger = Trigger()
 
@@ -240,7 +198,7 @@ def test_more_envs(make, name):
 @pytest.mark.parametrize("num_workers", [1, NUM_ENVS])
 @pytest.mark.parametrize("name", ["native/CartPole-v1", "native/Synthetic-v0"])
 def test_native_envs(closing, mode, name, num_workers):
-    """tests/c/test_sweeps.c kills a native worker at every function call of every phase."""
+    """The C tests' sweeps kill a native worker at every function call of every phase."""
     disturbed, calm = (
         closing(vecenv.make_vec(name, NUM_ENVS, autoreset_mode=mode, num_workers=num_workers))
         for _ in range(2)
@@ -332,3 +290,22 @@ def test_actions_of_any_size_come_back_in_a_large_worker(make, largest):
     envs.step(actions)
     assert kill_worker(envs, 0).steps_compared == 20
     assert (envs.step(actions)[0][:, 1] == 2 * actions).all()
+
+
+test_over_the_network = over_the_network(
+    *(
+        case(
+            test_kills_in_every_phase_change_nothing,
+            name=name,
+            mode=mode,
+            num_workers=None,
+            source=source,
+        )
+        for name, mode, source in [
+            ("normalized HalfCheetah", "SameStep", "checkpoint"),
+            ("Curriculum", "NextStep", "standby"),
+            ("Curriculum", "SameStep", "repeat"),
+        ]
+    ),
+    case(test_an_env_that_nobody_seeded, context=None, num_workers=None, source="repeat"),
+)

@@ -26,6 +26,7 @@ from support import (
     threaded,
     wait_until,
 )
+from support.conformance import case, over_the_network
 
 ONLY_ENV_2 = [False, False, True, False]
 
@@ -327,3 +328,10 @@ def test_an_env_that_opts_out_is_never_run_again(make):
     kill_worker(envs, 2)
     assert_only_env_2_was_truncated(envs, last, "env 2 does not allow replay")
     assert len(envs.faults) == 1 and envs.get_attr("resets")[2] == 2
+
+
+test_over_the_network = over_the_network(
+    case(test_one_pixel_of_one_frame_is_a_difference),
+    case(test_a_finished_episode_outlives_a_death_in_its_reset_and_a_failed_replay),
+    case(test_a_call_that_kills_twice_raises),
+)

@@ -36,6 +36,7 @@ from support import (
     threaded,
     wait_until,
 )
+from support.conformance import case, over_the_network
 
 ONLY_ENV_2 = [False, False, True, False]
 
@@ -250,7 +251,7 @@ def test_a_stopped_worker_is_frozen(make):
 def test_suspending_the_whole_job_is_no_fault():
     with start_script("""
         import vecenv
-        from support import *
+        from support import ZEROS, block_until, counters
         envs = vecenv.AsyncVectorEnv(
             counters(step=lambda: block_until("go")), step_timeout=3, heartbeat_timeout=1
         )
@@ -460,3 +461,17 @@ def test_errors_pickle(make):
     for name in vecenv.__all__:
         if name.endswith("Error"):
             assert str(pickle.loads(pickle.dumps(getattr(vecenv, name)("text")))) == "text"
+
+
+test_over_the_network = over_the_network(
+    case(
+        test_death_in_a_step,
+        number=11,
+        code=None,
+        context=None,
+        kind=vecenv.WorkerCrashError,
+        deed=segfault,
+    ),
+    case(test_death_while_idle, mode="Disabled"),
+    replay=False,
+)

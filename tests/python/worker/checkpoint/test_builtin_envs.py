@@ -14,8 +14,8 @@ import pytest
 from gymnasium import wrappers
 from gymnasium.envs.classic_control import CartPoleEnv
 
-from checkpointed import is_plain_for_the_bridge
 from support import assert_identical, run_script
+from support.checkpointed import is_plain_for_the_bridge
 from vecenv._worker.api_adapters import StableBaselinesEnv
 from vecenv._worker.checkpoint.builtin_envs import CLASSES
 from vecenv._worker.checkpoint.checkpoints import Checkpoints

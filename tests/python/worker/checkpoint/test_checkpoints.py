@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import vecenv
-from checkpointed import Card, Handle, Holder
 from support import Counter, kill_worker, make_from, outgrow_journal
+from support.checkpointed import Card, Handle, Holder
 
 
 @pytest.fixture

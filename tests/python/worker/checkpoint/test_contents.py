@@ -11,7 +11,6 @@ import itertools
 import os
 import pickle
 import random
-import threading
 import tracemalloc
 import weakref
 from unittest import mock
@@ -20,23 +19,19 @@ import gymnasium
 import numpy as np
 import pytest
 
-from checkpointed import Card, Color, Handle, Holder, assigning, is_plain_for_the_bridge
 from support import assert_identical
-from vecenv._worker.api_adapters import EvaluatedOldGymEnv
+from support.checkpointed import (
+    Card,
+    Color,
+    Declared,
+    Handle,
+    Holder,
+    Hooked,
+    is_plain_for_the_bridge,
+    restored,
+)
 from vecenv._worker.checkpoint import data_form
 from vecenv._worker.checkpoint.checkpoints import Checkpoints
-from vecenv._worker.host import _replay_choice
-
-
-def restored(make_env, change, only_wrappers=False, may_warm_up=True):
-    """A new env that was given a changed one's checkpoint, what it lacks, and the verdict."""
-    old, new = make_env(), make_env()
-    checkpoints = Checkpoints(old, pickles=True)
-    change(old)
-    checkpoint, is_complete = checkpoints.save()
-    assert is_plain_for_the_bridge(checkpoint)
-    missing = Checkpoints(new, pickles=True).restore(checkpoint, only_wrappers, may_warm_up)
-    return new, missing, is_complete
 
 
 def carried(make_attributes, change):
@@ -342,110 +337,6 @@ def test_a_growing_list_is_given_up_at_once_until_it_shrinks(first):
     assert checkpoints.save()[0][2] == []
 
 
-class Declared(Holder):
-    vecenv_complete = True
-
-
-class Hooked(Holder):
-    vecenv_complete = True
-
-    def vecenv_save(self):
-        return self.simulator.values, lambda: "anything that can be pickled"
-
-    def vecenv_restore(self, state):
-        self.simulator.values = state[0]
-
-
-def test_who_has_declared_itself():
-    class Heir(Declared):
-        pass
-
-    class OnlyHooks(Holder):
-        vecenv_save = vecenv_restore = print
-
-    def verdict(env):
-        own = Checkpoints(gymnasium.wrappers.TimeLimit(env, 5), pickles=True)
-        assert not own.is_builtin and own.save()[1] == own.is_declared == (not own.unknown_layers)
-        return own.unknown_layers
-
-    assert verdict(Declared()) == verdict(Holder(vecenv_complete=True)) == []
-    assert verdict(Heir()) == ["Heir"] and verdict(OnlyHooks()) == ["OnlyHooks"]
-    assert verdict(Declared(vecenv_complete=False)) == ["Declared"]
-    assert verdict(gymnasium.Wrapper(Holder())) == ["Wrapper", "Holder"]
-
-
-@pytest.mark.parametrize(
-    "make_value",
-    [itertools.count, Handle, lambda: Handle().close, lambda: np.zeros(12 << 20, np.uint8)],
-)
-def test_a_declaration_does_not_cover_what_nothing_saves(make_value):
-    class Excluding(Holder):
-        vecenv_complete, vecenv_exclude = True, ("x",)
-
-    assert restored(lambda: Declared(x=make_value()), assigning())[1:] == (["Declared.x"], False)
-    assert restored(lambda: Excluding(x=make_value()), assigning())[1:] == ([], True)
-
-
-def test_a_declaration_covers_functions():
-    def make_env():
-        env = Declared(rules=[abs, np.sin, lambda: env], library=np)
-        env.choose = env.poke
-        return env
-
-    assert restored(make_env, assigning())[1:] == ([], True)
-
-
-def test_a_hook_covers_a_simulator_but_not_a_change_that_is_left_out():
-    def make_env():
-        return Hooked(simulator=Handle())
-
-    env, missing, is_complete = restored(make_env, lambda env: env.simulator.values.append(1))
-    assert env.simulator.values == [1] and (missing, is_complete) == ([], True)
-    _, missing, is_complete = restored(make_env, assigning(lock=threading.Lock()))
-    assert missing[0] == "Hooked.lock" and not is_complete
-
-
-def test_the_names_of_what_is_missing():
-    class Slotted:
-        __slots__ = ("__dict__", "hidden")
-
-    def make_env():
-        counter = itertools.count()
-        tools = {"count": counter, 2: [Card(Handle())]}
-        hidden = {"tools": tools, "next": lambda: next(counter), "slotted": Slotted()}
-        env = Holder(**hidden, large=np.zeros(1 << 20), seen=[Card(1)], rule=lambda: 1)
-        return gymnasium.wrappers.TimeLimit(env, 5)
-
-    def change(env):
-        env.env._task, env.env.frames = Handle(), [0] * 1_000_000
-
-    names = ["_task", "frames", "next", "slotted", "large", "tools['count']", "tools[2][0].rank"]
-    missing = restored(make_env, change)[1]
-    assert sorted(missing) == sorted(f"TimeLimit.env.{name}" for name in names)
-    assert missing[0] == "TimeLimit.env._task"
-    many = restored(lambda: Holder(all=[Handle() for _ in range(50)]), assigning())[1]
-    assert len(many) == 21 and many[-1] == "30 more"
-
-
-def test_an_adapter_for_another_api_is_no_layer_of_its_own():
-    def make_env():
-        return EvaluatedOldGymEnv(lambda: Holder(simulator=Handle()))
-
-    own = Checkpoints(make_env(), pickles=True)
-    assert own.unknown_layers == ["Holder"] and own.saves_every_reset
-    assert restored(make_env, assigning())[1] == ["Holder.simulator"]
-
-
-@pytest.mark.parametrize(
-    ("outer", "inner", "expected"),
-    [(None, None, None), (True, None, True), (None, True, True), (True, False, False)],
-)
-def test_any_layer_may_forbid_replay_or_ask_for_it(outer, inner, expected):
-    env = gymnasium.Wrapper(type("Inner", (Holder,), {"vecenv_replay": inner})())
-    env.vecenv_replay = outer
-    assert _replay_choice(env) is expected
-
-
 class Lazy(Holder):
     """Builds its simulator in its first reset, and its camera in its first step."""
 
@@ -509,79 +400,6 @@ def test_a_checkpoint_from_a_crash_record_of_format_1():
     assert Checkpoints(env, pickles=True).restore(checkpoint, False, True)[0] == "Hooked.lock"
     assert (env.x, env.cards, env.simulator.values) == (Card(2), [3], [4])
     assert not hasattr(env, "gone")
-
-
-def hiding_generators():
-    """An env, and for each place a function that draws from the generator there."""
-
-    class Slotted:
-        __slots__ = ("rng",)
-
-    def levels(rng):
-        while True:
-            yield rng.random()
-
-    enclosed, slotted, handle = np.random.default_rng(0), Slotted(), Handle()
-    slotted.rng, handle.rng = random.Random(0), np.random.RandomState(0)
-    handle.rng.normal()
-    env = Holder(plain=np.random.default_rng(0), slotted=slotted, handle=handle, made=None)
-    env.draw, env.bound = lambda: enclosed.random(), random.Random(0).random
-    env.levels, env.boxed = levels(random.Random(0)), np.array([random.Random(0)], object)
-    env.globals = [np.random.random, random.random, np.random, np.random.mtrand._rand]
-    env.globals.append(np.random.Generator(np.random.mtrand._rand._bit_generator))
-    return env, {
-        "plain": env.plain.random,
-        "children": lambda: env.plain.bit_generator._seed_seq.spawn(1)[0].generate_state(1)[0],
-        "closure": env.draw,
-        "slots": slotted.rng.random,
-        "resource": handle.rng.normal,
-        "method": env.bound,
-        "frame": lambda: next(env.levels),
-        "array": env.boxed[0].random,
-    }
-
-
-MODULES_OWN = random.Random(0)
-
-
-def test_reseeding_finds_generators_wherever_they_are_but_the_global_ones():
-    def draws(seed):
-        env, places = hiding_generators()
-        if seed is not None:
-            Checkpoints(env, pickles=True).reseed(seed, only_unrestored=False)
-        return [draw() for draw in places.values()]
-
-    def global_states():
-        return pickle.dumps((np.random.get_state(), random.getstate(), MODULES_OWN.getstate()))
-
-    before = global_states()
-    untouched, first, second = draws(None), draws(1), draws(2**64 - 1)
-    assert len({*first, *second}) == 2 * len(first) and not {*first, *second} & {*untouched}
-    assert draws(1) == first and global_states() == before
-
-
-def test_reseeding_can_spare_what_was_restored():
-    class Engine(Handle):
-        def vecenv_save(self):
-            return self.rng.getstate()
-
-        def vecenv_restore(self, state):
-            self.rng.setstate(state)
-
-    def make_env():
-        env, places = hiding_generators()
-        env.engine = Engine()
-        env.engine.rng = random.Random(0)
-        return env, {**places, "hook": env.engine.rng.random, "made": lambda: env.made.random()}
-
-    (old, expected), (new, places) = make_env(), make_env()
-    checkpoints, own = Checkpoints(old, pickles=True), Checkpoints(new, pickles=True)
-    old.made = np.random.default_rng(5)
-    old.engine.rng.random()
-    own.restore(checkpoints.save()[0], False, True)
-    own.reseed(1, only_unrestored=True)
-    same = [name for name, draw in places.items() if draw() == expected[name]()]
-    assert same == ["plain", "children", "hook", "made"]
 
 
 @pytest.mark.parametrize("pickles", [False, True])

@@ -19,8 +19,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from checkpointed import Card, Color, Handle, Holder, assigning
-from support import Counter, assert_identical
+from support import Bomb, Counter, assert_identical
+from support.checkpointed import Card, Color, Handle, Holder, assigning
 from vecenv._common import pickling
 from vecenv._worker.checkpoint import data_form
 from vecenv._worker.checkpoint.checkpoints import Checkpoints
@@ -211,11 +211,6 @@ def test_hooks(carried, monkeypatch):
             carry(state)
 
 
-class Bomb:
-    def __reduce__(self):
-        return os.mkdir, ("exploded",)
-
-
 def setting(form, key="x", is_in_place=False):
     """A checkpoint of version 1 with a harmless change, and then this one."""
     changes = [
@@ -242,7 +237,7 @@ HOSTILE = {
         "takes only data",
     ),
     "nothing": ([], "IndexError"),
-    "an unknown tag": (setting(("reduce", 0, "os", "mkdir", "exploded")), "is no tag"),
+    "an unknown tag": (setting(("reduce", 0, "os", "mkdir", "unpickled")), "is no tag"),
     "a function": (setting(("object", 0, "os", "mkdir")), "os.mkdir is no plain object"),
     "a resource": (setting(("object", 0, "subprocess", "Popen")), "no plain object"),
     "a user's resource": (setting(("object", 0, Handle.__module__, "Handle")), "no plain object"),
@@ -271,7 +266,7 @@ HOSTILE = {
 @pytest.mark.parametrize("name", HOSTILE)
 def test_a_hostile_checkpoint_is_refused_and_changes_nothing(name):
     checkpoint, message = HOSTILE[name]
-    env = Holder(done=0, table={}, explode=lambda: os.mkdir("exploded"))
+    env = Holder(done=0, table={}, explode=lambda: os.mkdir("unpickled"))
     own, modules = Checkpoints(env, pickles=False), set(sys.modules)
     with pytest.raises(ValueError, match=f"The checkpoint was refused: .*{message}"):
         own.restore(checkpoint, False, True)

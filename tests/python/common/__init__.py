@@ -1,0 +1,1 @@
+"""What all of the processes share: spaces, observations and infos."""

@@ -1,0 +1,1 @@
+"""The vector env, as its caller sees it."""

@@ -1,0 +1,1 @@
+"""Batches on a GPU, and workers placed on GPUs."""

@@ -1,0 +1,1 @@
+"""Servers, the wire protocol and remote pools."""

@@ -1,0 +1,1 @@
+"""The build, the examples, the benchmark and the layout of the tests."""

@@ -1,0 +1,1 @@
+"""Standbys, and the guard that keeps a replay from the outside world."""
