@@ -1,0 +1,70 @@
+"""What the tests share. Helpers for one subject, such as servers, are in modules of their own."""
+
+from support.comparisons import (
+    assert_identical,
+    assert_same_run,
+    assert_same_step,
+    assert_twins,
+    go_on_alike,
+    step_both,
+    without_faults,
+)
+from support.envs import DTYPES, ZEROS, Counter, Curriculum, Fixed, Levels, Sampler, counters, run
+from support.hooks import Bomb, Dial, be_killed, block_until, forever, leak_a_mib, once, segfault
+from support.processes import (
+    is_gone,
+    kill_with_standby,
+    kill_worker,
+    named,
+    standby_of,
+    standbys_of,
+    wait_until,
+)
+from support.scripts import ROOT, TESTS, in_a_fork, run_make, run_script, start_script
+from support.sources import SOURCES, coming_from, make_from, outgrow_journal, start_thread, threaded
+
+__all__ = [
+    "DTYPES",
+    "ROOT",
+    "SOURCES",
+    "TESTS",
+    "ZEROS",
+    "Bomb",
+    "Counter",
+    "Curriculum",
+    "Dial",
+    "Fixed",
+    "Levels",
+    "Sampler",
+    "assert_identical",
+    "assert_same_run",
+    "assert_same_step",
+    "assert_twins",
+    "be_killed",
+    "block_until",
+    "coming_from",
+    "counters",
+    "forever",
+    "go_on_alike",
+    "in_a_fork",
+    "is_gone",
+    "kill_with_standby",
+    "kill_worker",
+    "leak_a_mib",
+    "make_from",
+    "named",
+    "once",
+    "outgrow_journal",
+    "run",
+    "run_make",
+    "run_script",
+    "segfault",
+    "standby_of",
+    "standbys_of",
+    "start_script",
+    "start_thread",
+    "step_both",
+    "threaded",
+    "wait_until",
+    "without_faults",
+]
