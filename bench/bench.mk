@@ -17,7 +17,7 @@ bench-recovery: venv ## measure what replay costs, and how long a kill holds up 
 bench-chart: venv ## draw the README's chart again from build/bench.json
 	$(VENV_PYTHON) bench/chart.py build/bench.json docs/speed.svg
 
-$(BUILD)/bare-cartpoles.so: $(call objects,bench/bare_cartpoles.c $(wildcard envs/*.c) \
+$(BUILD)/bare-cartpoles.so: $(call objects,bench/bare_cartpoles.c $(call sources,envs) \
 		ipc/value.c ipc/buffer.c)
 	$(LINK) -shared $^ -lm -o $@
 

@@ -1,11 +1,15 @@
 # Targets for working on vecenv. Each installs what it needs.
 
-.PHONY: venv demo soak test test-c test-python test-sanitizers lint format criterion zeromq
+.PHONY: venv demo soak test test-long test-c test-python test-sanitizers lint format criterion zeromq
 
 JOBS := $(shell nproc)
 VENV_PYTHON := $(VENV)/bin/python
 # The tests start thousands of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
+# A hexadecimal number that chooses which cases of the large matrices run.
+ifndef TEST_SLICE
+export TEST_SLICE := $(shell git rev-parse --short=7 HEAD 2>/dev/null || echo 0)
+endif
 
 $(VENV)/runs: pyproject.toml
 	@scripts/system-packages --for $(PYTHON) gcc python3-dev python3-venv
@@ -32,16 +36,19 @@ demo: $(VENV)/runs ## step real envs, kill a worker, and compare speeds
 	@$(MAKE) --no-print-directory -s -j$(JOBS) package
 	$(VENV_PYTHON) examples/demo.py
 
-soak: venv ## run every case of the tests, and survive 10,000 random faults
-	EVERY_CASE=1 $(MAKE) --no-print-directory test
-	$(VENV_PYTHON) tests/python/soak.py --faults 10000
+test: venv ## run the C tests and the Python tests, but for the long ones
+	@$(MAKE) --no-print-directory -j1 test-c test-python C_TESTS='!(sweeps/*)' MARKS='not long'
 
-test: venv ## run the C tests and the Python tests
-	@$(MAKE) --no-print-directory test-c test-python -j1
+test-long: venv ## run the rest: the kill sweeps, the large matrices and the slowest cases
+	@$(MAKE) --no-print-directory -j1 test-c test-python C_TESTS='sweeps/*' MARKS=long
 
-test-python: venv ## run the Python tests; PYTEST holds arguments for pytest
+test-python: venv ## run the Python tests, long ones too; PYTEST holds arguments for pytest
 	@scripts/system-packages pkg-config iproute2
-	$(VENV_PYTHON) -m pytest $(PYTEST)
+	$(VENV_PYTHON) -m pytest -n $(JOBS) --dist worksteal -m '$(MARKS)' $(PYTEST)
+
+soak: venv ## run every case of the tests, and survive 10,000 random faults
+	EVERY_CASE=1 $(MAKE) --no-print-directory -j1 test-c test-python
+	PYTHONPATH=$(CURDIR)/tests/python $(VENV_PYTHON) -m learner.recovery.soak --faults 10000
 
 include tests/fuzz/fuzz.mk
 include tests/oom/oom.mk
@@ -54,9 +61,10 @@ include bench/bench.mk
 
 SABOTAGE := $(foreach name,malloc calloc realloc free strdup strndup mmap fork memfd_create \
 	socketpair posix_fallocate pthread_create posix_spawnp list_shared_ranges,-Wl,--wrap=$(name))
-TEST_OBJECTS := $(call objects,$(wildcard tests/c/*.c envs/*.c) net/wire/keys.c net/server/validation.c net/wire/wire.c)
-TEST_PLUGINS := $(patsubst tests/c/plugins/%.c,$(BUILD)/%.so,$(wildcard tests/c/plugins/*.c))
-# No wildcard: a file that has moved must fail the build, and not drop out of the kill sweep.
+TEST_SOURCES := $(filter-out $(addprefix tests/c/,plugins/% doubles/% programs/%), \
+	$(call sources,tests/c envs)) net/wire/keys.c net/server/validation.c net/wire/wire.c
+TEST_PLUGINS := $(patsubst tests/c/plugins/%.c,$(BUILD)/%.so,$(call sources,tests/c/plugins))
+# The kill sweep ends a worker at each entry to and exit from a function of these.
 WATCHED_SOURCES := $(addprefix runtime/worker/,worker.c port.c replay.c checkpoints.c standby.c \
 	standby_fork.c standby_resources.c guard/guard.c) runtime/native/native.c ipc/ring.c \
 	ipc/stream.c envs/synthetic.c
@@ -66,8 +74,8 @@ $(BUILD)/watched/%.o: %.c Makefile
 	$(COMPILE) -O1 -finstrument-functions -c $< -o $@
 
 $(BUILD)/sabotaged-worker: $(call objects,$(addprefix watched/,$(WATCHED_SOURCES)) \
-		$(filter-out $(WATCHED_SOURCES),$(PROGRAM_SOURCES) $(LIBRARY_SOURCES)) tests/c/saboteur.c) \
-		| $(WATCHED_SOURCES)
+		$(filter-out $(WATCHED_SOURCES),$(PROGRAM_SOURCES) $(LIBRARY_SOURCES)) \
+		tests/c/support/saboteur.c) | $(WATCHED_SOURCES)
 	$(LINK) $(PROGRAM_EXPORTS) $(SABOTAGE) $^ $(LIBC) -lm -o $@
 
 $(TEST_PLUGINS): $(BUILD)/%.so: $(BUILD)/tests/c/plugins/%.o
@@ -75,18 +83,19 @@ $(TEST_PLUGINS): $(BUILD)/%.so: $(BUILD)/tests/c/plugins/%.o
 
 $(BUILD)/worldly.so: $(BUILD)/envs/options.o
 
-$(BUILD)/c-tests: $(TEST_OBJECTS) $(LIBRARY_OBJECTS) | $(BUILD)/vecenv-worker \
+$(BUILD)/c-tests: $(call objects,$(TEST_SOURCES)) $(LIBRARY_OBJECTS) | $(BUILD)/vecenv-worker \
 		$(BUILD)/sabotaged-worker $(TEST_PLUGINS) $(BUILD)/vecenv-server $(BUILD)/vecenv-gateway
 	$(LINK) $(SABOTAGE) $^ $(LIBC) $(NET_LIBRARIES) -lm -lcriterion -o $@
 
 criterion: zeromq
 	@scripts/system-packages gcc libcriterion-dev
 
-test-c: criterion ## run the C tests
+test-c: criterion ## run the C tests, long ones too; C_TESTS holds a pattern such as 'rings/*'
 	@$(MAKE) --no-print-directory -s -j$(JOBS) $(BUILD)/c-tests
-	$(BUILD)/c-tests
+	TEST_SLICE=$(TEST_SLICE) $(BUILD)/c-tests --filter '$(or $(C_TESTS),*)'
 
-$(BUILD)/ring-race: $(call objects,tests/c/programs/ring_race.c tests/c/duplex.c $(wildcard ipc/*.c))
+$(BUILD)/ring-race: $(call objects,tests/c/programs/ring_race.c tests/c/support/duplex.c \
+		$(call sources,ipc))
 	$(LINK) $^ $(LIBC) -o $@
 
 # Linked statically, or UBSan ignores log_path; so the worker must export them to its plug-ins.
@@ -103,8 +112,8 @@ test-sanitizers: criterion ## run the C tests under ASan and UBSan, and the ring
 	timeout 300 setarch -R build/thread/ring-race
 	@$(call sanitized,address,$(ADDRESS),c-tests)
 	@rm -f $(REPORT).*
-	ASAN_OPTIONS=log_path=$(REPORT) UBSAN_OPTIONS=log_path=$(REPORT) \
-	LSAN_OPTIONS=suppressions=$(CURDIR)/tests/c/leaks.supp:print_suppressions=0 \
+	TEST_SLICE=$(TEST_SLICE) ASAN_OPTIONS=log_path=$(REPORT) UBSAN_OPTIONS=log_path=$(REPORT) \
+	LSAN_OPTIONS=suppressions=$(CURDIR)/tests/c/support/leaks.supp:print_suppressions=0 \
 	setarch -R build/address/c-tests; status=$$?; ! grep -sh '' $(REPORT).* && exit $$status
 
 C_FILES = $(shell find include ipc runtime net envs python/bridge examples bench tests -name '*.[ch]')

@@ -27,7 +27,7 @@ test-dist: dist ## install from the wheel, the sdist and git, and run the README
 
 # The same wheel, under the oldest and the newest of all that it works with.
 
-STACK_TESTS ?= $(patsubst %,tests/python/test_%.py,same_results legacy)
+STACK_TESTS ?= tests/python/learner/test_same_results.py tests/python/test_legacy.py
 
 make-stack-venv = python=$$(scripts/find-python $(1) $(abspath $(OTHERS))/python-$(1)) && \
 	"$$python" -m venv --clear $(@D)
@@ -51,9 +51,9 @@ test-oldest test-newest: test-%: dist $(OTHERS)/%/installed
 	$(OTHERS)/$*/bin/python tests/packaging/remote_use.py $(abspath $(OTHERS))/$*/bin/vecenv-server
 	$(OTHERS)/$*/bin/python -m pytest $(STACK_TESTS) $(PYTEST)
 
-# NAME.txt lists what test_NAME.py needs. That file is beside it, or else among the Python tests.
+# tests/integrations/NAME.txt lists what test_NAME.py needs.
 
-INTEGRATIONS := $(basename $(notdir $(wildcard tests/integrations/*.txt)))
+INTEGRATIONS := dlpack examples ray sb3
 INTEGRATION_TARGETS := $(addprefix test-integration-,$(INTEGRATIONS))
 .PHONY: $(INTEGRATION_TARGETS)
 
@@ -71,5 +71,4 @@ $(INTEGRATIONS:%=$(OTHERS)/with-%/installed): $(OTHERS)/with-%/installed: \
 
 $(INTEGRATION_TARGETS): test-integration-%: $(OTHERS)/with-%/installed
 	@$(MAKE) --no-print-directory -s -j$(JOBS) package
-	$(<D)/bin/python -m pytest $(PYTEST) \
-		$(firstword $(wildcard tests/integrations/test_$*.py) tests/python/test_$*.py)
+	$(<D)/bin/python -m pytest $(PYTEST) tests/$(if $(filter sb3,$*),python,integrations)/test_$*.py

@@ -1,6 +1,4 @@
-import collections
 import ctypes
-import os
 import re
 import resource
 import signal
@@ -10,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import vecenv
-from support import SOURCES, is_gone
+from support import SOURCES, is_gone, matrices
 from support.servers import NATIVE, Server
 
 settings.register_profile(
@@ -34,23 +32,14 @@ ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
 # They last as long as Python. From 3.14 on, Gymnasium's own class starts the second.
 DAEMONS = re.compile(r"multiprocessing\.(resource_tracker|forkserver)")
 
-LARGE_MATRIX = 12
+
+def pytest_report_header():
+    return f"cases of the large matrices: {matrices.CHOICE}"
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m looks at the marks
 def pytest_collection_modifyitems(config, items):
-    """In a large matrix, each case takes one mode or context in turn, unless EVERY_CASE is set."""
-    if os.environ.get("EVERY_CASE"):
-        return
-    matrices = collections.defaultdict(lambda: collections.defaultdict(list))
-    for item in items:
-        given = item.callspec.params if hasattr(item, "callspec") else {}
-        if axis := next((name for name in ("context", "mode") if name in given), None):
-            matrices[item.function][given[axis]].append(item)
-    left_out = set()
-    for matrix in matrices.values():
-        if sum(map(len, matrix.values())) >= LARGE_MATRIX:
-            for turn, cases in enumerate(zip(*matrix.values())):
-                left_out |= set(cases) - {cases[turn % len(cases)]}
+    left_out = matrices.divide(items)
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 

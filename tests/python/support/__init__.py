@@ -21,11 +21,20 @@ from support.processes import (
     wait_until,
 )
 from support.scripts import ROOT, TESTS, in_a_fork, run_make, run_script, start_script
-from support.sources import SOURCES, coming_from, make_from, outgrow_journal, start_thread, threaded
+from support.sources import (
+    SMALL_JOURNAL,
+    SOURCES,
+    coming_from,
+    make_from,
+    outgrow_journal,
+    start_thread,
+    threaded,
+)
 
 __all__ = [
     "DTYPES",
     "ROOT",
+    "SMALL_JOURNAL",
     "SOURCES",
     "TESTS",
     "ZEROS",

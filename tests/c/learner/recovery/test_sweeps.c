@@ -46,6 +46,13 @@ static int stride_of(const trial *self)
 #endif
 }
 
+/* Successive commits try different points. */
+static int first_point(int stride)
+{
+    const char *slice = getenv("TEST_SLICE");
+    return slice ? (int)(strtoul(slice, NULL, 16) % (unsigned)stride) : 0;
+}
+
 /* Only a second death in the same command may cost anything, or a journal with no memory. */
 static void judge_faults(vecenv_pool *pool, const model *run, outcome *out)
 {
@@ -117,7 +124,7 @@ static counters sweep(trial self)
     plan->denies_standbys = self.lacks_standbys;
     vecenv_config config = config_of(&self);
     int stride = stride_of(&self);
-    for (counters count = {0};; count.points += stride) {
+    for (counters count = {.points = first_point(stride)};; count.points += stride) {
         int descriptors = begin_leak_check();
         long allocations = sabotage_live_allocations();
         plan->countdown = count.points + 1;

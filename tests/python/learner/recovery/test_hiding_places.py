@@ -1,6 +1,5 @@
 """Random envs, with state in random places and random effects, killed at random moments."""
 
-import os
 import random
 
 import numpy as np
@@ -8,8 +7,7 @@ import pytest
 
 from support import Levels, kill_with_standby, kill_worker, standbys_of
 from support.hiding_places import EFFECTS, IN_MEMORY, PLACES, TO_FILES, Collector, rows_in
-
-CASES = 400 if os.environ.get("EVERY_CASE") else 40
+from support.matrices import some_of
 
 
 class Generated(Levels):
@@ -39,7 +37,7 @@ def every_row(name, effect, collected):
     return rows_in(f"{name}-{effect}", effect)
 
 
-@pytest.mark.parametrize("seed", range(CASES))
+@pytest.mark.parametrize("seed", some_of(range(400), 40))
 def test_exact_means_the_twins_results_and_nothing_happens_twice(make, seed):
     chance = random.Random(seed)
     places = chance.sample(sorted(PLACES if seed % 2 else IN_MEMORY), chance.randint(1, 3))
