@@ -1,4 +1,4 @@
-/* Growing byte buffers, and shorthands for the commonest tokens. */
+/* Growing byte buffers, and shorthands from value.c for the commonest MessagePack tokens. */
 #ifndef IPC_BUFFER_H
 #define IPC_BUFFER_H
 
@@ -29,6 +29,11 @@ static inline void buffer_append(vecenv_buffer *buffer, const void *data, size_t
 static inline vecenv_bytes buffer_bytes(const vecenv_buffer *buffer)
 {
     return (vecenv_bytes){buffer->data, buffer->size};
+}
+
+static inline vecenv_bytes string_bytes(const char *string)
+{
+    return (vecenv_bytes){(const uint8_t *)string, strlen(string)};
 }
 
 /* Takes `size` raw bytes off `in`. NULL if there are fewer. */

@@ -1,8 +1,7 @@
-/* vecenv-gateway's dealings with its learner, and its main loop. */
+/* vecenv-gateway's start, its main loop, and the learner's notices. */
 #include <poll.h>
 #include <signal.h>
 #include <sodium.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
@@ -13,33 +12,10 @@
 #include "net/gateway/gateway.h"
 
 static const double tick = 0.02;
-/* The clock runs on while the gateway is stopped, which is no silence of its servers. */
+/* The clock runs on while the gateway is stopped, which must not count as its servers' silence. */
 static const double longest_counted_tick = 0.25;
 
-enum { EXIT_USAGE = 64, FAREWELL_MILLISECONDS = 200 };
-
-void gateway_tell(gateway *self, const notice *news, vecenv_bytes tail)
-{
-    if (self->has_failed || self->is_closing) {
-        return;
-    }
-    mailbox_post(&self->mailbox, news, sizeof *news, tail);
-    if (self->header) {
-        alert_learner(self->header);
-    }
-}
-
-void gateway_fail(gateway *self, vecenv_status status, const char *format, ...)
-{
-    char reason[TEXT_SIZE];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(reason, sizeof reason, format, arguments);
-    va_end(arguments);
-    gateway_tell(self, &(notice){.kind = NOTICE_REFUSED, .exit_code = (int32_t)status},
-                 (vecenv_bytes){(const uint8_t *)reason, strlen(reason)});
-    self->has_failed = true;
-}
+enum { EXIT_USAGE = 64, LINGER_MILLISECONDS = 200 };
 
 static bool has_input(const gateway *self)
 {
@@ -56,7 +32,7 @@ static void *await_learner(void *argument)
     for (;;) {
         uint32_t ticket = eventcount_prepare(&self->header->workers);
         pthread_mutex_lock(&self->lock);
-        proxies_tend(self);
+        proxies_poll(self);
         bool must_poke = has_input(self);
         pthread_mutex_unlock(&self->lock);
         if (must_poke) {
@@ -71,7 +47,7 @@ static void begin_closing(gateway *self, double grace)
 {
     self->is_closing = true;
     self->grace = grace;
-    shares_close_all(self);
+    shards_close_all(self);
 }
 
 static void begin_relaying(gateway *self, uint32_t seed)
@@ -81,7 +57,7 @@ static void begin_relaying(gateway *self, uint32_t seed)
     if (!proxies_make(self) || pthread_create(&thread, NULL, await_learner, self) != 0) {
         gateway_fail(self, VECENV_E_NO_MEMORY, "the gateway ran out of memory or of threads");
     } else if (!self->has_failed) {
-        shares_open_all(self);
+        shards_open_all(self);
     }
 }
 
@@ -106,9 +82,9 @@ static void read_learner(gateway *self)
     vecenv_bytes tail;
     while (mailbox_take(&self->mailbox, &news, sizeof news, &tail)) {
         if (news.kind == NOTICE_SHUTDOWN) {
-            /* A command that is still in its ring is work in hand too. */
+            /* A command that is still in its ring must reach the server before the close does. */
             if (self->proxies) {
-                proxies_tend(self);
+                proxies_poll(self);
             }
             self->is_overdue = news.is_overdue;
             begin_closing(self, news.seconds);
@@ -122,20 +98,20 @@ static void read_learner(gateway *self)
             proxy_pass_notice(self, &news);
         }
     }
-    shares_flush(self);
+    shards_flush(self);
 }
 
 static bool is_over(gateway *self)
 {
     /* The socket alone cannot tell: a child of the learner may hold its other end. */
     if (self->mailbox.peer_gone || mailbox_out_of_memory(&self->mailbox) ||
-        getppid() != self->settings.learner) {
+        getppid() != self->launch.learner) {
         begin_closing(self, -1);
         return true;
     }
     bool is_any_open = false;
-    for (size_t i = 0; i < self->share_count; i++) {
-        is_any_open |= self->shares[i].state != SHARE_OVER;
+    for (size_t i = 0; i < self->shard_count; i++) {
+        is_any_open |= self->shards[i].state != SHARD_OVER;
     }
     /* Shows the learner that the wait is for the envs, not for a stuck gateway. */
     if (self->is_closing && self->header) {
@@ -144,7 +120,7 @@ static bool is_over(gateway *self)
     return self->is_closing && !is_any_open;
 }
 
-/* Returns whether it is time for a tick ahead of its time. */
+/* True if the next tick should come at once. */
 static bool wait_and_read(gateway *self, double seconds)
 {
     enum { LEARNER, POKE, HOSTS };
@@ -164,7 +140,8 @@ static bool wait_and_read(gateway *self, double seconds)
     if (watched[POKE].revents) {
         eventfd_read(self->poke, &(eventfd_t){0});
     }
-    /* The learner first, since a start that it has declared over changes what a loss means. */
+    /* The learner first: a lost server is fatal only until the learner says that the start is
+     * over. */
     bool is_urgent = watched[LEARNER].revents != 0;
     if (is_urgent) {
         read_learner(self);
@@ -180,7 +157,7 @@ static bool wait_and_read(gateway *self, double seconds)
             is_urgent = true;
         }
     }
-    shares_flush(self);
+    shards_flush(self);
     return is_urgent || self->is_closing;
 }
 
@@ -191,7 +168,7 @@ static void run(gateway *self)
         double now = clock_now();
         if (is_urgent || now - ticked >= tick) {
             hosts_tick(self, sooner(now - ticked, longest_counted_tick));
-            shares_tick(self, sooner(now - ticked, longest_counted_tick));
+            shards_tick(self, sooner(now - ticked, longest_counted_tick));
             ticked = now;
             if (is_over(self)) {
                 return;
@@ -203,7 +180,7 @@ static void run(gateway *self)
 static void read_keys(gateway *self, const char *own_file, const char *servers_file)
 {
     text problem = {0};
-    self->has_keys = *own_file;
+    self->has_keys = own_file && *own_file;
     if (self->has_keys && !(keys_read_one(own_file, KEY_SECRET, &self->secret, &problem) &&
                             keys_read_one(servers_file, KEY_PUBLIC, &self->server_key, &problem))) {
         gateway_fail(self, VECENV_E_INVALID, "%s", problem.data);
@@ -212,23 +189,14 @@ static void read_keys(gateway *self, const char *own_file, const char *servers_f
 
 static bool set_up(gateway *self)
 {
-    vecenv_bytes tail;
-    pid_t learner = getppid();
-    while (!mailbox_take(&self->mailbox, &self->settings, sizeof self->settings, &tail)) {
-        if (self->mailbox.peer_gone || getppid() != learner) {
-            return false;
-        }
-        mailbox_wait(&self->mailbox, -1, tick);
-        mailbox_exchange(&self->mailbox);
-    }
-    if (strncmp(self->settings.version, VECENV_VERSION, sizeof self->settings.version) != 0) {
+    vecenv_config *settings = &self->settings;
+    if (!config_receive(&self->mailbox, getppid(), &self->launch, settings,
+                        &self->settings_storage)) {
         return false;
     }
-    self->env = strdup(read_name(&tail));
-    const char *endpoints = read_name(&tail);
-    const char *own_key = read_name(&tail);
-    read_keys(self, own_key, read_name(&tail));
-    memcpy(&self->options, tail.data, sizeof self->options);
+    self->env = strdup(settings->env ? settings->env : "");
+    read_keys(self, settings->key_file, settings->server_key_file);
+    const char *endpoints = settings->servers;
     for (bool has_more = true; has_more && !self->has_failed;) {
         endpoints += strspn(endpoints, " ");
         size_t size = strcspn(endpoints, ",");
@@ -267,7 +235,7 @@ int main(int argc, char **argv)
     run(&self);
     for (size_t i = 0; i < self.host_count; i++) {
         outlet_close(&self.hosts[i]->monitor);
-        outlet_set(&self.hosts[i]->outlet, ZMQ_LINGER, FAREWELL_MILLISECONDS);
+        outlet_set(&self.hosts[i]->outlet, ZMQ_LINGER, LINGER_MILLISECONDS);
         outlet_close(&self.hosts[i]->outlet);
     }
     zmq_ctx_term(self.context);

@@ -9,6 +9,11 @@ const char *vecenv_phase_name(vecenv_phase phase)
     return (unsigned)phase <= VECENV_PHASE_REPLAY ? names[phase] : "unknown";
 }
 
+int vecenv_stack_signal(void)
+{
+    return SIGRTMAX - 2;
+}
+
 static const signal_facts signals[] = {
     {"SIGSEGV", SIGSEGV, true},  {"SIGABRT", SIGABRT, true},  {"SIGBUS", SIGBUS, true},
     {"SIGFPE", SIGFPE, true},    {"SIGILL", SIGILL, true},    {"SIGTRAP", SIGTRAP, true},
@@ -74,6 +79,11 @@ void say_verdict(text *out, replay_verdict verdict, const char *detail)
     if (verdict.loss == LOSS_UNGUARDED) {
         say(out, "could not be kept from repeating its effects (ptrace: %.*s)", LONGEST_DETAIL,
             detail);
+        return;
+    }
+    if (verdict.loss == LOSS_STALE_INPUT) {
+        say(out, "was built from a file that has changed since: ");
+        say_printable(out, detail);
         return;
     }
     if (verdict.loss == LOSS_RAISED) {

@@ -1,50 +1,9 @@
-/* Brings a replacement to its predecessor's state: restores any checkpoints, repeats the commands
- * since under the guard, and compares what they give with what they gave. */
-#include <stdio.h>
+#include "runtime/worker/replay.h"
+
 #include <stdlib.h>
 
 #include "ipc/clock.h"
 #include "runtime/protocol/describe.h"
-#include "runtime/worker/worker.h"
-
-/* The one that begins an episode, and the one that ends it. */
-enum { TRIAL_RESETS = 2 };
-
-typedef struct logged_unit {
-    uint64_t start;
-    bool starts_at_reset;
-    bool is_wanted;
-    vecenv_bytes checkpoint;
-
-    bool has_begun;
-    bool is_doubtful; /* it was given a checkpoint that is not known to be complete */
-    bool lacks_state; /* and something is known to be missing */
-    bool is_running;  /* a standby's unit goes on after a difference, to keep its state current */
-    uint64_t next;    /* the first command that it has not repeated */
-    replay_verdict verdict;
-} logged_unit;
-
-typedef struct logged_env {
-    int64_t fresh_seed;
-    bool is_lost;
-    bool is_distrusted;
-    vecenv_bytes sticky_calls; /* those that it has yet to be given */
-} logged_env;
-
-typedef struct replay {
-    vecenv_worker *worker;
-    replay_plan plan;
-    struct timespec since;
-    logged_unit *units;
-    logged_env *envs;
-    uint8_t *tasks;
-    bool knows_generators;
-    bool is_alone; /* it reproduces a crash record */
-    /* The shared slots hold the last good batch, and part of the next. */
-    slot scratch;
-    bool failed; /* a set_attr was refused; its error is in the reply */
-    text first_loss;
-} replay;
 
 static int64_t take_seed(vecenv_bytes *in)
 {
@@ -58,8 +17,7 @@ static void take_list(vecenv_bytes *in, size_t size)
     require(take_typed(in, VECENV_LIST).size == size, EXIT_CORRUPT);
 }
 
-/* Leaves `in` at the commands. False if there is nothing to restore or to repeat. */
-static bool read_log(replay *self, vecenv_bytes *in)
+bool replay_read_log(replay *self, vecenv_bytes *in)
 {
     vecenv_worker *worker = self->worker;
     bool has_history = false;
@@ -79,7 +37,7 @@ static bool read_log(replay *self, vecenv_bytes *in)
         take_list(in, ENV_FIELDS);
         int64_t first_seed = take_seed(in);
         if (self->plan.source != SOURCE_STANDBY) {
-            worker->owed_seeds[i] = first_seed;
+            worker->pending_seeds[i] = first_seed;
         }
         env->fresh_seed = take_seed(in);
         env->is_lost = take_typed(in, VECENV_BOOLEAN).integer;
@@ -91,7 +49,7 @@ static bool read_log(replay *self, vecenv_bytes *in)
     return take_typed(in, VECENV_LIST).size > 0 || has_history;
 }
 
-static void note_verdict(replay *self, uint32_t unit, const char *detail)
+void replay_report_verdict(replay *self, uint32_t unit, const char *detail)
 {
     vecenv_buffer *out = &self->worker->step_records;
     size_t mark = record_begin(out, unit, RECORD_VERDICT);
@@ -100,7 +58,7 @@ static void note_verdict(replay *self, uint32_t unit, const char *detail)
     record_end(out, mark);
 }
 
-static void lose(replay *self, uint32_t index, loss reason, const char *why)
+void replay_fail_unit(replay *self, uint32_t index, loss reason, const char *why)
 {
     logged_unit *unit = &self->units[index];
     vecenv_bytes error = worker_error_of(self->worker, index);
@@ -112,7 +70,7 @@ static void lose(replay *self, uint32_t index, loss reason, const char *why)
     unit->is_wanted = false;
     unit->verdict.loss = error.size > 0 ? LOSS_RAISED : reason;
     unit->is_running = self->plan.source == SOURCE_STANDBY && unit->verdict.loss < LOSS_RAISED;
-    note_verdict(self, index, detail.data);
+    replay_report_verdict(self, index, detail.data);
     if (self->first_loss.size == 0) {
         say_verdict(&self->first_loss, unit->verdict, detail.data);
     }
@@ -123,7 +81,8 @@ static bool must_stop(const replay *self)
     return self->failed || port_is_closing(&self->worker->port);
 }
 
-/* A unit may begin halfway through a command, whose records must stay. */
+/* A unit may be restored halfway through a command. A mark lets its records be dropped from the
+ * reply, and the command's be kept. */
 typedef struct reply_mark {
     size_t size;
     bool has_error;
@@ -143,22 +102,21 @@ static void rewind_reply(vecenv_worker *worker, reply_mark mark)
     worker->has_error = mark.has_error;
 }
 
-/* Gives an env its orders from the commands numbered `from` up to, but not including, `end`. */
-static void apply_sticky_calls(replay *self, uint32_t env, uint64_t from, uint64_t end)
+void replay_sticky_calls(replay *self, uint32_t env, uint64_t from, uint64_t end)
 {
     vecenv_worker *worker = self->worker;
     const vecenv_driver *driver = worker->driver;
-    sticky_call order;
+    sticky_call call;
     for (vecenv_bytes in = self->envs[env].sticky_calls;
-         !must_stop(self) && sticky_call_take(&in, &order) && order.number < end;
+         !must_stop(self) && sticky_call_take(&in, &call) && call.number < end;
          self->envs[env].sticky_calls = in) {
-        if (order.number < from) {
+        if (call.number < from) {
             continue;
         }
-        bool is_call = order.kind == COMMAND_CALL;
+        bool is_call = call.kind == COMMAND_CALL;
         reply_mark mark = mark_reply(worker);
         port_enter(&worker->port, VECENV_PHASE_CALL, (int32_t)env);
-        (is_call ? driver->call : driver->set_attr)(driver->self, env, order.name, order.value);
+        (is_call ? driver->call : driver->set_attr)(driver->self, env, call.name, call.value);
         self->failed = !is_call && worker->has_error;
         if (!self->failed) {
             rewind_reply(worker, mark);
@@ -166,17 +124,16 @@ static void apply_sticky_calls(replay *self, uint32_t env, uint64_t from, uint64
     }
 }
 
-/* True if this unit's checkpoint is the one that the shared generators start from. */
-static bool begin_unit(replay *self, uint32_t index)
+bool replay_restore_unit(replay *self, uint32_t index)
 {
     vecenv_worker *worker = self->worker;
     logged_unit *unit = &self->units[index];
     uint32_t end = unit_end(worker, index);
     bool is_first = !self->knows_generators && unit->is_wanted;
     self->knows_generators |= is_first;
-    unit->has_begun = true;
+    unit->is_restored = true;
     for (uint32_t env = index; env < end; env++) {
-        apply_sticky_calls(self, env, 0, unit->start);
+        replay_sticky_calls(self, env, 0, unit->start);
     }
     vecenv_bytes in = unit->checkpoint;
     if (must_stop(self) || is_none(in)) {
@@ -186,7 +143,7 @@ static bool begin_unit(replay *self, uint32_t index)
     vecenv_bytes generator_states = take_value(&in);
     reply_mark mark = mark_reply(worker);
     for (uint32_t env = index; env < end; env++) {
-        worker->owed_seeds[env] = take_seed(&in);
+        worker->pending_seeds[env] = take_seed(&in);
         vecenv_bytes state = take_value(&in);
         port_enter(&worker->port, VECENV_PHASE_CALL, (int32_t)env);
         vecenv_restoring how = unit->is_wanted                 ? VECENV_RESTORE_FOR_REPLAY
@@ -201,30 +158,28 @@ static bool begin_unit(replay *self, uint32_t index)
         }
     }
     if (worker->has_error && unit->is_wanted) {
-        lose(self, index, LOSS_RAISED, "");
+        replay_fail_unit(self, index, LOSS_RAISED, "");
     }
     rewind_reply(worker, mark);
     if (is_first) {
         generators_read(&worker->generators, generator_states);
-        generators_impose(&worker->generators);
+        generators_load_known(&worker->generators);
     }
     return is_first;
 }
 
-/* Those that are not replayed come first, so that an object which envs share ends up as the replay
- * leaves it. */
-static void begin_unreplayed_units(replay *self)
+void replay_restore_unwanted(replay *self)
 {
     for (uint32_t i = 0; i < self->worker->unit_count; i++) {
-        if (!self->units[i].is_wanted && !self->units[i].has_begun) {
-            begin_unit(self, i);
+        if (!self->units[i].is_wanted && !self->units[i].is_restored) {
+            replay_restore_unit(self, i);
         }
     }
 }
 
 static bool is_due(const logged_unit *unit, const journal_entry *entry, bool at_reset)
 {
-    return !unit->has_begun && unit->start <= entry->number && unit->starts_at_reset == at_reset;
+    return !unit->is_restored && unit->start <= entry->number && unit->starts_at_reset == at_reset;
 }
 
 static bool skips_steps(const logged_unit *unit, const journal_entry *entry)
@@ -232,21 +187,23 @@ static bool skips_steps(const logged_unit *unit, const journal_entry *entry)
     return unit->starts_at_reset && unit->start == entry->number;
 }
 
-/* Begins the units that were saved before the command, and gives the envs their tasks. */
+/* Restores the units that were saved before the command, and gives the envs their tasks. */
 static void join_at_start(replay *self, const journal_entry *entry)
 {
     for (uint32_t i = 0; i < self->worker->unit_count; i++) {
         if (is_due(&self->units[i], entry, false)) {
-            begin_unit(self, i);
+            replay_restore_unit(self, i);
         }
     }
     for (uint32_t env = 0; env < self->worker->env_count; env++) {
         const logged_unit *unit = &self->units[unit_of(self->worker, env)];
-        self->tasks[env] = unit->has_begun && unit->is_running ? entry->tasks.data[env] : TASK_SKIP;
+        self->tasks[env] =
+            unit->is_restored && unit->is_running ? entry->tasks.data[env] : TASK_SKIP;
     }
 }
 
-/* Begins the units that were saved between the command's halves, and has them reset. */
+/* Restores the units that were saved between the command's steps and its resets, and marks their
+ * envs for a reset. True if there are any. */
 static bool join_at_reset(replay *self, journal_entry *entry)
 {
     vecenv_worker *worker = self->worker;
@@ -255,7 +212,7 @@ static bool join_at_reset(replay *self, journal_entry *entry)
         if (!is_due(&self->units[i], entry, true)) {
             continue;
         }
-        if (begin_unit(self, i)) {
+        if (replay_restore_unit(self, i)) {
             /* The checkpoint already holds the draws of this command's steps. */
             generators skipped = {0};
             generators_repeat_draws(&skipped, worker->env_count - 1, &entry->draws);
@@ -286,59 +243,58 @@ static void compare(replay *self, const journal_entry *entry)
         logged_unit *unit = &self->units[i];
         unit_digest recorded;
         memcpy(&recorded, entry->digests.data + i * sizeof recorded, sizeof recorded);
-        if (!unit->has_begun || !unit->is_wanted) {
+        if (!unit->is_restored || !unit->is_wanted) {
             continue;
         }
         if (recorded.observation != worker->digests[i].observation) {
-            lose(self, i, LOSS_OBSERVATION, "");
+            replay_fail_unit(self, i, LOSS_OBSERVATION, "");
         } else if (recorded.outcome != worker->digests[i].outcome && !skips_steps(unit, entry)) {
-            lose(self, i, LOSS_OUTCOME, "");
+            replay_fail_unit(self, i, LOSS_OUTCOME, "");
         } else {
             unit->verdict.steps += count_steps(self, i);
         }
     }
 }
 
-/* Leaves the command's records in the reply. */
+/* Runs one logged command and compares its digests. Leaves its records in the reply. */
 static void repeat(replay *self, journal_entry *entry)
 {
     vecenv_worker *worker = self->worker;
-    command order = worker_read_command(worker, entry);
+    command cmd = worker_read_command(worker, entry);
     join_at_start(self, entry);
-    order.tasks = self->tasks;
-    order.out = &self->scratch;
+    cmd.tasks = self->tasks;
+    cmd.out = &self->scratch;
     worker->logged_draws = &entry->draws;
     step_records_begin(worker);
-    if (order.kind == COMMAND_CALL || order.kind == COMMAND_SET_ATTR) {
-        worker_call(worker, &order);
+    if (cmd.kind == COMMAND_CALL || cmd.kind == COMMAND_SET_ATTR) {
+        worker_call(worker, &cmd);
     } else {
-        bool has_resets = worker_step(worker, &order);
+        bool has_resets = worker_step(worker, &cmd);
         if (join_at_reset(self, entry) || has_resets) {
-            worker_reset(worker, &order);
+            worker_reset(worker, &cmd);
         }
     }
     generators_repeat_draws(&worker->generators, UINT64_MAX, &entry->draws);
     worker->logged_draws = NULL;
     for (uint32_t i = 0; i < worker->unit_count; i++) {
         logged_unit *unit = &self->units[i];
-        unit->next = unit->has_begun && unit->is_running ? entry->number + 1 : unit->next;
+        unit->next = unit->is_restored && unit->is_running ? entry->number + 1 : unit->next;
     }
     if (entry->digests.size > 0) {
         step_records_digest_records(worker);
-        step_records_digest_rows(worker, &order);
+        step_records_digest_rows(worker, &cmd);
         compare(self, entry);
     }
 }
 
-static void set_replaying(vecenv_worker *worker, bool is_replaying)
+void replay_announce(vecenv_worker *worker, bool is_replaying)
 {
     worker_enter_phase(worker, VECENV_PHASE_START);
     atomic_store(&worker->port.channel->status.replaying, is_replaying);
     worker->driver->set_replaying(worker->driver->self, is_replaying);
 }
 
-/* Returns the last command's first error. */
-static text repeat_all(replay *self, vecenv_bytes commands)
+text replay_commands(replay *self, vecenv_bytes commands)
 {
     vecenv_worker *worker = self->worker;
     text last_error = {0};
@@ -349,9 +305,10 @@ static text repeat_all(replay *self, vecenv_bytes commands)
     for (journal_entry entry; commands.size > 0 && !must_stop(self);) {
         require(entry_take(&commands, &entry, &operands), EXIT_CORRUPT);
         if (self->is_alone && commands.size == 0 && entry.digests.size == 0) {
-            /* The command that crashed was no replay, and an env may act on the difference. */
+            /* The last command, which crashed, was not a replay when it first ran, and an env can
+             * tell. */
             join_at_start(self, &entry);
-            set_replaying(worker, false);
+            replay_announce(worker, false);
         }
         worker->follows_draws = envs_share_generators(worker);
         repeat(self, &entry);
@@ -372,126 +329,20 @@ static text repeat_all(replay *self, vecenv_bytes commands)
     return last_error;
 }
 
-static bool all_matched(const replay *self)
-{
-    bool all = true;
-    for (uint32_t i = 0; i < self->worker->unit_count; i++) {
-        all &= self->units[i].is_wanted;
-    }
-    return all;
-}
-
 static struct timespec time_of_first_command(const vecenv_worker *worker, const replay_plan *plan)
 {
     if (plan->source == SOURCE_STANDBY) {
         return worker->standby.taken_at;
     }
-    /* The clock of files' times, which lags, and so makes up for the past's time on its way. */
+    /* Files are stamped by this clock. It lags, which makes up for the time that the log took to
+     * arrive. */
     struct timespec now;
     clock_gettime(CLOCK_REALTIME_COARSE, &now);
     return clock_timespec((double)now.tv_sec + 1e-9 * (double)now.tv_nsec -
                           1e-6 * (double)plan->age);
 }
 
-/* Without the guard, only units that are known to be harmless may run. */
-static void enter_guard(replay *self)
-{
-    vecenv_worker *worker = self->worker;
-    guard *own = &worker->guard;
-    if (own->page && own->page->mode == GUARD_REPLAYING) {
-        return;
-    }
-    worker_begin_guard(worker);
-    if (own->page && guard_enter_replay(own, &worker->inherited, self->since)) {
-        bool all_allowed = true;
-        for (uint32_t i = 0; i < worker->unit_count; i++) {
-            all_allowed &= worker->units[i].is_allowed || !self->units[i].is_wanted;
-        }
-        own->page->may_talk = all_allowed;
-        return;
-    }
-    for (uint32_t i = 0; i < worker->unit_count; i++) {
-        if (self->units[i].is_wanted && !worker->units[i].is_allowed &&
-            self->units[i].start < self->plan.end) {
-            lose(self, i, LOSS_UNGUARDED, strerror(own->error));
-        }
-    }
-    begin_unreplayed_units(self);
-}
-
-/* What is buffered now was written by the predecessor, or else never was. Only a replay that began
- * with the predecessor's own buffers, and went just as that did, can tell which. */
-static void discard_buffers(const replay *self)
-{
-    const vecenv_worker *worker = self->worker;
-    bool knows_buffers = self->plan.source <= SOURCE_REPEAT && all_matched(self);
-    if (!knows_buffers && worker->guard.page && worker->guard.page->mode == GUARD_REPLAYING) {
-        fflush(NULL);
-        if (worker->driver->flush_files) {
-            worker->driver->flush_files(worker->driver->self);
-        }
-    }
-}
-
-static void leave_guard(replay *self)
-{
-    vecenv_worker *worker = self->worker;
-    name_list changed = guard_end(&worker->guard);
-    step_records_add_names(worker, RECORD_MISSING, &changed);
-    name_list kept = worker->port.channel->kept;
-    step_records_add_names(worker, RECORD_KEPT, &kept);
-    worker->port.channel->kept.size = 0;
-    worker->guard.error = 0;
-}
-
-static void finish_units(replay *self)
-{
-    vecenv_worker *worker = self->worker;
-    for (uint32_t i = 0; i < worker->unit_count; i++) {
-        logged_unit *unit = &self->units[i];
-        if (!unit->has_begun) {
-            begin_unit(self, i);
-        }
-        for (uint32_t env = i; !unit->is_running && env < unit_end(worker, i); env++) {
-            apply_sticky_calls(self, env, unit->next, UINT64_MAX);
-        }
-        if (unit->is_wanted) {
-            note_verdict(self, i, "");
-        }
-        /* The replay's resets do not count. If it matched and nothing is known to be missing, an
-         * error is more likely the caller's, such as a bad action. */
-        if (unit->is_doubtful && (unit->lacks_state || !unit->is_wanted)) {
-            worker->units[i].resets_on_trial = TRIAL_RESETS;
-        }
-    }
-    if (worker->env_count > 1) {
-        generators_impose(&worker->generators);
-    }
-}
-
-/* An env that is not exactly back must not go through its old episodes again. True if any. */
-static bool reseed_inexact_envs(replay *self)
-{
-    vecenv_worker *worker = self->worker;
-    const vecenv_driver *driver = worker->driver;
-    bool any = false;
-    for (uint32_t i = 0; i < worker->env_count && !self->failed; i++) {
-        const logged_env *env = &self->envs[i];
-        uint32_t unit = unit_of(worker, i);
-        bool is_lost = env->is_lost || !self->units[unit].is_wanted;
-        if (env->fresh_seed != VECENV_NO_SEED && (is_lost || self->plan.source == SOURCE_PARTIAL)) {
-            worker->owed_seeds[i] = is_lost ? env->fresh_seed : worker->owed_seeds[i];
-            any = worker->units[unit].needs_checkpoint = true;
-            if (driver->reseed) {
-                driver->reseed(driver->self, i, env->fresh_seed, is_lost);
-            }
-        }
-    }
-    return any;
-}
-
-/* Leaves `past` at its units. */
-static replay new_replay(vecenv_worker *worker, vecenv_bytes *replay_log)
+replay replay_new(vecenv_worker *worker, vecenv_bytes *replay_log)
 {
     replay self = {.worker = worker,
                    .units = worker_allocate(worker->unit_count, sizeof(logged_unit)),
@@ -499,95 +350,15 @@ static replay new_replay(vecenv_worker *worker, vecenv_bytes *replay_log)
                    .tasks = worker_allocate(worker->env_count, 1)};
     bool has_plan;
     require(plan_take(replay_log, &self.plan, &has_plan), EXIT_CORRUPT);
-    self.plan.end = has_plan || worker->port.seat.restarts == 0 ? self.plan.end : UINT64_MAX;
+    self.plan.end = has_plan || worker->port.spec.restarts == 0 ? self.plan.end : UINT64_MAX;
     self.since = time_of_first_command(worker, &self.plan);
     self.knows_generators = self.plan.source == SOURCE_STANDBY;
     return self;
 }
 
-static void free_replay(replay *self)
+void replay_free(replay *self)
 {
     free(self->units);
     free(self->envs);
     free(self->tasks);
-}
-
-static void catch_up(replay *self, vecenv_bytes replay_log)
-{
-    vecenv_worker *worker = self->worker;
-    if (read_log(self, &replay_log)) {
-        double began = clock_now();
-        set_replaying(worker, true);
-        begin_unreplayed_units(self);
-        if (replay_log.size > 0) {
-            worker->standby.is_catching_up = true;
-            enter_guard(self);
-            repeat_all(self, replay_log);
-            require(!port_is_closing(&worker->port), EXIT_SUCCESS);
-        }
-        worker->unsaved_work = clock_now() - began;
-    }
-    if (self->plan.source == SOURCE_STANDBY && !all_matched(self)) {
-        standby_check_stale(worker);
-        enter_guard(self);
-    }
-    discard_buffers(self);
-    leave_guard(self);
-    standby_catch_up(worker, self->plan.end, all_matched(self));
-    finish_units(self);
-    if (reseed_inexact_envs(self)) {
-        standby_disown(worker);
-    }
-    set_replaying(worker, false);
-}
-
-void replay_from_log(vecenv_worker *worker, vecenv_bytes description, vecenv_bytes replay_log)
-{
-    replay self = new_replay(worker, &replay_log);
-    require((self.plan.source == SOURCE_STANDBY) == worker->standby.is_catching_up, EXIT_CORRUPT);
-    if (!worker->is_built) {
-        worker_begin_guard(worker);
-    }
-    if (worker->guard.page) {
-        worker->guard.page->repeats_all = self.plan.source == SOURCE_REPEAT;
-    }
-    worker_build(worker, (uint32_t)self.plan.entropy, description);
-    if (!worker->has_error) {
-        catch_up(&self, replay_log);
-    }
-    free_replay(&self);
-}
-
-bool vecenv_worker_reproduce(vecenv_worker *worker, const vecenv_driver *driver,
-                             vecenv_record *saved)
-{
-    worker_adopt_driver(worker, driver);
-    worker->keeps_journal = true;
-    vecenv_bytes commands = saved->replay_log;
-    replay self = new_replay(worker, &commands);
-    self.is_alone = true;
-    worker_build(worker, (uint32_t)self.plan.entropy, saved->description);
-    text raised = {0};
-    if (!worker->has_error) {
-        read_log(&self, &commands);
-        set_replaying(worker, true);
-        begin_unreplayed_units(&self);
-        raised = repeat_all(&self, commands);
-    }
-    text out = {0};
-    for (uint32_t i = 0; out.size == 0 && i < worker->unit_count; i++) {
-        if (worker_error_of(worker, i).size > 0) {
-            say(&out, "The envs could not be rebuilt: ");
-            say_error(&out, worker_error_of(worker, i));
-        }
-    }
-    if (self.first_loss.size > 0) {
-        say(&out, "The crash was not reached: an env %s.", self.first_loss.data);
-    } else if (raised.size > 0) {
-        say(&out, "The last command raised %s", raised.data);
-    }
-    snprintf(saved->problem, sizeof saved->problem, "%s",
-             out.size > 0 ? out.data : "Every output matched, and the crash did not repeat.");
-    free_replay(&self);
-    return out.size == 0;
 }

@@ -1,4 +1,4 @@
-"""Where batches are delivered, and as what."""
+"""`device=`: delivers batches to a GPU, or as torch's tensors."""
 
 from __future__ import annotations
 
@@ -14,19 +14,18 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._common import arguments, bridge
+from vecenv._common import bridge
 from vecenv._common.errors import DeviceError
 from vecenv._common.layout import Leaf
 from vecenv._learner.dlpack import DeviceArray
 from vecenv._learner.pool import Pool
 
 _CURRENT = -1
-_MAX_BUFFERS = 2**16
 
 
 def packaged_runtimes() -> bytes:
-    """Those from pip, newest first. Were the system's loaded, a torch that is imported later would
-    be bound to it in place of its own."""
+    """The CUDA runtimes that pip installed, newest first. They are tried before the system's, which
+    a torch that is imported later would otherwise use in place of its own."""
     paths = [
         path
         for folder in sys.path
@@ -40,7 +39,7 @@ def packaged_runtimes() -> bytes:
 class Device:
     """A GPU, or torch's CPU. Making one only checks the arguments; `attach` loads CUDA."""
 
-    def __init__(self, device: Any, buffers: Any) -> None:
+    def __init__(self, device: Any, buffers: int) -> None:
         torch = sys.modules.get("torch")
         self._torch = torch if torch and isinstance(device, torch.device) else None
         is_named = self._torch or isinstance(device, str)
@@ -52,18 +51,17 @@ class Device:
             )
         self.gpu = int(match[2] or _CURRENT) if match[1] else None
         self.is_gpu = self.gpu is not None
-        self.buffers = arguments.count("device_buffers", buffers, 2)
-        if self.buffers > _MAX_BUFFERS:
-            raise ValueError(f"`device_buffers` can be {_MAX_BUFFERS:,} at most, not {buffers:,}.")
+        self.buffers = buffers
 
     @classmethod
-    def named(cls, device: Any, buffers: Any) -> Device | None:
+    def named(cls, device: Any, buffers: int) -> Device | None:
         """None for NumPy arrays on the host."""
         self = cls("cpu" if device is None else device, buffers)
         return self if self._torch or self.is_gpu else None
 
     def attach(self, pool: Pool) -> None:
-        """Once the supervisor is launched, so that it does not inherit CUDA."""
+        """Call it after the supervisor is launched, so that the supervisor does not inherit
+        CUDA."""
         if self.gpu is None:
             return
         if self.gpu == _CURRENT and self._torch and self._torch.cuda.is_initialized():
@@ -78,7 +76,7 @@ class Device:
         pool.check(bridge.use_device(pool.handle, (self.gpu, self.buffers)))
 
     def require_room(self, buffers: Any, kind: str) -> None:
-        """Takes a pool's handle or a feed."""
+        """Takes a pool's handle or a device pool."""
         if bridge.has_room(buffers):
             return
         gc.collect()
@@ -101,7 +99,7 @@ class Device:
         return list(map(self._torch.from_dlpack, arrays)) if self._torch else arrays
 
     def pinned(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
-        """Its elements are not set."""
+        """An array in page-locked host memory. Its elements are not set."""
         size = dtype.itemsize * math.prod(shape)
         owner, address = bridge.pinned(self.gpu, size)
         memory: Any = (ctypes.c_char * size).from_address(address)

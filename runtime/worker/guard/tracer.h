@@ -1,18 +1,19 @@
-/* The guard's tracer. tracer.c follows the threads, tracer_calls.c rules on each system call, and
- * tracer_files.c and tracer_sockets.c know which files and peers are the replacement's own. */
+/* The guard's tracer process. trace_loop.c follows the threads, system_calls.c decides what becomes
+ * of each call, and files.c and sockets.c know which files and peers are the replacement's own. */
 #ifndef RUNTIME_WORKER_GUARD_TRACER_H
 #define RUNTIME_WORKER_GUARD_TRACER_H
 
 #include <limits.h>
 
 #include "runtime/os/tracee.h"
-#include "runtime/worker/guard/guard.h"
+#include "runtime/protocol/segment_layout.h"
+#include "runtime/worker/guard/page.h"
 
 /* A traced thread, of the worker or of a descendant. */
 typedef struct task {
     pid_t id;
     bool is_inside;      /* between a call's entry and its exit */
-    bool is_interrupted; /* in order to be let go */
+    bool is_interrupted; /* in order to detach from it */
     system_call call;    /* as it was made */
     bool is_rewritten;
     bool has_result;
@@ -30,24 +31,41 @@ typedef struct tracer {
 
     bool is_replaying;
     vecenv_buffer tasks;
-    vecenv_buffer open_at_start; /* descriptors */
-    vecenv_buffer files;         /* see tracer_files.c */
+    vecenv_buffer open_at_start; /* of descriptor */
+    vecenv_buffer files;         /* of own_file */
     vecenv_buffer outside;       /* the file_ids of sockets whose peer is not traced */
-    bool has_own_client;         /* a traced process has connected to another */
+    vecenv_buffer replay_tasks;  /* the ids of those that began in the replay */
+    name_list stale_reads;       /* the files that the replay read, and that had changed */
+    bool has_shadows;
+    bool has_own_client; /* a traced process has connected to another */
 } tracer;
 
-/* tracer.c */
+/* A file that the replacement has made, or has taken over. */
+typedef struct own_file {
+    char *path; /* as the env knows it; NULL once it is gone */
+    char *shadow;
+    char *kept; /* the backup of what it held before */
+    file_id id;
+    bool lasts;       /* a factory made it, or the env may need it by a name that only it knows */
+    bool is_scratch;  /* temporary, and nobody else's concern */
+    bool is_new_name; /* the predecessor left nothing there, so its own has another name or is gone
+                       */
+    enum { LOG_NO, LOG_PERHAPS, LOG_YES } is_log; /* see files_skip_write */
+    bool is_from_replay;
+} own_file;
 
-/* Waits for a byte on the socket, attaches, and answers with an errno. */
-_Noreturn void tracer_run(tracer *self, int socket);
+static inline const char *place_of(const own_file *own)
+{
+    return own->shadow ? own->shadow : own->path;
+}
 
-/* Tidies up and exits, which kills all that is traced. */
-_Noreturn void tracer_give_up(tracer *self);
+/* tasks.c */
 
-/* Likewise, with a reason. `deed` ends the sentence "It was stopped before it ...". */
-__attribute__((format(printf, 2, 3))) _Noreturn void tracer_stop(tracer *self, const char *deed,
-                                                                 ...);
-bool tracer_follows(const tracer *self, pid_t thread);
+/* NULL if the thread is not traced. */
+task *find_task(const tracer *self, pid_t thread);
+
+/* Kills what the replay started to do a job in the background, since that was done already. */
+void kill_background_jobs(const tracer *self);
 
 /* Whether any traced process has that file open. */
 bool tracer_sees_open(const tracer *self, file_id id);
@@ -56,33 +74,57 @@ bool tracer_sees_open(const tracer *self, file_id id);
 void task_rewrite(task *own, const system_call *call);
 
 /* Its call is not made, and gives this result. */
-void task_pretend(task *own, int64_t result);
+void task_fake_result(task *own, int64_t result);
 
-/* tracer_calls.c */
+/* cleanup.c */
+
+/* Keeps the files that the env still has open and removes the replay's others; with `is_abandoned`,
+ * removes them all. */
+void files_finish(tracer *self, bool is_abandoned);
+
+/* Removes the replay's files and exits, which kills all that is traced. */
+_Noreturn void tracer_give_up(tracer *self);
+
+/* Likewise. `reason` ends the sentence "It was stopped before it ...". */
+__attribute__((format(printf, 2, 3))) _Noreturn void tracer_stop(tracer *self, const char *reason,
+                                                                 ...);
+
+/* Gives up if there is no memory. */
+char *tracer_strdup(tracer *self, const char *text);
+void backup_name(const char *path, bool is_spare, char kept[PATH_MAX]);
+
+/* trace_loop.c */
+
+/* Waits for a byte on the socket, attaches, and answers with an errno. */
+_Noreturn void tracer_run(tracer *self, int socket);
+
+/* system_calls.c */
 
 void calls_enter(tracer *self, task *own);
 void calls_exit(tracer *self, task *own);
 
-/* tracer_files.c. Paths are absolute. */
+/* files.c. Paths are absolute. */
 
 bool files_is_own(const tracer *self, const struct stat *file);
+
+/* For a write to one of those. True if it is to be skipped. */
+bool files_skip_write(tracer *self, const task *own, const struct stat *file);
 bool files_has_changed(const tracer *self, const struct stat *file);
 
 /* `path_at` and `flags_at` are the places of those arguments; `flags_at` is -1 for creat. */
 void files_open(tracer *self, task *own, const char *path, int path_at, int flags_at);
+void files_look(tracer *self, task *own, const char *path, int path_at);
 void files_make(tracer *self, task *own, const char *path, bool is_private);
 void files_remove(tracer *self, task *own, const char *path);
 void files_rename(tracer *self, task *own, const char *from, const char *to);
 void files_truncate(tracer *self, task *own, const char *path, off_t size);
-void files_permit(tracer *self, task *own, const char *path); /* changes its mode or its owner */
-void files_note_created(tracer *self, task *own, bool is_made);
+void files_change_mode(tracer *self, task *own, const char *path);
+void files_record_created(tracer *self, task *own, bool is_made);
 
-/* Leaves only what the replay has to hand on; or with `is_abandoned`, nothing of it. */
-void files_finish(tracer *self, bool is_abandoned);
+/* sockets.c */
 
-/* tracer_sockets.c */
-
-/* The call connects the socket, or sends to an address. True if that may be another's. */
+/* For a call that connects a socket or sends to an address: true if the peer may be a process that
+ * is not traced. `name` describes the peer. */
 bool sockets_reach_outside(tracer *self, const task *own, uint64_t address, size_t size,
                            char name[PATH_MAX]);
 

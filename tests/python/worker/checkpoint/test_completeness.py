@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from support.checkpointed import Card, Declared, Handle, Holder, Hooked, assigning, restored
-from vecenv._worker.api_adapters import EvaluatedOldGymEnv
+from vecenv._common.api_adapters import EvaluatedOldGymEnv
 from vecenv._worker.checkpoint.checkpoints import Checkpoints
 from vecenv._worker.host import _replay_choice
 
