@@ -21,7 +21,7 @@ typedef struct key_bytes {
 
 typedef enum key_kind { KEY_PUBLIC, KEY_SECRET } key_kind;
 
-/* Each of these is false after it has said the problem. */
+/* Those that take a `problem` return false after writing to it. */
 
 /* Appends every key of the file, of which there must be one at least. */
 bool keys_read_all(const char *path, key_kind kind, vecenv_buffer *keys, text *problem);

@@ -13,11 +13,11 @@ import gymnasium
 import numpy as np
 
 from vecenv._common import arguments, bridge
+from vecenv._common.api_adapters import EvaluatedOldGymEnv, OldGymEnv
 from vecenv._common.bridge import Op
 from vecenv._learner import compatibility
 from vecenv._learner.install import installed
 from vecenv._learner.pool import interruptible
-from vecenv._worker.api_adapters import EvaluatedOldGymEnv, OldGymEnv
 
 __all__ = ["AsyncVectorEnv"]
 
@@ -26,7 +26,7 @@ _HAS_GYM = bool(getattr(importlib.util.find_spec("gym"), "origin", None))
 _gym: Any = importlib.import_module("gym") if _HAS_GYM else None
 _Base: Any = importlib.import_module("gym.vector").VectorEnv if _gym else object
 
-Step = tuple[Any, np.ndarray[Any, Any], np.ndarray[Any, Any], tuple[Any, ...]]
+Step = tuple[Any, "np.ndarray[Any, Any]", "np.ndarray[Any, Any]", tuple[Any, ...]]
 
 
 @contextlib.contextmanager

@@ -10,13 +10,20 @@
 __attribute__((format(printf, 3, 4))) bool read_text(char *content, size_t size, const char *format,
                                                      ...);
 
+/* The number after `key` at the start of a line. number_in gives 0 if there is none. */
+bool find_number(const char *content, const char *key, uint64_t *number);
+uint64_t number_in(const char *content, const char *key);
+
 /* getpid, but with no system call after the first in each process. */
 pid_t own_pid(void);
 
 /* The state letter, such as 'T' for stopped and 't' for traced; 0 if it cannot be read. */
 char process_state(pid_t pid);
 
-/* By a debugger. A tracer in the process's own group is its guard. */
+/* By a signal or by a tracer. */
+bool process_is_stopped(pid_t pid);
+
+/* True if a debugger traces it. A tracer in the process's own group is the replay guard. */
 bool process_is_debugged(pid_t pid);
 double process_cpu_seconds(pid_t pid);
 double thread_cpu_seconds(pid_t pid, pid_t thread);
@@ -30,11 +37,11 @@ typedef struct resource_use {
 void add_family_use(resource_use *total, pid_t pid, vecenv_buffer *scratch);
 
 /* Seconds that its main thread has been on a core, and waiting for one. 0 where unknown. */
-typedef struct turns {
+typedef struct sched_times {
     double running;
     double queued;
-} turns;
-turns process_turns(pid_t pid);
+} sched_times;
+sched_times process_sched_times(pid_t pid);
 
 /* The bytes that this process, and the children that it has reaped, have written to files, pipes
  * and terminals. 0 where the kernel does not count them. */

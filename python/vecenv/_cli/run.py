@@ -31,8 +31,8 @@ from typing import Any, NoReturn
 from vecenv._cli import flags
 from vecenv._common.bridge import PACKAGE
 from vecenv._common.options import OPTIONS
+from vecenv._common.processes import flush_streams
 from vecenv._learner import install
-from vecenv._worker.host import flush_streams
 
 SUMMARY = "run a Python script, with Gymnasium's AsyncVectorEnv replaced by vecenv's"
 

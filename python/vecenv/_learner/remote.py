@@ -6,9 +6,10 @@ import os
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from vecenv._common import bridge, random_streams
+from vecenv._common import bridge
 from vecenv._common.errors import VecEnvError
 from vecenv._common.options import check_options, documents_options
+from vecenv._common.plan import learner_entropy
 from vecenv._learner import batching, launch
 from vecenv._learner.pool import Pool
 from vecenv._learner.vector_env import AsyncVectorEnv
@@ -66,7 +67,7 @@ class RemoteVectorEnv(AsyncVectorEnv):
         self.observation_mode = "same"
         self._adopt_settings(settings, copy)
         pool = Pool(settings, {})
-        bridge.set_remote_seed(pool.handle, random_streams.learner_entropy())
+        bridge.set_remote_seed(pool.handle, learner_entropy())
         self._await_start(launch.launch_program(pool, [], {}))
 
     def _read_traits(self, descriptions: list[Any]) -> tuple[list[dict[str, Any]], bool]:

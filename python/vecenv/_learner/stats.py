@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._learner import bottleneck as _verdict
-from vecenv._learner.bottleneck import Counters
+from vecenv._learner.bottleneck import Counters, judge
 
 # As in runtime/protocol/counters.h
 _BUCKETS = np.arange(256)
@@ -22,7 +21,7 @@ _WORKERS_SUMS = ("steps", "resets", "busy_seconds", "reset_seconds", "delay_seco
 
 @dataclasses.dataclass(frozen=True)
 class WorkerStats:
-    """One worker, with those that it replaced. What is unknown is None.
+    """The figures of one worker, including those that it replaced. What is unknown is None.
 
     A `RemoteVectorEnv` does not know its workers' memory or `state_seconds`, and counts their wait
     for a core as transport.
@@ -62,7 +61,7 @@ class WorkerStats:
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
-    """What `envs.stats()` returns.
+    """Where a pool's time and memory go, as `envs.stats()` returns it.
 
     The four shares are of `seconds`, and add up to 1. Work that the learner overlaps with its own
     is in none of them. `bottleneck` is one of these:
@@ -108,10 +107,14 @@ class Stats:
     _counters: Counters = dataclasses.field(repr=False, compare=False)
 
     def scalars(self, prefix: str = "vecenv/", per_worker: bool = False) -> dict[str, float]:
-        """For TensorBoard or W&B. What is unknown is left out.
+        """Returns the known figures as a flat dict, for TensorBoard or W&B.
 
         Of the workers it gives the median `step_p50`, the largest `step_p99`, and the sums of their
         memory and restarts.
+
+        Args:
+            prefix: What each key begins with.
+            per_worker: Whether to add each worker's figures, as "worker0/step_p50" and so on.
         """
         found = _numbers(self)
         for name, combine in (
@@ -142,7 +145,7 @@ def _numbers(stats: Stats | WorkerStats) -> dict[str, float]:
 
 
 def _quantile(counts: Any, share: float) -> float | None:
-    """To within 6%."""
+    """From a histogram of step times, to within 6%."""
     running = np.cumsum(counts, dtype=float)
     index = int(np.searchsorted(running, share * running[-1]))
     return float(_BUCKET_MIDDLES[index % len(counts)]) if running[-1] > 0 else None
@@ -214,7 +217,7 @@ def stats_from(counters: Counters, since: Stats | None = None) -> Stats:
     counters = {**counters, "env_seconds": counters["env_seconds"] + counters["waiting_seconds"]}
     span = counters if since is None else _between(counters, since._counters)
     shares = _shares(span)
-    bottleneck, verdict = _verdict.judge(span, shares)
+    bottleneck, verdict = judge(span, shares)
     return Stats(
         seconds=span["seconds"],
         steps=span["steps"],

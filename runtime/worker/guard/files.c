@@ -1,12 +1,14 @@
 /* The files that a replacement makes, and those that it must not harm.
  *
- * A factory acts for real, but what it would empty or remove is first kept under another name.
+ * A factory acts for real, but a file that it would empty or remove is first kept under another
+ * name.
  *
- * A replay leaves existing files as they are, since they hold its effects already. One that it
- * writes from the start goes to a shadow beside it, which the replay can read back. In the end only
- * what the env still has open is worth having: such a shadow takes its file's place, so that a
- * video that was begun in the replay is whole.
+ * A replay leaves existing files as they are, since they hold its effects already. A file that it
+ * makes or writes from the start is redirected to a hidden shadow file beside it, which the replay
+ * can read back and nobody else will pick up. At the end, a shadow that the env still has open
+ * takes its real name, so that a video that was begun in the replay is whole.
  */
+#include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -16,14 +18,6 @@
 #include <unistd.h>
 
 #include "runtime/worker/guard/tracer.h"
-
-typedef struct own_file {
-    char *path; /* as the env knows it; NULL once it is gone */
-    char *shadow;
-    char *kept; /* where what it held before is */
-    file_id id;
-    bool lasts; /* a factory made it, or it is the env's scratch space */
-} own_file;
 
 static own_file *find_path(const tracer *self, const char *path)
 {
@@ -35,14 +29,19 @@ static own_file *find_path(const tracer *self, const char *path)
     return NULL;
 }
 
-bool files_is_own(const tracer *self, const struct stat *file)
+static own_file *find_file(const tracer *self, const struct stat *file)
 {
-    FOR_EACH (const own_file, own, &self->files) {
+    FOR_EACH (own_file, own, &self->files) {
         if (own->path && is_same_file(own->id, file_id_of(file))) {
-            return true;
+            return own;
         }
     }
-    return false;
+    return NULL;
+}
+
+bool files_is_own(const tracer *self, const struct stat *file)
+{
+    return find_file(self, file) != NULL;
 }
 
 bool files_has_changed(const tracer *self, const struct stat *file)
@@ -52,36 +51,37 @@ bool files_has_changed(const tracer *self, const struct stat *file)
                                                 : file->st_mtim.tv_nsec >= since.tv_nsec;
 }
 
-static const char *place_of(const own_file *own)
+static bool is_within(const char *path, const char *folder)
 {
-    return own->shadow ? own->shadow : own->path;
+    size_t size = folder ? strlen(folder) : 0;
+    return size > 0 && strncmp(path, folder, size) == 0 && path[size] == '/';
 }
 
-static char *copy_of(tracer *self, const char *text)
+/* The innermost folder around it that the replacement has made, or NULL. */
+static const own_file *own_folder_of(const tracer *self, const char *path)
 {
-    char *copy = strdup(text);
-    if (!copy) {
-        tracer_give_up(self);
-    }
-    return copy;
-}
-
-static bool is_in_scratch_space(const tracer *self, const char *path)
-{
+    const own_file *found = NULL;
     FOR_EACH (const own_file, own, &self->files) {
-        size_t size = own->path && own->lasts ? strlen(own->path) : 0;
-        if (size && strncmp(path, own->path, size) == 0 && path[size] == '/') {
-            return true;
-        }
+        found = is_within(path, own->path) ? own : found;
     }
-    return strncmp(path, "/dev/shm/", strlen("/dev/shm/")) == 0;
+    return found;
 }
 
-static own_file *add(tracer *self, const char *path, bool is_private)
+/* `is_private`: it is made as mkstemp and mkdtemp make them. */
+static bool is_scratch(const tracer *self, const char *path, bool is_private)
 {
-    own_file added = {.path = copy_of(self, path),
-                      .lasts =
-                          !self->is_replaying || is_private || is_in_scratch_space(self, path)};
+    const char *temporary = getenv("TMPDIR") ? getenv("TMPDIR") : P_tmpdir;
+    const own_file *folder = own_folder_of(self, path);
+    return (folder && folder->is_scratch) || is_within(path, "/dev/shm") ||
+           (is_private && is_within(path, temporary) && !strchr(path + strlen(temporary) + 1, '/'));
+}
+
+/* For a file that takes the place of one of the predecessor's. */
+static own_file *add(tracer *self, const char *path)
+{
+    own_file added = {.path = tracer_strdup(self, path),
+                      .lasts = !self->is_replaying,
+                      .is_from_replay = self->is_replaying};
     buffer_append(&self->files, &added, sizeof added);
     if (self->files.failed) {
         tracer_give_up(self);
@@ -89,12 +89,26 @@ static own_file *add(tracer *self, const char *path, bool is_private)
     return (own_file *)(self->files.data + self->files.size) - 1;
 }
 
+static own_file *add_new(tracer *self, const char *path, bool is_private)
+{
+    const own_file *folder = own_folder_of(self, path);
+    bool lasts = !self->is_replaying || is_private || (folder && folder->lasts);
+    bool is_new_name = !folder || folder->is_new_name;
+    bool is_temporary = is_scratch(self, path, is_private);
+    own_file *added = add(self, path);
+    added->lasts = lasts || is_temporary;
+    added->is_scratch = is_temporary;
+    added->is_new_name = is_new_name;
+    added->is_log = !self->is_replaying && is_new_name && !is_temporary ? LOG_PERHAPS : LOG_NO;
+    return added;
+}
+
 static void expect(const tracer *self, task *maker, const own_file *own)
 {
     maker->creating = (size_t)(own - (const own_file *)self->files.data) + 1;
 }
 
-void files_note_created(tracer *self, task *own, bool is_made)
+void files_record_created(tracer *self, task *own, bool is_made)
 {
     own_file *made = (own_file *)self->files.data + own->creating - 1;
     struct stat file;
@@ -105,29 +119,28 @@ void files_note_created(tracer *self, task *own, bool is_made)
     }
 }
 
+/* Stops the replay if the file's new content may follow from what the predecessor wrote later. */
+static void check_rewrite(tracer *self, const char *path)
+{
+    for (const char *name = NULL; (name = names_next(&self->stale_reads, name));) {
+        if (strcmp(name, path) == 0) {
+            tracer_stop(self, "wrote again what it had read back from %s", name);
+        }
+    }
+}
+
 static void give_shadow(tracer *self, own_file *own)
 {
+    self->has_shadows = true;
     char shadow[PATH_MAX];
     snprintf(shadow, sizeof shadow, "%.*s/.vecenv-replay-%d-%zu",
              (int)(strrchr(own->path, '/') - own->path), own->path, (int)self->worker,
              (size_t)(own - (own_file *)self->files.data));
-    own->shadow = copy_of(self, shadow);
+    own->shadow = tracer_strdup(self, shadow);
     own->lasts = false;
 }
 
-/* Keeping */
-
-/* "log.kept-1.csv" is the first part of "log.csv", for whoever reads every "*.csv". But
- * "log.csv.kept-1" is a spare, whose content the file is about to get again. */
-static void name_to_keep(const char *path, bool is_spare, char kept[PATH_MAX])
-{
-    const char *dot = is_spare ? NULL : strchr(strrchr(path, '/') + 2, '.');
-    int stem = (int)(dot ? (size_t)(dot - path) : strlen(path));
-    struct stat file;
-    for (unsigned count = 1; count == 1 || lstat(kept, &file) == 0; count++) {
-        snprintf(kept, PATH_MAX, "%.*s.kept-%u%s", stem, path, count, path + stem);
-    }
-}
+/* Backups */
 
 static bool copy_file(const char *from, const char *to, mode_t mode)
 {
@@ -149,18 +162,20 @@ static bool is_worth_keeping(const char *path, const struct stat *file)
     return S_ISREG(file->st_mode) && file->st_size > 0 && !strstr(path, "/__pycache__/");
 }
 
-/* Returns the file's new entry. If it cannot be kept, the call that would destroy it fails. */
+/* Backs up a file, and returns its new entry. If that fails, so does the call that would destroy
+ * it. */
 static own_file *keep(tracer *self, task *own, const char *path, const struct stat *file,
                       bool may_move)
 {
     char kept[PATH_MAX];
-    name_to_keep(path, self->page->repeats_all, kept);
+    backup_name(path, self->page->repeats_all, kept);
     if (may_move ? rename(path, kept) != 0 : !copy_file(path, kept, file->st_mode & ALLPERMS)) {
-        task_pretend(own, -errno);
+        task_fake_result(own, -errno);
         return NULL;
     }
-    own_file *entry = add(self, path, true);
-    entry->kept = copy_of(self, kept);
+    own_file *entry = add(self, path);
+    entry->is_log = self->page->repeats_all ? LOG_NO : LOG_PERHAPS;
+    entry->kept = tracer_strdup(self, kept);
     entry->id = may_move ? (file_id){0} : file_id_of(file);
     return entry;
 }
@@ -171,7 +186,7 @@ static void open_shadow(tracer *self, task *own, const own_file *entry, int path
                         int flags)
 {
     system_call call = own->call;
-    call.arguments[path_at] = tracee_lend_string(own->id, &call, entry->shadow);
+    call.arguments[path_at] = tracee_push_string(own->id, &call, entry->shadow);
     if (!call.arguments[path_at]) {
         tracer_stop(self, "wrote over %s", entry->path);
     }
@@ -190,28 +205,76 @@ void files_open(tracer *self, task *own, const char *path, int path_at, int flag
     struct stat file;
     if (entry && entry->shadow) {
         open_shadow(self, own, entry, path_at, flags_at, flags);
-    } else if (!(flags & (O_CREAT | O_TRUNC))) {
         return;
-    } else if (stat(path, &file) != 0) {
-        /* As mkstemp makes them. */
+    }
+    if (!(flags & (O_CREAT | O_TRUNC))) {
+        return;
+    }
+    if (stat(path, &file) != 0) {
         bool is_private = (flags & O_EXCL) && !(own->call.arguments[flags_at + 1] & S_IRWXG);
-        expect(self, own, entry ? entry : add(self, path, is_private));
+        bool is_hidden = self->is_replaying && !own_folder_of(self, path);
+        entry = entry ? entry : add_new(self, path, is_private);
+        expect(self, own, entry);
+        if (is_hidden && !entry->lasts) {
+            give_shadow(self, entry);
+            open_shadow(self, own, entry, path_at, flags_at, flags);
+        }
     } else if (entry || !S_ISREG(file.st_mode) || files_is_own(self, &file)) {
-        return;
+        /* A file that each episode writes anew is no log. */
+        if (entry && self->is_replaying && (flags & O_TRUNC)) {
+            entry->is_log = LOG_NO;
+        }
     } else if (!self->is_replaying && (flags & O_TRUNC) && !(flags & O_EXCL)) {
-        entry = is_worth_keeping(path, &file) ? keep(self, own, path, &file, false)
-                                              : add(self, path, true);
+        entry =
+            is_worth_keeping(path, &file) ? keep(self, own, path, &file, false) : add(self, path);
         if (entry) {
             entry->id = file_id_of(&file);
         }
     } else if (self->is_replaying &&
                ((flags & O_EXCL) ? files_has_changed(self, &file) : (flags & O_TRUNC))) {
-        entry = add(self, path, false);
+        check_rewrite(self, path);
+        entry = add(self, path);
         give_shadow(self, entry);
         close(open(entry->shadow, O_WRONLY | O_CREAT, file.st_mode & ALLPERMS));
         expect(self, own, entry);
         open_shadow(self, own, entry, path_at, flags_at, flags & ~O_EXCL);
     }
+}
+
+void files_look(tracer *self, task *own, const char *path, int path_at)
+{
+    const own_file *entry = find_path(self, path);
+    if (entry && entry->shadow) {
+        open_shadow(self, own, entry, path_at, -1, 0);
+    }
+}
+
+static bool writes_text(const task *own)
+{
+    uint8_t start[256];
+    size_t size = own->call.arguments[2] < sizeof start ? own->call.arguments[2] : sizeof start;
+    bool is_text =
+        own->call.number == SYS_write &&
+        tracee_read(own->id, own->call.arguments[1], start, size) &&
+        (descriptor_flags(own->id, (int)own->call.arguments[0], NULL) & O_ACCMODE) == O_WRONLY;
+    for (size_t i = 0; is_text && i < size; i++) {
+        is_text = start[i] >= ' ' || isspace(start[i]) || start[i] == '\033';
+    }
+    return is_text;
+}
+
+/* A factory that runs again may begin a new log, beside the predecessor's. That one has the
+ * replay's rows already. Only text is left out, since other formats do not bear a gap. */
+bool files_skip_write(tracer *self, const task *own, const struct stat *file)
+{
+    own_file *entry = find_file(self, file);
+    if (entry && entry->is_log == LOG_PERHAPS) {
+        entry->is_log = writes_text(own) ? LOG_YES : LOG_NO;
+    }
+    if (entry && entry->is_log == LOG_NO) {
+        entry->is_from_replay = true;
+    }
+    return entry && entry->is_log == LOG_YES;
 }
 
 /* Whether the commands that are being replayed may have made it. */
@@ -230,13 +293,16 @@ void files_make(tracer *self, task *own, const char *path, bool is_private)
     struct stat file;
     own_file *entry = find_path(self, path);
     if (lstat(path, &file) != 0) {
-        expect(self, own, entry ? entry : add(self, path, is_private));
+        entry = entry ? entry : add_new(self, path, is_private);
+        /* What mkdtemp makes is scratch space, wherever it is. */
+        entry->is_scratch |= is_private;
+        expect(self, own, entry);
     } else if (self->is_replaying && !entry && is_recent(self, path, &file)) {
-        task_pretend(own, 0);
+        task_fake_result(own, 0);
     }
 }
 
-/* A folder that a factory removes holds what was kept from it, and so is kept in turn. */
+/* A folder that a factory removes may hold backups, and is then backed up in turn. */
 static void keep_folder(tracer *self, task *own, const char *path, const struct stat *folder)
 {
     size_t size = strlen(path);
@@ -258,7 +324,7 @@ static void keep_folder(tracer *self, task *own, const char *path, const struct 
         snprintf(to, sizeof to, "%s%s", moved_to, inner->path ? inner->path + size : kept + size);
         rename(from, to);
         inner->kept = inner->path = NULL;
-        task_pretend(own, 0);
+        task_fake_result(own, 0);
     }
 }
 
@@ -268,29 +334,56 @@ void files_remove(tracer *self, task *own, const char *path)
     struct stat file;
     if (entry && entry->shadow) {
         unlink(entry->shadow);
-        task_pretend(own, 0);
+        task_fake_result(own, 0);
     }
     if (entry) {
         entry->path = entry->kept ? entry->path : NULL;
-    } else if (self->is_replaying) {
-        task_pretend(own, 0);
-    } else if (lstat(path, &file) != 0) {
         return;
-    } else if (S_ISDIR(file.st_mode)) {
+    }
+    if (self->is_replaying) {
+        task_fake_result(own, 0);
+        return;
+    }
+    if (lstat(path, &file) != 0) {
+        return;
+    }
+    if (S_ISDIR(file.st_mode)) {
         keep_folder(self, own, path, &file);
     } else if (is_worth_keeping(path, &file) && keep(self, own, path, &file, true)) {
-        task_pretend(own, 0);
+        task_fake_result(own, 0);
+    }
+}
+
+/* What a folder holds moves with it. */
+static void move_contents(tracer *self, const char *from, const char *old_place,
+                          const own_file *folder)
+{
+    FOR_EACH (own_file, inner, &self->files) {
+        if (inner->path && inner != folder && is_within(inner->path, from) &&
+            is_within(place_of(inner), old_place)) {
+            char path[PATH_MAX];
+            char place[PATH_MAX];
+            snprintf(path, sizeof path, "%s%s", folder->path, inner->path + strlen(from));
+            snprintf(place, sizeof place, "%s%s", place_of(folder),
+                     place_of(inner) + strlen(old_place));
+            inner->path = tracer_strdup(self, path);
+            inner->shadow = strcmp(path, place) != 0 ? tracer_strdup(self, place) : NULL;
+            inner->lasts &= folder->lasts;
+            inner->is_new_name = folder->is_new_name;
+        }
     }
 }
 
 void files_rename(tracer *self, task *own, const char *from, const char *to)
 {
+    check_rewrite(self, to);
     own_file *replaced = find_path(self, to);
     struct stat file;
     bool is_taken = (!replaced || replaced->shadow) && lstat(to, &file) == 0;
     char *kept = replaced ? replaced->kept : NULL;
     if (!self->is_replaying && is_taken && is_worth_keeping(to, &file)) {
-        if (!(replaced = keep(self, own, to, &file, true))) {
+        replaced = keep(self, own, to, &file, true);
+        if (!replaced) {
             return;
         }
         kept = replaced->kept;
@@ -298,7 +391,7 @@ void files_rename(tracer *self, task *own, const char *from, const char *to)
     own_file *entry = find_path(self, from);
     if (!entry || entry == replaced) {
         if (self->is_replaying) {
-            task_pretend(own, 0);
+            task_fake_result(own, 0);
         }
         return;
     }
@@ -309,16 +402,20 @@ void files_rename(tracer *self, task *own, const char *from, const char *to)
         *replaced = (own_file){0};
     }
     const char *place = place_of(entry);
-    entry->path = copy_of(self, to);
+    const own_file *folder = own_folder_of(self, to);
+    entry->path = tracer_strdup(self, to);
     entry->kept = kept ? kept : entry->kept;
+    entry->is_scratch = is_scratch(self, to, false);
+    entry->is_new_name = !is_taken && !kept && (!folder || folder->is_new_name);
     if (self->is_replaying) {
         entry->shadow = NULL;
-        entry->lasts = is_in_scratch_space(self, to);
-        if (is_taken) {
+        entry->lasts = entry->is_scratch || (folder && folder->lasts);
+        if (is_taken || (!entry->lasts && !folder)) {
             give_shadow(self, entry);
         }
-        task_pretend(own, rename(place, place_of(entry)) == 0 ? 0 : -errno);
+        task_fake_result(own, rename(place, place_of(entry)) == 0 ? 0 : -errno);
     }
+    move_contents(self, from, place, entry);
 }
 
 void files_truncate(tracer *self, task *own, const char *path, off_t size)
@@ -326,70 +423,17 @@ void files_truncate(tracer *self, task *own, const char *path, off_t size)
     own_file *entry = find_path(self, path);
     struct stat file;
     if (self->is_replaying && (!entry || entry->shadow)) {
-        task_pretend(own, entry && truncate(entry->shadow, size) != 0 ? -errno : 0);
+        task_fake_result(own, entry && truncate(entry->shadow, size) != 0 ? -errno : 0);
     } else if (!entry && stat(path, &file) == 0 && size < file.st_size &&
                is_worth_keeping(path, &file)) {
         keep(self, own, path, &file, false);
     }
 }
 
-void files_permit(tracer *self, task *own, const char *path)
+void files_change_mode(tracer *self, task *own, const char *path)
 {
     const own_file *entry = find_path(self, path);
     if (self->is_replaying && (!entry || entry->shadow)) {
-        task_pretend(own, 0);
+        task_fake_result(own, 0);
     }
-}
-
-/* The end */
-
-/* Whether `whole` begins with all that `part` holds. */
-static bool begins_with(const char *whole, const char *part)
-{
-    enum { BLOCK = 1 << 15 };
-    static char blocks[2][BLOCK];
-    FILE *files[] = {fopen(part, "r"), fopen(whole, "r")};
-    bool is_same = files[0] && files[1];
-    for (size_t size; is_same && (size = fread(blocks[0], 1, BLOCK, files[0])) > 0;) {
-        is_same =
-            fread(blocks[1], 1, size, files[1]) == size && !memcmp(blocks[0], blocks[1], size);
-    }
-    is_same = is_same && !ferror(files[0]);
-    for (size_t i = 0; i < 2; i++) {
-        if (files[i]) {
-            fclose(files[i]);
-        }
-    }
-    return is_same;
-}
-
-static void commit(tracer *self, own_file *own)
-{
-    char kept[PATH_MAX];
-    name_to_keep(own->path, true, kept);
-    if (rename(own->path, kept) == 0) {
-        own->kept = copy_of(self, kept);
-    }
-    rename(own->shadow, own->path);
-}
-
-void files_finish(tracer *self, bool is_abandoned)
-{
-    /* From the last, so that a folder is emptied before it is removed. */
-    for (size_t i = self->files.size / sizeof(own_file); i-- > 0;) {
-        own_file *own = (own_file *)self->files.data + i;
-        if (own->path && !own->lasts) {
-            if (is_abandoned || !tracer_sees_open(self, own->id)) {
-                remove(place_of(own));
-            } else if (own->shadow) {
-                commit(self, own);
-            }
-        }
-        if (own->kept && own->path && begins_with(own->path, own->kept)) {
-            unlink(own->kept);
-        } else if (own->kept) {
-            names_add(&self->channel->kept, own->kept);
-        }
-    }
-    self->files.size = 0;
 }

@@ -68,12 +68,12 @@ static target target_of(const tracer *self, const task *own, int number, struct 
     return was_open || !is_private ? TARGET_PEER : TARGET_OWN;
 }
 
-/* The descriptor's path follows the `deed`. */
-static _Noreturn void stop_over(tracer *self, const task *own, int number, const char *deed)
+/* Stops the replay, with `reason` and the descriptor's path as the reason. */
+static _Noreturn void stop_over(tracer *self, const task *own, int number, const char *reason)
 {
     char path[PATH_MAX];
     descriptor_path(own->id, number, path, sizeof path);
-    tracer_stop(self, "%s %s", deed, path);
+    tracer_stop(self, "%s %s", reason, path);
 }
 
 static void talk(tracer *self, const task *own, int number)
@@ -83,11 +83,13 @@ static void talk(tracer *self, const task *own, int number)
     }
 }
 
-/* Whether it is fresh or stale makes no difference to a result. Also gives its path. */
+/* True for a file whose time says nothing about a result. Also gives its path. */
 static bool is_cache(const task *own, int number, char path[PATH_MAX])
 {
     descriptor_path(own->id, number, path, PATH_MAX);
-    return strstr(path, "/__pycache__/") || strstr(path, "/mesa_shader_cache");
+    return strstr(path, "/__pycache__/") || strstr(path, "/mesa_shader_cache") ||
+           strncmp(path, "/proc/", strlen("/proc/")) == 0 ||
+           strncmp(path, "/sys/", strlen("/sys/")) == 0;
 }
 
 /* Reading and writing */
@@ -105,16 +107,18 @@ static int64_t total_size(const task *own)
     return total;
 }
 
-/* The file has these bytes already. The offset moves on all the same, unless others share it. */
+/* Skips a write, since the file has these bytes already. The offset still moves on, unless others
+ * share it. */
 static void write_bytes(tracer *self, task *own, int64_t size, bool moves_offset)
 {
-    struct stat file;
+    struct stat file = {0};
     int number = number_at(own, 0);
     target kind = target_of(self, own, number, &file);
     if (kind == TARGET_PEER) {
         talk(self, own, number);
-    } else if (kind != TARGET_OWN) {
-        task_pretend(own, size);
+    } else if (kind != TARGET_OWN ||
+               (size > 0 && S_ISREG(file.st_mode) && files_skip_write(self, own, &file))) {
+        task_fake_result(own, size);
         descriptor used = {number, S_IFREG, 0, file_id_of(&file)};
         if (kind == TARGET_FILE && moves_offset && !inherits_descriptor(self->inherited, &used)) {
             task_rewrite(own,
@@ -124,7 +128,7 @@ static void write_bytes(tracer *self, task *own, int64_t size, bool moves_offset
     }
 }
 
-/* For calls whose result cannot be made up. */
+/* For writes whose result cannot be faked. */
 static void write_opaquely(tracer *self, const task *own, int number)
 {
     struct stat file;
@@ -136,24 +140,26 @@ static void write_opaquely(tracer *self, const task *own, int number)
     }
 }
 
-/* A file holds what it did at the death, and not what it did when this command first ran. */
+/* A file holds what it held at the death, which may not be what this command first read. */
 static void read_bytes(tracer *self, const task *own, int number)
 {
     struct stat file;
     target kind = target_of(self, own, number, &file);
-    if (kind == TARGET_PEER) {
+    if (kind == TARGET_PEER && self->is_replaying) {
         talk(self, own, number);
     }
-    if (kind != TARGET_FILE || file.st_blocks == 0 || !files_has_changed(self, &file)) {
+    char path[PATH_MAX];
+    if (kind != TARGET_FILE || !files_has_changed(self, &file) || is_cache(own, number, path)) {
         return;
     }
-    /* A database would take in its own future, and go on to spoil the file. */
+    names_add(&self->page->changed, path);
+    if (!self->is_replaying) {
+        return;
+    }
+    names_add(&self->stale_reads, path);
+    /* A database would read its own later writes, and go on to corrupt the file. */
     if ((descriptor_flags(own->id, number, NULL) & O_ACCMODE) == O_RDWR) {
         stop_over(self, own, number, "read back what it had since written to");
-    }
-    char path[PATH_MAX];
-    if (!is_cache(own, number, path)) {
-        names_add(&self->page->changed, path);
     }
 }
 
@@ -181,9 +187,7 @@ static void map(tracer *self, const task *own)
         return;
     }
     if (!(flags & MAP_SHARED) || !(number_at(own, 2) & PROT_WRITE)) {
-        if (self->is_replaying) {
-            read_bytes(self, own, number);
-        }
+        read_bytes(self, own, number);
     } else if (self->is_replaying) {
         stop_over(self, own, number, "mapped, in order to write to it,");
     } else if (page->mapped_count < MAX_OUTSIDE_RANGES) {
@@ -244,7 +248,7 @@ static bool path_at(const task *own, int folder_at, int name_at, char path[PATH_
 {
     char name[PATH_MAX];
     char whole[2 * PATH_MAX] = "";
-    if (!tracee_read_string(own->id, own->call.arguments[name_at], name, sizeof name)) {
+    if (!tracee_read_string(own->id, own->call.arguments[name_at], name, sizeof name) || !*name) {
         return false;
     }
     if (name[0] != '/') {
@@ -276,7 +280,8 @@ typedef enum path_action {
     REMOVE,
     RENAME,
     TRUNCATE,
-    PERMIT
+    CHANGE_MODE,
+    LOOK,
 } path_action;
 
 static const struct path_call {
@@ -294,9 +299,18 @@ static const struct path_call {
     {SYS_renameat, RENAME, 0, 1},
     {SYS_renameat2, RENAME, 0, 1},
     {SYS_truncate, TRUNCATE, NO_ARGUMENT, 0},
-    {SYS_fchmodat, PERMIT, 0, 1},
-    {SYS_fchownat, PERMIT, 0, 1},
+    {SYS_fchmodat, CHANGE_MODE, 0, 1},
+    {SYS_fchownat, CHANGE_MODE, 0, 1},
+    {SYS_newfstatat, LOOK, 0, 1},
+    {SYS_statx, LOOK, 0, 1},
+    {SYS_faccessat, LOOK, 0, 1},
+#ifdef SYS_faccessat2
+    {SYS_faccessat2, LOOK, 0, 1},
+#endif
 #ifdef SYS_open
+    {SYS_stat, LOOK, NO_ARGUMENT, 0},
+    {SYS_lstat, LOOK, NO_ARGUMENT, 0},
+    {SYS_access, LOOK, NO_ARGUMENT, 0},
     {SYS_open, OPEN, NO_ARGUMENT, 0},
     {SYS_creat, CREATE, NO_ARGUMENT, 0},
     {SYS_mkdir, MAKE_FOLDER, NO_ARGUMENT, 0},
@@ -306,9 +320,9 @@ static const struct path_call {
     {SYS_unlink, REMOVE, NO_ARGUMENT, 0},
     {SYS_rmdir, REMOVE, NO_ARGUMENT, 0},
     {SYS_rename, RENAME, NO_ARGUMENT, 0},
-    {SYS_chmod, PERMIT, NO_ARGUMENT, 0},
-    {SYS_chown, PERMIT, NO_ARGUMENT, 0},
-    {SYS_lchown, PERMIT, NO_ARGUMENT, 0},
+    {SYS_chmod, CHANGE_MODE, NO_ARGUMENT, 0},
+    {SYS_chown, CHANGE_MODE, NO_ARGUMENT, 0},
+    {SYS_lchown, CHANGE_MODE, NO_ARGUMENT, 0},
 #endif
 };
 
@@ -318,7 +332,8 @@ static void act_on_path(tracer *self, task *own, const struct path_call *call)
     char other[PATH_MAX];
     int next = call->name_at + 1;
     bool has_folders = call->folder_at != NO_ARGUMENT;
-    if (!path_at(own, call->folder_at, call->name_at, path)) {
+    if ((call->action == LOOK && !self->has_shadows) ||
+        !path_at(own, call->folder_at, call->name_at, path)) {
         return;
     }
     switch (call->action) {
@@ -341,8 +356,11 @@ static void act_on_path(tracer *self, task *own, const struct path_call *call)
     case TRUNCATE:
         files_truncate(self, own, path, (off_t)own->call.arguments[next]);
         break;
-    case PERMIT:
-        files_permit(self, own, path);
+    case LOOK:
+        files_look(self, own, path, call->name_at);
+        break;
+    case CHANGE_MODE:
+        files_change_mode(self, own, path);
         break;
     }
 }
@@ -377,20 +395,14 @@ static void enter_in_replay(tracer *self, task *own)
         read_bytes(self, own, number_at(own, 0));
         write_opaquely(self, own, number_at(own, 2));
         break;
-    case SYS_read:
-    case SYS_readv:
-    case SYS_pread64:
-    case SYS_preadv:
-    case SYS_preadv2:
     case SYS_recvfrom:
     case SYS_recvmsg:
     case SYS_recvmmsg:
         read_bytes(self, own, number_at(own, 0));
         break;
     case SYS_kill:
-        if (arguments[1] != 0 && number_at(own, 0) > 0 &&
-            !tracer_follows(self, number_at(own, 0))) {
-            task_pretend(own, 0);
+        if (arguments[1] != 0 && number_at(own, 0) > 0 && !find_task(self, number_at(own, 0))) {
+            task_fake_result(own, 0);
         }
         break;
     case SYS_futex:
@@ -413,7 +425,7 @@ static void enter_in_replay(tracer *self, task *own)
     case SYS_io_uring_enter:
 #endif
         if (!self->page->may_talk) {
-            tracer_stop(self, "used a message queue or asynchronous I/O");
+            tracer_stop(self, "talked through a message queue or asynchronous I/O");
         }
         break;
     default:
@@ -430,6 +442,13 @@ void calls_enter(tracer *self, task *own)
         }
     }
     switch (own->call.number) {
+    case SYS_read:
+    case SYS_readv:
+    case SYS_pread64:
+    case SYS_preadv:
+    case SYS_preadv2:
+        read_bytes(self, own, number_at(own, 0));
+        break;
     case SYS_ftruncate:
         resize(self, own, (off_t)own->call.arguments[1]);
         break;
@@ -458,7 +477,7 @@ void calls_enter(tracer *self, task *own)
 void calls_exit(tracer *self, task *own)
 {
     if (own->creating) {
-        files_note_created(self, own, tracee_get_result(own->id) >= 0);
+        files_record_created(self, own, tracee_get_result(own->id) >= 0);
     } else if (own->is_accepting && !self->has_own_client) {
         mark_outside(self, own, (int)tracee_get_result(own->id));
     }

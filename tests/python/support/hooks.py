@@ -1,6 +1,7 @@
 """Things that a test can have an env do."""
 
 import ctypes
+import mmap
 import os
 import signal
 from pathlib import Path
@@ -28,7 +29,9 @@ class Dial:
 
 
 def leak_a_mib(kept=[]):  # noqa: B006
-    kept.append(b"x" * (1 << 20))
+    """Not from the heap, whose free space depends on the tests that ran before."""
+    kept.append(mmap.mmap(-1, 1 << 20, mmap.MAP_PRIVATE))
+    kept[-1].write(b"x" * (1 << 20))
 
 
 def be_killed():

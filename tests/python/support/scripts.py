@@ -1,5 +1,6 @@
 """Running code in a process of its own."""
 
+import contextlib
 import inspect
 import multiprocessing
 import os
@@ -13,12 +14,19 @@ ROOT = Path(__file__).resolve().parents[3]
 TESTS = ROOT / "tests/python"
 
 
+@contextlib.contextmanager
 def start_script(source, **options):
+    """Waits for it at the end of the block, or kills it if the block fails."""
     Path("script.py").write_text(textwrap.dedent(source))
     environment = {**os.environ, "PYTHONPATH": str(TESTS)}
-    return subprocess.Popen(
+    with subprocess.Popen(
         [sys.executable, "script.py"], env=environment, stdout=subprocess.PIPE, text=True, **options
-    )
+    ) as process:
+        try:
+            yield process
+        except BaseException:
+            process.kill()
+            raise
 
 
 def run_script(source):

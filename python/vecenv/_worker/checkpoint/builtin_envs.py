@@ -1,5 +1,5 @@
 """The envs and wrappers whose checkpoints are known to be complete, and that have no effect outside
-their process. tests/python/worker/checkpoint/test_builtin_envs.py proves each one.
+their process. test_builtin_envs.py proves each one.
 
 Box2D's envs are absent: their physics world outlives a reset, and no checkpoint can see into it.
 """
@@ -62,8 +62,8 @@ CLASSES = frozenset(
 
 _PACKAGES = ("gymnasium", "ale_py", "numpy", "mujoco")
 _STANDARD = SCALARS | {str, bytes, dict, list, tuple, collections.deque, collections.OrderedDict}
-# What these classes hold that no checkpoint sees into, and that a reset or an adapter accounts for.
-# The last is an enum that older releases of ale-py define in C.
+# Opaque objects that these classes may hold, since a reset or an adapter restores their state. The
+# last is an enum that older releases of ale-py define in C.
 _OPAQUE = ("EnvSpec", "MjModel", "MjData", "MujocoRenderer", "ALEInterface", "Action")
 _CALLBACKS = ("control", "passive", "sensor", "contactfilter", "act_dyn", "act_gain", "act_bias")
 
@@ -72,16 +72,17 @@ def _is_from_packages(module: Any) -> bool:
     return str(module).partition(".")[0] in _PACKAGES
 
 
-def _is_original(member: Any) -> bool:
-    """By its globals, since `functools.wraps` gives a patch the name of what it replaces."""
+def is_original(member: Any) -> bool:
+    """Whether it is not a user's patch. A function is judged by its globals, since
+    `functools.wraps` gives a patch the name of what it replaces."""
     if isinstance(member, property):
-        return all(map(_is_original, (member.fget, member.fset)))
+        return all(map(is_original, (member.fget, member.fset)))
     if isinstance(member, (staticmethod, classmethod)):
-        return _is_original(member.__func__)
+        return is_original(member.__func__)
     if type(member) is types.FunctionType:
         return _is_from_packages(member.__globals__.get("__name__"))
     if type(member).__name__ == "_lru_cache_wrapper":
-        return _is_original(member.__wrapped__)
+        return is_original(member.__wrapped__)
     return not callable(member)
 
 
@@ -91,9 +92,9 @@ def _is_usual(part: Any) -> bool:
         if isinstance(part, type):
             return part in _STANDARD or _is_from_packages(part.__module__)
         is_usual = type(part) in _STANDARD or _is_from_packages(type(part).__module__)
-        return _is_original(part) if callable(part) else is_usual
+        return is_original(part) if callable(part) else is_usual
     if part.kind is types.FunctionType:
-        return _is_original(part.reference())
+        return is_original(part.reference())
     if type(part) is Node and part.kind.__name__ not in _OPAQUE:
         return False
     return part.kind in _STANDARD or _is_from_packages(part.kind.__module__)
@@ -111,7 +112,7 @@ def _reaches_outside(attributes: dict[str, Any]) -> bool:
         mujoco = sys.modules.get("mujoco")
         if any(getattr(mujoco, f"get_mjcb_{name}", bool)() for name in _CALLBACKS):
             return True
-    # Others may draw from a generator that more than the attribute and this call refer to.
+    # The attribute and getrefcount's argument are two references. A third may be another env's.
     is_shared = attributes.get("_np_random") and sys.getrefcount(attributes["_np_random"]) > 2
     return bool(is_shared) or attributes.get("render_mode") == "human"
 
@@ -123,7 +124,7 @@ def is_builtin(layer: Any, parts: Iterable[Any]) -> bool:
         return False
     bases = [base for base in kind.__mro__ if base.__module__ not in ("builtins", "typing", "abc")]
     return (
-        all(_is_original(member) for base in bases for member in vars(base).values())
+        all(is_original(member) for base in bases for member in vars(base).values())
         and all(map(_is_usual, parts))
         and not _reaches_outside(vars(layer))
     )
