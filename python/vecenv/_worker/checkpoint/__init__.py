@@ -14,7 +14,7 @@ arrays over shared or foreign memory, and objects with `close`, `__del__` or `__
 MiB for the env, so a leak is not carried over. Changes are not seen within what the factory put in
 an attribute beyond 4 MiB (at 200 bytes an object's attribute), or 64 MiB for the env.
 
-**Hooks** go on an env, a wrapper or an object in one:
+**Hooks** go on a layer, which is the env or one of its wrappers, or on an object in one:
 
 - `vecenv_save(self)` runs just before a reset, the first included, and returns anything that can be
   pickled. Atari has one built in.

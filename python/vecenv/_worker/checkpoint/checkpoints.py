@@ -1,4 +1,7 @@
-"""Saves one env's state, and gives it to the env that replaces it.
+"""Saves one env's state, and gives it to the env that replaces it. It is this package's way in.
+
+A layer is the env or one of its wrappers. A path is the attribute names and keys that lead from the
+outermost layer to a value. The baseline describes what the factory made, as a tree of nodes.
 
 A checkpoint is a list, which crash records store. Changes, paths and states are in the form that
 data_form.py gives.
