@@ -4,7 +4,11 @@ from __future__ import annotations
 
 
 class VecEnvError(Exception):
-    """The base of vecenv's own errors."""
+    """The base of vecenv's own errors, all of which can be pickled.
+
+    It is raised itself if the supervisor was killed, if a server refused, or if an env's exception
+    could not be pickled or cross the network.
+    """
 
 
 class FaultError(VecEnvError):
@@ -37,6 +41,10 @@ class FaultError(VecEnvError):
 class WorkerError(FaultError):
     """A worker process died, or had to be killed.
 
+    It is set in `infos["fault"]` for each of the worker's envs, with the mask `infos["_fault"]`. An
+    autoreset has the phase "reset". `rss_bytes` includes shared pages. The stack is Python's, or
+    C's for a native env, and there is none for a worker that was killed or frozen.
+
     Attributes:
         env_ids: The envs that it held.
         pid: Its process id.
@@ -57,19 +65,32 @@ class WorkerError(FaultError):
 
 
 class WorkerCrashError(WorkerError):
-    """The worker crashed, as with a segfault; or it exited, or raised a type in `restart_on`."""
+    """The worker crashed, as with a segfault; or it exited, or raised a type in `restart_on`.
+
+    It is also raised for corrupted shared memory, and for an exception in the first episode after a
+    restore from an incomplete checkpoint.
+    """
 
 
 class WorkerKilledError(WorkerError):
-    """Another process killed the worker, such as with SIGKILL or SIGTERM."""
+    """Another process killed the worker, such as with SIGKILL or SIGTERM.
+
+    There was no evidence of an OOM kill.
+    """
 
 
 class WorkerOOMError(WorkerError):
-    """The kernel killed the worker for lack of memory, or it passed `memory_limit`."""
+    """The kernel killed the worker for lack of memory, or it passed `memory_limit`.
+
+    It also reports a worker that was recycled, and not exactly brought back.
+    """
 
 
 class WorkerTimeoutError(WorkerError):
-    """The worker was killed for passing a deadline, such as `step_timeout`."""
+    """The worker was killed for passing a deadline, such as `step_timeout`.
+
+    It also reports a deadlock, after `idle_timeout`.
+    """
 
 
 class WorkerFrozenError(WorkerError):
@@ -77,7 +98,10 @@ class WorkerFrozenError(WorkerError):
 
 
 class RestartLimitError(VecEnvError):
-    """A worker died more than `max_restarts` times in a row. Its cause is the last fault."""
+    """A worker died more than `max_restarts` times in a row. Its cause is the last fault.
+
+    The vector env can then only be closed.
+    """
 
 
 class MemoryBudgetError(VecEnvError):

@@ -23,20 +23,26 @@ _WORKERS_SUMS = ("steps", "resets", "busy_seconds", "reset_seconds", "delay_seco
 class WorkerStats:
     """The figures of one worker, including those that it replaced. What is unknown is None.
 
+    A `RemoteVectorEnv` does not know its workers' memory or `state_seconds`, and counts their wait
+    for a core as transport.
+
     Attributes:
         pid: Its process id.
         env_ids: The envs that it holds.
         state: "start", "idle", "reset", "step", "call", "replay", "close", "stopped" (by a signal
             or a debugger), "down" (until it is replaced) or "gone" (for good).
         state_seconds: How long it has been in that state.
-        steps_per_second: Summed over its envs.
-        step_p50: The median time to step all of its envs, in seconds, to within 6%.
-        step_p99: The 99th percentile of that time.
-        reset_mean: The mean time to reset one env, in seconds.
-        private_bytes: The memory that its end would free, with its children's.
-        memory_growth: The trend of its memory, in bytes a second.
-        gpu_bytes: Its GPU memory, where NVML can tell.
-        restarts: How often it has been replaced since the pool's start.
+        steps_per_second: The rate of all its envs together.
+        step_p50: The median seconds to step all of its envs, without resets, to within 6%.
+        step_p99: The same at the 99th percentile.
+        reset_mean: Seconds to reset one env.
+        private_bytes: What its end would free, with its children. An exact measurement takes about
+            8 ms for each GiB mapped, and gets at most 0.5% of the time. In between, this follows
+            resident memory, which misses pages that it copies from the learner.
+        memory_growth: The trend of its resident memory, in bytes a second.
+        gpu_bytes: From NVML, which in a container usually cannot tell. This has run only against a
+            test double.
+        restarts: Counted from the pool's start.
     """
 
     pid: int | None
@@ -57,18 +63,34 @@ class WorkerStats:
 class Stats:
     """Where a pool's time and memory go, as `envs.stats()` returns it.
 
+    The four shares are of `seconds`, and add up to 1. Work that the learner overlaps with its own
+    is in none of them. `bottleneck` is one of these:
+
+    - `learner`: Most time is spent outside the envs, or for a server, in the client and network.
+    - `envs`: Most is the envs' own work.
+    - `straggler`: Most is the wait for the slowest worker, which the verdict may name.
+    - `resets`: Resets take a quarter of the time or more, and half of the envs' part.
+    - `workers`: Workers outnumber cores, and steps take under 0.25 ms or transport takes a quarter.
+    - `cores`: Workers wait a quarter of the time or more for cores that others are using.
+    - `transport`: Steps are cheap beside the cost of moving their results.
+    - `stuck`: An operation has lasted 5 s and ten usual batches, or a worker is stopped or gone.
+    - `start`: The pool is waiting for a worker to start or to replay.
+    - `idle`: Nothing was stepped in this time or for a minute, or the learner is stopped.
+    - `unknown`: The envs are at work, but no step has finished in this time.
+
     Attributes:
-        seconds: The time that the figures cover. The four shares are of this, and add up to 1.
-        steps: The steps in that time, summed over the envs. An autoreset counts as one.
+        seconds: The time that it covers.
+        steps: The steps of single envs, of which an autoreset is one.
         steps_per_second: Their rate.
-        learner_share: Time spent outside the envs.
-        env_share: The envs' own work.
-        slowest_share: The further wait for each batch's slowest worker, or for a recovery.
-        transport_share: The rest: encoding, copying, waking workers, and the network.
-        faults: How many workers died in that time.
-        bottleneck: A short name for what limits the speed, such as "learner" or "straggler".
-        verdict: A sentence that names the bottleneck and its remedy.
-        workers: A `WorkerStats` for each worker.
+        learner_share: Time outside calls to the envs.
+        env_share: Time in those calls while the average worker works, or waits its turn at a core.
+        slowest_share: The further wait for each batch's slowest worker, or for a recovery. It is 0
+            in first-ready stepping.
+        transport_share: The rest: encoding, copying, batching infos, waking, and the network.
+        faults: How many workers died. One that is recycled is only a restart.
+        bottleneck: A name from the list above.
+        verdict: A sentence with the remedy.
+        workers: One item for each worker.
     """
 
     seconds: float
@@ -86,6 +108,9 @@ class Stats:
 
     def scalars(self, prefix: str = "vecenv/", per_worker: bool = False) -> dict[str, float]:
         """Returns the known figures as a flat dict, for TensorBoard or W&B.
+
+        Of the workers it gives the median `step_p50`, the largest `step_p99`, and the sums of their
+        memory and restarts.
 
         Args:
             prefix: What each key begins with.
