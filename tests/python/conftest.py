@@ -39,9 +39,10 @@ def pytest_report_header():
 
 @pytest.hookimpl(tryfirst=True)  # before -m looks at the marks
 def pytest_collection_modifyitems(config, items):
-    left_out = matrices.divide(items)
+    left_out = matrices.left_out_of(items)
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+    matrices.mark_long_cases(items)
 
 
 @pytest.fixture
@@ -97,7 +98,7 @@ def connect(serve):
         envs.close()
 
 
-@pytest.fixture(params=["fork", "forkserver", "spawn"])
+@pytest.fixture(params=["fork", "forkserver", pytest.param("spawn", marks=pytest.mark.long)])
 def context(request):
     return request.param
 

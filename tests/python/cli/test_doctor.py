@@ -71,6 +71,7 @@ def test_a_clean_env_passes(examine, env):
     assert report["recommendation"]["num_envs"] >= report["recommendation"]["num_workers"] >= 1
 
 
+@pytest.mark.long
 def test_a_longer_look_finds_no_leak_and_times_pools(examine, monkeypatch):
     monkeypatch.setattr(examination, "_COSTS_SHARE", 3)
     monkeypatch.setattr(examination, "_SIZING_SHARE", 100)
@@ -137,6 +138,7 @@ def test_hidden_state_is_lost_only_by_recycling(examine, env, recovery, words):
     assert recycling["lost_state"] == [f"{env}.levels"] and "vecenv_save" in recycling["advice"]
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(
     "env, status, advice",
     [
@@ -186,6 +188,7 @@ def test_an_env_that_opts_out_of_replay(examine):
     assert statuses(report, *DEATHS) == ["warning", "warning", "warning", "unknown"]
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(
     "env, words", [("Sharing", "rewards differ"), ("Alone", "one simulator a process")]
 )
@@ -196,6 +199,7 @@ def test_an_env_that_must_not_be_packed(examine, env, words):
     assert not is_packed(report)
 
 
+@pytest.mark.long
 def test_packing_is_not_blamed_for_an_erratic_env(examine, monkeypatch):
     # The middle of a part is then the end of an episode.
     monkeypatch.setattr(examination, "_MAX_PART_STEPS", 102)
@@ -206,6 +210,7 @@ def test_packing_is_not_blamed_for_an_erratic_env(examine, monkeypatch):
     assert "vecenv_save" not in report["env"]["replay"]["advice"]
 
 
+@pytest.mark.long
 def test_numpys_global_generator_is_named(examine):
     report = examine("DrawingFromNumPy")
     assert statuses(report, *COMPARISONS) == ["warning", "problem", "ok"]

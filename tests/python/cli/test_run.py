@@ -164,6 +164,7 @@ def test_a_list_of_integers_is_written_with_commas():
     assert values == [[0, 2], [1], [], None, "a"]
 
 
+@pytest.mark.long
 def test_the_scripts_children_switch_too():
     write(
         "train.py",

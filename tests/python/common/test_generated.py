@@ -104,6 +104,7 @@ def in_key_order(value):
     return (*batch, dict(sorted(infos.items())))
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600)
 @settings(max_examples=120)
 @given(

@@ -9,15 +9,12 @@ from pathlib import Path
 import pytest
 
 import vecenv
+from support import ROOT
 from vecenv._common.options import OPTIONS, check_options, markdown, options_of
 from vecenv._learner import server_program
 
 PACKAGE = Path(vecenv.__file__).parent
-HEADER = next(
-    folder / "include/vecenv/vecenv.h"
-    for folder in Path(__file__).parents
-    if (folder / "include/vecenv").is_dir()
-)
+HEADER = ROOT / "include/vecenv/vecenv.h"
 CLASSES = [vecenv.AsyncVectorEnv, vecenv.RemoteVectorEnv]
 GYMNASIUMS = {"env_fns", "shared_memory", "copy", "daemon", "worker", "observation_mode"}
 SERVER_OPTIONS = [option for option in OPTIONS.values() if option.is_server_flag]

@@ -344,6 +344,7 @@ def test_two_pools_close_in_either_order(make, first):
     assert pools[0].step(ZEROS)[1].all()
 
 
+@pytest.mark.long
 def test_512_envs_with_1024_descriptors():
     output = run_script("""
         import numpy as np, resource, vecenv
@@ -356,6 +357,7 @@ def test_512_envs_with_1024_descriptors():
     assert output == "512.0 512\n"
 
 
+@pytest.mark.long
 def test_100_mb_of_observations_with_a_64_mb_dev_shm():
     unshare = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
     mount = "mount -t tmpfs -o size=64m none /dev/shm"

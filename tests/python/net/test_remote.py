@@ -162,6 +162,7 @@ def test_a_learner_may_be_quiet_for_longer_than_the_client_timeout(serve, connec
         gone.reset()
 
 
+@pytest.mark.long
 def test_a_cut_link_loses_nothing():
     run_isolated(Path(__file__).with_name("cut_link.py"))
 

@@ -22,6 +22,7 @@ def speeds(contender):
     return [turn["steps"] / turn["seconds"] for turn in contender["rounds"]]
 
 
+@pytest.mark.long
 def test_table_json_and_chart_hold_what_was_measured(tmp_path):
     run_make("build/release/bare-cartpoles.so")
     options = ["--rounds", "2", "--out", "out.json", "--chart", "out.svg", "--peers", "absent"]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = next(folder for folder in Path(__file__).parents if (folder / "Makefile").exists())
+from support import ROOT
 
 
 def include(header: str) -> str:

@@ -17,6 +17,7 @@ def shell(command, **variables):
     return subprocess.check_output(command, shell=True, text=True, env=environment)
 
 
+@pytest.mark.long
 def test_the_demo():
     output = shell(f"'{sys.executable}' '{ROOT}/examples/demo.py'")
     assert "300 of 300 batches" in output

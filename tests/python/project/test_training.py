@@ -4,11 +4,14 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from support import ROOT
 
 PPO = str(ROOT / "examples" / "ppo.py")
 
 
+@pytest.mark.long
 def test_ppo_learns_the_same_weights_while_workers_are_killed():
     output = subprocess.check_output([sys.executable, PPO], text=True)
     calm, troubled = re.findall(r"(\d+) workers died, (\d+) were replayed; weights (\w+)", output)

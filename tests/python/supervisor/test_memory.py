@@ -53,6 +53,7 @@ def recycles(caplog):
     return [record for record in caplog.records if "was recycled" in record.message]
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("num_workers", [None, 1])
 def test_an_env_that_keeps_1_mb_a_step_is_recycled(make, caplog, mode, num_workers):
     options = {"num_envs": 3, "autoreset_mode": mode, "num_workers": num_workers}
@@ -210,6 +211,7 @@ def test_envs_that_will_not_fit_are_refused_before_they_are_built(num_workers):
         vecenv.AsyncVectorEnv([factory] * 100_000, num_workers=num_workers, context="fork")
 
 
+@pytest.mark.long
 def test_one_large_env_does_not_speak_for_the_rest(make):
     share = psutil.virtual_memory().total // 100
     large = [lambda: Counter(start=lambda: HOARD.append(np.ones(share, np.uint8)))]

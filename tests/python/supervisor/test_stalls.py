@@ -57,6 +57,7 @@ def test_a_stuck_step(make, heard, deed):
     assert all(message.count(deed.__name__) == 1 for message in heard)
 
 
+@pytest.mark.long
 def test_asking_for_the_stack_disturbs_no_thread_and_no_system_call(make, heard):
     def dive(depth):
         return dive(depth - 1) + 1 if depth else 0

@@ -30,6 +30,7 @@ def case(test, **arguments):
 def over_the_network(*cases, **options):
     """A test that runs each case with a `make` whose pools are remote, and have the options."""
 
+    @pytest.mark.mostly_long
     @pytest.mark.parametrize(("test", "arguments"), cases)
     def run(request, serve, connect, test, arguments):
         given = {"make": functools.partial(make_remote, serve, connect, **options), **arguments}

@@ -7,6 +7,7 @@ import subprocess
 from support import ROOT
 
 LARGE = 12
+CASES_PER_QUICK_ONE = 13  # a prime, so that the quick ones differ in every parameter
 
 
 def hash_of_commit():
@@ -24,8 +25,8 @@ def some_of(cases, count):
     return cases if EVERY_CASE else cases[SLICE % (len(cases) // count) * count :][:count]
 
 
-def divide(items):
-    """Returns the items to leave out: in a large matrix, each case takes one mode or context."""
+def left_out_of(items):
+    """In a large matrix, each case takes one mode or context."""
     matrices = collections.defaultdict(lambda: collections.defaultdict(list))
     for item in items:
         given = item.callspec.params if hasattr(item, "callspec") else {}
@@ -37,3 +38,16 @@ def divide(items):
             for turn, cases in enumerate(zip(*matrix.values()), SLICE):
                 left_out |= set(cases) - {cases[turn % len(cases)]}
     return left_out
+
+
+def mark_long_cases(items):
+    """Of a test that is marked `mostly_long`, a few cases are left for `make test`."""
+    tests = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("mostly_long"):
+            tests[item.function].append(item)
+    for cases in tests.values():
+        period = min(len(cases), CASES_PER_QUICK_ONE)
+        for turn, item in enumerate(cases, SLICE):
+            if turn % period:
+                item.add_marker("long")

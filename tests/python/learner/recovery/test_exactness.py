@@ -134,6 +134,7 @@ def test_a_young_pool_repeats_everything_if_its_standby_is_gone(make):
     assert_twins(disturbed, calm, 30)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", [pytest.param("BipedalWalker-v3", marks=needs("Box2D"))])
 def test_a_physics_world_that_outlives_its_episodes(make, name):

@@ -37,6 +37,7 @@ def every_row(name, effect, collected):
     return rows_in(f"{name}-{effect}", effect)
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("seed", some_of(range(400), 40))
 def test_exact_means_the_twins_results_and_nothing_happens_twice(make, seed):
     chance = random.Random(seed)

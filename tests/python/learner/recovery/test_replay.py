@@ -184,12 +184,14 @@ def run_with_kills(make, factory, source, **options):
     assert max(fault.steps_compared for fault in faults) > 0
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("num_workers", [None, 1])
 @each_of(FACTORIES)
 def test_kills_in_every_phase_change_nothing(make, mode, name, num_workers, source):
     run_with_kills(make, FACTORIES[name], source, autoreset_mode=mode, num_workers=num_workers)
 
 
+@pytest.mark.mostly_long
 @each_of(OTHER_FACTORIES)
 def test_more_envs(make, name):
     run_with_kills(make, OTHER_FACTORIES[name], "checkpoint", num_workers=1)
@@ -239,6 +241,7 @@ class Unseeded(Counter):
         return observation, self.constant + sum(draws), *rest
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("num_workers", [None, 1])
 def test_an_env_that_nobody_seeded(make, context, num_workers, source):
     envs = make_from(source, make, Unseeded, 3, context=context, num_workers=num_workers)

@@ -11,6 +11,7 @@ import pytest
 from support import SOURCES, TESTS
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_a_short_soak():
     command = [sys.executable, Path(__file__).with_name("soak.py"), "--faults", "400"]

@@ -108,6 +108,7 @@ def play(env, episode):
     return results
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("name", CASES)
 def test_a_restored_env_goes_on_bit_for_bit(name):
     old = CASES[name]()

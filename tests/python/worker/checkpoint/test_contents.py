@@ -30,8 +30,8 @@ from support.checkpointed import (
     is_plain_for_the_bridge,
     restored,
 )
-from vecenv._worker.checkpoint.writer import Writer
 from vecenv._worker.checkpoint.checkpoints import Checkpoints
+from vecenv._worker.checkpoint.writer import Writer
 
 
 def carried(make_attributes, change):
