@@ -77,7 +77,7 @@ bool string_equals(const vecenv_value *value, const char *text);
 bool is_one_value(vecenv_bytes bytes);
 
 /* One value, with no pickle in it, whose containers are nested at most `deepest` deep. */
-enum { DEEPEST_PLAIN = 64 };
+enum { MAX_PLAIN_DEPTH = 64 };
 bool is_plain_value(vecenv_bytes bytes, size_t deepest);
 bool is_none(vecenv_bytes value);
 

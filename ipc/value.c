@@ -439,7 +439,7 @@ bool is_none(vecenv_bytes value)
 
 bool is_plain_value(vecenv_bytes bytes, size_t deepest)
 {
-    size_t missing[DEEPEST_PLAIN + 1] = {1};
+    size_t missing[MAX_PLAIN_DEPTH + 1] = {1};
     size_t depth = 0;
     for (vecenv_value value; missing[depth] > 0;) {
         if (!vecenv_read(&bytes, &value) || value.type == VECENV_OPAQUE) {
@@ -447,7 +447,7 @@ bool is_plain_value(vecenv_bytes bytes, size_t deepest)
         }
         missing[depth]--;
         if (value.type == VECENV_LIST || value.type == VECENV_TUPLE || value.type == VECENV_MAP) {
-            if (depth >= deepest || depth >= DEEPEST_PLAIN) {
+            if (depth >= deepest || depth >= MAX_PLAIN_DEPTH) {
                 return false;
             }
             missing[++depth] = value.type == VECENV_MAP ? 2 * value.size : value.size;

@@ -1,7 +1,8 @@
 """Checks that the C sources depend on each other in one direction only.
 
-A module is x.c together with x.h. It depends on the modules whose headers it includes, and on
-those whose functions it names, so a header that declares several files' functions hides nothing.
+A module is x.c together with x.h and x_private.h. It depends on the modules whose headers it
+includes, and on those whose functions it names, so a header that declares several files' functions
+hides nothing.
 """
 
 from __future__ import annotations
@@ -52,6 +53,10 @@ def folder_of(file: str) -> str:
 
 def layer_of(file: str) -> str:
     return "include" if file.startswith("include/") else folder_of(file)
+
+
+def module_of(file: str) -> str:
+    return file[:-2].removesuffix("_private")
 
 
 def usable_from(layer: str) -> set[str]:
@@ -106,8 +111,8 @@ def problems(root: Path) -> Iterator[str]:
         is_foreign_header = (file, used) in included and layer_of(used) != layer
         if layer == BINDING and is_foreign_header and not used.endswith("/embed.h"):
             yield f"{file} includes {used}, which is not an embed.h"
-        if file[:-2] != used[:-2]:
-            modules[file[:-2]].add(used[:-2])
+        if module_of(file) != module_of(used):
+            modules[module_of(file)].add(module_of(used))
     for cycle in cycles(modules):
         yield "a cycle: " + " -> ".join(cycle)
 

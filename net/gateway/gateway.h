@@ -27,8 +27,8 @@ static const double hurried_ping_period = 0.1;
 /* A server. */
 typedef struct host {
     char endpoint[LONGEST_ENDPOINT]; /* "" once it is removed */
-    outlet outlet;
-    outlet monitor;
+    zsocket zsocket;
+    zsocket monitor;
     double silence;
     double next_hello;
     unsigned failed_handshakes; /* since the last good one */
@@ -106,7 +106,7 @@ typedef struct proxy {
 
 typedef struct gateway {
     pthread_mutex_t lock;
-    int poke; /* an eventfd that wakes the main thread */
+    int wakeup_fd; /* an eventfd that wakes the main thread */
     void *context;
 
     /* The learner */

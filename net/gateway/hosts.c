@@ -29,17 +29,17 @@ static bool connect_to(const gateway *self, host *server)
     static unsigned serial;
     char watched[64];
     snprintf(watched, sizeof watched, "inproc://monitor-%u", serial++);
-    outlet *out = &server->outlet;
-    if (!outlet_open(out, self->context, ZMQ_DEALER) ||
-        !outlet_open(&server->monitor, self->context, ZMQ_PAIR)) {
+    zsocket *out = &server->zsocket;
+    if (!zsocket_open(out, self->context, ZMQ_DEALER) ||
+        !zsocket_open(&server->monitor, self->context, ZMQ_PAIR)) {
         return false;
     }
     /* Nothing is queued for a server that is away. The channel knows what to send again. */
-    outlet_set(out, ZMQ_IMMEDIATE, 1);
-    outlet_set(out, ZMQ_RECONNECT_IVL, RETRY_MILLISECONDS);
-    outlet_set(out, ZMQ_CONNECT_TIMEOUT, STALL_MILLISECONDS / 3);
-    outlet_set(out, ZMQ_TCP_MAXRT, STALL_MILLISECONDS);
-    outlet_set(out, ZMQ_IPV6, strchr(server->endpoint, '[') != NULL);
+    zsocket_set(out, ZMQ_IMMEDIATE, 1);
+    zsocket_set(out, ZMQ_RECONNECT_IVL, RETRY_MILLISECONDS);
+    zsocket_set(out, ZMQ_CONNECT_TIMEOUT, STALL_MILLISECONDS / 3);
+    zsocket_set(out, ZMQ_TCP_MAXRT, STALL_MILLISECONDS);
+    zsocket_set(out, ZMQ_IPV6, strchr(server->endpoint, '[') != NULL);
     int events = ZMQ_EVENT_HANDSHAKE_SUCCEEDED | ZMQ_EVENT_HANDSHAKE_FAILED_AUTH |
                  ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL | ZMQ_EVENT_HANDSHAKE_FAILED_NO_DETAIL;
     return (!self->has_keys || set_keys(self, out->socket)) &&
@@ -89,8 +89,8 @@ void hosts_remove(gateway *self, const char *endpoint)
             }
             own->last_host = own->last_host == server ? NULL : own->last_host;
         }
-        outlet_close(&server->monitor);
-        outlet_close(&server->outlet);
+        zsocket_close(&server->monitor);
+        zsocket_close(&server->zsocket);
         *server->endpoint = '\0';
         server->answered_at = server->redial_at = 0;
         server->refusal.size = 0;
@@ -104,7 +104,7 @@ static void send_hello(const gateway *self, host *server)
     map_envelope(header, "hello", NULL);
     map_string(header, "env", self->env);
     map_integer(header, "num_envs", (self->settings.num_envs - 1) / (uint32_t)self->host_count + 1);
-    peer_send(&(peer){.outlet = &server->outlet}, &out);
+    peer_send(&(peer){.zsocket = &server->zsocket}, &out);
     server->next_hello = clock_now() + hello_period;
 }
 
@@ -195,7 +195,7 @@ void host_read(gateway *self, host *server)
     const vecenv_bytes *frames;
     size_t count;
     for (int turn = 0;
-         turn < MESSAGES_A_TURN && (count = outlet_receive(&server->outlet, NULL, &frames)) > 0;
+         turn < MESSAGES_A_TURN && (count = zsocket_receive(&server->zsocket, NULL, &frames)) > 0;
          turn++) {
         take_message(self, server, frames, count);
     }
@@ -216,7 +216,7 @@ static void refuse_handshake(gateway *self, host *server, bool is_unlisted)
 
 void host_read_monitor(gateway *self, host *server)
 {
-    for (const vecenv_bytes *frames; outlet_receive(&server->monitor, NULL, &frames) > 0;) {
+    for (const vecenv_bytes *frames; zsocket_receive(&server->monitor, NULL, &frames) > 0;) {
         uint16_t event;
         memcpy(&event, frames[0].data, sizeof event);
         if (event != ZMQ_EVENT_HANDSHAKE_SUCCEEDED) {
@@ -253,8 +253,8 @@ void hosts_tick(gateway *self, double elapsed)
         server->silence += elapsed;
         if (server->redial_at > 0 && clock_now() >= server->redial_at) {
             server->redial_at = 0;
-            zmq_disconnect(server->outlet.socket, server->endpoint);
-            zmq_connect(server->outlet.socket, server->endpoint);
+            zmq_disconnect(server->zsocket.socket, server->endpoint);
+            zmq_connect(server->zsocket.socket, server->endpoint);
         }
         if ((is_awaited || is_seeking) && *server->endpoint && clock_now() >= server->next_hello) {
             send_hello(self, server);

@@ -21,7 +21,7 @@ static bool has_input(const gateway *self)
 {
     bool any = false;
     for (size_t i = 0; i < self->host_count; i++) {
-        any |= self->hosts[i]->outlet.has_input || self->hosts[i]->monitor.has_input;
+        any |= self->hosts[i]->zsocket.has_input || self->hosts[i]->monitor.has_input;
     }
     return any;
 }
@@ -33,10 +33,10 @@ static void *await_learner(void *argument)
         uint32_t ticket = eventcount_prepare(&self->header->workers);
         pthread_mutex_lock(&self->lock);
         proxies_poll(self);
-        bool must_poke = has_input(self);
+        bool must_wake = has_input(self);
         pthread_mutex_unlock(&self->lock);
-        if (must_poke) {
-            eventfd_write(self->poke, 1);
+        if (must_wake) {
+            eventfd_write(self->wakeup_fd, 1);
         }
         eventcount_wait(&self->header->workers, ticket, WAKE_ALL, 0);
     }
@@ -123,22 +123,22 @@ static bool is_over(gateway *self)
 /* True if the next tick should come at once. */
 static bool wait_and_read(gateway *self, double seconds)
 {
-    enum { LEARNER, POKE, HOSTS };
+    enum { LEARNER, WAKEUP, HOSTS };
     static struct pollfd watched[HOSTS + 2 * MAX_HOSTS];
     size_t count = self->host_count;
     short sending = mailbox_has_backlog(&self->mailbox) ? POLLOUT : 0;
     watched[LEARNER] = (struct pollfd){self->mailbox.socket, (short)(POLLIN | sending), 0};
-    watched[POKE] = (struct pollfd){self->poke, POLLIN, 0};
+    watched[WAKEUP] = (struct pollfd){self->wakeup_fd, POLLIN, 0};
     for (size_t i = 0; i < count; i++) {
-        watched[HOSTS + 2 * i] = (struct pollfd){self->hosts[i]->outlet.descriptor, POLLIN, 0};
+        watched[HOSTS + 2 * i] = (struct pollfd){self->hosts[i]->zsocket.descriptor, POLLIN, 0};
         watched[HOSTS + 2 * i + 1] = (struct pollfd){self->hosts[i]->monitor.descriptor, POLLIN, 0};
     }
     struct timespec pause = clock_timespec(has_input(self) ? 0 : later(seconds, 0));
     pthread_mutex_unlock(&self->lock);
     ppoll(watched, HOSTS + 2 * count, &pause, NULL);
     pthread_mutex_lock(&self->lock);
-    if (watched[POKE].revents) {
-        eventfd_read(self->poke, &(eventfd_t){0});
+    if (watched[WAKEUP].revents) {
+        eventfd_read(self->wakeup_fd, &(eventfd_t){0});
     }
     /* The learner first: a lost server is fatal only until the learner says that the start is
      * over. */
@@ -148,7 +148,8 @@ static bool wait_and_read(gateway *self, double seconds)
     }
     for (size_t i = 0; i < count; i++) {
         host *server = self->hosts[i];
-        if (server->outlet.socket && (watched[HOSTS + 2 * i].revents || server->outlet.has_input)) {
+        if (server->zsocket.socket &&
+            (watched[HOSTS + 2 * i].revents || server->zsocket.has_input)) {
             host_read(self, server);
         }
         if (server->monitor.socket &&
@@ -222,21 +223,21 @@ int main(int argc, char **argv)
     static gateway self = {.lock = PTHREAD_MUTEX_INITIALIZER};
     self.mailbox.socket = VECENV_PROGRAM_FDS.socket;
     self.segment = VECENV_PROGRAM_FDS.segment;
-    self.poke = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    self.wakeup_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
     self.context = transport_start();
     /* It is held to the end, which keeps the other thread off the sockets as they close. */
     pthread_mutex_lock(&self.lock);
     if (sodium_init() < 0 || !self.context ||
-        zmq_ctx_set(self.context, ZMQ_MAX_SOCKETS, 4 * MAX_HOSTS) != 0 || self.poke < 0 ||
+        zmq_ctx_set(self.context, ZMQ_MAX_SOCKETS, 4 * MAX_HOSTS) != 0 || self.wakeup_fd < 0 ||
         !set_up(&self)) {
         return EXIT_NO_RESOURCES;
     }
     read_learner(&self);
     run(&self);
     for (size_t i = 0; i < self.host_count; i++) {
-        outlet_close(&self.hosts[i]->monitor);
-        outlet_set(&self.hosts[i]->outlet, ZMQ_LINGER, LINGER_MILLISECONDS);
-        outlet_close(&self.hosts[i]->outlet);
+        zsocket_close(&self.hosts[i]->monitor);
+        zsocket_set(&self.hosts[i]->zsocket, ZMQ_LINGER, LINGER_MILLISECONDS);
+        zsocket_close(&self.hosts[i]->zsocket);
     }
     zmq_ctx_term(self.context);
     return EXIT_SUCCESS;

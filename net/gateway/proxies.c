@@ -52,7 +52,7 @@ static container begin_item(const gateway *self, const proxy *worker, const char
     channel *link = &worker->shard->channel;
     channel_make_room(link, frames, bytes + frames * ROOM_FOR_A_FORM + ROOM_FOR_AN_ITEM,
                       self->longest_message);
-    container item = parcel_add_item(&link->parcel);
+    container item = outgoing_add_item(&link->outgoing);
     map_string(item, "op", op);
     map_integer(item, "worker", worker->index - worker->shard->first_worker);
     map_integer(item, "generation", worker->generation);
@@ -61,7 +61,7 @@ static container begin_item(const gateway *self, const proxy *worker, const char
 
 static void add_frame(const proxy *worker, vecenv_bytes bytes)
 {
-    uint8_t *frame = parcel_add_frame(&worker->shard->channel.parcel, bytes.size);
+    uint8_t *frame = outgoing_add_frame(&worker->shard->channel.outgoing, bytes.size);
     if (frame) {
         memcpy(frame, bytes.data, bytes.size);
     }

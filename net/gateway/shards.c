@@ -115,7 +115,7 @@ static void ping(const gateway *self, shard *own)
     static const char *const types[] = {
         [SHARD_OPENING] = "open", [SHARD_RUNNING] = "ping", [SHARD_CLOSING] = "close"};
     vecenv_buffer out = {0};
-    container header = channel_begin_aside(&own->channel, &out, types[own->state]);
+    container header = channel_begin_unnumbered(&own->channel, &out, types[own->state]);
     map_flag(header, "resend", own->wants_resend);
     if (own->state == SHARD_OPENING) {
         add_opening(self, own, header);
@@ -136,7 +136,7 @@ static void open_on(gateway *self, shard *own, host *server)
     own->state = SHARD_OPENING;
     own->gap_since = 0;
     own->host = server;
-    own->channel.peer.outlet = &server->outlet;
+    own->channel.peer.zsocket = &server->zsocket;
     randombytes_buf(own->channel.token, TOKEN_SIZE);
     server->silence = 0;
     server->free_envs -= own->env_count < server->free_envs ? own->env_count : server->free_envs;
@@ -253,7 +253,7 @@ static void disown_last_pool(shard *own)
     container header = map_begin(&out);
     map_envelope(header, "close", own->last_token);
     map_real(header, "grace", -1);
-    peer_send(&(peer){.outlet = own->last_host ? &own->last_host->outlet : NULL}, &out);
+    peer_send(&(peer){.zsocket = own->last_host ? &own->last_host->zsocket : NULL}, &out);
     own->next_ping = clock_now() + longest_ping_period;
 }
 

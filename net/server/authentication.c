@@ -66,8 +66,8 @@ static bool require_curve(server *self, void *context, text *problem)
     }
     /* Without this ZAP handler, CURVE would admit anyone who knows the server's public key. */
     void *socket = self->router.socket;
-    bool is_set = outlet_open(&self->gate, context, ZMQ_REP) &&
-                  zmq_bind(self->gate.socket, "inproc://zeromq.zap.01") == 0 &&
+    bool is_set = zsocket_open(&self->auth, context, ZMQ_REP) &&
+                  zmq_bind(self->auth.socket, "inproc://zeromq.zap.01") == 0 &&
                   zmq_setsockopt(socket, ZMQ_ZAP_DOMAIN, "vecenv", strlen("vecenv")) == 0 &&
                   zmq_setsockopt(socket, ZMQ_CURVE_SERVER, &(int){1}, sizeof(int)) == 0 &&
                   zmq_setsockopt(socket, ZMQ_CURVE_SECRETKEY, secret.bytes, KEY_SIZE) == 0;
@@ -77,14 +77,14 @@ static bool require_curve(server *self, void *context, text *problem)
     return is_set;
 }
 
-bool gate_open(server *self, void *context, text *problem)
+bool auth_bind(server *self, void *context, text *problem)
 {
     text endpoint = {0};
-    outlet *router = &self->router;
+    zsocket *router = &self->router;
     if (!choose_endpoint(&self->options, &endpoint, problem)) {
         return false;
     }
-    if (!outlet_open(router, context, ZMQ_ROUTER)) {
+    if (!zsocket_open(router, context, ZMQ_ROUTER)) {
         say(problem, "cannot make a socket: %s", zmq_strerror(errno));
         return false;
     }
@@ -92,11 +92,11 @@ bool gate_open(server *self, void *context, text *problem)
      * a refusal with a reason. */
     int64_t longest_frame = 2 * (int64_t)self->options.max_message;
     zmq_setsockopt(router->socket, ZMQ_MAXMSGSIZE, &longest_frame, sizeof longest_frame);
-    outlet_set(router, ZMQ_RCVHWM, 16);
-    outlet_set(router, ZMQ_LINGER, LINGER_MILLISECONDS);
-    outlet_set(router, ZMQ_IPV6, strchr(endpoint.data, '[') != NULL);
-    outlet_set(router, ZMQ_TCP_KEEPALIVE, 1);
-    outlet_set(router, ZMQ_TCP_KEEPALIVE_IDLE, KEEPALIVE_SECONDS);
+    zsocket_set(router, ZMQ_RCVHWM, 16);
+    zsocket_set(router, ZMQ_LINGER, LINGER_MILLISECONDS);
+    zsocket_set(router, ZMQ_IPV6, strchr(endpoint.data, '[') != NULL);
+    zsocket_set(router, ZMQ_TCP_KEEPALIVE, 1);
+    zsocket_set(router, ZMQ_TCP_KEEPALIVE_IDLE, KEEPALIVE_SECONDS);
     if (self->options.key_file && !require_curve(self, context, problem)) {
         return false;
     }
@@ -116,10 +116,10 @@ static bool is_listed(const server *self, vecenv_bytes offered)
     return is_found;
 }
 
-void gate_answer(server *self)
+void auth_answer(server *self)
 {
     const vecenv_bytes *request;
-    size_t count = outlet_receive(&self->gate, NULL, &request);
+    size_t count = zsocket_receive(&self->auth, NULL, &request);
     if (count < ZAP_KEY) {
         return;
     }
@@ -140,5 +140,5 @@ void gate_answer(server *self)
                                   string_bytes(""),
                                   string_bytes(is_allowed ? user : ""),
                                   string_bytes("")};
-    outlet_send_frames(&self->gate, reply, sizeof reply / sizeof reply[0]);
+    zsocket_send_frames(&self->auth, reply, sizeof reply / sizeof reply[0]);
 }

@@ -92,11 +92,11 @@ static bool try_env(server *self, const char *env, int signals, text *problem)
 static bool start(server *self, void *context, int signals, text *problem)
 {
     const server_options *options = &self->options;
-    if (!context || signals < 0 || self->poke < 0) {
+    if (!context || signals < 0 || self->wakeup_fd < 0) {
         say(problem, "it has no descriptors to spare");
         return false;
     }
-    bool is_good = gate_open(self, context, problem) && choose_secret(self, problem) &&
+    bool is_good = auth_bind(self, context, problem) && choose_secret(self, problem) &&
                    (!options->metrics || http_start(self, problem));
     for (size_t i = 0;
          is_good && !options->skips_check && !self->is_stopping && i < name_count(&options->envs);
@@ -143,23 +143,23 @@ static void tick(server *self, double elapsed)
 
 static void serve(server *self, int signals)
 {
-    enum { ROUTER, GATE, POKE, SIGNALS, INPUT, COUNT };
+    enum { ROUTER, AUTH, WAKEUP, SIGNALS, INPUT, COUNT };
     struct pollfd watched[COUNT] = {{self->router.descriptor, POLLIN, 0},
-                                    {self->gate.descriptor, POLLIN, 0},
-                                    {self->poke, POLLIN, 0},
+                                    {self->auth.descriptor, POLLIN, 0},
+                                    {self->wakeup_fd, POLLIN, 0},
                                     {signals, POLLIN, 0},
                                     {self->options.stops_at_eof ? STDIN_FILENO : -1, POLLIN, 0}};
     pthread_mutex_lock(&self->lock);
     for (double ticked = clock_now(); !self->is_stopping || self->sessions;) {
         double left = ticked + (self->sessions ? busy_tick : idle_tick) - clock_now();
         struct timespec pause =
-            clock_timespec(self->router.has_input || self->gate.has_input ? 0 : later(left, 0));
+            clock_timespec(self->router.has_input || self->auth.has_input ? 0 : later(left, 0));
         pthread_mutex_unlock(&self->lock);
         ppoll(watched, COUNT, &pause, NULL);
         pthread_mutex_lock(&self->lock);
         self->router.has_input |= watched[ROUTER].revents != 0;
-        if (watched[POKE].revents) {
-            eventfd_read(self->poke, &(eventfd_t){0});
+        if (watched[WAKEUP].revents) {
+            eventfd_read(self->wakeup_fd, &(eventfd_t){0});
         }
         if (watched[SIGNALS].revents && take_signal(signals)) {
             stop(self);
@@ -170,8 +170,8 @@ static void serve(server *self, int signals)
                 stop(self);
             }
         }
-        if (watched[GATE].revents || self->gate.has_input) {
-            gate_answer(self);
+        if (watched[AUTH].revents || self->auth.has_input) {
+            auth_answer(self);
         }
         server_read_socket(self);
         double now = clock_now();
@@ -185,7 +185,7 @@ static void serve(server *self, int signals)
 
 int main(int argc, char **argv)
 {
-    static server self = {.lock = PTHREAD_MUTEX_INITIALIZER, .gate = {.descriptor = -1}};
+    static server self = {.lock = PTHREAD_MUTEX_INITIALIZER, .auth = {.descriptor = -1}};
     if (sodium_init() < 0) {
         fputs("vecenv-server: libsodium could not start\n", stderr);
         return EXIT_FAILURE;
@@ -196,7 +196,7 @@ int main(int argc, char **argv)
     }
     int signals = watch_signals();
     void *context = transport_start();
-    self.poke = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    self.wakeup_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
     text problem = {0};
     bool is_started = start(&self, context, signals, &problem);
     if (is_started) {
@@ -205,8 +205,8 @@ int main(int argc, char **argv)
     } else {
         fprintf(stderr, "vecenv-server: %s\n", problem.data);
     }
-    outlet_close(&self.gate);
-    outlet_close(&self.router);
+    zsocket_close(&self.auth);
+    zsocket_close(&self.router);
     zmq_ctx_term(context);
     return is_started ? EXIT_SUCCESS : EXIT_FAILURE;
 }

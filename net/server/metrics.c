@@ -81,7 +81,7 @@ static void print_histogram(vecenv_buffer *out, fields *worker, const char *labe
         count += own;
         if (bucket % BUCKETS_MERGED == 0 && bucket < TIME_BUCKETS) {
             print(out, "vecenv_%s_bucket{%s,le=\"%g\"} %llu\n", step_times.name, labels,
-                  ldexp(1, LEAST_OCTAVE + bucket / BUCKETS_AN_OCTAVE), count);
+                  ldexp(1, MIN_OCTAVE + bucket / BUCKETS_AN_OCTAVE), count);
         }
     }
     print(out, "vecenv_%s_bucket{%s,le=\"+Inf\"} %llu\n", step_times.name, labels, count);

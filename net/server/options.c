@@ -45,9 +45,9 @@ static const flag own_flags[] = {
      "native/CartPole-v1, a plug-in's .so, a Gymnasium id, module:factory *"},
     {"option", FLAG_OPTION, AT(env_options), "KEY=VALUE",
      "for every env: a number, true, false, none or text *"},
-    {"allow-call", FLAG_NAMES, AT(permits.calls), "NAME",
+    {"allow-call", FLAG_NAMES, AT(allow_list.calls), "NAME",
      "a method to call or an attribute to read, beside render *"},
-    {"allow-set", FLAG_NAMES, AT(permits.sets), "NAME",
+    {"allow-set", FLAG_NAMES, AT(allow_list.sets), "NAME",
      "an attribute to set; for both, '*' is all public ones *"},
     {"max-envs", FLAG_COUNT, AT(max_envs), "N", "for all clients together"},
     {"max-clients", FLAG_COUNT, AT(max_clients), "N", "pools at once"},
@@ -347,7 +347,7 @@ int options_read(server_options *self, int argc, char **argv)
     static const char *const render = "render";
     *self = default_options();
     map_begin(&self->env_options);
-    buffer_append(&self->permits.calls, (const void *)&render, sizeof(const char *));
+    buffer_append(&self->allow_list.calls, (const void *)&render, sizeof(const char *));
     flag flags[MAX_FLAGS];
     list_flags(flags, &self->pool);
     struct option known[MAX_FLAGS] = {0};

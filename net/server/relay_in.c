@@ -9,7 +9,7 @@ static rules rules_for(const session *self, const relayed *worker)
     return (rules){.env_count = link_span(worker->link).env_count,
                    .is_native = self->pool->context.is_native,
                    .action = slots_action(self->pool->slots),
-                   .permits = &self->server->options.permits,
+                   .allow_list = &self->server->options.allow_list,
                    .seal = &self->seal};
 }
 
@@ -115,7 +115,7 @@ void relay_take_work(session *self, message *work)
         is_good = fields_take(&items, &item) && take_item(self, &item, work, &problem);
     }
     if (is_good) {
-        relay_tend(self, false);
+        relay_poll(self, false);
     } else {
         session_refuse(self, "malformed",
                        problem.size ? problem.data : "\"items\" must be a list of maps");

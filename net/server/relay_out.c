@@ -7,7 +7,7 @@
 static container begin_event_of(session *self, const char *event, uint32_t worker,
                                 uint32_t generation)
 {
-    container item = parcel_add_item(&self->channel.parcel);
+    container item = outgoing_add_item(&self->channel.outgoing);
     map_string(item, "event", event);
     map_integer(item, "worker", worker);
     map_integer(item, "generation", generation);
@@ -41,7 +41,7 @@ static void add_parts(container parts, vecenv_bytes records)
 {
     enum { AROUND_A_PART = 5 };
     for (record next; record_take(&records, &next);) {
-        if (is_plain_value(next.value, DEEPEST_PLAIN - AROUND_A_PART)) {
+        if (is_plain_value(next.value, MAX_PLAIN_DEPTH - AROUND_A_PART)) {
             write_encoded(add_record(parts, next.env, next.part), next.value);
         } else {
             add_error(parts, next.env, "ValueError",
@@ -112,7 +112,7 @@ static void send_result(session *self, relayed *worker, const worker_reply *repl
                     slots_at(slots, job_slot(worker->job)),
                     span.first_env,
                     {job_tasks(worker->job), span.env_count}};
-        rows_pack(&own, &self->channel.parcel);
+        rows_pack(&own, &self->channel.outgoing);
     }
     buffer_clear(job_records(worker->job));
     job_set_state(worker->job, JOB_NONE);
@@ -364,7 +364,7 @@ static const char *code_of(vecenv_status status)
     return status == VECENV_E_MEMORY_BUDGET ? "memory" : "no_resources";
 }
 
-void relay_tend(session *self, bool reads_notices)
+void relay_poll(session *self, bool reads_notices)
 {
     /* A long message must not keep other clients waiting. */
     enum { MAX_ROUNDS = 64 };

@@ -141,7 +141,7 @@ static session *find_session(const server *self, vecenv_bytes token)
 static void send_pong(const session *own, uint64_t seen)
 {
     vecenv_buffer out = {0};
-    container header = channel_begin_aside(&own->channel, &out, "pong");
+    container header = channel_begin_unnumbered(&own->channel, &out, "pong");
     map_integer(header, "seen", (int64_t)seen);
     map_integer(header, "num_workers", vecenv_num_workers(own->pool));
     peer_send(&own->channel.peer, &out);
@@ -211,7 +211,7 @@ void server_read_socket(server *self)
     for (int turn = 0; turn < MESSAGES_A_TURN && self->router.has_input; turn++) {
         peer from;
         const vecenv_bytes *frames;
-        size_t count = outlet_receive(&self->router, &from, &frames);
+        size_t count = zsocket_receive(&self->router, &from, &frames);
         if (count == 0) {
             break;
         }

@@ -22,7 +22,7 @@ typedef struct server_options {
     vecenv_buffer envs; /* of `const char *`, as is the next */
     vecenv_buffer restart_on;
     vecenv_buffer env_options; /* an encoded map */
-    permits permits;
+    allow_list allow_list;
     const char *bind;
     const char *metrics;
     const char *python;
@@ -83,11 +83,11 @@ struct server {
     server_options options;
     key_bytes secret; /* for seals */
     vecenv_buffer clients;
-    outlet router;
-    outlet gate;  /* where ZeroMQ asks whether a key is allowed */
+    zsocket router;
+    zsocket auth; /* where ZeroMQ asks whether a key is allowed */
     int listener; /* for --metrics */
     pthread_mutex_t lock;
-    int poke; /* an eventfd that wakes the main thread */
+    int wakeup_fd; /* an eventfd that wakes the main thread */
     session *sessions;
     uint64_t opened;
     bool is_stopping;
@@ -140,8 +140,8 @@ void server_read_socket(server *self);
 /* gate.c */
 
 /* False after it has said the problem. */
-bool gate_open(server *self, void *context, text *problem);
-void gate_answer(server *self);
+bool auth_bind(server *self, void *context, text *problem);
+void auth_answer(server *self);
 
 /* http.c and metrics.c */
 
@@ -174,7 +174,7 @@ void relay_take_work(session *self, message *work);
 /* relay_out.c */
 
 /* Sends all that the workers have to say, and asks to be woken when they have more. */
-void relay_tend(session *self, bool reads_notices);
+void relay_poll(session *self, bool reads_notices);
 
 /* Answers the worker's command with this error for each of its envs, in place of the worker. */
 void relay_answer_with_error(session *self, relayed *worker, const char *type, const char *reason);

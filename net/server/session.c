@@ -9,9 +9,6 @@
 
 #define SERVED_MAIN "from vecenv._supervisor.served import main; main()"
 
-/* A client's longer grace holds only while it waits, and the server is not stopping. */
-static const double longest_unwatched_grace = 60;
-
 /* Events that a client has yet to acknowledge, for each worker and for the pool. */
 enum { MAX_KEPT_A_WORKER = 64, MAX_KEPT = 1024 };
 
@@ -88,25 +85,20 @@ vecenv_status pool_launch_for(const server_options *options, const opening *want
                      : vecenv_launch_program(*pool, python, NULL);
 }
 
-static eventcount *wakeup_of(const session *self)
-{
-    return &pool_segment_header(self->pool->segment)->learner_wakeup;
-}
-
 static void *await_workers(void *argument)
 {
     session *self = argument;
     server *owner = self->server;
-    eventcount *learner_wakeup = wakeup_of(self);
+    eventcount *learner_wakeup = &pool_segment_header(self->pool->segment)->learner_wakeup;
     for (bool is_running = true; is_running;) {
         uint32_t ticket = eventcount_prepare(learner_wakeup);
         pthread_mutex_lock(&owner->lock);
-        relay_tend(self, false);
+        relay_poll(self, false);
         is_running = self->state == SESSION_RUNNING;
         bool has_input = owner->router.has_input;
         pthread_mutex_unlock(&owner->lock);
         if (has_input) {
-            eventfd_write(owner->poke, 1);
+            eventfd_write(owner->wakeup_fd, 1);
         }
         if (is_running) {
             eventcount_wait(learner_wakeup, ticket, WAKE_ALL, 0);
@@ -161,34 +153,12 @@ session *session_open(server *owner, const opening *wanted, text *problem)
     return self;
 }
 
-void session_end(session *self, double grace, const char *reason)
-{
-    if (self->state == SESSION_RUNNING) {
-        log_line("pool %llu is closing: %s", (unsigned long long)self->number, reason);
-        self->state = SESSION_ENDING;
-        self->grace = grace;
-        eventcount_notify(wakeup_of(self), WAKE_ALL);
-        eventfd_write(self->server->poke, 1);
-    } else if (grace < 0 ? self->grace >= 0 : grace == 0 && self->grace > longest_unwatched_grace) {
-        self->grace = grace;
-        self->finishes_work = false;
-        self->state = SESSION_ENDING;
-    }
-}
-
-void session_refuse(session *self, const char *code, const char *reason)
-{
-    channel_flush(&self->channel);
-    server_refuse(&self->channel.peer, self->channel.token, code, reason);
-    session_end(self, 0, reason);
-}
-
 static void tend(session *self)
 {
     vecenv_pool *pool = self->pool;
     const channel *link = &self->channel;
     bool is_due = links_repair_if_due(pool->links);
-    relay_tend(self, is_due || mailbox_has_backlog(supervisor_mailbox(pool->supervisor)));
+    relay_poll(self, is_due || mailbox_has_backlog(supervisor_mailbox(pool->supervisor)));
     if (link->sent - link->acknowledged > MAX_KEPT + MAX_KEPT_A_WORKER * vecenv_num_workers(pool)) {
         session_refuse(self, "malformed", "too many messages have not been acknowledged");
     }
@@ -218,7 +188,7 @@ bool session_tick(session *self, double elapsed)
         return false;
     }
     vecenv_buffer out = {0};
-    channel_begin_aside(&self->channel, &out, "closed");
+    channel_begin_unnumbered(&self->channel, &out, "closed");
     peer_send(&self->channel.peer, &out);
     log_line("pool %llu is closed", (unsigned long long)self->number);
     session_free(self);

@@ -2,7 +2,7 @@
 
 enum { LONGEST_NAME = 200 };
 
-bool permits_allow(const permits *self, enum message_kind kind, const char *name)
+bool allow_list_has(const allow_list *self, enum message_kind kind, const char *name)
 {
     const vecenv_buffer *list = kind == COMMAND_CALL ? &self->calls : &self->sets;
     const char *const *names = (const char *const *)list->data;
@@ -23,7 +23,7 @@ static validity malformed(text *problem, const char *reason)
 static validity check_name(const rules *self, enum message_kind kind, const char *name,
                            text *problem)
 {
-    if (permits_allow(self->permits, kind, name)) {
+    if (allow_list_has(self->allow_list, kind, name)) {
         return VALID;
     }
     say(problem, "the server does not allow `%.*s` to be %s; its operator can give --allow-%s",
@@ -34,7 +34,7 @@ static validity check_name(const rules *self, enum message_kind kind, const char
 
 static bool take_plain(vecenv_bytes *in, vecenv_bytes *value)
 {
-    return vecenv_take(in, value) && is_plain_value(*value, DEEPEST_PLAIN);
+    return vecenv_take(in, value) && is_plain_value(*value, MAX_PLAIN_DEPTH);
 }
 
 static bool take_columns(const rules *self, vecenv_bytes *in, size_t count)
@@ -258,7 +258,7 @@ static bool copy_env(log_copy *self)
     for (size_t left = is_good ? value.size : 0; is_good && left > 0; left--) {
         sticky_call call;
         is_good =
-            sticky_call_take(&self->in, &call) && is_plain_value(call.value, DEEPEST_PLAIN) &&
+            sticky_call_take(&self->in, &call) && is_plain_value(call.value, MAX_PLAIN_DEPTH) &&
             (call.kind == COMMAND_CALL || call.kind == COMMAND_SET_ATTR) &&
             (self->verdict = check_name(self->rules, call.kind, call.name, self->problem)) == VALID;
         if (is_good) {

@@ -9,19 +9,19 @@
 #include "runtime/protocol/space.h"
 
 /* The names that the operator allowed, as a run of `const char *`. */
-typedef struct permits {
+typedef struct allow_list {
     vecenv_buffer calls;
     vecenv_buffer sets;
-} permits;
+} allow_list;
 
-bool permits_allow(const permits *self, enum message_kind kind, const char *name);
+bool allow_list_has(const allow_list *self, enum message_kind kind, const char *name);
 
 /* What one worker's commands are checked against. */
 typedef struct rules {
     uint32_t env_count;
     bool is_native;
     const space *action;
-    const permits *permits;
+    const allow_list *allow_list;
     const seal *seal;
 } rules;
 

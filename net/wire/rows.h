@@ -18,7 +18,7 @@ static inline size_t rows_frame_count(const space *observation)
     return observation->leaf_count + OUTCOME_COLUMNS;
 }
 
-void rows_pack(const rows *self, parcel *out);
+void rows_pack(const rows *self, outgoing *out);
 
 /* False if a frame is missing or has the wrong size. */
 bool rows_unpack(const rows *self, message *in);

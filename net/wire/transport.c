@@ -11,7 +11,7 @@ struct sent_message {
     _Atomic size_t references;
     sent_message *next;
     uint64_t number;
-    parcel parcel;
+    outgoing outgoing;
 };
 
 /* Each program reads from one thread, one message at a time. */
@@ -29,30 +29,30 @@ void *transport_start(void)
     return zmq_ctx_new();
 }
 
-void outlet_set(const outlet *self, int option, int value)
+void zsocket_set(const zsocket *self, int option, int value)
 {
     zmq_setsockopt(self->socket, option, &value, sizeof value);
 }
 
-bool outlet_open(outlet *self, void *context, int type)
+bool zsocket_open(zsocket *self, void *context, int type)
 {
-    *self = (outlet){.socket = zmq_socket(context, type), .descriptor = -1, .has_input = true};
+    *self = (zsocket){.socket = zmq_socket(context, type), .descriptor = -1, .has_input = true};
     if (self->socket) {
-        outlet_set(self, ZMQ_LINGER, 0);
+        zsocket_set(self, ZMQ_LINGER, 0);
         zmq_getsockopt(self->socket, ZMQ_FD, &self->descriptor, &(size_t){sizeof self->descriptor});
     }
     return self->socket != NULL;
 }
 
-void outlet_close(outlet *self)
+void zsocket_close(zsocket *self)
 {
     if (self->socket) {
         zmq_close(self->socket);
     }
-    *self = (outlet){.descriptor = -1};
+    *self = (zsocket){.descriptor = -1};
 }
 
-static void look_for_input(outlet *self)
+static void look_for_input(zsocket *self)
 {
     int events = 0;
     zmq_getsockopt(self->socket, ZMQ_EVENTS, &events, &(size_t){sizeof events});
@@ -72,7 +72,7 @@ const char *received_property(const char *name)
     return value ? value : "";
 }
 
-size_t outlet_receive(outlet *self, peer *from, const vecenv_bytes **frames)
+size_t zsocket_receive(zsocket *self, peer *from, const vecenv_bytes **frames)
 {
     received_release();
     *frames = received_frames;
@@ -82,7 +82,7 @@ size_t outlet_receive(outlet *self, peer *from, const vecenv_bytes **frames)
         if (size < 0) {
             return 0;
         }
-        from->outlet = self;
+        from->zsocket = self;
         from->route_size = size < LONGEST_ROUTE ? (size_t)size : LONGEST_ROUTE;
     }
     for (bool has_more = true; has_more;) {
@@ -102,7 +102,7 @@ size_t outlet_receive(outlet *self, peer *from, const vecenv_bytes **frames)
     return received_count;
 }
 
-static void parcel_free(parcel *self)
+static void outgoing_free(outgoing *self)
 {
     vecenv_buffer_free(&self->header);
     vecenv_buffer_free(&self->data);
@@ -115,13 +115,13 @@ static void release_sent(void *data, void *kept)
     (void)data;
     sent_message *self = kept;
     if (atomic_fetch_sub(&self->references, 1) == 1) {
-        parcel_free(&self->parcel);
+        outgoing_free(&self->outgoing);
         free(self);
     }
 }
 
 /* ZeroMQ takes a message whole or not at all, so only the first frame can be refused. */
-static bool send_frame(outlet *to, vecenv_bytes bytes, bool has_more, sent_message *owner)
+static bool send_frame(zsocket *to, vecenv_bytes bytes, bool has_more, sent_message *owner)
 {
     int flags = ZMQ_DONTWAIT | (has_more ? ZMQ_SNDMORE : 0);
     zmq_msg_t shared;
@@ -136,21 +136,21 @@ static bool send_frame(outlet *to, vecenv_bytes bytes, bool has_more, sent_messa
     return is_sent;
 }
 
-void outlet_send_frames(outlet *self, const vecenv_bytes *frames, size_t count)
+void zsocket_send_frames(zsocket *self, const vecenv_bytes *frames, size_t count)
 {
     for (size_t i = 0; i < count && send_frame(self, frames[i], i + 1 < count, NULL); i++) {
     }
     look_for_input(self);
 }
 
-static size_t frame_count(const parcel *self)
+static size_t frame_count(const outgoing *self)
 {
     return self->frame_sizes.size / sizeof(size_t);
 }
 
-static void send_parcel(const peer *to, const parcel *whole, sent_message *owner)
+static void send_outgoing(const peer *to, const outgoing *whole, sent_message *owner)
 {
-    outlet *out = to->outlet;
+    zsocket *out = to->zsocket;
     if (!out || !out->socket) {
         return;
     }
@@ -170,12 +170,12 @@ static void send_parcel(const peer *to, const parcel *whole, sent_message *owner
 void peer_send(const peer *to, vecenv_buffer *header)
 {
     if (!header->failed) {
-        send_parcel(to, &(parcel){.header = *header}, NULL);
+        send_outgoing(to, &(outgoing){.header = *header}, NULL);
     }
     vecenv_buffer_free(header);
 }
 
-container parcel_add_item(parcel *self)
+container outgoing_add_item(outgoing *self)
 {
     if (self->header.size == 0) {
         self->fields = map_begin(&self->header);
@@ -184,7 +184,7 @@ container parcel_add_item(parcel *self)
     return map_begin(list_add(self->items));
 }
 
-uint8_t *parcel_add_frame(parcel *self, size_t size)
+uint8_t *outgoing_add_frame(outgoing *self, size_t size)
 {
     buffer_append(&self->frame_sizes, &size, sizeof size);
     return size > 0 ? buffer_extend(&self->data, size) : NULL;
@@ -192,7 +192,7 @@ uint8_t *parcel_add_frame(parcel *self, size_t size)
 
 void channel_flush(channel *self)
 {
-    parcel *made = &self->parcel;
+    outgoing *made = &self->outgoing;
     if (made->header.size == 0 && !made->header.failed) {
         return;
     }
@@ -203,19 +203,19 @@ void channel_flush(channel *self)
     self->failed |= !kept || made->header.failed || made->data.failed || made->frame_sizes.failed;
     if (!kept || self->failed) {
         free(kept);
-        parcel_free(made);
+        outgoing_free(made);
         return;
     }
-    *kept = (sent_message){.references = 1, .number = ++self->sent, .parcel = *made};
-    *made = (parcel){0};
+    *kept = (sent_message){.references = 1, .number = ++self->sent, .outgoing = *made};
+    *made = (outgoing){0};
     *(self->oldest ? &self->newest->next : &self->oldest) = kept;
     self->newest = kept;
-    send_parcel(&self->peer, &kept->parcel, kept);
+    send_outgoing(&self->peer, &kept->outgoing, kept);
 }
 
 void channel_make_room(channel *self, size_t frames, size_t bytes, uint64_t longest)
 {
-    const parcel *made = &self->parcel;
+    const outgoing *made = &self->outgoing;
     if (1 + frame_count(made) + frames > MAX_FRAMES ||
         made->header.size + made->data.size + bytes + ROOM_FOR_ENVELOPE > longest) {
         channel_flush(self);
@@ -235,11 +235,11 @@ void channel_take_ack(channel *self, uint64_t ack)
 void channel_resend(channel *self)
 {
     for (sent_message *kept = self->oldest; kept; kept = kept->next) {
-        send_parcel(&self->peer, &kept->parcel, kept);
+        send_outgoing(&self->peer, &kept->outgoing, kept);
     }
 }
 
-container channel_begin_aside(const channel *self, vecenv_buffer *out, const char *type)
+container channel_begin_unnumbered(const channel *self, vecenv_buffer *out, const char *type)
 {
     container header = map_begin(out);
     map_envelope(header, type, self->token);
@@ -251,6 +251,6 @@ container channel_begin_aside(const channel *self, vecenv_buffer *out, const cha
 void channel_free(channel *self)
 {
     channel_take_ack(self, UINT64_MAX);
-    parcel_free(&self->parcel);
+    outgoing_free(&self->outgoing);
     *self = (channel){0};
 }

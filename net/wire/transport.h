@@ -7,17 +7,17 @@
 
 /* A ZeroMQ socket. Its descriptor signals only changes, and a send may use up such a signal, so
  * `has_input` remembers what the descriptor will no longer tell. */
-typedef struct outlet {
+typedef struct zsocket {
     void *socket;
     int descriptor;
     bool has_input;
-} outlet;
+} zsocket;
 
 enum { LONGEST_ROUTE = 255 };
 
 /* Where a message goes. A DEALER's has no route. */
 typedef struct peer {
-    outlet *outlet;
+    zsocket *zsocket;
     uint8_t route[LONGEST_ROUTE];
     size_t route_size;
 } peer;
@@ -25,36 +25,36 @@ typedef struct peer {
 /* For a program's start. NULL on failure. */
 void *transport_start(void);
 
-bool outlet_open(outlet *self, void *context, int type);
-void outlet_close(outlet *self);
-void outlet_set(const outlet *self, int option, int value);
+bool zsocket_open(zsocket *self, void *context, int type);
+void zsocket_close(zsocket *self);
+void zsocket_set(const zsocket *self, int option, int value);
 
 /* The frames of one message, valid until the next call. Frames past MAX_FRAMES + 1 are dropped.
  * `from` is given for a ROUTER, and NULL otherwise. Returns how many there are, or 0. */
-size_t outlet_receive(outlet *self, peer *from, const vecenv_bytes **frames);
+size_t zsocket_receive(zsocket *self, peer *from, const vecenv_bytes **frames);
 
 /* Of the message that was last received: "User-Id" or "Peer-Address". Never NULL. */
 const char *received_property(const char *name);
 void received_release(void);
 
-void outlet_send_frames(outlet *self, const vecenv_bytes *frames, size_t count);
+void zsocket_send_frames(zsocket *self, const vecenv_bytes *frames, size_t count);
 
 /* A header alone, which is freed. */
 void peer_send(const peer *to, vecenv_buffer *header);
 
 /* A numbered message that is being built. */
-typedef struct parcel {
+typedef struct outgoing {
     vecenv_buffer header;
     container fields;
     container items;
     vecenv_buffer data;
     vecenv_buffer frame_sizes;
-} parcel;
+} outgoing;
 
-container parcel_add_item(parcel *self);
+container outgoing_add_item(outgoing *self);
 
 /* Returns the frame's bytes, which last until the next frame is added; or NULL. */
-uint8_t *parcel_add_frame(parcel *self, size_t size);
+uint8_t *outgoing_add_frame(outgoing *self, size_t size);
 
 typedef struct sent_message sent_message;
 
@@ -66,7 +66,7 @@ typedef struct channel {
     uint64_t received;
     sent_message *oldest;
     sent_message *newest;
-    parcel parcel;
+    outgoing outgoing;
     bool failed; /* for lack of memory */
 } channel;
 
@@ -80,7 +80,7 @@ void channel_take_ack(channel *self, uint64_t ack);
 void channel_resend(channel *self);
 
 /* Begins the header of a message that has no number. */
-container channel_begin_aside(const channel *self, vecenv_buffer *out, const char *type);
+container channel_begin_unnumbered(const channel *self, vecenv_buffer *out, const char *type);
 void channel_free(channel *self);
 
 #endif

@@ -132,11 +132,11 @@ const char *message_read(message *self, const vecenv_bytes *frames, size_t count
         return "too_large";
     }
     vecenv_bytes in = count > 0 ? frames[0] : (vecenv_bytes){0};
-    if (!is_plain_value(in, DEEPEST_PLAIN) || !fields_take(&in, &self->header)) {
+    if (!is_plain_value(in, MAX_PLAIN_DEPTH) || !fields_take(&in, &self->header)) {
         say(problem,
             "a header must be one MessagePack map of at most %d string keys, nested at "
             "most %d deep, with no pickle in it",
-            MAX_FIELDS, DEEPEST_PLAIN);
+            MAX_FIELDS, MAX_PLAIN_DEPTH);
         return "malformed";
     }
     if (field_u32(&self->header, "version", 0) != WIRE_VERSION) {

@@ -344,7 +344,7 @@ static void call(void *argument, uint32_t env, const char *name, vecenv_bytes ar
     python_driver *self = take_gil(argument);
     PyObject *value = PyObject_CallMethod(self->host, "find", "Is", env, name);
     if (value && PyCallable_Check(value)) {
-        vecenv_worker_note_method(self->worker, env);
+        vecenv_worker_report_method(self->worker, env);
         value = PyObject_CallMethod(self->host, "call", "INN", env, value, decode(arguments));
     }
     answer(self, env, value);
@@ -391,7 +391,8 @@ static void restore(void *argument, uint32_t env, vecenv_bytes state, vecenv_res
                                             PyBool_FromLong(how == VECENV_RESTORE_WRAPPERS),
                                             PyBool_FromLong(how == VECENV_RESTORE_FOR_REPLAY));
     for (Py_ssize_t i = 0; missing && i < PyList_Size(missing); i++) {
-        vecenv_worker_note_missing(self->worker, env, PyBytes_AsString(PyList_GetItem(missing, i)));
+        vecenv_worker_report_missing(self->worker, env,
+                                     PyBytes_AsString(PyList_GetItem(missing, i)));
     }
     finish(self, env, missing);
 }

@@ -32,17 +32,17 @@ static bool is_held(const vecenv_batch *batch)
 
 static void free_batch(vecenv_batch *batch)
 {
-    gpu_visit visit = {0};
-    if (cuda_if_ours() && gpu_enter(&visit, batch->device)) {
+    gpu_scope scope = {0};
+    if (cuda_if_ours() && gpu_enter(&scope, batch->device)) {
         if (atomic_load(&batch->users)) {
-            gpu_overlook(&visit, visit.cuda->cudaDeviceSynchronize());
+            gpu_overlook(&scope, scope.cuda->cudaDeviceSynchronize());
         }
-        GPU_TRY(&visit, cudaFree, batch->memory);
+        GPU_TRY(&scope, cudaFree, batch->memory);
         if (batch->copied) {
-            GPU_TRY(&visit, cudaEventDestroy, batch->copied);
+            GPU_TRY(&scope, cudaEventDestroy, batch->copied);
         }
     }
-    gpu_leave(&visit);
+    gpu_leave(&scope);
     free(batch);
 }
 
@@ -85,11 +85,11 @@ static vecenv_batch *new_batch(const vecenv_device_pool *self, const vecenv_leaf
     return batch;
 }
 
-static void explain_shortage(const gpu_visit *visit, uint32_t count, size_t size, size_t left,
+static void explain_shortage(const gpu_scope *scope, uint32_t count, size_t size, size_t left,
                              size_t total)
 {
     text out = {0};
-    say(&out, "cuda:%d has too little memory: %u buffer%s of ", visit->index, count, plural(count));
+    say(&out, "cuda:%d has too little memory: %u buffer%s of ", scope->index, count, plural(count));
     say_bytes(&out, (double)size);
     say(&out, " need ");
     say_bytes(&out, (double)size * count);
@@ -100,20 +100,20 @@ static void explain_shortage(const gpu_visit *visit, uint32_t count, size_t size
     gpu_fail(VECENV_E_DEVICE, "%s are free. Use smaller batches or fewer buffers.", out.data);
 }
 
-static void reserve(vecenv_device_pool *self, gpu_visit *visit, const vecenv_leaf *leaves,
+static void reserve(vecenv_device_pool *self, gpu_scope *scope, const vecenv_leaf *leaves,
                     size_t count)
 {
     size_t left = 0;
     size_t total = 0;
     bool is_good =
-        GPU_CALL(visit, cudaMemGetInfo, &left, &total) &&
-        GPU_CALL(visit, cudaStreamCreateWithFlags, &self->stream, CUDA_STREAM_NON_BLOCKING) &&
-        GPU_CALL(visit, cudaEventCreateWithFlags, &self->fence, CUDA_EVENT_UNTIMED);
+        GPU_CALL(scope, cudaMemGetInfo, &left, &total) &&
+        GPU_CALL(scope, cudaStreamCreateWithFlags, &self->stream, CUDA_STREAM_NON_BLOCKING) &&
+        GPU_CALL(scope, cudaEventCreateWithFlags, &self->fence, CUDA_EVENT_UNTIMED);
     for (uint32_t i = 0; is_good && i < self->count; i++) {
         size_t size;
         vecenv_batch *batch = new_batch(self, leaves, count, &size);
         if (!batch) {
-            visit->status = gpu_fail(VECENV_E_NO_MEMORY, "the learner ran out of memory");
+            scope->status = gpu_fail(VECENV_E_NO_MEMORY, "the learner ran out of memory");
             return;
         }
         batch->next = self->batches;
@@ -122,11 +122,11 @@ static void reserve(vecenv_device_pool *self, gpu_visit *visit, const vecenv_lea
          * have left. */
         cuda_error error = size > total / self->count
                                ? CUDA_OUT_OF_MEMORY
-                               : visit->cuda->cudaMalloc((void **)&batch->memory, size);
-        is_good = gpu_check(visit, "cudaMalloc", error) &&
-                  GPU_CALL(visit, cudaEventCreateWithFlags, &batch->copied, CUDA_EVENT_UNTIMED);
+                               : scope->cuda->cudaMalloc((void **)&batch->memory, size);
+        is_good = gpu_check(scope, "cudaMalloc", error) &&
+                  GPU_CALL(scope, cudaEventCreateWithFlags, &batch->copied, CUDA_EVENT_UNTIMED);
         if (error == CUDA_OUT_OF_MEMORY) {
-            explain_shortage(visit, self->count, size, left, total);
+            explain_shortage(scope, self->count, size, left, total);
         }
     }
 }
@@ -141,17 +141,17 @@ vecenv_status vecenv_device_pool_open(int32_t index, const vecenv_leaf *leaves, 
         return gpu_fail(VECENV_E_NO_MEMORY, "the learner ran out of memory");
     }
     *self = (vecenv_device_pool){.device = index, .rows = rows, .count = buffers};
-    gpu_visit visit;
-    if (gpu_enter(&visit, index)) {
+    gpu_scope scope;
+    if (gpu_enter(&scope, index)) {
         sweep_orphans();
-        reserve(self, &visit, leaves, leaf_count);
+        reserve(self, &scope, leaves, leaf_count);
     }
-    if (visit.status == VECENV_OK) {
+    if (scope.status == VECENV_OK) {
         *device_pool = self;
     } else {
         vecenv_device_pool_close(self);
     }
-    return gpu_leave(&visit);
+    return gpu_leave(&scope);
 }
 
 void vecenv_device_pool_close(vecenv_device_pool *device_pool)
@@ -159,17 +159,17 @@ void vecenv_device_pool_close(vecenv_device_pool *device_pool)
     if (!device_pool) {
         return;
     }
-    gpu_visit visit = {0};
-    if (device_pool->stream && cuda_if_ours() && gpu_enter(&visit, device_pool->device)) {
-        GPU_TRY(&visit, cudaStreamSynchronize, device_pool->stream);
-        GPU_TRY(&visit, cudaStreamDestroy, device_pool->stream);
+    gpu_scope scope = {0};
+    if (device_pool->stream && cuda_if_ours() && gpu_enter(&scope, device_pool->device)) {
+        GPU_TRY(&scope, cudaStreamSynchronize, device_pool->stream);
+        GPU_TRY(&scope, cudaStreamDestroy, device_pool->stream);
         if (device_pool->fence) {
-            GPU_TRY(&visit, cudaEventDestroy, device_pool->fence);
+            GPU_TRY(&scope, cudaEventDestroy, device_pool->fence);
         }
     }
     sweep_orphans();
     free_or_orphan(device_pool->batches);
-    gpu_leave(&visit);
+    gpu_leave(&scope);
     free(device_pool);
 }
 
@@ -193,7 +193,7 @@ bool vecenv_device_pool_has_room(const vecenv_device_pool *device_pool)
 /* Makes the pool's stream wait for the work that was queued on a released batch. For the legacy
  * stream an event does that. Any other stream may have been destroyed by now, so the only safe wait
  * is for the whole GPU. */
-static bool wait_for_users(vecenv_device_pool *self, gpu_visit *visit, vecenv_batch *batch)
+static bool wait_for_users(vecenv_device_pool *self, gpu_scope *scope, vecenv_batch *batch)
 {
     unsigned users = atomic_load(&batch->users);
     if (users == 0) {
@@ -205,9 +205,9 @@ static bool wait_for_users(vecenv_device_pool *self, gpu_visit *visit, vecenv_ba
         other->is_settling = !is_held(other) && (!is_legacy || atomic_load(&other->users) == users);
     }
     bool is_done =
-        is_legacy ? GPU_CALL(visit, cudaEventRecord, self->fence, NULL) &&
-                        GPU_CALL(visit, cudaStreamWaitEvent, self->stream, self->fence, 0)
-                  : gpu_check(visit, "cudaDeviceSynchronize", visit->cuda->cudaDeviceSynchronize());
+        is_legacy ? GPU_CALL(scope, cudaEventRecord, self->fence, NULL) &&
+                        GPU_CALL(scope, cudaStreamWaitEvent, self->stream, self->fence, 0)
+                  : gpu_check(scope, "cudaDeviceSynchronize", scope->cuda->cudaDeviceSynchronize());
     for (vecenv_batch *other = self->batches; is_done && other; other = other->next) {
         if (other->is_settling) {
             atomic_store(&other->users, 0);
@@ -216,17 +216,17 @@ static bool wait_for_users(vecenv_device_pool *self, gpu_visit *visit, vecenv_ba
     return is_done;
 }
 
-static bool copy_columns(vecenv_device_pool *self, gpu_visit *visit, vecenv_batch *batch,
+static bool copy_columns(vecenv_device_pool *self, gpu_scope *scope, vecenv_batch *batch,
                          const void *const *columns)
 {
     for (size_t i = 0; i < batch->column_count; i++) {
         size_t size = batch->columns[i].leaf.row_size * batch->rows;
-        if (size > 0 && !GPU_CALL(visit, cudaMemcpyAsync, vecenv_batch_column(batch, i), columns[i],
+        if (size > 0 && !GPU_CALL(scope, cudaMemcpyAsync, vecenv_batch_column(batch, i), columns[i],
                                   size, CUDA_TO_DEVICE, self->stream)) {
             return false;
         }
     }
-    return GPU_CALL(visit, cudaEventRecord, batch->copied, self->stream);
+    return GPU_CALL(scope, cudaEventRecord, batch->copied, self->stream);
 }
 
 vecenv_status vecenv_device_pool_send(vecenv_device_pool *device_pool, const void *const *columns,
@@ -243,48 +243,48 @@ vecenv_status vecenv_device_pool_send(vecenv_device_pool *device_pool, const voi
                         "all %u buffers on cuda:%d are held; release a batch first",
                         device_pool->count, device_pool->device);
     }
-    gpu_visit visit;
+    gpu_scope scope;
     next->rows = rows;
-    if (gpu_enter(&visit, device_pool->device) && wait_for_users(device_pool, &visit, next)) {
+    if (gpu_enter(&scope, device_pool->device) && wait_for_users(device_pool, &scope, next)) {
         sweep_orphans();
-        if (copy_columns(device_pool, &visit, next, columns)) {
+        if (copy_columns(device_pool, &scope, next, columns)) {
             atomic_store(&next->holders, 1);
             *batch = next;
         } else {
             /* The caller will not know that earlier columns are still being read. */
-            GPU_TRY(&visit, cudaStreamSynchronize, device_pool->stream);
+            GPU_TRY(&scope, cudaStreamSynchronize, device_pool->stream);
         }
     }
-    return gpu_leave(&visit);
+    return gpu_leave(&scope);
 }
 
 vecenv_status vecenv_device_pool_drain(vecenv_device_pool *device_pool)
 {
-    gpu_visit visit;
-    if (gpu_enter(&visit, device_pool->device)) {
-        GPU_CALL(&visit, cudaStreamSynchronize, device_pool->stream);
+    gpu_scope scope;
+    if (gpu_enter(&scope, device_pool->device)) {
+        GPU_CALL(&scope, cudaStreamSynchronize, device_pool->stream);
     }
-    return gpu_leave(&visit);
+    return gpu_leave(&scope);
 }
 
 vecenv_status batch_await_copy(const vecenv_batch *batch)
 {
-    gpu_visit visit;
-    if (gpu_enter(&visit, batch->device)) {
-        GPU_CALL(&visit, cudaEventSynchronize, batch->copied);
+    gpu_scope scope;
+    if (gpu_enter(&scope, batch->device)) {
+        GPU_CALL(&scope, cudaEventSynchronize, batch->copied);
     }
-    return gpu_leave(&visit);
+    return gpu_leave(&scope);
 }
 
 vecenv_status vecenv_batch_use(vecenv_batch *batch, void *stream)
 {
     bool is_legacy = !stream || (uintptr_t)stream == CUDA_LEGACY_STREAM;
     atomic_fetch_or(&batch->users, is_legacy ? USED_BY_LEGACY_STREAM : USED_BY_OTHER_STREAM);
-    gpu_visit visit;
-    if (gpu_enter(&visit, batch->device)) {
-        GPU_CALL(&visit, cudaStreamWaitEvent, stream, batch->copied, 0);
+    gpu_scope scope;
+    if (gpu_enter(&scope, batch->device)) {
+        GPU_CALL(&scope, cudaStreamWaitEvent, stream, batch->copied, 0);
     }
-    return gpu_leave(&visit);
+    return gpu_leave(&scope);
 }
 
 void vecenv_batch_use_unordered(vecenv_batch *batch)

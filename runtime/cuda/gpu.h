@@ -6,23 +6,23 @@
 #include "runtime/cuda/loader.h"
 
 /* From gpu_enter to gpu_leave, the GPU is the thread's current one. */
-typedef struct gpu_visit {
+typedef struct gpu_scope {
     const cuda_functions *cuda;
     int32_t index;
     cuda_context previous;
     vecenv_status status; /* the first failure */
-} gpu_visit;
+} gpu_scope;
 
 /* After false, make no CUDA call, but still call gpu_leave. */
-bool gpu_enter(gpu_visit *visit, int32_t index);
-vecenv_status gpu_leave(const gpu_visit *visit);
+bool gpu_enter(gpu_scope *scope, int32_t index);
+vecenv_status gpu_leave(const gpu_scope *scope);
 
 /* True if the call succeeded. Otherwise it records the failure, if it is the first. */
-bool gpu_check(gpu_visit *visit, const char *call, cuda_error error);
-#define GPU_CALL(visit, name, ...) gpu_check(visit, #name, (visit)->cuda->name(__VA_ARGS__))
+bool gpu_check(gpu_scope *scope, const char *call, cuda_error error);
+#define GPU_CALL(scope, name, ...) gpu_check(scope, #name, (scope)->cuda->name(__VA_ARGS__))
 
 /* The same, for a failure that does not matter, and must not replace an earlier one's message. */
-bool gpu_overlook(const gpu_visit *visit, cuda_error error);
-#define GPU_TRY(visit, name, ...) gpu_overlook(visit, (visit)->cuda->name(__VA_ARGS__))
+bool gpu_overlook(const gpu_scope *scope, cuda_error error);
+#define GPU_TRY(scope, name, ...) gpu_overlook(scope, (scope)->cuda->name(__VA_ARGS__))
 
 #endif

@@ -58,11 +58,11 @@ static vecenv_status reserve_staging(const vecenv_pool *pool, delivery *self)
 /* Some platforms cannot pin memory that CUDA did not allocate. There, every batch is staged. */
 static vecenv_status pin_slots(const vecenv_pool *pool, delivery *self)
 {
-    gpu_visit visit;
-    self->are_slots_pinned = gpu_enter(&visit, self->device) &&
-                             GPU_TRY(&visit, cudaHostRegister, slots_memory(pool->slots).base,
+    gpu_scope scope;
+    self->are_slots_pinned = gpu_enter(&scope, self->device) &&
+                             GPU_TRY(&scope, cudaHostRegister, slots_memory(pool->slots).base,
                                      slots_memory(pool->slots).size, 0);
-    return gpu_leave(&visit);
+    return gpu_leave(&scope);
 }
 
 static vecenv_status use_device(vecenv_pool *pool, const vecenv_device_config *given)
@@ -115,11 +115,11 @@ void delivery_close(vecenv_pool *pool)
     pool->delivery = NULL;
     /* First, because it waits for the copies. */
     vecenv_device_pool_close(self->device_pool);
-    gpu_visit visit = {0};
-    if (self->are_slots_pinned && cuda_if_ours() && gpu_enter(&visit, self->device)) {
-        GPU_TRY(&visit, cudaHostUnregister, slots_memory(pool->slots).base);
+    gpu_scope scope = {0};
+    if (self->are_slots_pinned && cuda_if_ours() && gpu_enter(&scope, self->device)) {
+        GPU_TRY(&scope, cudaHostUnregister, slots_memory(pool->slots).base);
     }
-    gpu_leave(&visit);
+    gpu_leave(&scope);
     vecenv_pinned_free(self->device, self->staging_memory);
     slots_free(&self->staging, 1);
     free(self);

@@ -29,7 +29,7 @@ vecenv_machine vecenv_survey(const char *root)
 
 vecenv_status vecenv_survey_gpus(const char *runtimes, int *count, int *driver_version)
 {
-    gpu_visit asking = {0};
+    gpu_scope asking = {0};
     asking.status = cuda_load(runtimes, &asking.cuda);
     if (asking.status == VECENV_OK && GPU_CALL(&asking, cudaGetDeviceCount, count)) {
         GPU_CALL(&asking, cudaDriverGetVersion, driver_version);

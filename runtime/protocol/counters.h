@@ -8,8 +8,8 @@
 
 #include "runtime/protocol/messages.h"
 
-/* The histogram of step times has eight buckets for each doubling, from 2^LEAST_OCTAVE seconds. */
-enum { TIME_BUCKETS = 256, BUCKETS_AN_OCTAVE = 8, LEAST_OCTAVE = -23, RECENT_FAULTS = 16 };
+/* The histogram of step times has eight buckets for each doubling, from 2^MIN_OCTAVE seconds. */
+enum { TIME_BUCKETS = 256, BUCKETS_AN_OCTAVE = 8, MIN_OCTAVE = -23, RECENT_FAULTS = 16 };
 
 typedef enum pool_role { ROLE_LOCAL, ROLE_CLIENT, ROLE_SERVED } pool_role;
 

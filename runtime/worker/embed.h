@@ -90,10 +90,10 @@ void vecenv_worker_copy_row(vecenv_worker *worker, uint32_t env, size_t leaf, vo
                             const void *from);
 
 /* In a call: it runs a method, as opposed to reading an attribute. */
-void vecenv_worker_note_method(vecenv_worker *worker, uint32_t env);
+void vecenv_worker_report_method(vecenv_worker *worker, uint32_t env);
 
 /* In restore: the checkpoint lacks the state of this name. */
-void vecenv_worker_note_missing(vecenv_worker *worker, uint32_t env, const char *name);
+void vecenv_worker_report_missing(vecenv_worker *worker, uint32_t env, const char *name);
 
 /* These five are for open and configure. An env that allows replay is replayed even if it talks to
  * other processes, or cannot be guarded. A known env is one of which the tests prove that it is

@@ -9,7 +9,7 @@ static const double least_worth_timing = 20e-6;
 /* The digest of a unit that raised an error, whose outputs are not compared. */
 static const unit_digest raised = {UINT32_MAX, UINT32_MAX};
 
-void vecenv_worker_note_method(vecenv_worker *worker, uint32_t env)
+void vecenv_worker_report_method(vecenv_worker *worker, uint32_t env)
 {
     if (worker->keeps_journal && !atomic_load(&worker->port.channel->status.replaying)) {
         record_append(&worker->step_records, env, RECORD_METHOD, (vecenv_bytes){0});
@@ -23,7 +23,7 @@ static void add_name(vecenv_worker *worker, uint32_t unit, enum step_record_kind
     record_append(&worker->step_records, unit, kind, string_bytes(name));
 }
 
-void vecenv_worker_note_missing(vecenv_worker *worker, uint32_t env, const char *name)
+void vecenv_worker_report_missing(vecenv_worker *worker, uint32_t env, const char *name)
 {
     add_name(worker, unit_of(worker, env), RECORD_MISSING, name);
 }

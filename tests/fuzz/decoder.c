@@ -18,7 +18,7 @@ static void check_command(enum message_kind kind, vecenv_bytes command)
         abort();
     }
     for (vecenv_bytes value; entry.operands.size > 0;) {
-        if (!vecenv_take(&entry.operands, &value) || !is_plain_value(value, DEEPEST_PLAIN)) {
+        if (!vecenv_take(&entry.operands, &value) || !is_plain_value(value, MAX_PLAIN_DEPTH)) {
             abort();
         }
     }
@@ -32,7 +32,7 @@ static void read_as_server(fields *item, message *given)
     const rules own = {.env_count = ENVS,
                        .is_native = field_flag(item, "native"),
                        .action = &(space){.leaves = &leaf, .leaf_count = 1},
-                       .permits = &(permits){names, names},
+                       .allow_list = &(allow_list){names, names},
                        .seal = &(seal){0}};
     size_t op = field_choice(item, "op", command_names, COMMAND_SET_ATTR + 1);
     vecenv_buffer out = {0};
@@ -40,7 +40,7 @@ static void read_as_server(fields *item, message *given)
     text problem = {0};
     if (op == COMMAND_CONFIGURE && message_take_frame(given, &replay_log)) {
         if (validate_replay_log(&own, replay_log, &out, &problem) == VALID &&
-            !is_plain_value(buffer_bytes(&out), DEEPEST_PLAIN)) {
+            !is_plain_value(buffer_bytes(&out), MAX_PLAIN_DEPTH)) {
             abort();
         }
     } else if (op > COMMAND_CONFIGURE && op <= COMMAND_SET_ATTR &&

@@ -124,7 +124,7 @@ static size_t bucket_of(double seconds)
     enum { BIAS = 1023, DROPPED_BITS = 49 };
     int64_t bits;
     memcpy(&bits, &seconds, sizeof bits);
-    int64_t index = (bits >> DROPPED_BITS) - (int64_t)(BIAS + LEAST_OCTAVE) * BUCKETS_AN_OCTAVE;
+    int64_t index = (bits >> DROPPED_BITS) - (int64_t)(BIAS + MIN_OCTAVE) * BUCKETS_AN_OCTAVE;
     return index < 0 ? 0 : index < TIME_BUCKETS ? (size_t)index : TIME_BUCKETS - 1;
 }
 

@@ -59,6 +59,11 @@ static inline const char *place_of(const own_file *own)
     return own->shadow ? own->shadow : own->path;
 }
 
+static inline int number_at(const task *own, int place)
+{
+    return (int)own->call.arguments[place];
+}
+
 /* tasks.c */
 
 /* NULL if the thread is not traced. */
@@ -102,6 +107,11 @@ _Noreturn void tracer_run(tracer *self, int socket);
 
 void calls_enter(tracer *self, task *own);
 void calls_exit(tracer *self, task *own);
+
+/* paths.c */
+
+/* False if the call takes no path. */
+bool paths_enter(tracer *self, task *own);
 
 /* files.c. Paths are absolute. */
 

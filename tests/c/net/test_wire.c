@@ -48,9 +48,9 @@ Test(wire, nesting_has_its_stated_limit)
 static validity validate_set_attr(const char *name, vecenv_type type)
 {
     static const char *const allowed = "reward";
-    const permits names = {.sets = {.data = (uint8_t *)&allowed, .size = sizeof(const char *)}};
+    const allow_list names = {.sets = {.data = (uint8_t *)&allowed, .size = sizeof(const char *)}};
     static const space none;
-    const rules own = {.env_count = 1, .action = &none, .permits = &names};
+    const rules own = {.env_count = 1, .action = &none, .allow_list = &names};
     vecenv_buffer encoded = {0};
     container map = map_begin(&encoded);
     map_string(map, "name", name);

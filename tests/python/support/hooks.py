@@ -11,7 +11,7 @@ from support.processes import wait_until
 
 class Dial:
     """A number that all processes share, even with a replay, whose writes have no effect. It is
-    kept in a file's time, which the guard lets through."""
+    kept in a file's access time, which the guard lets through."""
 
     def __init__(self, name):
         self.path = os.path.abspath(name)
@@ -19,10 +19,12 @@ class Dial:
         self.set(0)
 
     def get(self):
-        return int(os.stat(self.path).st_mtime)
+        return int(os.stat(self.path).st_atime)
 
     def set(self, number):
-        os.utime(self.path, (number, number))
+        cwd, leave_as_it_is = -100, (1 << 30) - 2  # AT_FDCWD and UTIME_OMIT
+        times = (ctypes.c_long * 4)(number, 0, 0, leave_as_it_is)
+        assert ctypes.CDLL(None).utimensat(cwd, os.fsencode(self.path), times, 0) == 0
 
     def add(self, amount=1):
         self.set(self.get() + amount)

@@ -1,9 +1,13 @@
 """A worker whose one env is known keeps no standby while its checkpoints do as well."""
 
+import itertools
+import os
 import subprocess
 from pathlib import Path
 
+import gymnasium
 import pytest
+from gymnasium.envs.classic_control import utils
 
 import vecenv
 from support import assert_twins, kill_worker, standby_of, standbys_of, wait_until
@@ -78,6 +82,33 @@ def test_packed_python_envs_and_the_synthetic_one_have_a_standby(twins, name, nu
     disturbed, calm = twins(name, num_envs)
     standby_of(disturbed)
     assert_exact_from("standby", disturbed, calm)
+
+
+def in_a_new_folder():
+    os.mkdir("run")
+    return gymnasium.make("CartPole-v1")
+
+
+@pytest.mark.parametrize(
+    ("factory", "source"),
+    [
+        (lambda: gymnasium.make("CartPole-v1"), "checkpoint"),
+        (in_a_new_folder, "standby"),
+        (lambda: gymnasium.make("Pendulum-v1", g=os.getpid() % 10), "standby"),
+        (lambda: gymnasium.make("CartPole-v1", render_mode="rgb_array"), "standby"),
+    ],
+)
+def test_only_a_factory_that_does_nothing_else_is_run_again(make, factory, source):
+    envs = make(factory, 1)
+    envs.reset(seed=0)
+    fault = kill_worker(envs, 0)
+    assert (fault.source, fault.exact) == (source, True)
+
+
+def test_a_patched_helper_of_the_env_brings_a_standby(twins, monkeypatch):
+    resets = itertools.count(1)
+    monkeypatch.setattr(utils, "maybe_parse_reset_bounds", lambda *_: (0, 0.001 * next(resets)))
+    assert_exact_from("standby", *twins("CartPole-v1", context="fork"))
 
 
 def test_a_native_replay_that_goes_wrong_is_noticed_between_spot_checks(closing, monkeypatch):
