@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import Any, Callable
 
 import gymnasium
 import psutil
@@ -22,29 +22,46 @@ import psutil
 import vecenv
 from entrant import summed_pss
 
+# An env in a wrapper of the user's has a standby, which a bare one with a process to itself lacks.
+WRAPPED = ", wrapped"
+
 # The env, how many, and num_workers.
 Workload = tuple[str, int, Any]
 JOURNALLED: tuple[Workload, ...] = (
     ("CartPole-v1", 64, None),
+    ("CartPole-v1" + WRAPPED, 64, None),
     ("CartPole-v1", 64, "auto"),
     ("HalfCheetah-v5", 64, None),
     ("HalfCheetah-v5", 64, "auto"),
     ("native/CartPole-v1", 64, "auto"),
     ("native/CartPole-v1", 4096, "auto"),
 )
-KILLED = (JOURNALLED[0], ("CartPole-v1", 8, "auto"), JOURNALLED[1], JOURNALLED[-1])
-WEIGHED = (("CartPole-v1", 64), ("HalfCheetah-v5", 32))
+KILLED = (*JOURNALLED[:2], ("CartPole-v1", 8, "auto"), JOURNALLED[2], JOURNALLED[-1])
+WEIGHED = (("CartPole-v1", 64), ("CartPole-v1" + WRAPPED, 64), ("HalfCheetah-v5", 32))
 TURN_SECONDS = 0.05
 TURNS = 40
 WEIGHINGS = 8
 KILLS = 20
 
 
+class Own(gymnasium.Wrapper[Any, Any, Any, Any]):
+    pass
+
+
+def factory_of(env_id: str) -> Callable[[], Any]:
+    if env_id.endswith(WRAPPED):
+        return lambda: Own(gymnasium.make(env_id.removesuffix(WRAPPED)))
+    return lambda: gymnasium.make(env_id)
+
+
 class Stepper:
     def __init__(self, workload: Workload, replay: bool = True) -> None:
         env_id, num_envs, num_workers = workload
-        self.envs = vecenv.make_vec(
-            env_id, num_envs, num_workers=num_workers, context="fork", replay=replay
+        options: dict[str, Any] = {"num_workers": num_workers, "context": "fork", "replay": replay}
+        self.envs = (
+            vecenv.make_vec(env_id, num_envs, **options)
+            if env_id.startswith("native/")
+            else vecenv.AsyncVectorEnv([factory_of(env_id)] * num_envs, **options)
         )
         self.envs.reset(seed=0)
         self.envs.action_space.seed(0)
@@ -95,7 +112,7 @@ def recovery_times(workload: Workload) -> list[float]:
 
 def most_pss(env_id: str, num_envs: int, replay: bool | None) -> int:
     """Of this process's whole tree while it steps. With `replay` None, the class is Gymnasium's."""
-    factories = [lambda: gymnasium.make(env_id)] * num_envs
+    factories = [factory_of(env_id)] * num_envs
     envs: Any = (
         gymnasium.vector.AsyncVectorEnv(factories, context="fork")
         if replay is None
@@ -120,11 +137,11 @@ def weigh_alone(env_id: str, num_envs: int, replay: bool | None) -> int:
 
 def title(workload: Workload) -> str:
     env_id, num_envs, num_workers = workload
-    return f"  {env_id} x {num_envs}, {'packed' if num_workers else 'a process each'}".ljust(44)
+    return f"  {env_id} x {num_envs}, {'packed' if num_workers else 'a process each'}".ljust(50)
 
 
 def print_costs(rounds: int) -> None:
-    print(f"\n{'Cost of replay=True':44}{'median':>8}{'least':>8}{'most':>8}")
+    print(f"\n{'Cost of replay=True':50}{'median':>8}{'least':>8}{'most':>8}")
     for workload in JOURNALLED:
         costs = [journal_cost(workload, index % 2 == 0) for index in range(rounds)]
         figures = (statistics.median(costs), min(costs), max(costs))
@@ -132,7 +149,7 @@ def print_costs(rounds: int) -> None:
 
 
 def print_times(_: int) -> None:
-    print(f"\n{'From SIGKILL to a good batch, in ms':44}{'median':>8}{'least':>8}{'most':>8}")
+    print(f"\n{'From SIGKILL to a good batch, in ms':50}{'median':>8}{'least':>8}{'most':>8}")
     for workload in KILLED:
         times = recovery_times(workload)
         figures = (statistics.median(times), min(times), max(times))
@@ -140,7 +157,7 @@ def print_times(_: int) -> None:
 
 
 def print_memory(_: int) -> None:
-    print(f"\n{'PSS of the whole tree':44}{'Gymnasium':>10}{'default':>9}{'replay=False':>14}")
+    print(f"\n{'PSS of the whole tree':50}{'Gymnasium':>10}{'default':>9}{'replay=False':>14}")
     for env_id, num_envs in WEIGHED:
         theirs, *ours = (weigh_alone(env_id, num_envs, replay) for replay in (None, True, False))
         figures = f"{theirs / 2**20:6.0f} MiB{ours[0] / theirs:9.2f}{ours[1] / theirs:14.2f}"

@@ -1,6 +1,7 @@
 """A checkpoint holds what has changed in an env since its factory returned.
 
-It is taken just before a reset, within 1% of the time, or 0.2% beside a standby. So that a replay
+It is taken just before a reset, within 1% of the time; 0.2% beside a standby, and 5% after
+episodes that wrote something. So that a replay
 does not repeat a leak, one is also taken once the worker has grown by 1 MiB. It holds the global
 generators of NumPy and `random`, torch's on the CPU if the worker has one env, what hooks offer,
 and each changed attribute of the env, its wrappers and their objects that is plain data. The last
