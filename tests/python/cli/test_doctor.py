@@ -240,7 +240,7 @@ def test_an_env_that_crashes_late_is_checked_short_of_that(examine, monkeypatch)
 def test_envs_that_compete_for_a_lock(examine):
     runs = examine("Exclusive")["env"]["runs"]
     assert runs["error"] == "BlockingIOError" and "a lock" in runs["advice"]
-    assert runs["stack"].startswith("in __init__ (python/patients.py:")
+    assert runs["stack"].startswith("in __init__ (support/patients.py:")
 
 
 def test_a_slow_env_is_told_how_long_it_needs(examine, monkeypatch):

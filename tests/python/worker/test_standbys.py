@@ -4,6 +4,7 @@ import fcntl
 import os
 import random
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -21,6 +22,11 @@ from support import (
     wait_until,
 )
 from support.hiding_places import PLACES
+
+
+def slow_levels():
+    """Renewals are paced by the time that envs spend in their steps."""
+    return Levels(effect=lambda _: time.sleep(0.002))
 
 
 def hidden_levels():
@@ -52,7 +58,7 @@ def test_behind_a_server(serve, connect):
 
 
 def test_a_standby_is_renewed_and_the_old_one_ends(make):
-    envs = make(Levels, 1)
+    envs = make(slow_levels, 1)
     envs.reset()
     first = standby_of(envs)
     wait_until(lambda: run(envs, 100) and is_gone(first))
@@ -60,7 +66,7 @@ def test_a_standby_is_renewed_and_the_old_one_ends(make):
 
 
 def test_one_that_was_killed_is_no_fault_and_is_replaced(make):
-    envs = make(Levels, 1)
+    envs = make(slow_levels, 1)
     envs.reset()
     os.kill(first := standby_of(envs), signal.SIGKILL)
     wait_until(lambda: run(envs, 100) and set(standbys_of(envs)) - {first})

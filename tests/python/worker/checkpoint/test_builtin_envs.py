@@ -31,7 +31,7 @@ def made(name, **options):
 
 
 def latest(name, **options):
-    versions = [spec.version for spec in gymnasium.registry.values() if spec.name == name]
+    versions = [own.version for own in gymnasium.registry.values() if own.id.startswith(f"{name}-")]
     return lambda: made(f"{name}-v{max(versions)}", **options)
 
 
