@@ -1,4 +1,17 @@
-/* The pools' counters, in Prometheus's text format. */
+/* `--metrics` serves the pools' counters at `/metrics`, in Prometheus's text format.
+ *
+ * It takes an address or a port. It is plain HTTP with no key, so whoever reaches it can read it. A
+ * pool's series have the labels `pool` and `env`, and end when it closes. A worker's also have
+ * `worker`.
+ *
+ * - `vecenv_pools` is how many are open.
+ * - After `vecenv_pool_` come `envs`, `steps_total`, `faults_total`, `quiet_seconds`,
+ *   `waiting_seconds` for the batch under way, and the four shares: `client_seconds_total`,
+ *   `env_seconds_total`, `slowest_seconds_total` and `transport_seconds_total`.
+ * - After `vecenv_worker_` come `steps_total`, `restarts_total`, `busy_seconds_total`,
+ *   `reset_seconds_total`, `cpu_seconds_total`, `state` (in a label), `state_seconds`,
+ *   `private_bytes`, `gpu_bytes`, and the histogram `step_seconds`.
+ */
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -68,7 +81,7 @@ static void print_histogram(vecenv_buffer *out, fields *worker, const char *labe
         count += own;
         if (bucket % BUCKETS_MERGED == 0 && bucket < TIME_BUCKETS) {
             print(out, "vecenv_%s_bucket{%s,le=\"%g\"} %llu\n", step_times.name, labels,
-                  ldexp(1, LEAST_OCTAVE + bucket / BUCKETS_AN_OCTAVE), count);
+                  ldexp(1, MIN_OCTAVE + bucket / BUCKETS_AN_OCTAVE), count);
         }
     }
     print(out, "vecenv_%s_bucket{%s,le=\"+Inf\"} %llu\n", step_times.name, labels, count);

@@ -5,8 +5,8 @@
 /* These numbers cross as they are. A new part or step record needs a number of its own on the
  * wire. */
 _Static_assert(VECENV_PART_ERROR == 5 && RECORD_OUTCOME == 6 && RECORD_RESETS == 13,
-               "see protocol.md");
-_Static_assert(TASK_REOPEN == 3 && LOSS_FOREIGN == 4, "see protocol.md");
+               "see docs/reference/protocol.md");
+_Static_assert(TASK_REOPEN == 3 && LOSS_FOREIGN == 4, "see docs/reference/protocol.md");
 
 bool fields_take(vecenv_bytes *in, fields *self)
 {
@@ -132,11 +132,11 @@ const char *message_read(message *self, const vecenv_bytes *frames, size_t count
         return "too_large";
     }
     vecenv_bytes in = count > 0 ? frames[0] : (vecenv_bytes){0};
-    if (!is_plain_value(in, DEEPEST_PLAIN) || !fields_take(&in, &self->header)) {
+    if (!is_plain_value(in, MAX_PLAIN_DEPTH) || !fields_take(&in, &self->header)) {
         say(problem,
             "a header must be one MessagePack map of at most %d string keys, nested at "
             "most %d deep, with no pickle in it",
-            MAX_FIELDS, DEEPEST_PLAIN);
+            MAX_FIELDS, MAX_PLAIN_DEPTH);
         return "malformed";
     }
     if (field_u32(&self->header, "version", 0) != WIRE_VERSION) {

@@ -59,6 +59,11 @@ static inline const char *place_of(const own_file *own)
     return own->shadow ? own->shadow : own->path;
 }
 
+static inline int number_at(const task *own, int place)
+{
+    return (int)own->call.arguments[place];
+}
+
 /* tasks.c */
 
 /* NULL if the thread is not traced. */
@@ -103,6 +108,11 @@ _Noreturn void tracer_run(tracer *self, int socket);
 void calls_enter(tracer *self, task *own);
 void calls_exit(tracer *self, task *own);
 
+/* paths.c */
+
+/* False if the call takes no path. */
+bool paths_enter(tracer *self, task *own);
+
 /* files.c. Paths are absolute. */
 
 bool files_is_own(const tracer *self, const struct stat *file);
@@ -119,6 +129,7 @@ void files_remove(tracer *self, task *own, const char *path);
 void files_rename(tracer *self, task *own, const char *from, const char *to);
 void files_truncate(tracer *self, task *own, const char *path, off_t size);
 void files_change_mode(tracer *self, task *own, const char *path);
+void files_set_times(tracer *self, task *own, const char *path);
 void files_record_created(tracer *self, task *own, bool is_made);
 
 /* sockets.c */

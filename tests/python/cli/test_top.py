@@ -27,7 +27,6 @@ from rich.console import Console
 
 import vecenv
 from support import (
-    ROOT,
     ZEROS,
     Counter,
     block_until,
@@ -35,12 +34,13 @@ from support import (
     start_script,
     wait_until,
 )
+from support.manual import expanded
 from support.servers import NATIVE
 from vecenv._cli.top import pools as _top_pools
 from vecenv._cli.top.pools import PoolFinder
 from vecenv._cli.top.view import View
 from vecenv._common import bridge
-from vecenv._learner import bottleneck
+from vecenv._learner import bottleneck, stats
 
 TOP = [sys.executable, "-m", "vecenv", "top", "--interval", "0.05"]
 NOBODY = 65534
@@ -74,7 +74,10 @@ def test_json_has_the_documented_keys(make):
     assert pool["private_bytes"] > 0 and pool["gpu_bytes"] is None and pool["env"] is None
     [seen] = pool["recent_faults"]
     assert (seen["error"], seen["pid"], seen["signal"]) == ("WorkerKilledError", fault.pid, 9)
-    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/monitoring.md").read_text()))
+    documented = {
+        *re.findall(r"`(\w+)`", expanded("commands.md")),
+        *re.findall(r"(\w+): ", stats.Stats.__doc__ + stats.WorkerStats.__doc__),
+    }
     assert {*pool, *seen, *pool["workers"][0]} <= documented
 
 

@@ -20,6 +20,7 @@ from support import (
     start_script,
     wait_until,
 )
+from support.manual import expanded
 from support.servers import NATIVE, as_served, run_server
 from support.small_client import Client
 from vecenv._learner import server_program
@@ -27,7 +28,7 @@ from vecenv._learner import server_program
 
 def test_help_and_version():
     assert run_server("--version").stdout == f"vecenv-server {vecenv.__version__}, protocol 1\n"
-    manual = (ROOT / "docs/server.md").read_text()
+    manual = expanded("commands.md")
     flags = [word for word in run_server("--help").stdout.split() if word.startswith("--")]
     assert len(flags) > 20 and [flag for flag in flags if flag not in manual] == []
 
