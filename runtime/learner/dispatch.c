@@ -239,7 +239,7 @@ void dispatch_discard_ready(vecenv_pool *pool)
 static void take_notice(vecenv_pool *pool, const notice *news, vecenv_bytes tail)
 {
     pool_context *context = &pool->context;
-    uint32_t worker = news->worker % worker_count(pool);
+    uint32_t worker = news->worker < worker_count(pool) ? news->worker : 0;
     if (news->kind == NOTICE_SPAWNED) {
         recovery_note_spawn(pool->recoveries[worker], news);
         link_admit(links_at(pool->links, worker), news, tail);

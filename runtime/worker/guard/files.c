@@ -196,6 +196,19 @@ static void open_shadow(tracer *self, task *own, const own_file *entry, int path
     task_rewrite(own, &call);
 }
 
+static void create(tracer *self, task *own, const char *path, int path_at, int flags_at, int flags)
+{
+    own_file *entry = find_path(self, path);
+    bool is_private = (flags & O_EXCL) && !(own->call.arguments[flags_at + 1] & S_IRWXG);
+    bool is_hidden = self->is_replaying && !own_folder_of(self, path);
+    entry = entry ? entry : add_new(self, path, is_private);
+    expect(self, own, entry);
+    if (is_hidden && !entry->lasts) {
+        give_shadow(self, entry);
+        open_shadow(self, own, entry, path_at, flags_at, flags);
+    }
+}
+
 void files_open(tracer *self, task *own, const char *path, int path_at, int flags_at)
 {
     int flags = flags_at < 0 ? O_WRONLY | O_CREAT | O_TRUNC : (int)own->call.arguments[flags_at];
@@ -211,14 +224,7 @@ void files_open(tracer *self, task *own, const char *path, int path_at, int flag
         return;
     }
     if (stat(path, &file) != 0) {
-        bool is_private = (flags & O_EXCL) && !(own->call.arguments[flags_at + 1] & S_IRWXG);
-        bool is_hidden = self->is_replaying && !own_folder_of(self, path);
-        entry = entry ? entry : add_new(self, path, is_private);
-        expect(self, own, entry);
-        if (is_hidden && !entry->lasts) {
-            give_shadow(self, entry);
-            open_shadow(self, own, entry, path_at, flags_at, flags);
-        }
+        create(self, own, path, path_at, flags_at, flags);
     } else if (entry || !S_ISREG(file.st_mode) || files_is_own(self, &file)) {
         /* A file that each episode writes anew is no log. */
         if (entry && self->is_replaying && (flags & O_TRUNC)) {

@@ -38,8 +38,11 @@ static void *create_worldly(vecenv_host *host)
     option_integer(host, "allow", 0, 1, &allows);
     option_text(host, "log_mode", mode);
     option_text(host, "input", input);
-    if (option_text(host, "log", path) && !(log_file = fopen(path, mode))) {
-        abort();
+    if (option_text(host, "log", path)) {
+        log_file = fopen(path, mode);
+        if (!log_file) {
+            abort();
+        }
     }
     if (option_text(host, "peer", address.sun_path)) {
         peer = socket(AF_UNIX, SOCK_DGRAM, 0);

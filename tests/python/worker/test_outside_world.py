@@ -489,7 +489,9 @@ def test_a_replay_ends_with_its_guard(make):
     os.kill(envs.worker_pids[0], 9)
     wait_until(lambda: (envs.stats() and envs._pool.update_faults()) or held.get())
     status = Path(f"/proc/{envs.worker_pids[0]}/status").read_text()
-    os.kill(int(status.split("TracerPid:")[1].split()[0]), 9)
+    tracer = int(status.split("TracerPid:")[1].split()[0])
+    assert tracer > 0
+    os.kill(tracer, 9)
     run(envs, 1)
     assert [fault.exact for fault in envs.faults] == [True, True]
     assert rows_in("log", "a") == [1, 2, 3, 4]

@@ -1,11 +1,11 @@
 """A checkpoint holds what has changed in an env since its factory returned.
 
-It is taken just before a reset, within 1% of the time; 0.2% beside a standby, and 5% after
-episodes that wrote something. So that a replay
-does not repeat a leak, one is also taken once the worker has grown by 1 MiB. It holds the global
-generators of NumPy and `random`, torch's on the CPU if the worker has one env, what hooks offer,
-and each changed attribute of the env, its wrappers and their objects that is plain data. The last
-value of each `set_attr` is applied again, but calls from before the checkpoint are not.
+It is taken just before a reset, within 1% of the time; 0.2% beside a standby, and 5% after episodes
+that wrote something. So that a replay does not repeat a leak, one is also taken once the worker has
+grown by 1 MiB. It holds the global generators of NumPy and `random`, torch's on the CPU if the
+worker has one env, what hooks offer, and each changed attribute of the env, its wrappers and their
+objects that is plain data. The last value of each `set_attr` is applied again, but calls from
+before the checkpoint are not.
 
 **Plain data** is numbers, strings, dates, NumPy and JAX arrays, enums, generators, importable
 functions, the standard containers, and objects that are only attributes holding those. Closures,
