@@ -1,4 +1,5 @@
 /* The end of a guarded replay: which of its files stay, and how it is stopped. */
+#include <errno.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -54,6 +55,10 @@ static void commit(tracer *self, own_file *own)
     backup_name(own->path, true, kept);
     if (rename(own->path, kept) == 0) {
         own->kept = tracer_strdup(self, kept);
+    } else if (errno != ENOENT) {
+        /* With no backup the old file stays, and the env goes on writing to the shadow. */
+        names_add(&self->page->changed, own->shadow);
+        return;
     }
     rename(own->shadow, own->path);
 }

@@ -9,6 +9,7 @@
  * takes its real name, so that a video that was begun in the replay is whole.
  */
 #include <ctype.h>
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -32,7 +33,7 @@ static own_file *find_path(const tracer *self, const char *path)
 static own_file *find_file(const tracer *self, const struct stat *file)
 {
     FOR_EACH (own_file, own, &self->files) {
-        if (own->path && is_same_file(own->id, file_id_of(file))) {
+        if (own->path && !own->is_link && is_same_file(own->id, file_id_of(file))) {
             return own;
         }
     }
@@ -42,6 +43,20 @@ static own_file *find_file(const tracer *self, const struct stat *file)
 bool files_is_own(const tracer *self, const struct stat *file)
 {
     return find_file(self, file) != NULL;
+}
+
+/* The replacement has made the name, but not the file that it leads to. */
+static bool leads_elsewhere(const tracer *self, const own_file *own)
+{
+    struct stat file;
+    return own && own->is_link && stat(place_of(own), &file) == 0 && !files_is_own(self, &file);
+}
+
+/* For a call that changes the file, and not its name. */
+static own_file *find_content(const tracer *self, const char *path)
+{
+    own_file *own = find_path(self, path);
+    return leads_elsewhere(self, own) ? NULL : own;
 }
 
 bool files_has_changed(const tracer *self, const struct stat *file)
@@ -113,6 +128,8 @@ void files_record_created(tracer *self, task *own, bool is_made)
     own_file *made = (own_file *)self->files.data + own->creating - 1;
     struct stat file;
     if (made->path && is_made && lstat(place_of(made), &file) == 0) {
+        made->is_link = S_ISLNK(file.st_mode) ||
+                        (S_ISREG(file.st_mode) && file.st_nlink > 1 && !files_is_own(self, &file));
         made->id = file_id_of(&file);
     } else {
         made->path = NULL;
@@ -203,6 +220,12 @@ void files_open(tracer *self, task *own, const char *path, int path_at, int flag
     path = (self->is_replaying || (flags & O_TRUNC)) && realpath(path, resolved) ? resolved : path;
     own_file *entry = find_path(self, path);
     struct stat file;
+    if ((flags & O_TRUNC) && leads_elsewhere(self, entry)) {
+        if (self->is_replaying) {
+            tracer_stop(self, "wrote over another file through the link %s", path);
+        }
+        entry = NULL;
+    }
     if (entry && entry->shadow) {
         open_shadow(self, own, entry, path_at, flags_at, flags);
         return;
@@ -302,6 +325,32 @@ void files_make(tracer *self, task *own, const char *path, bool is_private)
     }
 }
 
+static bool is_backup(const tracer *self, const char *folder, const char *name)
+{
+    FOR_EACH (const own_file, own, &self->files) {
+        if (own->kept && is_within(own->kept, folder) &&
+            strcmp(own->kept + strlen(folder) + 1, name) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool holds_only_backups(const tracer *self, const char *path)
+{
+    DIR *folder = opendir(path);
+    if (!folder) {
+        return false;
+    }
+    bool only = true;
+    for (const struct dirent *next; only && (next = readdir(folder));) {
+        only = strcmp(next->d_name, ".") == 0 || strcmp(next->d_name, "..") == 0 ||
+               is_backup(self, path, next->d_name);
+    }
+    closedir(folder);
+    return only;
+}
+
 /* A folder that a factory removes may hold backups, and is then backed up in turn. */
 static void keep_folder(tracer *self, task *own, const char *path, const struct stat *folder)
 {
@@ -328,7 +377,7 @@ static void keep_folder(tracer *self, task *own, const char *path, const struct 
     }
 }
 
-void files_remove(tracer *self, task *own, const char *path)
+void files_remove(tracer *self, task *own, const char *path, bool is_folder)
 {
     own_file *entry = find_path(self, path);
     struct stat file;
@@ -344,10 +393,11 @@ void files_remove(tracer *self, task *own, const char *path)
         task_fake_result(own, 0);
         return;
     }
-    if (lstat(path, &file) != 0) {
+    /* A call that is going to fail must leave all where it is. */
+    if (lstat(path, &file) != 0 || is_folder != S_ISDIR(file.st_mode)) {
         return;
     }
-    if (S_ISDIR(file.st_mode)) {
+    if (is_folder && holds_only_backups(self, path)) {
         keep_folder(self, own, path, &file);
     } else if (is_worth_keeping(path, &file) && keep(self, own, path, &file, true)) {
         task_fake_result(own, 0);
@@ -374,8 +424,21 @@ static void move_contents(tracer *self, const char *from, const char *old_place,
     }
 }
 
-void files_rename(tracer *self, task *own, const char *from, const char *to)
+/* Whether a rename leaves the file at `to` in being: it fails, or does nothing, or swaps them. */
+static bool spares_target(const char *from, const char *to, bool may_replace)
 {
+    struct stat source;
+    struct stat target;
+    return lstat(to, &target) == 0 && (!may_replace || lstat(from, &source) != 0 ||
+                                       is_same_file(file_id_of(&source), file_id_of(&target)) ||
+                                       S_ISDIR(source.st_mode) != S_ISDIR(target.st_mode));
+}
+
+void files_rename(tracer *self, task *own, const char *from, const char *to, bool may_replace)
+{
+    if (!self->is_replaying && spares_target(from, to, may_replace)) {
+        return;
+    }
     check_rewrite(self, to);
     own_file *replaced = find_path(self, to);
     struct stat file;
@@ -420,7 +483,7 @@ void files_rename(tracer *self, task *own, const char *from, const char *to)
 
 void files_truncate(tracer *self, task *own, const char *path, off_t size)
 {
-    own_file *entry = find_path(self, path);
+    own_file *entry = find_content(self, path);
     struct stat file;
     if (self->is_replaying && (!entry || entry->shadow)) {
         task_fake_result(own, entry && truncate(entry->shadow, size) != 0 ? -errno : 0);
@@ -432,7 +495,7 @@ void files_truncate(tracer *self, task *own, const char *path, off_t size)
 
 void files_change_mode(tracer *self, task *own, const char *path)
 {
-    const own_file *entry = find_path(self, path);
+    const own_file *entry = find_content(self, path);
     if (self->is_replaying && (!entry || entry->shadow)) {
         task_fake_result(own, 0);
     }

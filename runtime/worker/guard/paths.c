@@ -102,6 +102,22 @@ static bool sets_modification_time(const task *own)
            times[1].tv_nsec != UTIME_OMIT;
 }
 
+static bool removes_folder(const task *own)
+{
+#ifdef SYS_rmdir
+    if (own->call.number == SYS_rmdir) {
+        return true;
+    }
+#endif
+    return own->call.number == SYS_unlinkat && (number_at(own, 2) & AT_REMOVEDIR);
+}
+
+static bool may_replace(const task *own)
+{
+    return own->call.number != SYS_renameat2 ||
+           !(number_at(own, 4) & (RENAME_NOREPLACE | RENAME_EXCHANGE));
+}
+
 static void act_on_path(tracer *self, task *own, const struct path_call *call)
 {
     char path[PATH_MAX];
@@ -122,11 +138,11 @@ static void act_on_path(tracer *self, task *own, const struct path_call *call)
         files_make(self, own, path, call->action == MAKE_FOLDER && number_at(own, next) == S_IRWXU);
         break;
     case REMOVE:
-        files_remove(self, own, path);
+        files_remove(self, own, path, removes_folder(own));
         break;
     case RENAME:
         if (path_at(own, has_folders ? next : NO_ARGUMENT, next + has_folders, other)) {
-            files_rename(self, own, path, other);
+            files_rename(self, own, path, other, may_replace(own));
         }
         break;
     case TRUNCATE:

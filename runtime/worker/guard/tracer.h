@@ -52,6 +52,7 @@ typedef struct own_file {
                        */
     enum { LOG_NO, LOG_PERHAPS, LOG_YES } is_log; /* see files_skip_write */
     bool is_from_replay;
+    bool is_link; /* symbolic, or a hard link to a file that is not the replacement's */
 } own_file;
 
 static inline const char *place_of(const own_file *own)
@@ -125,8 +126,8 @@ bool files_has_changed(const tracer *self, const struct stat *file);
 void files_open(tracer *self, task *own, const char *path, int path_at, int flags_at);
 void files_look(tracer *self, task *own, const char *path, int path_at);
 void files_make(tracer *self, task *own, const char *path, bool is_private);
-void files_remove(tracer *self, task *own, const char *path);
-void files_rename(tracer *self, task *own, const char *from, const char *to);
+void files_remove(tracer *self, task *own, const char *path, bool is_folder);
+void files_rename(tracer *self, task *own, const char *from, const char *to, bool may_replace);
 void files_truncate(tracer *self, task *own, const char *path, off_t size);
 void files_change_mode(tracer *self, task *own, const char *path);
 void files_set_times(tracer *self, task *own, const char *path);
