@@ -16,7 +16,7 @@
 #include "runtime/os/title.h"
 
 static const double first_backoff = 0.05;
-static const double longest_backoff = 2;
+static const double longest_backoff = 2; /* vecenv_worker_pids must outwait it */
 static const double default_busy_grace = 3;
 static const double default_close_grace = 60;
 static const double short_tick = 0.005;
