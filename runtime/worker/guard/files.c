@@ -20,104 +20,6 @@
 
 #include "runtime/worker/guard/tracer.h"
 
-static own_file *find_path(const tracer *self, const char *path)
-{
-    FOR_EACH (own_file, own, &self->files) {
-        if (own->path && strcmp(own->path, path) == 0) {
-            return own;
-        }
-    }
-    return NULL;
-}
-
-static own_file *find_file(const tracer *self, const struct stat *file)
-{
-    FOR_EACH (own_file, own, &self->files) {
-        if (own->path && !own->is_link && is_same_file(own->id, file_id_of(file))) {
-            return own;
-        }
-    }
-    return NULL;
-}
-
-bool files_is_own(const tracer *self, const struct stat *file)
-{
-    return find_file(self, file) != NULL;
-}
-
-/* The replacement has made the name, but not the file that it leads to. */
-static bool leads_elsewhere(const tracer *self, const own_file *own)
-{
-    struct stat file;
-    return own && own->is_link && stat(place_of(own), &file) == 0 && !files_is_own(self, &file);
-}
-
-/* For a call that changes the file, and not its name. */
-static own_file *find_content(const tracer *self, const char *path)
-{
-    own_file *own = find_path(self, path);
-    return leads_elsewhere(self, own) ? NULL : own;
-}
-
-bool files_has_changed(const tracer *self, const struct stat *file)
-{
-    struct timespec since = self->page->since;
-    return file->st_mtim.tv_sec != since.tv_sec ? file->st_mtim.tv_sec > since.tv_sec
-                                                : file->st_mtim.tv_nsec >= since.tv_nsec;
-}
-
-static bool is_within(const char *path, const char *folder)
-{
-    size_t size = folder ? strlen(folder) : 0;
-    return size > 0 && strncmp(path, folder, size) == 0 && path[size] == '/';
-}
-
-/* The innermost folder around it that the replacement has made, or NULL. */
-static const own_file *own_folder_of(const tracer *self, const char *path)
-{
-    const own_file *found = NULL;
-    FOR_EACH (const own_file, own, &self->files) {
-        found = is_within(path, own->path) ? own : found;
-    }
-    return found;
-}
-
-/* `is_private`: it is made as mkstemp and mkdtemp make them. */
-static bool is_scratch(const tracer *self, const char *path, bool is_private)
-{
-    const char *temporary = getenv("TMPDIR") ? getenv("TMPDIR") : P_tmpdir;
-    const own_file *folder = own_folder_of(self, path);
-    return (folder && folder->is_scratch) || is_within(path, "/dev/shm") ||
-           (is_private && is_within(path, temporary) && !strchr(path + strlen(temporary) + 1, '/'));
-}
-
-/* For a file that takes the place of one of the predecessor's. */
-static own_file *add(tracer *self, const char *path)
-{
-    own_file added = {.path = tracer_strdup(self, path),
-                      .lasts = !self->is_replaying,
-                      .is_from_replay = self->is_replaying};
-    buffer_append(&self->files, &added, sizeof added);
-    if (self->files.failed) {
-        tracer_give_up(self);
-    }
-    return (own_file *)(self->files.data + self->files.size) - 1;
-}
-
-static own_file *add_new(tracer *self, const char *path, bool is_private)
-{
-    const own_file *folder = own_folder_of(self, path);
-    bool lasts = !self->is_replaying || is_private || (folder && folder->lasts);
-    bool is_new_name = !folder || folder->is_new_name;
-    bool is_temporary = is_scratch(self, path, is_private);
-    own_file *added = add(self, path);
-    added->lasts = lasts || is_temporary;
-    added->is_scratch = is_temporary;
-    added->is_new_name = is_new_name;
-    added->is_log = !self->is_replaying && is_new_name && !is_temporary ? LOG_PERHAPS : LOG_NO;
-    return added;
-}
-
 static void expect(const tracer *self, task *maker, const own_file *own)
 {
     maker->creating = (size_t)(own - (const own_file *)self->files.data) + 1;
@@ -190,7 +92,7 @@ static own_file *keep(tracer *self, task *own, const char *path, const struct st
         task_fake_result(own, -errno);
         return NULL;
     }
-    own_file *entry = add(self, path);
+    own_file *entry = own_files_add(self, path);
     entry->is_log = self->page->repeats_all ? LOG_NO : LOG_PERHAPS;
     entry->kept = tracer_strdup(self, kept);
     entry->id = may_move ? (file_id){0} : file_id_of(file);
@@ -215,10 +117,10 @@ static void open_shadow(tracer *self, task *own, const own_file *entry, int path
 
 static void create(tracer *self, task *own, const char *path, int path_at, int flags_at, int flags)
 {
-    own_file *entry = find_path(self, path);
+    own_file *entry = own_file_at(self, path);
     bool is_private = (flags & O_EXCL) && !(own->call.arguments[flags_at + 1] & S_IRWXG);
     bool is_hidden = self->is_replaying && !own_folder_of(self, path);
-    entry = entry ? entry : add_new(self, path, is_private);
+    entry = entry ? entry : own_files_add_new(self, path, is_private);
     expect(self, own, entry);
     if (is_hidden && !entry->lasts) {
         give_shadow(self, entry);
@@ -231,9 +133,9 @@ void files_open(tracer *self, task *own, const char *path, int path_at, int flag
     int flags = flags_at < 0 ? O_WRONLY | O_CREAT | O_TRUNC : (int)own->call.arguments[flags_at];
     char resolved[PATH_MAX];
     path = (self->is_replaying || (flags & O_TRUNC)) && realpath(path, resolved) ? resolved : path;
-    own_file *entry = find_path(self, path);
+    own_file *entry = own_file_at(self, path);
     struct stat file;
-    if ((flags & O_TRUNC) && leads_elsewhere(self, entry)) {
+    if ((flags & O_TRUNC) && own_file_leads_elsewhere(self, entry)) {
         if (self->is_replaying) {
             tracer_stop(self, "wrote over another file through the link %s", path);
         }
@@ -254,15 +156,15 @@ void files_open(tracer *self, task *own, const char *path, int path_at, int flag
             entry->is_log = LOG_NO;
         }
     } else if (!self->is_replaying && (flags & O_TRUNC) && !(flags & O_EXCL)) {
-        entry =
-            is_worth_keeping(path, &file) ? keep(self, own, path, &file, false) : add(self, path);
+        entry = is_worth_keeping(path, &file) ? keep(self, own, path, &file, false)
+                                              : own_files_add(self, path);
         if (entry) {
             entry->id = file_id_of(&file);
         }
     } else if (self->is_replaying &&
                ((flags & O_EXCL) ? files_has_changed(self, &file) : (flags & O_TRUNC))) {
         check_rewrite(self, path);
-        entry = add(self, path);
+        entry = own_files_add(self, path);
         give_shadow(self, entry);
         close(open(entry->shadow, O_WRONLY | O_CREAT, file.st_mode & ALLPERMS));
         expect(self, own, entry);
@@ -272,7 +174,7 @@ void files_open(tracer *self, task *own, const char *path, int path_at, int flag
 
 void files_look(tracer *self, task *own, const char *path, int path_at)
 {
-    const own_file *entry = find_path(self, path);
+    const own_file *entry = own_file_at(self, path);
     if (entry && entry->shadow) {
         open_shadow(self, own, entry, path_at, -1, 0);
     }
@@ -296,7 +198,7 @@ static bool writes_text(const task *own)
  * replay's rows already. Only text is left out, since other formats do not bear a gap. */
 bool files_skip_write(tracer *self, const task *own, const struct stat *file)
 {
-    own_file *entry = find_file(self, file);
+    own_file *entry = own_file_of(self, file);
     if (entry && entry->is_log == LOG_PERHAPS) {
         entry->is_log = writes_text(own) ? LOG_YES : LOG_NO;
     }
@@ -320,9 +222,9 @@ static bool is_recent(const tracer *self, const char *path, struct stat *file)
 void files_make(tracer *self, task *own, const char *path, bool is_private)
 {
     struct stat file;
-    own_file *entry = find_path(self, path);
+    own_file *entry = own_file_at(self, path);
     if (lstat(path, &file) != 0) {
-        entry = entry ? entry : add_new(self, path, is_private);
+        entry = entry ? entry : own_files_add_new(self, path, is_private);
         /* What mkdtemp makes is scratch space, wherever it is. */
         entry->is_scratch |= is_private;
         expect(self, own, entry);
@@ -334,7 +236,7 @@ void files_make(tracer *self, task *own, const char *path, bool is_private)
 static bool is_backup(const tracer *self, const char *folder, const char *name)
 {
     FOR_EACH (const own_file, own, &self->files) {
-        if (own->kept && is_within(own->kept, folder) &&
+        if (own->kept && path_is_within(own->kept, folder) &&
             strcmp(own->kept + strlen(folder) + 1, name) == 0) {
             return true;
         }
@@ -385,7 +287,7 @@ static void keep_folder(tracer *self, task *own, const char *path, const struct 
 
 void files_remove(tracer *self, task *own, const char *path, bool is_folder)
 {
-    own_file *entry = find_path(self, path);
+    own_file *entry = own_file_at(self, path);
     struct stat file;
     if (entry && entry->shadow) {
         unlink(entry->shadow);
@@ -415,8 +317,8 @@ static void move_contents(tracer *self, const char *from, const char *old_place,
                           const own_file *folder)
 {
     FOR_EACH (own_file, inner, &self->files) {
-        if (inner->path && inner != folder && is_within(inner->path, from) &&
-            is_within(place_of(inner), old_place)) {
+        if (inner->path && inner != folder && path_is_within(inner->path, from) &&
+            path_is_within(place_of(inner), old_place)) {
             char path[PATH_MAX];
             char place[PATH_MAX];
             snprintf(path, sizeof path, "%s%s", folder->path, inner->path + strlen(from));
@@ -435,9 +337,10 @@ static bool spares_target(const char *from, const char *to, bool may_replace)
 {
     struct stat source;
     struct stat target;
-    return lstat(to, &target) == 0 && (!may_replace || lstat(from, &source) != 0 ||
-                                       is_same_file(file_id_of(&source), file_id_of(&target)) ||
-                                       S_ISDIR(source.st_mode) != S_ISDIR(target.st_mode));
+    return lstat(to, &target) == 0 &&
+           (!may_replace || lstat(from, &source) != 0 || source.st_dev != target.st_dev ||
+            is_same_file(file_id_of(&source), file_id_of(&target)) ||
+            S_ISDIR(source.st_mode) != S_ISDIR(target.st_mode));
 }
 
 void files_rename(tracer *self, task *own, const char *from, const char *to, bool may_replace)
@@ -446,7 +349,7 @@ void files_rename(tracer *self, task *own, const char *from, const char *to, boo
         return;
     }
     check_rewrite(self, to);
-    own_file *replaced = find_path(self, to);
+    own_file *replaced = own_file_at(self, to);
     struct stat file;
     bool is_taken = (!replaced || replaced->shadow) && lstat(to, &file) == 0;
     char *kept = replaced ? replaced->kept : NULL;
@@ -457,7 +360,7 @@ void files_rename(tracer *self, task *own, const char *from, const char *to, boo
         }
         kept = replaced->kept;
     }
-    own_file *entry = find_path(self, from);
+    own_file *entry = own_file_at(self, from);
     if (!entry || entry == replaced) {
         if (self->is_replaying) {
             task_fake_result(own, 0);
@@ -474,7 +377,7 @@ void files_rename(tracer *self, task *own, const char *from, const char *to, boo
     const own_file *folder = own_folder_of(self, to);
     entry->path = tracer_strdup(self, to);
     entry->kept = kept ? kept : entry->kept;
-    entry->is_scratch = is_scratch(self, to, false);
+    entry->is_scratch = path_is_scratch(self, to, false);
     entry->is_new_name = !is_taken && !kept && (!folder || folder->is_new_name);
     if (self->is_replaying) {
         entry->shadow = NULL;
@@ -489,7 +392,7 @@ void files_rename(tracer *self, task *own, const char *from, const char *to, boo
 
 void files_truncate(tracer *self, task *own, const char *path, off_t size)
 {
-    own_file *entry = find_content(self, path);
+    own_file *entry = own_content_at(self, path);
     struct stat file;
     if (self->is_replaying && (!entry || entry->shadow)) {
         task_fake_result(own, entry && truncate(entry->shadow, size) != 0 ? -errno : 0);
@@ -501,7 +404,7 @@ void files_truncate(tracer *self, task *own, const char *path, off_t size)
 
 void files_change_mode(tracer *self, task *own, const char *path)
 {
-    const own_file *entry = find_content(self, path);
+    const own_file *entry = own_content_at(self, path);
     if (self->is_replaying && (!entry || entry->shadow)) {
         task_fake_result(own, 0);
     }
@@ -510,7 +413,7 @@ void files_change_mode(tracer *self, task *own, const char *path)
 /* `touch` makes the file only if this fails. */
 void files_set_times(tracer *self, task *own, const char *path)
 {
-    if (find_path(self, path) || access(path, F_OK) == 0) {
+    if (own_file_at(self, path) || access(path, F_OK) == 0) {
         files_change_mode(self, own, path);
     }
 }

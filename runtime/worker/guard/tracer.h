@@ -114,13 +114,34 @@ void calls_exit(tracer *self, task *own);
 /* False if the call takes no path. */
 bool paths_enter(tracer *self, task *own);
 
-/* files.c. Paths are absolute. */
+/* own_files.c. Paths are absolute, here and below. */
 
 bool files_is_own(const tracer *self, const struct stat *file);
-
-/* For a write to one of those. True if it is to be skipped. */
-bool files_skip_write(tracer *self, const task *own, const struct stat *file);
 bool files_has_changed(const tracer *self, const struct stat *file);
+own_file *own_file_at(const tracer *self, const char *path);
+own_file *own_file_of(const tracer *self, const struct stat *file);
+
+/* The replacement has made the name, but not the file that it leads to. */
+bool own_file_leads_elsewhere(const tracer *self, const own_file *own);
+
+/* For a call that changes the file, and not its name. */
+own_file *own_content_at(const tracer *self, const char *path);
+bool path_is_within(const char *path, const char *folder);
+
+/* The innermost folder around it that the replacement has made, or NULL. */
+const own_file *own_folder_of(const tracer *self, const char *path);
+
+/* `is_private`: it is made as mkstemp and mkdtemp make them. */
+bool path_is_scratch(const tracer *self, const char *path, bool is_private);
+
+/* For a file that takes the place of one of the predecessor's. */
+own_file *own_files_add(tracer *self, const char *path);
+own_file *own_files_add_new(tracer *self, const char *path, bool is_private);
+
+/* files.c */
+
+/* For a write to an own file. True if it is to be skipped. */
+bool files_skip_write(tracer *self, const task *own, const struct stat *file);
 
 /* `path_at` and `flags_at` are the places of those arguments; `flags_at` is -1 for creat. */
 void files_open(tracer *self, task *own, const char *path, int path_at, int flags_at);

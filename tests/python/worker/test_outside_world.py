@@ -1,6 +1,5 @@
 """The world outside sees each thing once, whatever a replacement runs again."""
 
-import contextlib
 import ctypes
 import multiprocessing
 import os
@@ -227,64 +226,6 @@ def test_what_a_factory_would_destroy_is_kept(make, way, options):
     kept = "out.kept-1" if way == "rmtree" else "out/log.kept-1.csv"
     assert os.path.abspath(kept) in str(fault)
     assert rows_in(f"{kept}/log.csv" if way == "rmtree" else kept, "a") == list(range(1, steps + 1))
-
-
-@pytest.mark.parametrize(
-    "attempt",
-    [
-        lambda: os.rename("missing", "out/model"),
-        lambda: os.rename("out/model", "out/model"),
-        lambda: os.system("mv -n other out/model"),
-        lambda: os.rmdir("out/model"),
-        lambda: (Path("out/log").unlink(missing_ok=True), os.rmdir("out")),
-    ],
-    ids=["no source", "onto itself", "no clobber", "rmdir of a file", "rmdir of a full folder"],
-)
-def test_a_factory_s_call_that_fails_moves_nothing(make, attempt):
-    def factory():
-        with contextlib.suppress(OSError):
-            attempt()
-        return Levels()
-
-    os.mkdir("out")
-    Path("other").write_text("other")
-    Path("out/model").write_text("model")
-    envs = make(threaded(factory), 1)
-    envs.reset()
-    Path("out/log").write_text("log")
-    kill_worker(envs, 0)
-    assert Path("out/model").read_text() == "model"
-
-
-@pytest.mark.parametrize("link", [os.link, os.symlink])
-@pytest.mark.parametrize("name", ["log", "link"])
-@pytest.mark.parametrize("way", ["a", "w", "truncate"])
-def test_a_link_does_not_make_a_file_the_replay_s_own(make, link, name, way):
-    def effect(total):
-        link("log", "link")
-        if way == "truncate":
-            os.truncate(name, 0)
-        else:
-            with open(name, way) as file:
-                file.write("row")
-        os.remove("link")
-
-    Path("log").touch()
-    envs = started(make, "standby", lambda: Levels(effect=effect))
-    run(envs, 2)
-    Path("log").write_text("the learner's")
-    before = files()
-    kill_worker(envs, 0)
-    assert files() == before
-
-
-def test_a_file_that_cannot_be_backed_up_is_not_replaced(make):
-    path, held = Path("n" * 252), []
-    envs = started(make, "standby", lambda: Levels(effect=lambda _: held.append(path.open("w"))))
-    run(envs, 1)
-    path.write_text("the learner's")
-    assert not kill_worker(envs, 0).exact
-    assert path.read_text() == "the learner's"
 
 
 def test_a_fault_that_is_raised_logs_where_a_file_is_kept(make, caplog):

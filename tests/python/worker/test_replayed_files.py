@@ -1,5 +1,6 @@
 """Files that a replay makes or reads back: nobody sees them twice, or the fault says so."""
 
+import contextlib
 import json
 import os
 import socket
@@ -196,3 +197,77 @@ def test_a_background_job_is_not_done_again(make):
     # It waits for whatever the env has left running.
     envs.close()
     assert rows("done") == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    "attempt",
+    [
+        lambda: os.rename("missing", "out/model"),
+        lambda: os.rename("out/model", "out/model"),
+        lambda: os.system("mv -n other out/model"),
+        lambda: os.rmdir("out/model"),
+        lambda: (Path("out/log").unlink(missing_ok=True), os.rmdir("out")),
+    ],
+    ids=["no source", "onto itself", "no clobber", "rmdir of a file", "rmdir of a full folder"],
+)
+def test_a_factory_s_call_that_fails_moves_nothing(make, attempt):
+    def factory():
+        with contextlib.suppress(OSError):
+            attempt()
+        return Levels()
+
+    os.mkdir("out")
+    Path("other").write_text("other")
+    Path("out/model").write_text("model")
+    envs = make(threaded(factory), 1)
+    envs.reset()
+    Path("out/log").write_text("log")
+    kill_worker(envs, 0)
+    assert Path("out/model").read_text() == "model"
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+@pytest.mark.parametrize("name", ["log", "link"])
+@pytest.mark.parametrize("way", ["a", "w", "truncate"])
+def test_a_link_does_not_make_a_file_the_replay_s_own(make, link, name, way):
+    def effect(total):
+        link("log", "link")
+        if way == "truncate":
+            os.truncate(name, 0)
+        else:
+            with open(name, way) as file:
+                file.write("row")
+        os.remove("link")
+
+    Path("log").touch()
+    envs = started(make, "standby", lambda: Levels(effect=effect))
+    run(envs, 2)
+    Path("log").write_text("the learner's")
+    before = os.stat("log").st_mtime_ns
+    kill_worker(envs, 0)
+    assert os.listdir() == ["log"] and os.stat("log").st_mtime_ns == before
+    assert Path("log").read_text() == "the learner's"
+
+
+def test_a_file_that_cannot_be_backed_up_is_not_replaced(make):
+    path, held = Path("n" * 252), []
+    envs = started(make, "standby", lambda: Levels(effect=lambda _: held.append(path.open("w"))))
+    run(envs, 1)
+    path.write_text("the learner's")
+    assert not kill_worker(envs, 0).exact
+    assert path.read_text() == "the learner's"
+
+
+def test_a_factory_s_move_from_another_file_system_keeps_the_old_content(make):
+    def factory():
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+            Path(folder, "new").write_text("new")
+            with contextlib.suppress(OSError):
+                os.rename(f"{folder}/new", "model")
+        return Levels()
+
+    envs = make(threaded(factory), 1)
+    envs.reset()
+    Path("model").write_text("trained")
+    kill_worker(envs, 0)
+    assert os.listdir() == ["model"] and Path("model").read_text() == "trained"
