@@ -51,7 +51,8 @@ def _has_original_helpers(env: Any) -> bool:
         for module in modules
         if module.__name__.startswith("gymnasium.envs.")
         for member in vars(module).values()
-        if type(member) is types.FunctionType and member.__module__ != "typing"
+        if type(member) is types.FunctionType
+        and member.__globals__.get("__name__") not in ("functools", "typing")
     )
 
 
