@@ -94,11 +94,16 @@ uint64_t number_in(const char *content, const char *key)
     return number;
 }
 
-bool process_is_debugged(pid_t pid)
+pid_t process_tracer(pid_t pid)
 {
     char content[4096];
     read_text(content, sizeof content, "/proc/%d/status", (int)pid);
-    pid_t tracer = (pid_t)number_in(content, "TracerPid:");
+    return (pid_t)number_in(content, "TracerPid:");
+}
+
+bool process_is_debugged(pid_t pid)
+{
+    pid_t tracer = process_tracer(pid);
     return tracer != 0 && getpgid(tracer) != pid;
 }
 

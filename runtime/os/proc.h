@@ -23,6 +23,9 @@ char process_state(pid_t pid);
 /* By a signal or by a tracer. */
 bool process_is_stopped(pid_t pid);
 
+/* 0 if it is not traced. */
+pid_t process_tracer(pid_t pid);
+
 /* True if a debugger traces it. A tracer in the process's own group is the replay guard. */
 bool process_is_debugged(pid_t pid);
 double process_cpu_seconds(pid_t pid);

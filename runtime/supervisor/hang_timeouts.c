@@ -92,6 +92,11 @@ static double closing_deadline(const supervisor *self, const worker_entry *worke
 static bool silence_is_excused(const worker_entry *worker)
 {
     char state = process_state(worker->pid);
+    if (state == 't' && !process_is_debugged(worker->pid)) {
+        /* Under its guard, a worker that a signal has stopped shows as traced. */
+        char guard = process_state(process_tracer(worker->pid));
+        return guard == 'R' || guard == 'D';
+    }
     return state == 't' || state == 'D' || (worker->beat == 0 && state != 'T');
 }
 

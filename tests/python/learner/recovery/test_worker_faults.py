@@ -22,6 +22,7 @@ import vecenv
 from support import (
     ZEROS,
     Counter,
+    Dial,
     Fixed,
     assert_identical,
     be_killed,
@@ -246,6 +247,23 @@ def test_a_stopped_worker_is_frozen(make):
     envs.reset(seed=0)
     assert type(envs.step(ZEROS)[4]["fault"][2]) is vecenv.WorkerFrozenError
     assert_goes_on(envs)
+
+
+def test_a_replacement_that_is_stopped_under_its_guard_is_frozen(make):
+    stopped = Dial("stopped")
+
+    def stop_once_in_the_replay():
+        if vecenv.is_replaying() and not stopped.get():
+            stopped.set(1)
+            signal.raise_signal(signal.SIGSTOP)
+
+    factory = threaded(lambda: Counter(step=stop_once_in_the_replay))
+    envs = make(factory, 1, heartbeat_timeout=1, replay=True)
+    envs.reset(seed=0)
+    envs.step([0])
+    os.kill(envs.worker_pids[0], signal.SIGKILL)
+    envs.step([0])
+    assert list(map(type, envs.faults)) == [vecenv.WorkerKilledError, vecenv.WorkerFrozenError]
 
 
 def test_suspending_the_whole_job_is_no_fault():
