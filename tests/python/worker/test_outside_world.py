@@ -71,7 +71,7 @@ def save_with_tarfile(env):
 def save_in_a_cleared_folder(env):
     shutil.rmtree("saved", ignore_errors=True)
     Path(f"saved/{env.total}").mkdir(parents=True)
-    Path(f"saved/{env.total}/done").write_bytes(b"")  # not touch: a replay does set times
+    Path(f"saved/{env.total}/done").touch()
 
 
 SAVERS = {
