@@ -2,6 +2,7 @@
  * with the envs that did not come back exactly. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #include "ipc/clock.h"
 #include "runtime/worker/replay.h"
@@ -170,6 +171,20 @@ static void catch_up(replay *self, vecenv_bytes replay_log)
     replay_announce(worker, false);
 }
 
+/* On another server the factories run before the log arrives, so the guard has not known from when
+ * a change counts, and has noted each file that they read. */
+static void forget_unchanged_files(guard_page *page)
+{
+    name_list changed = {0};
+    for (const char *path = NULL; (path = names_next(&page->changed, path));) {
+        struct stat file;
+        if (stat(path, &file) != 0 || guard_counts_as_changed(page, &file)) {
+            names_add(&changed, path);
+        }
+    }
+    page->changed = changed;
+}
+
 void replay_from_log(vecenv_worker *worker, vecenv_bytes description, vecenv_bytes replay_log)
 {
     replay self = replay_new(worker, &replay_log);
@@ -180,6 +195,7 @@ void replay_from_log(vecenv_worker *worker, vecenv_bytes description, vecenv_byt
     if (worker->guard.page) {
         worker->guard.page->since = self.since;
         worker->guard.page->repeats_all = self.plan.source == SOURCE_REPEAT;
+        forget_unchanged_files(worker->guard.page);
     }
     worker_build(worker, (uint32_t)self.plan.entropy, description);
     if (!worker->has_error) {

@@ -46,9 +46,7 @@ bool files_is_own(const tracer *self, const struct stat *file)
 
 bool files_has_changed(const tracer *self, const struct stat *file)
 {
-    struct timespec since = self->page->since;
-    return file->st_mtim.tv_sec != since.tv_sec ? file->st_mtim.tv_sec > since.tv_sec
-                                                : file->st_mtim.tv_nsec >= since.tv_nsec;
+    return guard_counts_as_changed(self->page, file);
 }
 
 static bool is_within(const char *path, const char *folder)

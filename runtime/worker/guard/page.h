@@ -4,6 +4,8 @@
 
 #include <time.h>
 
+#include <sys/stat.h>
+
 #include "runtime/os/names.h"
 #include "runtime/os/resources.h"
 
@@ -25,5 +27,12 @@ typedef struct guard_page {
     file_id mapped[MAX_OUTSIDE_RANGES]; /* files of others that a factory mapped */
     name_list changed; /* files that were read and had changed, or that now have a second copy */
 } guard_page;
+
+static inline bool guard_counts_as_changed(const guard_page *page, const struct stat *file)
+{
+    struct timespec since = page->since;
+    return file->st_mtim.tv_sec != since.tv_sec ? file->st_mtim.tv_sec > since.tv_sec
+                                                : file->st_mtim.tv_nsec >= since.tv_nsec;
+}
 
 #endif

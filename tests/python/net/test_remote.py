@@ -92,6 +92,22 @@ def test_a_loss_in_the_middle_of_a_step(serve, connect, make):
     without_faults(ours.step_wait(), theirs.step(ZEROS))
 
 
+@pytest.mark.parametrize("has_changed", [False, True])
+def test_a_file_that_a_factory_reads_on_the_new_server(serve, connect, has_changed):
+    Path("length").write_text("50")
+    server = serve(as_served([lambda: Counter(int(Path("length").read_text()))]))
+    envs = connect(server, 1)
+    envs.reset(seed=0)
+    envs.step([0])
+    server.kill()
+    if has_changed:
+        Path("length").write_text("60")
+    server.start()
+    fault = envs.step([0])[4]["fault"][0]
+    assert fault.exact != has_changed
+    assert fault.lost_state == (os.path.abspath("length"),) * has_changed
+
+
 def test_first_ready_goes_on_while_a_server_is_away(serve, connect):
     servers = [serve("support:Counter", "--max-clients", 1) for _ in range(2)]
     envs = connect(servers, batch_size=1, num_workers=4)
@@ -311,7 +327,7 @@ class Watchful(Counter):
         )
 
     def reset(self, **kwargs):
-        self.card = Card(self.resets)
+        self.card = Card(os.path.join)
         return super().reset(**kwargs)
 
 
