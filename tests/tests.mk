@@ -37,17 +37,17 @@ demo: $(VENV)/runs ## step real envs, kill a worker, and compare speeds
 	$(VENV_PYTHON) examples/demo.py
 
 test: venv ## run the C tests and the Python tests, but for the long ones
-	@$(MAKE) --no-print-directory -j1 test-c test-python C_TESTS='!(sweeps/*)' MARKS='not long'
+	@$(MAKE) --no-print-directory -j1 -k test-c test-python C_TESTS='!(sweeps/*)' MARKS='not long'
 
 test-long: venv ## run the rest: the kill sweeps, the large matrices and the slowest cases
-	@$(MAKE) --no-print-directory -j1 test-c test-python C_TESTS='sweeps/*' MARKS=long
+	@$(MAKE) --no-print-directory -j1 -k test-c test-python C_TESTS='sweeps/*' MARKS=long
 
 test-python: venv ## run the Python tests, long ones too; PYTEST holds arguments for pytest
 	@scripts/system-packages pkg-config iproute2
 	$(VENV_PYTHON) -m pytest -n $(JOBS) --dist worksteal -m '$(MARKS)' $(PYTEST)
 
 soak: venv ## run every case of the tests, and survive 10,000 random faults
-	EVERY_CASE=1 $(MAKE) --no-print-directory -j1 test-c test-python
+	EVERY_CASE=1 $(MAKE) --no-print-directory -j1 -k test-c test-python
 	PYTHONPATH=$(CURDIR)/tests/python $(VENV_PYTHON) -m learner.recovery.soak --faults 10000
 
 include tests/fuzz/fuzz.mk
