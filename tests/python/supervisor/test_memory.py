@@ -19,6 +19,7 @@ from support import (
     assert_same_step,
     counters,
     forever,
+    fresh_memory,
     kill_worker,
     leak_a_mib,
     once,
@@ -41,7 +42,7 @@ class Leak(gymnasium.Wrapper):
         self.size, self.kept = size, []
 
     def step(self, action):
-        self.kept.append(np.ones(self.size, np.uint8))
+        self.kept.append(fresh_memory(self.size))
         return super().step(action)
 
 

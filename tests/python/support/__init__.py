@@ -10,7 +10,17 @@ from support.comparisons import (
     without_faults,
 )
 from support.envs import DTYPES, ZEROS, Counter, Curriculum, Fixed, Levels, Sampler, counters, run
-from support.hooks import Bomb, Dial, be_killed, block_until, forever, leak_a_mib, once, segfault
+from support.hooks import (
+    Bomb,
+    Dial,
+    be_killed,
+    block_until,
+    forever,
+    fresh_memory,
+    leak_a_mib,
+    once,
+    segfault,
+)
 from support.processes import (
     is_gone,
     kill_with_standby,
@@ -54,6 +64,7 @@ __all__ = [
     "coming_from",
     "counters",
     "forever",
+    "fresh_memory",
     "go_on_alike",
     "in_a_fork",
     "is_gone",

@@ -30,10 +30,15 @@ class Dial:
         self.set(self.get() + amount)
 
 
-def leak_a_mib(kept=[]):  # noqa: B006
+def fresh_memory(size):
     """Not from the heap, whose free space depends on the tests that ran before."""
-    kept.append(mmap.mmap(-1, 1 << 20, mmap.MAP_PRIVATE))
-    kept[-1].write(b"x" * (1 << 20))
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    memory[:: mmap.PAGESIZE] = b"x" * -(-size // mmap.PAGESIZE)
+    return memory
+
+
+def leak_a_mib(kept=[]):  # noqa: B006
+    kept.append(fresh_memory(1 << 20))
 
 
 def be_killed():
