@@ -7,6 +7,7 @@ Box2D's envs are absent: their physics world outlives a reset, and no checkpoint
 from __future__ import annotations
 
 import collections
+import functools
 import sys
 import types
 import zlib
@@ -80,6 +81,9 @@ def is_original(member: Any) -> bool:
     if isinstance(member, (staticmethod, classmethod)):
         return is_original(member.__func__)
     if type(member) is types.FunctionType:
+        # `singledispatch` makes such a wrapper.
+        if member.__globals__ is vars(functools) and hasattr(member, "__wrapped__"):
+            return is_original(member.__wrapped__)
         return _is_from_packages(member.__globals__.get("__name__"))
     if type(member).__name__ == "_lru_cache_wrapper":
         return is_original(member.__wrapped__)
