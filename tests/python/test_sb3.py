@@ -88,6 +88,7 @@ def assert_same_steps(ours, theirs, steps, after_step=bool):
     return finished
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("num_workers", [None, 2])
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1", "FrozenLake-v1", "Blackjack-v1"])
 def test_step_for_step_through_kills(pair, env_id, num_workers):

@@ -56,6 +56,7 @@ def start(*arguments, **options):
     )
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("env", ["CartPole-v1", "native/CartPole-v1", "MASKED_PAIR"])
 def test_a_clean_env_passes(examine, env):
     report = examine(env)
@@ -122,6 +123,7 @@ def test_warming_up_and_one_leap_are_no_leak(held, status):
     assert _leaks.check(samples, 1 << 30).status == status
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(
     "env, recovery, words",
     [

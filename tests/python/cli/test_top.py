@@ -198,6 +198,7 @@ def test_200_workers_at_80_by_24(closing):
         assert len(lines) == height and {len(line) for line in lines} == {width}
 
 
+@pytest.mark.long
 def test_slow_leaking_and_stuck_workers_are_marked(make, monkeypatch):
     monkeypatch.setattr("vecenv._cli.top.view._LONG_SECONDS", 0.2)
     kept = []

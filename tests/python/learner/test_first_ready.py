@@ -87,6 +87,7 @@ def run_until_each_has_had(envs, twins, turns):
         take_turn(envs, twins)
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("num_workers", [None, 2])
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "HalfCheetah-v5"])
 def test_each_env_has_its_own_trajectory_through_kills(make, env_id, mode, num_workers):

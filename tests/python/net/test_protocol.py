@@ -116,6 +116,7 @@ def test_bad_messages_are_refused_and_other_clients_go_on(serve, connect, dial):
     assert not envs.faults and server.log.count("opened") == 1
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(
     ("item", "frames"),
     [

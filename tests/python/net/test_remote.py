@@ -51,6 +51,7 @@ def test_servers_of_any_size_make_one_batch(serve, connect, closing, env):
 # Losses
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("env", [NATIVE, "HalfCheetah-v5"])
 def test_a_server_that_is_killed_and_restarted_loses_nothing(serve, connect, closing, env, mode):
     server = serve(env)
@@ -66,6 +67,7 @@ def test_a_server_that_is_killed_and_restarted_loses_nothing(serve, connect, clo
     ] * 4
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
 def test_a_lost_servers_envs_move_to_another(serve, connect, closing, number):
     servers = [serve("CartPole-v1", *OPEN) for _ in range(2)]

@@ -229,6 +229,7 @@ def assert_spared(envs, outlast_the_limit):
     assert envs.step_wait(30)[1].all() and envs.faults == []
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize(
     "deed",
     [

@@ -43,6 +43,7 @@ NOTEBOOK = """
 """
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("has_file", [True, False])
 def test_a_script_with_no_main_guard_or_no_file(context, has_file):
     Path("extra").mkdir()
@@ -126,6 +127,7 @@ def test_workers_get_one_thread_unless_the_user_chose(make, context, monkeypatch
     assert envs.call("run", os.getenv, "OMP_NUM_THREADS") == ("2",)
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("context", ["fork", "forkserver"])
 @pytest.mark.parametrize(
     "obstacle", [None, "thread", "port", "generator", "variable", "worker_env"]

@@ -70,6 +70,7 @@ def test_a_method_call_brings_a_standby_and_get_attr_does_not(twins):
     assert_exact_from("standby", disturbed, calm)
 
 
+@pytest.mark.long
 def test_a_long_episode_brings_a_standby(twins):
     disturbed, calm = twins("Pendulum-v1", max_episode_steps=10**9)
     assert standbys_of(disturbed) == []

@@ -143,6 +143,7 @@ def test_a_replay_that_deadlocks_meets_the_idle_timeout(make):
     assert kill_worker(envs, 0).recovery == "truncated" and "idle_timeout" in str(envs.faults[1])
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("source", ["standby", "repeat"])
 @pytest.mark.parametrize("effect", TO_FILES)
 def test_each_row_is_there_once(make, source, effect):

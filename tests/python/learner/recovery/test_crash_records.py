@@ -100,6 +100,7 @@ def test_a_native_crash_is_reproduced(native_record):
     assert replay(native_record).returncode == -signal.SIGABRT
 
 
+@pytest.mark.long
 def test_a_damaged_record_gets_a_clear_error(native_record):
     whole = native_record.read_bytes()
     flipped = bytearray(whole)

@@ -36,6 +36,7 @@ def hiding_in(place):
     return lambda: Levels(PLACES[place]())
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("place", [*IN_MEMORY, *BEYOND_A_FORK])
 def test_hidden_state_comes_back(make, place):
     disturbed, calm = twins(make, hiding_in(place), on_fault="replay_or_raise")
