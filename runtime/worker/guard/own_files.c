@@ -43,9 +43,7 @@ own_file *own_content_at(const tracer *self, const char *path)
 
 bool files_has_changed(const tracer *self, const struct stat *file)
 {
-    struct timespec since = self->page->since;
-    return file->st_mtim.tv_sec != since.tv_sec ? file->st_mtim.tv_sec > since.tv_sec
-                                                : file->st_mtim.tv_nsec >= since.tv_nsec;
+    return guard_counts_as_changed(self->page, file);
 }
 
 bool path_is_within(const char *path, const char *folder)

@@ -51,6 +51,7 @@ def test_servers_of_any_size_make_one_batch(serve, connect, closing, env):
 # Losses
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("env", [NATIVE, "HalfCheetah-v5"])
 def test_a_server_that_is_killed_and_restarted_loses_nothing(serve, connect, closing, env, mode):
     server = serve(env)
@@ -66,6 +67,7 @@ def test_a_server_that_is_killed_and_restarted_loses_nothing(serve, connect, clo
     ] * 4
 
 
+@pytest.mark.mostly_long
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
 def test_a_lost_servers_envs_move_to_another(serve, connect, closing, number):
     servers = [serve("CartPole-v1", *OPEN) for _ in range(2)]
@@ -90,6 +92,22 @@ def test_a_loss_in_the_middle_of_a_step(serve, connect, make):
     server.kill()
     server.start()
     without_faults(ours.step_wait(), theirs.step(ZEROS))
+
+
+@pytest.mark.parametrize("has_changed", [False, True])
+def test_a_file_that_a_factory_reads_on_the_new_server(serve, connect, has_changed):
+    Path("length").write_text("50")
+    server = serve(as_served([lambda: Counter(int(Path("length").read_text()))]))
+    envs = connect(server, 1)
+    envs.reset(seed=0)
+    envs.step([0])
+    server.kill()
+    if has_changed:
+        Path("length").write_text("60")
+    server.start()
+    fault = envs.step([0])[4]["fault"][0]
+    assert fault.exact != has_changed
+    assert fault.lost_state == (os.path.abspath("length"),) * has_changed
 
 
 def test_first_ready_goes_on_while_a_server_is_away(serve, connect):
@@ -311,7 +329,7 @@ class Watchful(Counter):
         )
 
     def reset(self, **kwargs):
-        self.card = Card(self.resets)
+        self.card = Card(os.path.join)
         return super().reset(**kwargs)
 
 
