@@ -110,7 +110,7 @@ def test_the_callers_writes_reach_no_later_batch(make):
         assert holds(observations, steps)
         observations[steps % 4, 1, 2, 3] = ~observations[0, 0, 0, 0]
         kinds.append(is_lent(observations))
-    # Writing makes a loan dearer than a copy, so one is tried only now and then.
+    # Writing makes a view dearer than a copy, so one is tried only now and then.
     assert 0 < sum(kinds[10:]) < 20
 
 
