@@ -106,6 +106,7 @@ sanitized = $(MAKE) --no-print-directory -s -j$(JOBS) BUILD=build/$(1) CFLAGS='-
 	SANITIZE='$(2)' build/$(1)/$(3)
 
 # A report from a worker would pass for one more crash, so reports go to files, and any file fails.
+# One line is harmless: LSan misses the heartbeat thread of the worker that a standby was forked from.
 # setarch turns address randomization off, since older sanitizers cannot start with a new kernel's.
 test-sanitizers: criterion ## run the C tests under ASan and UBSan, and the rings under TSan
 	@$(call sanitized,thread,-fsanitize=thread -Wno-tsan,ring-race)
@@ -114,7 +115,8 @@ test-sanitizers: criterion ## run the C tests under ASan and UBSan, and the ring
 	@rm -f $(REPORT).*
 	TEST_SLICE=$(TEST_SLICE) ASAN_OPTIONS=log_path=$(REPORT) UBSAN_OPTIONS=log_path=$(REPORT) \
 	LSAN_OPTIONS=suppressions=$(CURDIR)/tests/c/support/leaks.supp:print_suppressions=0 \
-	setarch -R build/address/c-tests; status=$$?; ! grep -sh '' $(REPORT).* && exit $$status
+	setarch -R build/address/c-tests; status=$$?; \
+	! cat $(REPORT).* 2>/dev/null | grep -v 'was not suspended' && exit $$status
 
 C_FILES = $(shell find include ipc runtime net envs python/bridge examples bench tests -name '*.[ch]')
 

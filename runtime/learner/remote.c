@@ -43,7 +43,7 @@ static void adopt_size(vecenv_pool *pool, const remote_size *size)
     config->reset_timeout = size->settings.reset_timeout;
     config->step_timeout = size->settings.step_timeout;
     config->memory_limit = size->settings.memory_limit;
-    /* A worker's past must fit in one message, beside its checkpoints. */
+    /* A worker's replay log must fit in one message, beside its checkpoints. */
     if (config->replay_bytes / config->num_workers > size->longest_message / 2) {
         config->replay_bytes = size->longest_message / 2 * config->num_workers;
     }

@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 /* How far an env is trusted. Each death that it may have caused gives up more, so that an env whose
- * past is what kills it still gets a fresh start within the restart budget. */
+ * history is what kills it still gets a fresh start within the restart budget. */
 typedef enum trust {
     TRUSTED,
     STARVED, /* its worker ran out of memory */

@@ -1,6 +1,7 @@
 /* Whatever a worker writes to its shared memory, the learner neither crashes nor hangs. */
 #include <stdio.h>
 
+#include "runtime/learner/pool.h"
 #include "tests/c/support.h"
 
 TestSuite(scribbling, .timeout = 600);
@@ -9,6 +10,7 @@ Test(scribbling, the_learner_goes_on)
 {
     int descriptors = begin_leak_check();
     int noticed = 0;
+    int scribbled = 0;
     for (int seed = 0; seed < 60; seed++) {
         char options[32];
         snprintf(options, sizeof options, "seed=%d", seed);
@@ -23,8 +25,12 @@ Test(scribbling, the_learner_goes_on)
         }
         EXPECT_OK(pool, vecenv_reset(pool, 0));
         noticed += vecenv_fault_count(pool) > 0;
+        scribbled += pool_segment_header(pool->segment)->num_envs != 4;
         vecenv_close(pool);
     }
-    cr_assert_gt(noticed, 20);
+    /* Four of the five styles change every word, and one then exits. Whether the learner looks
+     * before the worker has mended its ring is up to the scheduler. */
+    cr_assert_geq(scribbled, 48);
+    cr_assert_geq(noticed, 12);
     end_leak_check(descriptors);
 }

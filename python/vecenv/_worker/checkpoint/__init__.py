@@ -29,10 +29,10 @@ an attribute beyond 4 MiB (at 200 bytes an object's attribute), or 64 MiB for th
 that hold no function of yours and write no file. Their subclasses and patched instances are not.
 
 **After an incomplete one**, the factories and each generator that was not restored get fresh random
-numbers, so no old episode is repeated. An env that had built something later that is not plain
-data, such as a simulator, is reset once before its replay, and stepped if need be. A restore can
-still bring back an id without what it stands for. So an exception in the first episode counts as a
-crash, and the env is built again with only its wrappers' state.
+numbers, so no old episode is repeated, but for what the replay itself draws. An env that had built
+something later that is not plain data, such as a simulator, is reset once before its replay, and
+stepped if need be. A restore can still bring back an id without what it stands for. So an exception
+in the first episode counts as a crash, and the env is built again with only its wrappers' state.
 
 In a packed worker, a checkpoint lacks the spare number of `random.gauss`, and what siblings did to
 a shared object. With `RecordVideo` there is one at every reset, and a clip from an earlier episode
