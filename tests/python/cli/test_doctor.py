@@ -153,7 +153,7 @@ def test_hidden_state_is_lost_only_by_recycling(examine, env, recovery, words):
 )
 def test_a_long_run_without_a_standby(examine, env, status, advice):
     found = examine(env)["env"]
-    assert re.fullmatch(r"it runs \d other threads?", found["standby"]["obstacle"])
+    assert re.fullmatch(r"it runs \d other threads?", found["standby"].get("obstacle", "")), found
     late = found["long_run"]
     assert (late["status"], late["source"]) == (status, "checkpoint")
     assert advice in (late["advice"] or "")
