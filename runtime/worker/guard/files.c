@@ -128,6 +128,27 @@ static void create(tracer *self, task *own, const char *path, int path_at, int f
     }
 }
 
+/* For a file that was there before. */
+static void open_others(tracer *self, task *own, const char *path, const struct stat *file,
+                        int path_at, int flags_at, int flags)
+{
+    if (!self->is_replaying && (flags & O_TRUNC) && !(flags & O_EXCL)) {
+        own_file *entry = is_worth_keeping(path, file) ? keep(self, own, path, file, false)
+                                                       : own_files_add(self, path);
+        if (entry) {
+            entry->id = file_id_of(file);
+        }
+    } else if (self->is_replaying &&
+               ((flags & O_EXCL) ? files_has_changed(self, file) : (flags & O_TRUNC))) {
+        check_rewrite(self, path);
+        own_file *entry = own_files_add(self, path);
+        give_shadow(self, entry);
+        close(open(entry->shadow, O_WRONLY | O_CREAT, file->st_mode & ALLPERMS));
+        expect(self, own, entry);
+        open_shadow(self, own, entry, path_at, flags_at, flags & ~O_EXCL);
+    }
+}
+
 void files_open(tracer *self, task *own, const char *path, int path_at, int flags_at)
 {
     int flags = flags_at < 0 ? O_WRONLY | O_CREAT | O_TRUNC : (int)own->call.arguments[flags_at];
@@ -155,20 +176,8 @@ void files_open(tracer *self, task *own, const char *path, int path_at, int flag
         if (entry && self->is_replaying && (flags & O_TRUNC)) {
             entry->is_log = LOG_NO;
         }
-    } else if (!self->is_replaying && (flags & O_TRUNC) && !(flags & O_EXCL)) {
-        entry = is_worth_keeping(path, &file) ? keep(self, own, path, &file, false)
-                                              : own_files_add(self, path);
-        if (entry) {
-            entry->id = file_id_of(&file);
-        }
-    } else if (self->is_replaying &&
-               ((flags & O_EXCL) ? files_has_changed(self, &file) : (flags & O_TRUNC))) {
-        check_rewrite(self, path);
-        entry = own_files_add(self, path);
-        give_shadow(self, entry);
-        close(open(entry->shadow, O_WRONLY | O_CREAT, file.st_mode & ALLPERMS));
-        expect(self, own, entry);
-        open_shadow(self, own, entry, path_at, flags_at, flags & ~O_EXCL);
+    } else {
+        open_others(self, own, path, &file, path_at, flags_at, flags);
     }
 }
 
@@ -343,6 +352,25 @@ static bool spares_target(const char *from, const char *to, bool may_replace)
             S_ISDIR(source.st_mode) != S_ISDIR(target.st_mode));
 }
 
+static void move_own(tracer *self, task *own, own_file *entry, const char *to, bool is_taken)
+{
+    const char *from = entry->path;
+    const char *place = place_of(entry);
+    const own_file *folder = own_folder_of(self, to);
+    entry->path = tracer_strdup(self, to);
+    entry->is_scratch = path_is_scratch(self, to, false);
+    entry->is_new_name = !is_taken && !entry->kept && (!folder || folder->is_new_name);
+    if (self->is_replaying) {
+        entry->shadow = NULL;
+        entry->lasts = entry->is_scratch || (folder && folder->lasts);
+        if (is_taken || (!entry->lasts && !folder)) {
+            give_shadow(self, entry);
+        }
+        task_fake_result(own, rename(place, place_of(entry)) == 0 ? 0 : -errno);
+    }
+    move_contents(self, from, place, entry);
+}
+
 void files_rename(tracer *self, task *own, const char *from, const char *to, bool may_replace)
 {
     if (!self->is_replaying && spares_target(from, to, may_replace)) {
@@ -373,21 +401,8 @@ void files_rename(tracer *self, task *own, const char *from, const char *to, boo
         }
         *replaced = (own_file){0};
     }
-    const char *place = place_of(entry);
-    const own_file *folder = own_folder_of(self, to);
-    entry->path = tracer_strdup(self, to);
     entry->kept = kept ? kept : entry->kept;
-    entry->is_scratch = path_is_scratch(self, to, false);
-    entry->is_new_name = !is_taken && !kept && (!folder || folder->is_new_name);
-    if (self->is_replaying) {
-        entry->shadow = NULL;
-        entry->lasts = entry->is_scratch || (folder && folder->lasts);
-        if (is_taken || (!entry->lasts && !folder)) {
-            give_shadow(self, entry);
-        }
-        task_fake_result(own, rename(place, place_of(entry)) == 0 ? 0 : -errno);
-    }
-    move_contents(self, from, place, entry);
+    move_own(self, own, entry, to, is_taken);
 }
 
 void files_truncate(tracer *self, task *own, const char *path, off_t size)
