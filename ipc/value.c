@@ -145,14 +145,9 @@ void vecenv_write(vecenv_buffer *out, const vecenv_value *value)
         buffer_append(out, value->data, value->size);
         return;
     case VECENV_LIST:
-        put_size(out, value->size, TAG_FIXLIST, 16, TAG_LIST32);
-        return;
     case VECENV_TUPLE:
-        put_size(out, value->size + 1, TAG_FIXLIST, 16, TAG_LIST32);
-        buffer_append(out, tuple_marker, sizeof tuple_marker);
-        return;
     case VECENV_MAP:
-        put_size(out, value->size, TAG_FIXMAP, 16, TAG_MAP32);
+        write_header(out, value->type, value->size);
         return;
     case VECENV_ARRAY:
     case VECENV_SCALAR:
@@ -382,7 +377,14 @@ void write_string(vecenv_buffer *out, const char *text)
 
 void write_header(vecenv_buffer *out, vecenv_type container, size_t size)
 {
-    vecenv_write(out, &(vecenv_value){.type = container, .size = size});
+    if (container == VECENV_MAP) {
+        put_size(out, size, TAG_FIXMAP, 16, TAG_MAP32);
+        return;
+    }
+    put_size(out, size + (container == VECENV_TUPLE), TAG_FIXLIST, 16, TAG_LIST32);
+    if (container == VECENV_TUPLE) {
+        buffer_append(out, tuple_marker, sizeof tuple_marker);
+    }
 }
 
 void write_encoded(vecenv_buffer *out, vecenv_bytes value)
