@@ -185,10 +185,12 @@ void standby_settle_files(const vecenv_worker *worker, uint64_t end, bool has_ma
     vecenv_buffer_free(&all);
 }
 
+/* A writer that has missed some of its file, such as a compressor or a database, would corrupt it.
+ */
 void standby_check_stale(vecenv_worker *worker)
 {
     FOR_EACH (const open_file, file, &worker->standby.files) {
-        if (writes_at_offset(file) && (file->flags & O_ACCMODE) == O_RDWR) {
+        if (writes_at_offset(file)) {
             worker_exit(worker, CAUSE_UNFIT);
         }
     }

@@ -1,12 +1,14 @@
 """Files that a replay makes or reads back: nobody sees them twice, or the fault says so."""
 
 import contextlib
+import gzip
 import json
 import os
 import socket
 import subprocess
 import tempfile
 import uuid
+import zlib
 from pathlib import Path
 
 import pytest
@@ -271,3 +273,28 @@ def test_a_factory_s_move_from_another_file_system_keeps_the_old_content(make):
     Path("model").write_text("trained")
     kill_worker(envs, 0)
     assert os.listdir() == ["model"] and Path("model").read_text() == "trained"
+
+
+def test_a_standby_that_is_not_replayed_does_not_go_on_in_its_stream(make):
+    def factory():
+        def effect(total):
+            print(total, file=log, flush=True)
+            with socket.socket(type=socket.SOCK_DGRAM) as connection:
+                connection.sendto(b"go", address)
+
+        log = gzip.open("log.gz", "wt")  # noqa: SIM115
+        env = Levels(effect=effect)
+        env.close = log.close
+        return env
+
+    with socket.socket(type=socket.SOCK_DGRAM) as robot:
+        robot.bind(("127.0.0.1", 0))
+        address = robot.getsockname()
+        envs = started(make, "standby", factory)
+        steps = run(envs, 63)
+        kill_worker(envs, 0)
+        steps += run(envs, 9)
+        envs.close()
+    # The first part was cut off by the kill, so it has no checksum.
+    parts = [zlib.decompressobj(31).decompress(path.read_bytes()) for path in Path().glob("*.gz")]
+    assert gzip.decompress(Path("log.gz").read_bytes()) and len(b"".join(parts).split()) == steps
