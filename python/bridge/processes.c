@@ -66,6 +66,12 @@ EXPORT PyObject *bridge_supervise(PyObject *descriptors, PyObject *python_hooks)
     return spec_fields(&spec);
 }
 
+EXPORT PyObject *bridge_catch_job_signals(void)
+{
+    vecenv_catch_job_signals();
+    return new_reference(Py_None);
+}
+
 static vecenv_worker *this_worker;
 static uint32_t env_count;
 

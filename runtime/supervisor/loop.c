@@ -13,6 +13,7 @@
 
 #include "ipc/clock.h"
 #include "runtime/os/cores.h"
+#include "runtime/os/job_signals.h"
 #include "runtime/os/title.h"
 
 static const double first_backoff = 0.05;
@@ -152,9 +153,8 @@ static void become_worker(supervisor *self, uint32_t index, pid_t parent, vecenv
         _exit(EXIT_NOT_STARTED);
     }
     oom_set_score(getpid(), OOM_FIRST);
-    sigset_t none;
-    sigemptyset(&none);
-    sigprocmask(SIG_SETMASK, &none, NULL);
+    /* They stay blocked, through an exec too, until the worker attaches. */
+    job_signals_mask(SIG_SETMASK);
 
     const vecenv_config *settings = &self->settings;
     if (settings->pin_workers) {

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "ipc/clock.h"
+#include "runtime/os/job_signals.h"
 #include "runtime/os/title.h"
 
 static int orphan_signal(void)
@@ -126,7 +127,9 @@ bool port_attach(worker_port *port, const vecenv_worker_spec *spec)
                           .spinner = spinner_for(((segment_header *)header.base)->spin),
                           .affinity = affinity_for(spec->worker, spec->num_workers),
                           .stack_file = open_stack_file(spec)};
-    return port_resume(port, spec->restarts);
+    bool is_attached = port_resume(port, spec->restarts);
+    job_signals_mask(SIG_UNBLOCK);
+    return is_attached;
 }
 
 bool port_resume(worker_port *port, uint32_t restarts)
@@ -135,6 +138,7 @@ bool port_resume(worker_port *port, uint32_t restarts)
     lseek(port->stack_file, (off_t)port->spec.worker * STACK_STRIDE, SEEK_SET);
     take_title(port);
     die_with_supervisor();
+    job_signals_catch_again();
     return start_heartbeat(port);
 }
 

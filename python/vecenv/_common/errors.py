@@ -73,7 +73,7 @@ class WorkerCrashError(WorkerError):
 
 
 class WorkerKilledError(WorkerError):
-    """Another process killed the worker, such as with SIGKILL or SIGTERM.
+    """Another process killed the worker, such as with SIGKILL.
 
     There was no evidence of an OOM kill.
     """

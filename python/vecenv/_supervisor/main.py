@@ -16,6 +16,7 @@ from vecenv._common import bridge, environment
 from vecenv._common.plan import Plan, WorkerSpec
 from vecenv._common.processes import flush_streams, python_command, run_as_child
 from vecenv._supervisor.shared_imports import ImportReport
+from vecenv._worker import job_signals
 from vecenv._worker.main import PLAN_VARIABLE, run_worker
 from vecenv._worker.warm_up import warm_up_generators, warm_up_libraries
 
@@ -70,6 +71,7 @@ def _exec_worker(spec: WorkerSpec, plan: Plan) -> NoReturn:
 
 def _supervise(descriptors: tuple[int, ...], make_plan: PlanMaker) -> None:
     """Returns only in a worker, once it has closed its envs."""
+    job_signals.catch()
     hooks = _Hooks(make_plan)
     fields = bridge.supervise(descriptors, hooks)
     if fields is None:

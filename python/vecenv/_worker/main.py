@@ -11,7 +11,7 @@ from typing import Any, Callable, NoReturn
 
 from vecenv._common import bridge, processes
 from vecenv._common.plan import Plan, WorkerSpec
-from vecenv._worker import stack_dumps
+from vecenv._worker import job_signals, stack_dumps
 from vecenv._worker.host import EnvHost
 from vecenv._worker.served_host import ServedHost
 
@@ -25,6 +25,7 @@ def run_worker(spec: WorkerSpec, plan: Plan, around_first: Callable[[], Any] | N
     """
     stack_file, stack_signal = bridge.attach(tuple(spec))
     stack_dumps.install(stack_file, stack_signal)
+    job_signals.restore_defaults_in_forks()
     sys.argv = plan.argv
     processes.identify_as_worker(spec.worker, plan.authkey)
     kind = ServedHost if plan.is_served else EnvHost
@@ -35,6 +36,7 @@ def run_worker(spec: WorkerSpec, plan: Plan, around_first: Callable[[], Any] | N
 def main() -> NoReturn:
     """Where a worker begins under "spawn"."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    job_signals.catch()
     with open(int(os.environ.pop(PLAN_VARIABLE)), "rb") as file:
         spec, plan = pickle.load(file)
     processes.run_as_child(lambda: run_worker(spec, plan, None))

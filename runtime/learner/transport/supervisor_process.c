@@ -8,6 +8,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "runtime/os/job_signals.h"
+
 static const double shutdown_tick = 0.02;
 static const double longest_silence = 5;
 
@@ -83,7 +85,11 @@ vecenv_status supervisor_spawn(supervisor_process *self, char *const *argv, char
     posix_spawn_file_actions_init(&files);
     posix_spawnattr_init(&attributes);
     /* Out of the learner's group from its first instruction, so that no Ctrl-C reaches it. */
-    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
+    sigset_t mask;
+    pthread_sigmask(SIG_BLOCK, NULL, &mask);
+    job_signals_add(&mask);
+    posix_spawnattr_setsigmask(&attributes, &mask);
     vecenv_supervisor_fds fds = VECENV_PROGRAM_FDS;
     pid_t pid = 0;
     int error = posix_spawn_file_actions_adddup2(&files, self->its_socket, fds.socket);
@@ -108,7 +114,9 @@ vecenv_status supervisor_spawn(supervisor_process *self, char *const *argv, char
 vecenv_status supervisor_fork(supervisor_process *self, pid_t (*fork_process)(void),
                               vecenv_supervisor_fds *fds)
 {
+    sigset_t mask = job_signals_mask(SIG_BLOCK);
     pid_t pid = fork_process();
+    int error = pid < 0 ? errno : 0;
     if (pid == 0) {
         setpgid(0, 0);
         descriptor_close(&self->mailbox.socket);
@@ -117,8 +125,9 @@ vecenv_status supervisor_fork(supervisor_process *self, pid_t (*fork_process)(vo
         self->its_socket = -1;
         return VECENV_OK;
     }
+    pthread_sigmask(SIG_SETMASK, &mask, NULL);
     *fds = (vecenv_supervisor_fds){-1, -1};
-    return adopt(self, pid, pid < 0 ? errno : 0, "the supervisor");
+    return adopt(self, pid, error, "the supervisor");
 }
 
 pid_t supervisor_pid(const supervisor_process *self)

@@ -10,6 +10,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "runtime/os/job_signals.h"
 #include "runtime/worker/guard/shared_memory.h"
 #include "runtime/worker/guard/tracer.h"
 
@@ -48,6 +49,7 @@ bool guard_begin(guard *self, const inheritance *inherited, shared_channel *chan
         return false;
     }
     pid_t worker = getpid();
+    sigset_t mask = job_signals_mask(SIG_BLOCK);
     /* Not fork: no handler runs, no SIGCHLD comes, and an env's wait() does not see this child. */
     self->tracer = (pid_t)syscall(SYS_clone, 0, 0, 0, 0, 0);
     if (self->tracer == 0) {
@@ -59,6 +61,7 @@ bool guard_begin(guard *self, const inheritance *inherited, shared_channel *chan
                    ends[1]);
     }
     self->error = errno;
+    pthread_sigmask(SIG_SETMASK, &mask, NULL);
     close(ends[1]);
     self->error = self->tracer < 0 ? self->error : handshake(self->tracer, ends[0]);
     close(ends[0]);

@@ -155,12 +155,12 @@ def test_imports_are_shared_unless_that_is_unsafe(make, monkeypatch, context, ob
 
 
 def test_the_learners_signal_handlers_do_not_run_in_workers(make):
-    previous = signal.signal(signal.SIGTERM, lambda *_: Path("handled").touch())
+    previous = signal.signal(signal.SIGALRM, lambda *_: Path("handled").touch())
     try:
         envs = make(Counter)
     finally:
-        signal.signal(signal.SIGTERM, previous)
-    assert kill_worker(envs, 0, signal.SIGTERM).signal == signal.SIGTERM
+        signal.signal(signal.SIGALRM, previous)
+    assert kill_worker(envs, 0, signal.SIGALRM).signal == signal.SIGALRM
     assert not Path("handled").exists()
 
 

@@ -246,7 +246,7 @@ class Trial:
     def kill_from_outside(self, env, kind):
         draws = self.draws
         worker = psutil.Process(self.envs.worker_pids[env])
-        number = draws.choice([signal.SIGKILL] * 4 + [signal.SIGTERM, signal.SIGSEGV])
+        number = draws.choice([signal.SIGKILL] * 4 + [signal.SIGALRM, signal.SIGSEGV])
         victims = [(worker, number, draws.random() / 500)]
         if kind in ("standby first", "together", "start"):
             title = f"vecenv-standby {env * self.envs.num_workers // NUM_ENVS} "
