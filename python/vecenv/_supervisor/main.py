@@ -12,11 +12,10 @@ import signal
 import tempfile
 from typing import Any, Callable, NoReturn
 
-from vecenv._common import bridge, environment
+from vecenv._common import bridge, environment, job_signals
 from vecenv._common.plan import Plan, WorkerSpec
 from vecenv._common.processes import flush_streams, python_command, run_as_child
 from vecenv._supervisor.shared_imports import ImportReport
-from vecenv._worker import job_signals
 from vecenv._worker.main import PLAN_VARIABLE, run_worker
 from vecenv._worker.warm_up import warm_up_generators, warm_up_libraries
 

@@ -9,9 +9,9 @@ import signal
 import sys
 from typing import Any, Callable, NoReturn
 
-from vecenv._common import bridge, processes
+from vecenv._common import bridge, job_signals, processes
 from vecenv._common.plan import Plan, WorkerSpec
-from vecenv._worker import job_signals, stack_dumps
+from vecenv._worker import stack_dumps
 from vecenv._worker.host import EnvHost
 from vecenv._worker.served_host import ServedHost
 
