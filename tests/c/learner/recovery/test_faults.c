@@ -97,7 +97,7 @@ Test(faults, a_call_fails_once_and_attributes_hold)
     EXPECT_OK(pool, set_reward(pool, 3));
     EXPECT_OK(pool, set_reward(pool, run.reward = 7));
     EXPECT_OK(pool, model_reset(&run, 1));
-    kill_worker(pool, 1, SIGALRM);
+    kill_worker(pool, 1, SIGKILL);
     EXPECT_STATUS(pool, get_attribute(pool, "reward"), VECENV_E_WORKER_KILLED);
     cr_assert_eq(vecenv_get_result(pool)->failed_by, 1);
     EXPECT_OK(pool, get_attribute(pool, "reward"));
