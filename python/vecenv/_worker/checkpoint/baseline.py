@@ -2,242 +2,56 @@
 
 A replacement's factory makes the same env again, but with a pid, a port or a folder of its own.
 So only what has changed is carried over, and the factory's objects are named by the paths that led
-to them then. A baseline holds digests, ids and weak references, never the env's own objects, which
-must be freed when the env drops them.
+to them then. Small values also get a spare copy, for a restore into an env that has changed them.
 """
 
 from __future__ import annotations
 
 import collections
-import enum
-import operator
 import sys
+import types
 import weakref
 import zlib
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import gymnasium
 
 from vecenv._worker.checkpoint import plain_data
-from vecenv._worker.checkpoint.adapters import excluded_names
+from vecenv._worker.checkpoint.contents import content_of, copy_of_table
 from vecenv._worker.checkpoint.fingerprint import fingerprint
+from vecenv._worker.checkpoint.generators import source_of
+from vecenv._worker.checkpoint.nodes import (
+    ABSENT,
+    Array,
+    Changes,
+    Container,
+    Function,
+    Generator,
+    Node,
+    Object,
+    Path,
+    Space,
+    Summary,
+    Table,
+    bound_values,
+    items_of,
+    option_of,
+)
 from vecenv._worker.checkpoint.plain_data import NotPlain, TooLarge
-
-Path = tuple[Any, ...]
-# The factory's objects, by id, each with its node.
-Known = dict[int, tuple["Node", Any]]
 
 # How much of one env is examined, counting what is then left out for its size.
 _WORK_BYTES = 64 << 20
 _NODE_BYTES = 200
 _MAX_DEPTH = 16
+# The largest spare copy, and all of one env's together.
+_SPARE_BYTES = 16 << 10
+_ENV_SPARE_BYTES = 128 << 10
+_GENERATOR_BYTES = 2500  # the largest state, a Mersenne Twister's
 # In a smaller table, each inner container gets its own node, so that references to it survive.
 _MIN_NESTED_TABLE_ITEMS = 256
 _CONTAINERS = (dict, list, tuple, collections.deque)
 _TABLES = frozenset({dict, bytearray, *plain_data.SEQUENCES})
-
-
-class Absent(enum.Enum):
-    ABSENT = None
-
-
-ABSENT = Absent.ABSENT
-
-
-class Changes:
-    def __init__(self) -> None:
-        # The path, the value there now, what was there, and whether it is still the same object.
-        self.found: list[tuple[Path, Any, Any, bool]] = []
-        self.known: Known = {}
-        self.unreadable: list[Path] = []
-        self.unvisited: list[tuple[Node, Any]] = []
-
-    def add_known(self, node: Node, value: Any) -> None:
-        if node.id not in self.known:
-            self.known[node.id] = node, value
-            self.unvisited.append((node, value))
-
-    def visit_all(self) -> None:
-        # `compare` appends to the list during the loop.
-        for node, value in self.unvisited:
-            try:
-                node.compare(value, self)
-            except Exception:
-                # It raises when it is read, so it is not plain data after all.
-                self.unreadable.append(node.path)
-        self.unvisited.clear()
-
-
-class Node:
-    """One of the factory's objects. This base class is for those that are opaque."""
-
-    __slots__ = ("content", "id", "kind", "path", "reference")
-
-    def __init__(self, value: Any, path: Path, content: Any = None) -> None:
-        self.id, self.kind, self.path, self.content = id(value), type(value), path, content
-        self.reference: Any = None
-
-    def is_same(self, value: Any) -> bool:
-        """Whether `value` is the object that the node was made for. A new object often reuses a
-        freed one's id, so without a weak reference it must at least be possible to fill one from
-        the other."""
-        if self.reference:
-            return value is not None and self.reference() is value
-        return self.id == id(value) and self.kind is type(value) and self.could_be(value)
-
-    def could_be(self, value: Any) -> bool:
-        return True
-
-    def compare(self, value: Any, changes: Changes) -> None:
-        if not self.matches(value):
-            changes.found.append((self.path, value, self, True))
-
-    def matches(self, value: Any) -> bool:
-        return True
-
-
-class _Summary(NamedTuple):
-    length: int
-    digest: bytes
-    size: int
-    maxlen: int | None
-    # The items of a small, flat table. Comparing their identities is quicker than a digest.
-    items: tuple[Any, ...] | None
-
-
-def _items_of(table: Any) -> tuple[Any, ...]:
-    return (*table, *table.values()) if type(table) is dict else tuple(table)
-
-
-class Table(Node):
-    """Containers that hold nothing but constants and each other. Its content is a summary."""
-
-    __slots__ = ()
-
-    def could_be(self, value: Any) -> bool:
-        if self.kind is collections.deque:
-            return bool(value.maxlen == self.content.maxlen)
-        return not issubclass(self.kind, (tuple, frozenset)) or self.matches(value)
-
-    def matches(self, value: Any) -> bool:
-        length, digest, size, _, items = self.content
-        if len(value) != length:
-            return False
-        if items is not None and all(map(operator.is_, _items_of(value), items)):
-            return True
-        return bool(fingerprint(value, size)[0] == digest)
-
-
-class Array(Node):
-    """An array. The node holds no weak reference, since NumPy would then refuse to resize it."""
-
-    __slots__ = ()
-
-    @staticmethod
-    def form_of(array: Any) -> tuple[Any, ...]:
-        return array.shape, array.dtype, array.strides, id(array.base), array.flags.writeable
-
-    def could_be(self, value: Any) -> bool:
-        return bool(self.form_of(value) == self.content[0])
-
-    def matches(self, value: Any) -> bool:
-        return bool(not value.flags.writeable or zlib.crc32(value.tobytes()) == self.content[1])
-
-
-class Generator(Node):
-    """A random generator. It always counts as changed: comparing costs as much as saving."""
-
-    __slots__ = ()
-
-    @staticmethod
-    def origin_of(generator: Any) -> Any:
-        bits = getattr(generator, "bit_generator", generator)
-        return type(bits), str(getattr(getattr(bits, "_seed_seq", None), "entropy", None))
-
-    def could_be(self, value: Any) -> bool:
-        return bool(self.origin_of(value) == self.content)
-
-    def matches(self, value: Any) -> bool:
-        return False
-
-
-class Branch(Node):
-    """A node with children: its content maps keys to constants and nodes."""
-
-    __slots__ = ()
-
-
-class Container(Branch):
-    """A container with more than constants in it."""
-
-    __slots__ = ()
-
-    def could_be(self, value: Any) -> bool:
-        if not isinstance(value, tuple):
-            return True
-        return len(value) == len(self.content) and all(
-            old.is_same(item) if isinstance(old, Node) else old is item
-            for old, item in zip(self.content.values(), value)
-        )
-
-    def compare(self, value: Any, changes: Changes) -> None:
-        before = self.content
-        is_same = len(value) == len(before)
-        # The work is bounded by what the factory put in it, however much it has grown.
-        if isinstance(value, dict):
-            is_same = is_same and all(map(operator.is_, value, before))
-            items: Any = [value.get(key, ABSENT) for key in before]
-        else:
-            items = value
-        for old, item in zip(before.values(), items):
-            if isinstance(old, Node) and old.is_same(item):
-                changes.add_known(old, item)
-            elif old is not item:
-                is_same = False
-        if not is_same:
-            changes.found.append((self.path, value, self, True))
-
-
-class Object(Branch):
-    __slots__ = ("excluded",)
-
-    def __init__(self, value: Any, path: Path) -> None:
-        super().__init__(value, path, {})
-        self.excluded = excluded_names(value)
-
-    def attributes_of(self, value: Any) -> dict[str, Any]:
-        attributes: dict[str, Any] = value.__dict__
-        return attributes
-
-    def compare(self, value: Any, changes: Changes) -> None:
-        before, now = self.content, self.attributes_of(value).copy()
-        for key, item in now.items():
-            if (old := before.get(key, ABSENT)) is item:
-                continue
-            if isinstance(old, Node) and old.is_same(item):
-                changes.add_known(old, item)
-            elif key not in self.excluded:
-                changes.found.append(((*self.path, key), item, old, False))
-        if not before.keys() <= now.keys():
-            gone = before.keys() - now.keys()
-            changes.found += [((*self.path, key), ABSENT, before[key], False) for key in gone]
-
-
-class Space(Object):
-    """A Gymnasium space. Only its generator and subspaces are followed: bounds can be large."""
-
-    __slots__ = ()
-
-    def attributes_of(self, value: Any) -> dict[str, Any]:
-        own = value.__dict__
-        return {key: own[key] for key in ("_np_random", "spaces") if key in own}
-
-
-def is_empty(value: Any) -> bool:
-    """Takes a value, or the node for one."""
-    if type(value) is Table:
-        return not value.content.length
-    return value is None or value is ABSENT or (isinstance(value, (dict, list)) and not value)
 
 
 def _is_immutable(value: Any) -> bool:
@@ -284,6 +98,8 @@ class Baseline:
         self._seen: dict[int, Node] = {}
         self._budget = _Budget()
         self._work_left = _WORK_BYTES
+        self._spare_left = _ENV_SPARE_BYTES
+        self._arrays: list[tuple[Array, int]] = []  # each with the id of what owns its memory
         # Objects whose attributes are yet to be described. A layer has no budget of its own.
         self._pending: list[tuple[Object, dict[str, Any], _Budget | None]] = []
         self._root = self._describe_attribute(env, ())
@@ -294,11 +110,19 @@ class Baseline:
             self._pending.clear()
             self._describe_attributes(*queue.popleft())
         self._weakly_held = [node for node in self._seen.values() if node.reference]
-        del self._seen
+        self.nodes = {node.path: node for node in self._seen.values()}
+        users = collections.Counter(owner for _, owner in self._arrays)
+        for array, owner in self._arrays:
+            array.shares_memory = users[owner] > 1
+        del self._seen, self._arrays
 
-    def changes(self, env: Any) -> Changes:
+    def changes(self, env: Any, held: Iterable[tuple[Node, Any]] = ()) -> Changes:
+        """`held` are objects of the factory's to look into even if the env has dropped them."""
         changes = Changes()
         changes.add_known(self._root, env)
+        for node, value in held:
+            if node.is_same(value):
+                changes.add_known(node, value)
         changes.visit_all()
         for node in self._weakly_held:
             if node.id not in changes.known and (value := node.reference()) is not None:
@@ -306,11 +130,23 @@ class Baseline:
         changes.visit_all()
         return changes
 
+    def stack(self) -> list[Object]:
+        """The outermost layer, the one that it wraps, and so on."""
+        stack = [self.layers[()]]
+        while inner := self.layers.get((*stack[-1].path, "env")):
+            stack.append(inner)
+        return stack
+
     def _charge(self, size: int, depth: int) -> None:
         if size > min(self._budget.left, self._work_left) or depth > _MAX_DEPTH:
             raise TooLarge
         self._budget.left -= size
         self._work_left -= size
+
+    def _has_room_for_spare(self, size: int) -> bool:
+        has_room = size <= min(_SPARE_BYTES, self._spare_left)
+        self._spare_left -= size * has_room
+        return has_room
 
     def _describe_attributes(
         self, node: Object, attributes: dict[str, Any], budget: _Budget | None
@@ -341,7 +177,7 @@ class Baseline:
             return self._remember(Node(value, path), value)
 
     def _remember(self, node: Node, value: Any) -> Any:
-        is_object = isinstance(node, Object) or type(node) is Node
+        is_object = isinstance(node, Object) or type(node) in (Node, Function)
         if is_object and node.kind.__weakrefoffset__ and not hasattr(node.kind, "resize"):
             node.reference = weakref.ref(value)
         self._seen[node.id] = node
@@ -363,10 +199,34 @@ class Baseline:
         if _is_small_and_nested(value):
             return ABSENT
         self._charge(size, depth)
-        is_flat = size < 1024 and all(map(_is_immutable, _items_of(value)))
-        items = _items_of(value) if is_flat else None
-        content = _Summary(len(value), digest, size, getattr(value, "maxlen", None), items)
-        return self._remember(Table(value, path, content), value)
+        is_flat = size < 1024 and all(map(_is_immutable, items_of(value)))
+        items = items_of(value) if is_flat else None
+        content = Summary(len(value), digest, size, getattr(value, "maxlen", None), items)
+        node = Table(value, path, content)
+        if not value or self._has_room_for_spare(size):
+            node.spare = copy_of_table(value)
+        return self._remember(node, value)
+
+    def _describe_array(self, value: Any, path: Path, depth: int) -> Array:
+        self._charge(value.nbytes, depth)
+        data = value.tobytes()
+        node = Array(value, path, (Array.form_of(value), zlib.crc32(data)))
+        # Most large arrays start as zeros, and one item stands for them all.
+        if data.startswith(memoryview(data)[value.itemsize :]):
+            node.spare = data[: value.itemsize]
+        elif self._has_room_for_spare(len(data)):
+            node.spare = data
+        self._arrays.append((node, id(value if value.base is None else value.base)))
+        return node
+
+    def _describe_function(self, value: Any, path: Path) -> Node:
+        def is_stateless(own: Any) -> bool:
+            node = self._seen.get(id(own))
+            is_layer = node is not None and node.path in self.layers
+            return is_layer or type(own) is types.ModuleType or _is_immutable(own)
+
+        kept = bound_values(value)
+        return Function(value, path, kept) if all(map(is_stateless, kept)) else Node(value, path)
 
     def _describe(self, value: Any, path: Path, depth: int) -> Any:
         if plain_data.is_constant(value) or plain_data.is_jax_array(value):
@@ -378,10 +238,13 @@ class Baseline:
             return self.layers[path]
         node: Node
         if plain_data.is_own_array(value):
-            self._charge(value.nbytes, depth)
-            node = Array(value, path, (Array.form_of(value), zlib.crc32(value.tobytes())))
+            node = self._describe_array(value, path, depth)
         elif plain_data.is_own_generator(value):
-            node = Generator(value, path, Generator.origin_of(value))
+            node = Generator(value, path, source_of(value))
+            if self._has_room_for_spare(_GENERATOR_BYTES):
+                node.spare = content_of(value)
+        elif type(value) is types.FunctionType:
+            node = self._describe_function(value, path)
         elif (table := self._describe_table(value, path, depth)) is not ABSENT:
             return table
         elif issubclass(type(value), _CONTAINERS):
@@ -399,6 +262,7 @@ class Baseline:
     def _describe_container(self, value: Any, path: Path, depth: int) -> Any:
         self._charge(_NODE_BYTES * len(value), depth)
         node = self._remember(Container(value, path, {}), value)
+        node.spare = option_of(value)
         for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
             # The key becomes part of a path, which must mean the same in a replacement.
             if type(key) not in (int, str) and not fingerprint(key)[0]:
@@ -413,7 +277,10 @@ class Baseline:
         if not is_layer:
             # Each attribute's path is as long as the chain of objects that led here.
             self._charge((_NODE_BYTES + 8 * len(path)) * len(attributes), depth)
-        if not is_space:
+        if is_space:
+            # So that it stays alive: its node knows too little to build it again.
+            node.spare = value
+        else:
             _keep_attributes_fast(attributes)
         self._pending.append((node, dict(attributes), None if is_layer else self._budget))
         return node

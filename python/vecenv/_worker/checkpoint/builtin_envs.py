@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._worker.checkpoint.baseline import Node
+from vecenv._worker.checkpoint.nodes import Node
 from vecenv._worker.checkpoint.plain_data import SCALARS
 
 _MUJOCO = {

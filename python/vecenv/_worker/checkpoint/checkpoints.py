@@ -25,23 +25,25 @@ from vecenv._worker.checkpoint import data_form, generators, plain_data
 from vecenv._worker.checkpoint.adapters import (
     Adapter,
     Atari,
+    Hooks,
     adapter_for,
+    allows_mid_episode,
     excluded_names,
     has_hooks,
 )
-from vecenv._worker.checkpoint.baseline import (
-    ABSENT,
-    Baseline,
-    Changes,
-    Node,
-    Object,
-    Path,
-    is_empty,
-)
+from vecenv._worker.checkpoint.baseline import Baseline
 from vecenv._worker.checkpoint.completeness import Completeness
+from vecenv._worker.checkpoint.nodes import ABSENT, Changes, Node, Object, Path, is_empty
 from vecenv._worker.checkpoint.plain_data import NotPlain, TooLarge
 from vecenv._worker.checkpoint.restoration import Restoration
-from vecenv._worker.checkpoint.writer import Writer, write_nearest, write_states
+from vecenv._worker.checkpoint.writer import Whole, Writer, write_nearest, write_states
+
+
+def _identity_of(layers: list[Any]) -> str:
+    spec = vars(layers[-1]).get("spec")
+    names = [type(layer).__name__ for layer in layers]
+    names += [spec.id] if type(getattr(spec, "id", None)) is str else []
+    return "<".join(names) + ">" * (len(names) - 1)
 
 
 class Checkpoints:
@@ -63,7 +65,8 @@ class Checkpoints:
 
         # Only the layers, since the check for a shared generator counts references.
         known = {node.id: known[node.id] for node in self._baseline.layers.values()}
-        self._completeness = own = Completeness(self._baseline, known)
+        self.identity = _identity_of([known[node.id][1] for node in self._baseline.stack()])
+        self._completeness = own = Completeness(self._baseline, known, self._adapters)
         self.unknown_layers = [node.kind.__name__ for node in own.unknown]
         self.is_declared = not own.unknown
         self.is_builtin = self.is_declared and not own.declared
@@ -92,6 +95,19 @@ class Checkpoints:
 
     def save(self) -> tuple[list[Any], bool]:
         """Just before a reset: the checkpoint, and whether it is known to be complete."""
+        return self._save(is_mid_episode=False)[:2]
+
+    def save_mid_episode(self, only_if_enough: bool = True) -> tuple[list[Any], bool, bool] | None:
+        """Between any two steps: the checkpoint, whether it is known to be complete, and whether it
+        is enough for the episode to go on from. With `only_if_enough`, it is None if it is not.
+
+        A hook that may run only before a reset is not run, and its owner counts as left out."""
+        if only_if_enough and not self._completeness.can_hold_episode:
+            return None
+        checkpoint, is_complete, is_enough = self._save(is_mid_episode=True)
+        return (checkpoint, is_complete, is_enough) if is_enough or not only_if_enough else None
+
+    def _save(self, is_mid_episode: bool) -> tuple[list[Any], bool, bool]:
         changes = self._baseline.changes(self._env)
         writer = Writer(self._pickles, changes.known, self._overgrown, self._has_atari)
         saved, deleted = [], []
@@ -108,8 +124,18 @@ class Checkpoints:
             except (NotPlain, TooLarge) as reason:
                 left.append((path, type(reason) is NotPlain and is_empty(old)))
         self._overgrown = writer.overgrown
-        states = [(*place, own.save(owner)) for *place, owner, own in self._adapted(changes)]
-        is_complete = self.is_declared and not left and not is_patched
+        states = []
+        for path, is_original, owner, adapter in self._adapted(changes):
+            if type(adapter) is not Hooks:
+                states.append((path, is_original, adapter.save(owner, is_mid_episode)))
+            elif is_mid_episode and not allows_mid_episode(type(owner)):
+                left.append((path, False))
+            else:
+                state = adapter.save(owner, is_mid_episode)
+                states.append((path, is_original, Whole(state) if self._pickles else state))
+        is_enough = not (left or is_patched)
+        is_enough &= not is_mid_episode or self._completeness.can_hold_episode
+        is_complete = self.is_declared and is_enough
         checkpoint = [
             (data_form.VERSION, saved),
             deleted,
@@ -118,30 +144,37 @@ class Checkpoints:
             is_complete,
             self._completeness.digests,
         ]
-        return checkpoint, is_complete
+        return checkpoint, is_complete, is_enough
+
+    def _new_restoration(self) -> Restoration:
+        return Restoration(self._env, self._baseline, self._adapters, self._pickles)
 
     def begin_restore(self) -> None:
         """Notes the factory's values before a replayed `set_attr` or call changes them, so that
-        `restore` can put back those that the checkpoint does not mention."""
+        `restore` can put back even those that have no spare copy."""
         if not self._restoration:
-            self._restoration = Restoration(
-                self._env, self._baseline, self._adapters, self._pickles
-            )
+            self._restoration = self._new_restoration()
+            self._restoration.hold_originals()
 
-    def restore(self, checkpoint: Any, only_wrappers: bool, may_warm_up: bool) -> list[str]:
-        """The names of what is known to be missing. It raises ValueError for a checkpoint that it
-        cannot read, and has then applied none of it."""
-        self.begin_restore()
-        own, self._restoration = self._restoration, None
-        assert own
+    def restore(
+        self, checkpoint: Any, only_wrappers: bool = False, may_warm_up: bool = False
+    ) -> list[str]:
+        """Gives the env a checkpoint's state, or with None its factory's, whatever it has done.
+
+        Returns the names of what is known to be missing. It raises ValueError for a checkpoint that
+        it cannot read, and has then applied none of it."""
+        own, self._restoration = self._restoration or self._new_restoration(), None
         missing = own.restore(checkpoint, only_wrappers, may_warm_up)
         self._restored_sources, self._restored_layers = own.restored_sources, own.restored_layers
-        is_complete, digests = checkpoint[4:6] if len(checkpoint) > 5 else (False, None)
+        if checkpoint is None:
+            is_complete, digests = self.is_declared and not self._completeness.unsaved, None
+        else:
+            is_complete, digests = checkpoint[4:6] if len(checkpoint) > 5 else (False, None)
         if type(digests) is bytes:
             others = self._completeness.differing_paths(digests)
             missing += [path for path in others if path not in own.restored_paths]
         if not is_complete:
-            missing += self._completeness.opaque_paths()
+            missing += self._completeness.opaque_paths
         return self._completeness.names_of(missing)
 
     def reseed(self, seed: int, only_unrestored: bool) -> None:

@@ -14,18 +14,19 @@ from gymnasium.envs.registration import EnvSpec
 
 from vecenv._common import api_adapters
 from vecenv._worker.checkpoint import builtin_envs, plain_data
-from vecenv._worker.checkpoint.adapters import has_hooks, is_emulator
-from vecenv._worker.checkpoint.baseline import (
+from vecenv._worker.checkpoint.adapters import Adapter, allows_mid_episode, has_hooks, is_emulator
+from vecenv._worker.checkpoint.baseline import Baseline
+from vecenv._worker.checkpoint.fingerprint import fingerprint
+from vecenv._worker.checkpoint.nodes import (
     Array,
-    Baseline,
     Branch,
+    Function,
     Known,
     Node,
     Object,
     Path,
     Table,
 )
-from vecenv._worker.checkpoint.fingerprint import fingerprint
 
 _MAX_NAMES = 20
 _STATELESS = (EnvSpec, types.ModuleType, np.ufunc)
@@ -42,7 +43,7 @@ _INCIDENTAL = ("_np_random_seed", "fullpath", "obs_buffer")
 def _is_opaque(node: Node) -> bool:
     """Whether it may hold state where the baseline does not look."""
     if node.kind is types.FunctionType:
-        return bool(getattr(node.reference(), "__closure__", None))
+        return type(node) is not Function or bool(node.content)
     if node.kind in (types.MethodType, types.BuiltinMethodType):
         owner = getattr(node.reference(), "__self__", None)
         return not isinstance(owner, (type(None), type, types.ModuleType, gymnasium.Env))
@@ -54,8 +55,8 @@ def _is_opaque(node: Node) -> bool:
 class Completeness:
     """Sorts an env's layers into built-in, `declared` by `vecenv_complete`, and unknown."""
 
-    def __init__(self, baseline: Baseline, known: Known) -> None:
-        self._baseline = baseline
+    def __init__(self, baseline: Baseline, known: Known, adapters: dict[Node, Adapter]) -> None:
+        self._baseline, self._adapters = baseline, adapters
         self.builtin: list[Object] = []
         self.declared: list[Object] = []
         self.unknown: list[Object] = []
@@ -90,8 +91,36 @@ class Completeness:
 
     def _opaque_in(self, layers: Iterable[Node]) -> list[Node]:
         parts = (part for layer in layers for part in self._parts_of(layer))
-        return [part for part in parts if isinstance(part, Node) and _is_opaque(part)]
+        nodes = (part for part in parts if isinstance(part, Node) and part not in self._adapters)
+        return list(filter(_is_opaque, nodes))
 
+    def _is_vouched_for(self, layer: Object) -> bool:
+        """A wrapper's state is taken to be in its attributes, but an env's may be anywhere."""
+        wrapped = layer.content.get("env")
+        if layer not in self.unknown or (type(wrapped) is Object and self._is_layer(wrapped)):
+            return True
+        return any(
+            adapter.is_simulator and node.path[: len(layer.path)] == layer.path
+            for node, adapter in self._adapters.items()
+        )
+
+    def _is_layer(self, node: Node) -> bool:
+        return node.path in self._baseline.layers
+
+    @functools.cached_property
+    def can_hold_episode(self) -> bool:
+        """Whether an episode can go on from a checkpoint that leaves no change out."""
+        unhooked = (layer for layer in self.unknown if not has_hooks(layer.kind))
+        return (
+            all(adapter.holds_episode for adapter in self._adapters.values())
+            and all(allows_mid_episode(own.kind) for own in self._baseline.nodes.values())
+            and all(map(self._is_vouched_for, self._baseline.layers.values()))
+            and not self.unsaved
+            and not any(own.kind.__name__ == "MjData" for own in self._baseline.nodes.values())
+            and not self._opaque_in(unhooked)
+        )
+
+    @functools.cached_property
     def opaque_paths(self) -> list[Path]:
         """Where state may hide. That includes a built-in layer's MuJoCo simulator, which another
         layer may have changed."""
@@ -125,6 +154,8 @@ class Completeness:
         return b"".join(self._digest_of(part).to_bytes(4, "big") for _, part in self._settings())
 
     def differing_paths(self, digests: bytes) -> list[Path]:
+        if digests == self.digests:
+            return []
         if len(digests) != len(self.digests):
             return [()]
         return [

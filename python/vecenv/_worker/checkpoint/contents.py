@@ -19,7 +19,9 @@ def content_of(value: Any) -> Any:
         return value.get_state(legacy=False)
     if isinstance(value, (np.random.Generator, np.random.BitGenerator)):
         bits: Any = getattr(value, "bit_generator", value)
-        return bits.state, getattr(bits._seed_seq, "n_children_spawned", 0)
+        if type(seeds := bits._seed_seq) is not np.random.SeedSequence:
+            return bits.state, 0
+        return bits.state, seeds.n_children_spawned, seeds.entropy, seeds.spawn_key
     if isinstance(value, (np.ndarray, bytearray)):
         return value.copy()
     return dict(value) if isinstance(value, dict) else list(value)
@@ -36,6 +38,18 @@ def copy_of_table(table: Any) -> Any:
     return kind(items, table.maxlen) if kind is collections.deque else kind(items)
 
 
+def _fill_seeds(seeds: Any, spawned: int, *origin: Any) -> None:
+    """They decide what `spawn` gives. Version 1 of the form has no origin."""
+    entropy, key = origin or (seeds.entropy, seeds.spawn_key)
+    if (
+        spawned != seeds.n_children_spawned
+        or entropy is not seeds.entropy
+        or key != seeds.spawn_key
+    ):
+        options = {"spawn_key": key, "pool_size": seeds.pool_size, "n_children_spawned": spawned}
+        seeds.__init__(entropy, **options)
+
+
 def fill(target: Any, content: Any) -> None:
     if isinstance(target, np.ndarray):
         target[...] = content
@@ -45,9 +59,9 @@ def fill(target: Any, content: Any) -> None:
         target.set_state(content)
     elif isinstance(target, (np.random.Generator, np.random.BitGenerator)):
         bits: Any = getattr(target, "bit_generator", target)
-        bits.state, spawned = content
-        if spawned:
-            bits._seed_seq.spawn(max(0, spawned - bits._seed_seq.n_children_spawned))
+        bits.state = content[0]
+        if type(bits._seed_seq) is np.random.SeedSequence:
+            _fill_seeds(bits._seed_seq, *content[1:])
     elif isinstance(target, dict):
         target.clear()
         # Not update, which a Counter has another meaning for.

@@ -120,7 +120,9 @@ def _filled(generator: Any, content: Any) -> Any:
 
 
 def _bits(kind: Any, seed: Any, state: Any) -> Any:
-    return _filled(kind(0 if seed is None else seed), (state, 0))
+    bits = kind(0 if seed is None else seed)
+    bits.state = state
+    return bits
 
 
 def _pcg64(seed: Any, *numbers: Any) -> Any:

@@ -98,7 +98,7 @@ def _take_apart_by_name(value: Any) -> tuple[str, Any]:
     raise NotPlain
 
 
-class _Whole:
+class Whole:
     """Something to be pickled whole, whether or not it is plain data."""
 
     def __init__(self, value: Any) -> None:
@@ -112,7 +112,7 @@ def _take_apart_for_pickle(value: Any) -> tuple[str, Any]:
     if plain_data.is_only_attributes(kind):
         return "instance", [kind, *_flattened(vars(value))]
     if kind is types.MethodType:
-        return "call", [types.MethodType, (_Whole(value.__func__), value.__self__)]
+        return "call", [types.MethodType, (Whole(value.__func__), value.__self__)]
     is_constant = plain_data.is_constant(value)
     if is_constant and isinstance(value, (type, types.FunctionType, enum.Enum)):
         return "pickle", [dumps_for_worker(value)]
@@ -120,7 +120,7 @@ def _take_apart_for_pickle(value: Any) -> tuple[str, Any]:
     if not (is_plain or isinstance(value, (dict, datetime.tzinfo, *plain_data.SEQUENCES))):
         raise NotPlain
     maker, arguments, state, items, pairs = (*value.__reduce_ex__(4), None, None, None)[:5]
-    return "call", [_Whole(maker), arguments, state, list(items or ()), list(pairs or ())]
+    return "call", [Whole(maker), arguments, state, list(items or ()), list(pairs or ())]
 
 
 @functools.lru_cache(maxsize=256)
@@ -207,7 +207,7 @@ class Writer:
         if kind is int:
             self._charge(value.bit_length() // 4)
             return "int", None, hex(value)
-        if is_whole := kind is _Whole:
+        if is_whole := kind is Whole:
             value = value.value
         if id(value) in self._numbers:
             return "same", self._number(value)
@@ -290,7 +290,7 @@ class Writer:
             # Its words are four bytes each, and are about to be charged as items.
             self._bytes_left += (plain_data.ITEM_BYTES - 4) * len(parts[0][1])
         elif tag == "defaultdict" and self._pickles:
-            parts[0] = _Whole(parts[0])
+            parts[0] = Whole(parts[0])
         # A mutable object is numbered before its parts are written, since they may refer to it.
         written, depth = [], depth + 1
         if tag == "call":
@@ -311,9 +311,7 @@ def write_nearest(path: Any, pickles: bool) -> Any:
 
 def write_states(states: Any, pickles: bool) -> Any:
     """What hooks return is saved whatever its size, and whoever owns its memory."""
-    if pickles:
-        return "pickle", None, dumps_for_worker(states)
-    writer = Writer(False)
+    writer = Writer(pickles)
     writer.is_limited = False
     try:
         return writer.write(states)
