@@ -101,6 +101,12 @@ EXPORT PyObject *bridge_set_remote_seed(PyObject *capsule, PyObject *seed)
     return new_reference(Py_None);
 }
 
+EXPORT PyObject *bridge_set_evaluating(PyObject *capsule, PyObject *is_evaluating)
+{
+    vecenv_set_evaluating(learner_of(capsule)->pool, is_evaluating == Py_True);
+    return new_reference(Py_None);
+}
+
 /* Records whether the servers' env is native. Returns the number of workers that they gave. */
 EXPORT PyObject *bridge_adopt_remote(PyObject *capsule, PyObject *is_native)
 {

@@ -39,6 +39,11 @@ void vecenv_abandon(vecenv_pool *pool);
 /* The last wait's result can never be delivered, so the envs that it moved need a reset. */
 void vecenv_forfeit(vecenv_pool *pool);
 
+/* For a caller that resets every env itself, and gives up an episode that keeps failing. While it
+ * is set, there is no same-step autoreset, a death in a step or a reset does not count towards
+ * max_restarts, and a reset that keeps killing its worker fails with that fault. */
+void vecenv_set_evaluating(vecenv_pool *pool, bool is_evaluating);
+
 /* vecenv_recv with no observations in the result. vecenv_gather then copies a leaf's rows. */
 vecenv_status vecenv_recv_in_place(vecenv_pool *pool, double timeout);
 void vecenv_gather(const vecenv_pool *pool, size_t leaf, void *out);

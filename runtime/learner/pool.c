@@ -269,6 +269,11 @@ void vecenv_want_views(vecenv_pool *pool)
     slots_want_views(pool->slots);
 }
 
+void vecenv_set_evaluating(vecenv_pool *pool, bool is_evaluating)
+{
+    pool->context.is_evaluating = is_evaluating;
+}
+
 vecenv_view *vecenv_take_view(vecenv_pool *pool)
 {
     return pool->shown.observations && !pool->shown.env_ids ? slots_take_view(pool->slots) : NULL;

@@ -92,6 +92,7 @@ class Pool:
         self.lifetime = _Lifetime(self.handle)
         self._lock = self.lifetime.lock
         self._is_waiting = False
+        self.failed_env: int | None = None  # the latest whose exception was raised
         self.faults = FaultLog(settings["num_workers"] or settings["num_envs"])
         self.check(status)
 
@@ -106,6 +107,7 @@ class Pool:
         self.update_faults()
         for env, failure in enumerate(failures):
             if failure is not None:
+                self.failed_env = env
                 return self._rebuild_error(env, failure)
         if status == Status.NO_REQUEST:
             return gym_error.NoAsyncCallError(message, "send")

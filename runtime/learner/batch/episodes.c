@@ -51,7 +51,7 @@ static bool resets_next_step(const episode_table *self)
 
 static bool resets_same_step(const episode_table *self)
 {
-    return self->context->config.autoreset == VECENV_AUTORESET_SAME_STEP;
+    return resets_in_same_step(self->context);
 }
 
 static bool is_plain_step(const episode_table *self, const job *work)

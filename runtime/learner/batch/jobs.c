@@ -194,8 +194,7 @@ static void encode(const job *self, const vecenv_request *request, const uint32_
         .action_count = (uint32_t)request->action_count,
         .has_arguments = request->argument_count > 0 || request->op == VECENV_OP_CALL ||
                          request->op == VECENV_OP_SET_ATTR,
-        .reset_finished = is_step(request->op) &&
-                          self->set->context->config.autoreset == VECENV_AUTORESET_SAME_STEP,
+        .reset_finished = is_step(request->op) && resets_in_same_step(self->set->context),
     };
     buffer_append(out, &head, sizeof head);
     uint8_t *tasks = buffer_extend(out, span.env_count);

@@ -317,7 +317,10 @@ static void decide(recovery *self, const notice *death)
     }
     end_lost_episodes(self);
     bool is_calling = context->op == VECENV_OP_CALL && job_state_of(parts->job) != JOB_NONE;
-    if ((refuses_loss && !raises_faults(self)) || (death && fails_request(self, death)) ||
+    bool gives_up_reset = self->is_excused && self->verdict.lost_count > 0 &&
+                          job_op(parts->job) == VECENV_OP_RESET && !raises_faults(self);
+    if (gives_up_reset || (refuses_loss && !raises_faults(self)) ||
+        (death && fails_request(self, death)) ||
         (is_calling && blocks_call(self, parts->selected))) {
         raise_fault(self);
         recovery_end_job(self);
@@ -348,6 +351,7 @@ static void take_death(recovery *self, const notice *death, vecenv_bytes stack, 
         self->verdict = (recovery_verdict){.truncated = self->verdict.truncated};
     }
     self->has_marked_env = true;
+    self->is_excused = context->is_evaluating && was_at_work(self, death);
     self->phase = death->cause == CAUSE_RECYCLED && !is_final ? PHASE_RECYCLING : PHASE_REPLACING;
     if (self->phase == PHASE_RECYCLING) {
         self->recycled = *death;

@@ -22,6 +22,7 @@ struct recovery {
     uint64_t last_fault;
     uint64_t raised_fault; /* the last that a request has failed with */
     bool is_retrying;      /* the job under way was interrupted */
+    bool is_excused;       /* its latest death was in an evaluated episode */
     notice recycled;
     vecenv_buffer start_error;
     replay_choice choice;

@@ -186,6 +186,9 @@ static void take_verdicts(recovery *self, vecenv_bytes step_records)
     }
     take_findings(self, step_records);
     take_source(self);
+    if (self->is_excused) {
+        link_tell_supervisor(self->parts.link, (notice){.kind = NOTICE_HEALTHY});
+    }
     if (recovery_is_awaited(self)) {
         recovery_decide(self);
     } else if (self->verdict.kept.size > 0) {

@@ -21,6 +21,7 @@ typedef struct pool_context {
 
     /* Written only by the files at the top of runtime/learner, or by a server. */
     vecenv_op op;
+    bool is_evaluating; /* see vecenv_set_evaluating */
 
     /* Written only by the functions below. */
     vecenv_status broken;       /* once set, every request fails with it */
@@ -49,6 +50,11 @@ static inline uint32_t units_in(const pool_context *context, worker_span span)
 static inline bool is_owner(const pool_context *context)
 {
     return context->owner == own_pid();
+}
+
+static inline bool resets_in_same_step(const pool_context *context)
+{
+    return context->config.autoreset == VECENV_AUTORESET_SAME_STEP && !context->is_evaluating;
 }
 
 static inline bool moves_envs(vecenv_op op)
