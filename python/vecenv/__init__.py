@@ -18,6 +18,7 @@ from vecenv._common.errors import (
     WorkerOOMError,
     WorkerTimeoutError,
 )
+from vecenv._learner.evaluation import evaluate
 from vecenv._learner.install import install
 from vecenv._learner.make import make_vec
 from vecenv._learner.remote import RemoteVectorEnv
@@ -42,6 +43,7 @@ __all__ = [
     "WorkerKilledError",
     "WorkerOOMError",
     "WorkerTimeoutError",
+    "evaluate",
     "get_include",
     "install",
     "is_replaying",

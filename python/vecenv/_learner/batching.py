@@ -110,7 +110,7 @@ class Actions:
     def __init__(self, description: Description, batched: Space[Any], is_native: bool) -> None:
         self.layout = Layout(description)
         self._batched = batched
-        self._is_native = is_native
+        self.is_native = is_native
 
     def columns(self, actions: Any, count: int) -> tuple[Any, ...] | None:
         """None if the envs must get their actions one by one, as the objects that they are."""
@@ -121,7 +121,7 @@ class Actions:
         columns = []
         for part, leaf in zip(parts, layout.leaves):
             is_array = type(part) is np.ndarray and part.ndim > 0
-            if self._is_native:
+            if self.is_native:
                 shape = (count, *leaf.shape)
                 if not (is_array and part.dtype == leaf.dtype and part.shape == shape):
                     part = coerce(part, leaf.dtype, shape, name_of("actions", leaf.path))

@@ -83,6 +83,7 @@ class Device:
             )
         self.gpu = int(match[2] or _CURRENT) if match[1] else None
         self.is_gpu = self.gpu is not None
+        self.gives_tensors = self._torch is not None
         self.buffers = buffers
 
     @classmethod

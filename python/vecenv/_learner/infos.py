@@ -75,11 +75,15 @@ def merge_mixed(cells: list[tuple[int, Any]], num_envs: int) -> np.ndarray[Any, 
 bridge.set_info_merger(merge_mixed)
 
 
+def add_column(infos: dict[str, Any], key: str, column: np.ndarray[Any, Any], mask: Any) -> None:
+    """What the envs put under that key moves to "own_" and the key."""
+    if key in infos:
+        infos[f"own_{key}"], infos[f"_own_{key}"] = infos[key], infos[f"_{key}"]
+    infos[key], infos[f"_{key}"] = column, mask
+
+
 def add_env_ids(infos: dict[str, Any], env_ids: np.ndarray[Any, Any]) -> None:
-    """Sets infos["env_id"] and its mask. What the envs put under that key becomes "own_env_id"."""
-    if "env_id" in infos:
-        infos["own_env_id"], infos["_own_env_id"] = infos["env_id"], infos["_env_id"]
-    infos["env_id"], infos["_env_id"] = env_ids, env_ids >= 0
+    add_column(infos, "env_id", env_ids, env_ids >= 0)
 
 
 def add_faults(infos: dict[str, Any], faults: dict[int, Any], num_envs: int) -> None:

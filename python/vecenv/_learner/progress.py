@@ -1,4 +1,4 @@
-"""A line that shows a slow start, on a terminal and nowhere else."""
+"""A line that shows a slow start or a long task, on a terminal and nowhere else."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import os
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any, Callable
 
 _DELAY_SECONDS = 2
@@ -19,6 +20,29 @@ def _is_in_foreground() -> bool:
             os.environ.get("TERM") != "dumb" and os.tcgetpgrp(sys.stderr.fileno()) == os.getpgrp()
         )
     return False
+
+
+@contextlib.contextmanager
+def progress_bar(done: int, total: int, is_wanted: bool) -> Iterator[Callable[[str], None]]:
+    """Gives a function that counts one more as done, and sets the text after the count."""
+    if not (is_wanted and _is_in_foreground()):
+        yield lambda text: None
+        return
+    # Only here, so that `import vecenv` does not load it into every worker.
+    from rich import console, progress
+
+    with progress.Progress(
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        console=console.Console(stderr=True),
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
+    ) as bar:
+        bar.console.show_cursor()  # or a kill would leave it hidden
+        task = bar.add_task("", total=total, completed=done)
+        yield lambda text: bar.update(task, advance=1, description=text)
 
 
 class StartProgress:
