@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -19,6 +21,7 @@ from vecenv._common.layout import Layout, Leaf, name_of
 from vecenv._common.spaces import describe
 from vecenv._learner import storage
 from vecenv._learner.dlpack import to_host
+from vecenv._learner.rollout_directory import RolloutDirectory, holds_rollout, new_stamp
 from vecenv._learner.vector_env import AsyncVectorEnv
 
 _OUTCOMES = {"rewards": np.float64, "terminated": np.bool_, "truncated": np.bool_}
@@ -26,6 +29,32 @@ _OWN_NAMES = ("observations", "actions", *_OUTCOMES, "skip")
 # What shuffling takes for each transition: an 8-byte index, and two masks.
 _INDEX_BYTES = 10
 _OUT_OF_STEP = -1
+# The version of what `state_dict` returns.
+_STATE_FORMAT = 1
+_STATE_TYPES = {"layout": str, "length": int, "stamps": str, "data": bytes}
+
+
+def _digest(description: Any, data: bytes = b"") -> str:
+    text = json.dumps(description, default=lambda array: array.tolist())
+    digest = hashlib.sha256(text.encode())
+    digest.update(data)
+    return digest.hexdigest()
+
+
+def _checksum_of(state: Mapping[str, Any]) -> str:
+    return _digest([state["layout"], state["length"], state["stamps"]], state["data"])
+
+
+def _check_state(state: Any) -> None:
+    if not isinstance(state, Mapping) or not isinstance(state.get("rollout_format"), int):
+        raise ValueError("`state` is not what a Rollout's `state_dict()` returns.")
+    if state["rollout_format"] > _STATE_FORMAT:
+        raise ValueError(
+            f"The rollout's state has format {state['rollout_format']}, which needs a newer vecenv."
+        )
+    has_fields = all(isinstance(state.get(name), kind) for name, kind in _STATE_TYPES.items())
+    if not has_fields or state.get("checksum") != _checksum_of(state):
+        raise ValueError("The rollout's state is damaged: its checksum does not match.")
 
 
 def _layout_of(space: Any, name: str) -> Layout:
@@ -78,9 +107,10 @@ class Rollout:
 
     With `directory`, each leaf is a file such as `observations.image.npy`, which is not pinned and
     stays afterwards. Its disk space is taken at the start, and one that exists is a
-    `FileExistsError`. `rollout.json` has `"format"`, which is 1, and `"files"`, a map from each
-    file's name to its path of keys, such as `["observations", "image"]`. A `Rollout` does not
-    reopen them, but `np.load` does. Rows that `skip.npy` marks may hold old values.
+    `FileExistsError`, unless you pass `resume=True`. `rollout.json` has `"format"`, which is 1, and
+    `"files"`, a map from each file's name to its path of keys, such as `["observations", "image"]`.
+    `np.load` reads them. Rows that `skip.npy` marks may hold old values. The directory is locked
+    with `flock` until the `Rollout` is deleted or its process ends.
 
     Args:
         envs: A vector env, which may be wrapped.
@@ -88,6 +118,8 @@ class Rollout:
         minibatch_size: The most transitions in a minibatch; by default, `num_envs`.
         extras: Further columns, each with a dtype or a `(dtype, shape)`.
         directory: Keep the arrays there, in new `.npy` files that `rollout.json` lists.
+        resume: Open the rollout in `directory`, if there is one, with each step that was recorded
+            whole. Then call `load_state_dict`, or `reset` to go on with new episodes.
 
     Attributes:
         observations: What each action was chosen from, with axes for the step and the env. It has
@@ -100,6 +132,8 @@ class Rollout:
     Raises:
         MemoryBudgetError: It will not fit in memory, or in the directory.
         DeviceError: Its minibatches will not fit on the envs' device.
+        ValueError: The rollout to resume is damaged, or has other spaces, sizes or extras.
+        BlockingIOError: Another `Rollout` is using the one to resume.
     """
 
     def __init__(
@@ -110,6 +144,7 @@ class Rollout:
         minibatch_size: int | None = None,
         extras: Mapping[str, Any] | None = None,
         directory: str | os.PathLike[str] | None = None,
+        resume: bool = False,
     ) -> None:
         if not isinstance(envs, gymnasium.vector.VectorEnv):
             raise TypeError(f"`envs` must be a vector env, not {envs!r}.")
@@ -139,21 +174,28 @@ class Rollout:
             for leaf in layout.leaves
         ]
         folder = arguments.folder("directory", directory)
+        if arguments.flag("resume", resume) and not folder:
+            raise ValueError("`resume=True` needs the `directory` that the rollout is in.")
         if folder:
             os.makedirs(folder, exist_ok=True)
-        *self._columns, self.skip = self._reserve(Path(os.fsdecode(folder)) if folder else None)
-        self.skip.fill(True)
+        spaces = envs.single_observation_space, envs.single_action_space
+        self._spaces = _digest([describe(space, is_action=False) for space in spaces])
+        self._directory: RolloutDirectory | None = None
+        path = Path(os.fsdecode(folder)) if folder else None
+        *self._columns, self.skip = self._reserve(path, resume)
+        self._length = int(self._directory.progress[0]) if self._directory else 0
+        self.skip[self._length :] = True
         self._columns_of = self._group(self._columns)
         whole = self._nest(self._columns)
         self.observations, self.actions = whole["observations"], whole["actions"]
         self.rewards, self.terminated, self.truncated = (whole[name] for name in _OUTCOMES)
         self.extras = {name: whole[name] for name in extras}
 
-        self._length = self._clears = 0
+        self._clears, self._stamp = 0, new_stamp()
         self._is_finished = np.zeros(envs.num_envs, bool)
         self._latest = _OUT_OF_STEP
 
-    def _reserve(self, folder: Path | None) -> list[Any]:
+    def _reserve(self, folder: Path | None, resume: bool) -> list[Any]:
         count, device = self._envs.num_envs, self._device
         subject = f"A rollout of {self.steps:,} steps of {count:,} envs"
         stored = [
@@ -162,7 +204,7 @@ class Rollout:
         ]
         staged = [leaf._replace(shape=(self._minibatch_size, *leaf.shape)) for leaf in self._leaves]
         size = storage.size_of(staged) + _INDEX_BYTES * self.steps * count
-        if folder is None or storage.is_in_memory(folder):
+        if folder is None or (storage.is_in_memory(folder) and not holds_rollout(folder)):
             size += storage.size_of(stored)
         storage.require_memory(size, subject, "Use fewer steps, or a `directory` on a disk.")
         self._device_pool = None
@@ -174,7 +216,8 @@ class Rollout:
             self._device_pool = bridge.device_pool_open((device.gpu, self._staging, device.buffers))
         if folder is None:
             return storage.in_memory(stored, device, subject)
-        return storage.in_files(stored, folder, subject)
+        self._directory = RolloutDirectory(folder, stored, self._spaces, subject, resume)
+        return self._directory.arrays
 
     def _group(self, columns: list[Any]) -> dict[str, list[Any]]:
         rest = iter(columns)
@@ -186,6 +229,17 @@ class Rollout:
     def __len__(self) -> int:
         """How many steps are recorded."""
         return self._length
+
+    def _set_length(self, length: int) -> None:
+        """The process may be killed anywhere, so this counts a step only while it is whole."""
+        if self._directory:
+            self._directory.progress[0] = length
+        self._length = length
+
+    def _restamp(self, steps: int | slice) -> None:
+        """Comes before their rows change, so that no state that was saved with those is loaded."""
+        if self._directory:
+            self._directory.progress[2:][steps] = self._stamp
 
     @property
     def is_full(self) -> bool:
@@ -218,9 +272,10 @@ class Rollout:
             self._check_in_step()
         observations, infos = self._envs.reset(seed=seed, options=options)
         self._latest = _OUT_OF_STEP
-        self._record("observations", self._length, observations)
+        # First, or after a kill the old episode could lead to the new one's observation.
         if self._length > 0:
             self.truncated[self._length - 1] |= mask & ~self.terminated[self._length - 1]
+        self._record("observations", self._length, observations)
         self._is_finished &= ~mask
         self._latest = self._latest_batch()
         return observations, infos
@@ -229,7 +284,8 @@ class Rollout:
         if self._latest != self._latest_batch():
             raise gymnasium.error.ResetNeeded(
                 "The rollout has not seen the envs' latest observations. Call `rollout.reset()`, "
-                "and step the envs only through the rollout."
+                "or `rollout.load_state_dict()` after the envs' own, and step the envs only "
+                "through the rollout."
             )
 
     def step(self, actions: Any, /, **extras: Any) -> tuple[Any, Any, Any, Any, Any]:
@@ -247,6 +303,7 @@ class Rollout:
         for name in extras.keys() - self.extras.keys():
             raise TypeError(f"There is no column {name!r} in the rollout's `extras`.")
         step = self._length
+        self._restamp(step)
         self._record("actions", step, actions)
         for name, column in self.extras.items():
             self._record(name, step, extras.get(name, np.zeros_like(column[step])))
@@ -257,11 +314,12 @@ class Rollout:
         for name, outcome in zip(_OUTCOMES, outcomes):
             self._record(name, step, outcome)
         self._mark(step, infos)
-        self._length, self._latest = step + 1, self._latest_batch()
+        self._set_length(step + 1)
+        self._latest = self._latest_batch()
         return (observations, *outcomes, infos)
 
     def _mark(self, step: int, infos: Any) -> None:
-        self.skip[step] = self._is_finished
+        skip = self._is_finished.copy()
         has_ended = self.terminated[step] | self.truncated[step]
         if self._mode == AutoresetMode.NEXT_STEP:
             self._is_finished = has_ended
@@ -269,16 +327,94 @@ class Rollout:
             self._is_finished |= has_ended
         for env, fault in enumerate(_faults_in(infos)):
             if isinstance(fault, FaultError) and env in fault.truncated_env_ids:
-                self.skip[step, env] = True
+                skip[env] = True
+        self.skip[step] = skip
 
     def clear(self) -> None:
         """Forgets the recorded steps. The episodes go on, from the latest observations."""
+        length = self._length
         # First, so that files never hold a wrong transition, wherever the process is ended.
-        self.skip[: self._length] = True
-        self._clears += 1
+        self._forget_from(0)
         for column in self._columns_of["observations"]:
-            column[0] = column[self._length]
-        self._length = 0
+            column[0] = column[length]
+
+    def _forget_from(self, step: int) -> None:
+        self._clears, self._stamp = self._clears + 1, new_stamp()
+        self._set_length(min(step, self._length))
+        self.skip[self._length :] = True
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns where the rollout stands, as plain values, to save beside the envs' own state.
+
+        In memory, the state holds the recorded steps. With a `directory`, they stay there, and are
+        flushed to the disk. That state can be loaded until its steps are overwritten, which the
+        first step after a `clear` does.
+        """
+        self._check_in_step()
+        if self._directory:
+            self._directory.flush()
+        state = {
+            "rollout_format": _STATE_FORMAT,
+            "layout": self._layout_digest(),
+            "length": self._length,
+            "stamps": self._stamps_digest(self._length),
+            "data": b"".join(part.tobytes() for part in self._saved_parts(self._length)),
+        }
+        return {**state, "checksum": _checksum_of(state)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes back to the step at which `state` was taken, and forgets all later steps and states.
+
+        Load the envs' own state first. Row `len(rollout)` of `observations` is then the latest.
+        With a `directory`, what you wrote to the earlier rows yourself is not undone.
+
+        Raises:
+            ValueError: The state is damaged or another rollout's, or its steps were overwritten.
+                Nothing has changed.
+        """
+        _check_state(state)
+        length = state["length"]
+        if state["layout"] != self._layout_digest():
+            raise ValueError(
+                "The state is of a rollout with other steps, envs, spaces, extras or autoreset "
+                "mode, or only one of the two has a `directory`."
+            )
+        if (length or self._length) and state["stamps"] != self._stamps_digest(length):
+            raise ValueError(
+                "The `directory` does not hold the steps that this state was saved with. It is "
+                "another rollout's, or they were overwritten after a `clear()` or after loading an "
+                "earlier state. Save after each `clear()`, before the next step."
+            )
+        self._latest, self._stamp = _OUT_OF_STEP, new_stamp()
+        self._restamp(slice(length, None))
+        self._forget_from(length)
+        offset = 0
+        for part in self._saved_parts(length):
+            values = np.frombuffer(state["data"], part.dtype, part.size, offset)
+            part[...] = values.reshape(part.shape)
+            offset += part.nbytes
+        self._set_length(length)
+        self._latest = self._latest_batch()
+
+    def _layout_digest(self) -> str:
+        leaves = [(leaf.path, leaf.dtype.str, leaf.shape) for leaf in self._leaves]
+        is_on_disk = self._directory is not None
+        return _digest([self._spaces, leaves, self.skip.shape, self._mode.value, is_on_disk])
+
+    def _stamps_digest(self, length: int) -> str:
+        stamps = self._directory.progress[1 : 2 + length].tobytes() if self._directory else b""
+        return _digest(None, stamps)
+
+    def _saved_parts(self, length: int) -> list[Any]:
+        """Views of what a state holds, in an order in which it is safe to put them back."""
+        observations = self._columns_of["observations"]
+        parts = [column[length] for column in observations]
+        if self._directory:
+            # All that `reset` and `clear` change in the steps that are recorded.
+            parts += [*(column[0] for column in observations), self.truncated[:length][-1:]]
+        else:
+            parts += [column[:length] for column in self._columns]
+        return [*parts, self.skip[:length], self._is_finished]
 
     def minibatches(self, seed: Any = None) -> Iterator[dict[str, Any]]:
         """Yields each transition that is not skipped, once, in a random order.
@@ -286,7 +422,7 @@ class Rollout:
         A minibatch is a dict of "observations", "actions", "rewards", "terminated", "truncated" and
         the extras, on the envs' device. The last may be smaller.
 
-        After a `clear`, an older iterator raises.
+        After a `clear` or a `load_state_dict`, an older iterator raises.
 
         Args:
             seed: Anything that `np.random.default_rng` takes.

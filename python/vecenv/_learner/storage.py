@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import errno
-import json
 import math
 import os
-import shutil
-import urllib.parse
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,9 +15,6 @@ from vecenv._common import amounts, bridge
 from vecenv._common.errors import MemoryBudgetError
 from vecenv._common.layout import Leaf
 from vecenv._learner.device import Device
-
-# The version of the files' names, axes and meanings. A change to any of those needs a new one.
-_FORMAT = 1
 
 
 def size_of(leaves: Sequence[Leaf]) -> int:
@@ -63,47 +56,3 @@ def is_in_memory(folder: Path) -> bool:
             if is_tmpfs and os.stat(mount.mountpoint).st_dev == folder.stat().st_dev:
                 return True
     return False
-
-
-def _file_name(leaf: Leaf) -> str:
-    parts = [urllib.parse.quote(str(key), safe="").replace(".", "%2E") for key in leaf.path]
-    return ".".join([*parts, "npy"])
-
-
-def _new_file(path: Path, leaf: Leaf, made: list[Path]) -> Any:
-    with open(path, "xb") as file:
-        made.append(path)
-        header = {"descr": leaf.dtype.str, "fortran_order": False, "shape": leaf.shape}
-        np.lib.format.write_array_header_1_0(file, header)  # type: ignore[no-untyped-call,unused-ignore]
-        file.flush()
-        # With holes in the file, a full disk would be a SIGBUS in the middle of the run.
-        os.posix_fallocate(file.fileno(), 0, file.tell() + size_of([leaf]))
-    return np.asarray(np.load(path, mmap_mode="r+" if size_of([leaf]) else None))
-
-
-def _write_index(leaves: Sequence[Leaf], path: Path, made: list[Path]) -> None:
-    files = {_file_name(leaf): leaf.path for leaf in leaves}
-    with open(path, "x") as file:
-        made.append(path)
-        json.dump({"format": _FORMAT, "files": files}, file, indent=2)
-
-
-def in_files(leaves: Sequence[Leaf], folder: Path, subject: str) -> list[Any]:
-    """Zeros, in new .npy files. After a failure, none of them is left."""
-    free = shutil.disk_usage(folder).free
-    needs = f"{subject} needs {amounts.size(size_of(leaves))} in {folder}"
-    if size_of(leaves) > free:
-        raise MemoryBudgetError(f"{needs}, and {amounts.size(free)} are free.")
-    made: list[Path] = []
-    try:
-        _write_index(leaves, folder / "rollout.json", made)
-        return [_new_file(folder / _file_name(leaf), leaf, made) for leaf in leaves]
-    except BaseException as error:
-        for path in made:
-            path.unlink()
-        lacks_room = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM)
-        if isinstance(error, OSError) and error.errno in lacks_room:
-            raise MemoryBudgetError(f"{needs}, which could not be reserved: {error}") from error
-        if isinstance(error, FileExistsError):
-            error.strerror = "A rollout overwrites no file; give it another `directory`"
-        raise

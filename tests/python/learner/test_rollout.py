@@ -3,7 +3,9 @@
 import gc
 import json
 import os
+import pickle
 import resource
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +20,8 @@ import vecenv
 from support import ROOT, ZEROS, Counter, Fixed, assert_identical, kill_worker
 from support.cuda_double import cuda_fixture, fetch, finish, queue_read, take, upload  # noqa: F401
 from vecenv._learner import storage
+
+BOOKKEEPING = ("rollout.json", "rollout.progress.npy")
 
 
 @pytest.fixture
@@ -167,7 +171,7 @@ def test_nested_spaces_in_files(make):
     assert next(rollout.minibatches())["observations"]["a/b"][0].tolist() == [7] * 4
 
     index = json.loads(Path("run/rollout.json").read_text())
-    assert index["format"] == 1 and {*index["files"], "rollout.json"} == set(os.listdir("run"))
+    assert index["format"] == 1 and {*index["files"], *BOOKKEEPING} == set(os.listdir("run"))
     assert index["files"]["actions.a%2Fb.0.npy"] == ["actions", "a/b", 0]
 
     os.remove("run/rollout.json")
@@ -178,7 +182,7 @@ def test_nested_spaces_in_files(make):
     assert before == {path: path.read_bytes() for path in Path("run").iterdir()}
 
 
-def record_the_sample(make, directory):
+def open_the_sample(make, directory, **options):
     space = spaces.Dict({"a.b": spaces.Tuple([spaces.Discrete(9), spaces.Box(0, 9, (2,))])})
 
     def nest(env):
@@ -187,7 +191,11 @@ def record_the_sample(make, directory):
         )
 
     envs = make([lambda n=n: nest(Ticker(n)) for n in (1, 9)])
-    rollout = vecenv.Rollout(envs, 4, extras={"value": np.float32}, directory=directory)
+    return vecenv.Rollout(envs, 4, extras={"value": np.float32}, directory=directory, **options)
+
+
+def record_the_sample(make, directory):
+    rollout = open_the_sample(make, directory)
     rollout.reset(seed=0)
     for step in range(3):
         rollout.step(np.array([step % 2, 1]), value=[step, -step])
@@ -215,7 +223,30 @@ def test_a_stored_rollout_of_format_1_opens_and_is_what_we_write(make):
     assert_identical(stored, expected)
     record_the_sample(make, "run")
     assert_identical(open_stored(Path("run")), expected)
-    assert sorted(os.listdir("run")) == sorted(os.listdir(ROOT / "tests/records/rollout-1"))
+    assert {*os.listdir("run")} == {*os.listdir(ROOT / "tests/records/rollout-1"), *BOOKKEEPING}
+
+
+@pytest.mark.parametrize("sample", ["rollout-1", "rollout-1-with-progress"])
+def test_a_stored_rollout_is_resumed_whole(make, sample):
+    stored = open_stored(shutil.copytree(ROOT / "tests/records" / sample, Path("run")))
+    rollout = open_the_sample(make, "run", resume=True)
+    assert len(rollout) == 3 and len(list(rollout.minibatches())) == 3
+    assert_identical(open_stored(Path("run")), stored)
+    rollout.reset()
+    rollout.step(np.array([1, 1]))
+    assert rollout.rewards.tolist() == [[1, 1], [0, 2], [1, 3], [1, 1]]
+    assert rollout.truncated[2].tolist() == [False, True]
+
+
+@pytest.mark.parametrize("directory", [None, "run"])
+def test_a_stored_state_loads(make, directory):
+    shutil.copytree(ROOT / "tests/records/rollout-1-with-progress", "run")
+    states = pickle.loads((ROOT / "tests/records/rollout-states-1.pickle").read_bytes())
+    rollout = open_the_sample(make, directory, resume=bool(directory))
+    rollout.load_state_dict(states["on disk" if directory else "in memory"])
+    assert len(rollout) == 2 and rollout.skip.T.tolist() == [[0, 1, 1, 1], [0, 0, 1, 1]]
+    assert rollout.observations["a.b"][0][:3].tolist() == [[0, 0], [1, 1], [0, 2]]
+    assert rollout.extras["value"][:2].tolist() == [[0, 0], [1, -1]]
 
 
 def test_minibatches_from_before_a_clear_are_refused(synthetic):
