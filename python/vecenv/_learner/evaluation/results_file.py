@@ -113,6 +113,8 @@ class ResultsFile:
         self._outcomes, end = {}, 0
         for line, record, end in self._records(text):  # noqa: B007
             self._adopt(line, record)
+        if not end and text.startswith("\0"):
+            raise self._refusal(1, "is not JSON", "Give `results` another file")
         if torn := _NOT_BLANK.search(text, end):
             self._file.truncate(len(data) - len(text[torn.start() :].encode()))
             self._file.seek(0, os.SEEK_END)
