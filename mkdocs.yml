@@ -47,6 +47,7 @@ nav:
       - guides/switching.md
       - guides/other-stacks.md
       - guides/unedited-scripts.md
+      - guides/evaluation.md
       - guides/examples.md
       - guides/recovery.md
       - guides/hangs.md

@@ -22,7 +22,7 @@ EPISODES_PER_ENV = 8
 
 
 class DrawnLength(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Ends an episode after 10 to 1,000 steps, log-uniformly, as a task that may be solved early."""
+    """Ends after 10 to 1,000 steps, log-uniformly, like a task that ends on success."""
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         result = self.env.reset(seed=seed, options=options)

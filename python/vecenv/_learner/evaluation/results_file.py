@@ -26,12 +26,21 @@ _SCORE_TYPES = {"return": (float, int), "length": (int,), "terminated": (bool,),
 # Some file systems leave zeros where a write was under way when the power failed.
 _BLANKS = " \t\r\n\0"
 _NOT_BLANK = re.compile(f"[^{_BLANKS}]")
+_CUT_TOKEN = re.compile(r'"([^"\\]|\\.?)*|[\w.+\\-]*')
+_OTHER_FILE = "Give `results` another file"
+_INTEGER_KEYS = ("vecenv_results", "episode", "length")
 
 
 def _is_torn(rest: str) -> bool:
-    """Whether the end of a file is one line that began as ours do. An editor may have ended it."""
+    """Whether the end of a file is one of our lines, cut short. An editor may have ended it."""
     rest = rest.rstrip(_BLANKS)
-    return len(rest.splitlines()) == 1 and _LINE_START.startswith(rest[: len(_LINE_START)])
+    try:
+        json.loads(rest)
+    except json.JSONDecodeError as error:
+        is_ours = len(rest.splitlines()) == 1 and _LINE_START.startswith(rest[: len(_LINE_START)])
+        # A mistake that is not in the last token is a person's.
+        return is_ours and _CUT_TOKEN.fullmatch(rest, error.pos) is not None
+    return False
 
 
 class ResultsFile:
@@ -114,7 +123,7 @@ class ResultsFile:
         for line, record, end in self._records(text):  # noqa: B007
             self._adopt(line, record)
         if not end and text.startswith("\0"):
-            raise self._refusal(1, "is not JSON", "Give `results` another file")
+            raise self._refusal(1, "is not JSON", _OTHER_FILE)
         if torn := _NOT_BLANK.search(text, end):
             self._file.truncate(len(data) - len(text[torn.start() :].encode()))
             self._file.seek(0, os.SEEK_END)
@@ -138,6 +147,12 @@ class ResultsFile:
             yield line, record, end
 
     def _adopt(self, line: int, record: Any) -> None:
+        if not (isinstance(record, dict) and "vecenv_results" in record):
+            raise self._refusal(line, "is not a result of `vecenv.evaluate`", _OTHER_FILE)
+        for key in _INTEGER_KEYS:
+            # To JSON, and so to some tools, 1.0 is 1.
+            if type(record.get(key)) is float and record[key].is_integer():
+                record[key] = int(record[key])
         self._check_origin(line, record)
         index = record.get("episode")
         if type(index) is not int or not 0 <= index < len(self._episodes):
@@ -158,18 +173,17 @@ class ResultsFile:
         self._outcomes[index] = outcome
 
     def _check_origin(self, line: int, record: Any) -> None:
-        other_file = "Give `results` another file"
-        version = record.get("vecenv_results") if isinstance(record, dict) else None
+        version = record["vecenv_results"]
         if type(version) is not int or version < 1:
-            raise self._refusal(line, "is not a result of `vecenv.evaluate`", other_file)
+            raise self._refusal(line, f'has {version!r} for "vecenv_results"')
         if version > _FORMAT:
             fact = f"has format {version}, but this vecenv reads up to {_FORMAT}"
             raise self._refusal(line, fact, "Upgrade vecenv")
         if record.get("episodes_hash") != self._common["episodes_hash"]:
             fact = "is from another list of episodes: their number, order, seeds or options differ"
-            raise self._refusal(line, fact, other_file)
+            raise self._refusal(line, fact, _OTHER_FILE)
         if (theirs := record.get("max_steps")) != (ours := self._common["max_steps"]):
-            raise self._refusal(line, f"is from max_steps={theirs!r}, not {ours}", other_file)
+            raise self._refusal(line, f"is from max_steps={theirs!r}, not {ours}", _OTHER_FILE)
 
     def _refusal(self, line: int, fact: str, hint: str = "Correct or delete it") -> ValueError:
         return ValueError(f"Line {line} of {self._path} {fact}. {hint}. The file was not changed.")

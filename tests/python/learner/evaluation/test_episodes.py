@@ -13,6 +13,7 @@ from gymnasium.utils.env_checker import data_equivalence
 import vecenv
 from support import ZEROS, Fixed, Sampler, assert_identical, block_until, once
 from support.conformance import case, over_the_network
+from support.cuda_double import cuda_fixture  # noqa: F401
 from support.evaluations import Walk, Watcher, never, plain_loop, policy
 
 LAYOUTS = {
@@ -203,6 +204,11 @@ def test_bad_arguments_are_refused_before_anything_runs(make, arguments, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         vecenv.evaluate(**{**good, **arguments})
     assert not os.listdir()
+
+
+def test_arrays_on_a_gpu_are_refused(cuda, make):
+    with pytest.raises(ValueError, match=r"with a torch\.device"):
+        vecenv.evaluate(make(Walk, device="cuda:0"), never, [0])
 
 
 test_over_the_network = over_the_network(

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -55,12 +56,23 @@ def test_each_result_is_there_before_the_next_episode_starts(envs):
     assert [{key: own[key] for key in results[0]} for own in records()] == results
 
 
-def test_a_file_may_be_cut_anywhere(envs, text):
+def test_a_file_may_be_cut_around_the_end_of_a_line(envs, text):
     ends = [place for place, character in enumerate(text) if character == "\n"]
     for size in [*range(25), *range(ends[4] - 2, ends[4] + 25), *range(ends[5] - 2, len(text))]:
         FILE.write_text(text[:size])
         assert resume(envs) == [index for index, end in enumerate(ends) if end > size]
         assert FILE.read_text() == text
+
+
+def test_a_line_may_be_torn_in_any_token(make):
+    info = {"a": [-1.5e-9, -math.inf, math.nan, None, True, 'é"\\ 😀,}'], "b": {}}
+    envs = make(lambda: Fixed(info=info), 1)
+    results = vecenv.evaluate(envs, lambda own, infos: own, [0], FILE, 1)
+    whole = FILE.read_bytes()
+    for size in range(len(whole)):
+        FILE.write_bytes(whole[:size])
+        assert vecenv.evaluate(envs, lambda own, infos: own, [0], FILE, 1) == results
+        assert FILE.read_bytes() == whole
 
 
 def each_line(change):
@@ -77,6 +89,7 @@ SAVED = {
     "pasted_twice": lambda text: text + text,
     "formatted": each_line(lambda record: json.dumps(record, indent=2, sort_keys=True)),
     "annotated": each_line(lambda own: json.dumps({**own, "note": "\u2028é"}, ensure_ascii=False)),
+    "floats": lambda text: re.sub(r"(: \d+),", r"\1.0,", text),
     "zeros": lambda text: text + "\0" * 99,
 }
 
@@ -115,6 +128,7 @@ def on_line_3(old, new):
         (on_line_3('2, "seed": 6', '1, "seed": 5'), "Line 3 .* different result for episode 1"),
         (on_line_3('"length":', "length:"), "Line 3 .* is not JSON"),
         (on_line_3("}}}", "}}"), "Line 3 .* is not JSON"),
+        (lambda text: (text[:-2] + ",}\n").encode(), "Line 6 .* is not JSON"),
         (lambda text: (text + "my notes").encode(), "Line 7 .* is not JSON"),
         (lambda text: text.encode("utf-16"), "Line 1 .* is not UTF-8"),
         (lambda text: b"seed,return", "Line 1 .* is not JSON"),
