@@ -36,6 +36,11 @@ static inline vecenv_bytes string_bytes(const char *string)
     return (vecenv_bytes){(const uint8_t *)string, strlen(string)};
 }
 
+static inline bool are_same_bytes(vecenv_bytes one, vecenv_bytes other)
+{
+    return one.size == other.size && (one.size == 0 || memcmp(one.data, other.data, one.size) == 0);
+}
+
 /* Takes `size` raw bytes off `in`. NULL if there are fewer. */
 static inline const uint8_t *bytes_take(vecenv_bytes *in, size_t size)
 {
@@ -73,6 +78,7 @@ const char *read_name(vecenv_bytes *in);
 
 bool read_typed(vecenv_bytes *in, vecenv_type type, vecenv_value *value);
 bool find_typed(vecenv_bytes map, const char *key, vecenv_type type, vecenv_value *value);
+bool have_same_value(vecenv_bytes map, vecenv_bytes other_map, const char *key);
 bool string_equals(const vecenv_value *value, const char *text);
 bool is_one_value(vecenv_bytes bytes);
 

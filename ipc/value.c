@@ -433,6 +433,12 @@ bool is_one_value(vecenv_bytes bytes)
     return vecenv_take(&bytes, &whole) && bytes.size == 0;
 }
 
+bool have_same_value(vecenv_bytes map, vecenv_bytes other_map, const char *key)
+{
+    return vecenv_find(map, key, &map) && vecenv_find(other_map, key, &other_map) &&
+           are_same_bytes(map, other_map);
+}
+
 bool is_none(vecenv_bytes value)
 {
     vecenv_value token;

@@ -43,6 +43,7 @@ typedef enum vecenv_status {
     VECENV_E_RESTART_LIMIT = 12,   /* the pool can only be closed */
     VECENV_E_REFUSED = 13,         /* by a server; the pool can only be closed */
     VECENV_E_DEVICE = 14,          /* CUDA or the GPU failed, or every device buffer is held */
+    VECENV_E_RESTORE = 15,         /* an env of a saved state cannot be brought back */
     VECENV_E_WORKER_CRASH = 32,    /* a fatal signal of its own, or an exit */
     VECENV_E_WORKER_KILLED = 33,   /* killed from outside */
     VECENV_E_WORKER_OOM = 34,      /* the kernel's OOM killer, or memory_limit */
@@ -70,6 +71,7 @@ typedef enum vecenv_event_kind {
     VECENV_EVENT_MEMORY_LOW = 1, /* memory will run out at this rate; once for a pool */
     VECENV_EVENT_RECYCLED = 2,   /* a worker that grew was replaced, and nothing was lost */
     VECENV_EVENT_FILE_KEPT = 3,  /* after a fault was raised: where a file's old content now is */
+    VECENV_EVENT_STATE_INCOMPLETE = 4, /* an env was saved or loaded without something */
 } vecenv_event_kind;
 
 /* Something to log that is not a fault. Later releases may add kinds. */
@@ -178,7 +180,7 @@ const vecenv_leaf *vecenv_action_leaf(const vecenv_pool *pool, size_t index);
  * Each is a map with a "type". A "Box" has "dtype", "shape", "low" and "high", each bound being one
  * number or an array. A "Discrete" has "dtype", "shape", "n" and "start". A "Dict" has "spaces", a
  * map of spaces. Each space with a "dtype" is a leaf, and the columns follow their order here.
- * Ignore keys that you do not know. */
+ * "name" names the env. Ignore keys that you do not know. */
 vecenv_bytes vecenv_description(const vecenv_pool *pool);
 
 /* Fills in the pid of each env's worker, waiting for any replacement that is about to start.
@@ -253,6 +255,7 @@ typedef enum vecenv_op {
     VECENV_OP_START = 6,       /* vecenv_open's own; it cannot be submitted */
     VECENV_OP_SEND = 7,        /* a step whose results come from vecenv_recv */
     VECENV_OP_ASYNC_RESET = 8, /* likewise, a reset */
+    VECENV_OP_LOAD = 9,        /* see vecenv_load */
 } vecenv_op;
 
 /* The library copies what it needs before vecenv_submit returns. */
@@ -272,15 +275,20 @@ typedef struct vecenv_request {
     /* Shutdown: seconds for a busy env to finish, and for each env to close. 0 gives each 60,
      * but a busy env 3 if the last wait ran out; a negative grace kills the workers at once. */
     double grace;
-    /* Send, async reset: the envs, or NULL for all. Actions and arguments follow their order. */
+    /* Send, async reset, load: the envs, or NULL for all. Actions and arguments follow their
+     * order. */
     const uint32_t *env_ids;
     size_t env_count;
+    /* Load: what vecenv_save wrote, and whether to truncate an episode that cannot be brought back
+     * where that would be VECENV_E_RESTORE. */
+    vecenv_bytes state;
+    bool allows_loss;
 } vecenv_request;
 
 /* Valid until the next request or vecenv_recv. Every array has `count` rows. An array of
  * vecenv_bytes is NULL when no env has such a value. */
 typedef struct vecenv_result {
-    /* Reset and step. Envs that a reset left out keep their observations. */
+    /* Reset, step and load. Envs that a reset left out keep their observations. */
     const void *const *observations; /* one column for each observation leaf */
     const double *rewards;
     const uint8_t *terminated;
@@ -299,6 +307,8 @@ typedef struct vecenv_result {
     /* After a good vecenv_recv, each row's env. Otherwise NULL, and there is a row for each env. */
     const uint32_t *env_ids;
     size_t count;
+    /* Load: whether each env is known to have all of its saved state; 1 for those left alone. */
+    const uint8_t *exact;
 } vecenv_result;
 
 /* Sends a request and returns at once. One request is under way at a time, but a shutdown overrides
@@ -339,6 +349,21 @@ vecenv_status vecenv_send(vecenv_pool *pool, const void *actions, const uint32_t
 /* Waits for batch_size envs, or for all that are out if those are fewer, and makes the result of
  * those that were ready first. With no batch_size, the rows are in the order of sending. */
 vecenv_status vecenv_recv(vecenv_pool *pool, double timeout);
+
+/* Saving and loading. `env_ids` may be NULL for all envs. */
+
+/* Appends the envs' state to `out`, and changes nothing. It first waits for any envs that are at
+ * work, whose results stay for vecenv_wait or vecenv_recv. */
+vecenv_status vecenv_save(vecenv_pool *pool, const uint32_t *env_ids, size_t env_count,
+                          vecenv_buffer *out);
+
+/* Gives the state's envs to these in order, or its only env to all of them, and waits. The result
+ * has every env's latest observation and info. Envs that were out are out again.
+ *
+ * A state that is damaged, newer, or of other envs is VECENV_E_INVALID, and changes nothing. After
+ * VECENV_E_RESTORE, the envs may need a reset. */
+vecenv_status vecenv_load(vecenv_pool *pool, vecenv_bytes state, const uint32_t *env_ids,
+                          size_t env_count);
 
 #ifdef __cplusplus
 }

@@ -26,10 +26,10 @@ static bool take_records(proxy *worker, fields *event, const char *name, uint32_
         if (kind.integer < first_kind || kind.integer >= end_kind) {
             continue;
         }
-        /* Step records travel wrapped in a binary. A sealed checkpoint stays wrapped, since the
-         * journal stores it as one value. */
+        /* Step records travel wrapped in a binary. A sealed checkpoint or state stays wrapped,
+         * since the learner stores it as one value. */
         if (kind.integer >= VECENV_PART_COUNT && kind.integer != RECORD_SAVED_AT_RESET &&
-            kind.integer != RECORD_SAVED_AT_END) {
+            kind.integer != RECORD_SAVED_AT_END && kind.integer != RECORD_STATE) {
             if (!read_typed(&value, VECENV_BINARY, &token)) {
                 return false;
             }
@@ -40,20 +40,14 @@ static bool take_records(proxy *worker, fields *event, const char *name, uint32_
     return true;
 }
 
-static bool have_same(vecenv_bytes one, vecenv_bytes other, const char *name)
-{
-    return vecenv_find(one, name, &one) && vecenv_find(other, name, &other) &&
-           one.size == other.size && memcmp(one.data, other.data, one.size) == 0;
-}
-
 static bool is_the_pools_env(gateway *self, vecenv_bytes description)
 {
     if (self->description.size == 0) {
         buffer_append(&self->description, description.data, description.size);
     }
     vecenv_bytes first = buffer_bytes(&self->description);
-    return have_same(first, description, "observation_space") &&
-           have_same(first, description, "action_space");
+    return have_same_value(first, description, "observation_space") &&
+           have_same_value(first, description, "action_space");
 }
 
 static bool take_ready(gateway *self, proxy *worker, fields *event)
@@ -90,7 +84,7 @@ static bool take_result(gateway *self, proxy *worker, fields *event, message *gi
 {
     static const char *const states[] = {"stepped", "done", "retiring"};
     size_t state = field_choice(event, "state", states, 3);
-    bool moves_envs = worker->kind == COMMAND_RESET || worker->kind == COMMAND_STEP;
+    bool moves_envs = is_step_or_reset(worker->kind);
     if (!worker->is_busy || event->bad || (REPLY_STEPPED + state != REPLY_DONE && !moves_envs)) {
         return false;
     }

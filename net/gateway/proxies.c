@@ -10,7 +10,8 @@ enum { ROOM_FOR_AN_ITEM = 1024, ROOM_FOR_A_FORM = 128 };
 
 /* For each kind of command. */
 static const vecenv_phase phases[] = {VECENV_PHASE_REPLAY, VECENV_PHASE_RESET, VECENV_PHASE_STEP,
-                                      VECENV_PHASE_CALL, VECENV_PHASE_CALL};
+                                      VECENV_PHASE_CALL,   VECENV_PHASE_CALL,  VECENV_PHASE_REPLAY,
+                                      VECENV_PHASE_CALL};
 
 bool proxies_make(gateway *self)
 {

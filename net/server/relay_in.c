@@ -2,7 +2,7 @@
 #include "net/server/server.h"
 
 /* The first few are the kinds of commands. */
-enum { OP_KILL = COMMAND_SET_ATTR + 1, OP_HEALTHY, OP_COUNT };
+enum { OP_KILL = COMMAND_SAVE + 1, OP_HEALTHY, OP_COUNT };
 
 static rules rules_for(const session *self, const relayed *worker)
 {
@@ -34,10 +34,10 @@ static bool restore(session *self, relayed *worker, message *work, text *problem
 static bool run(session *self, relayed *worker, enum message_kind kind, fields *item, message *work,
                 text *problem)
 {
-    static const vecenv_op ops[] = {[COMMAND_RESET] = VECENV_OP_RESET,
-                                    [COMMAND_STEP] = VECENV_OP_STEP,
-                                    [COMMAND_CALL] = VECENV_OP_CALL,
-                                    [COMMAND_SET_ATTR] = VECENV_OP_SET_ATTR};
+    static const vecenv_op ops[] = {
+        [COMMAND_RESET] = VECENV_OP_RESET, [COMMAND_STEP] = VECENV_OP_STEP,
+        [COMMAND_CALL] = VECENV_OP_CALL,   [COMMAND_SET_ATTR] = VECENV_OP_SET_ATTR,
+        [COMMAND_LOAD] = VECENV_OP_LOAD,   [COMMAND_SAVE] = VECENV_OP_CALL};
     rules own = rules_for(self, worker);
     vecenv_buffer *command = job_command(worker->job);
     buffer_clear(command);
@@ -48,6 +48,10 @@ static bool run(session *self, relayed *worker, enum message_kind kind, fields *
         }
         relay_answer_with_error(self, worker, "AttributeError", problem->data);
         problem->size = 0;
+    } else if (verdict == VALID_BUT_FOREIGN) {
+        relay_answer_with_error(self, worker, "ValueError",
+                                "the state was saved by a server with another --seal key, or "
+                                "another name for the env");
     } else if (verdict == VALID) {
         /* The rows are copied out before the next command, so one slot is enough. */
         job_start(worker->job, ops[kind], 0);

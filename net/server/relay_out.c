@@ -65,6 +65,8 @@ static void add_step_records(session *self, relayed *worker, container item,
         vecenv_buffer *out = add_record(list, next.env, next.part);
         if (next.part == RECORD_SAVED_AT_RESET || next.part == RECORD_SAVED_AT_END) {
             seal_write(&self->seal, SEAL_CHECKPOINT, next.value, out);
+        } else if (next.part == RECORD_STATE) {
+            seal_write(&self->seal, SEAL_STATE, next.value, out);
         } else if (next.part == RECORD_DRAWS) {
             seal_write(&self->seal, SEAL_DRAWS, next.value, out);
         } else {
@@ -104,8 +106,7 @@ static void send_result(session *self, relayed *worker, const worker_reply *repl
     add_parts(parts, buffer_bytes(job_records(worker->job)));
     add_parts(parts, reply->records);
     add_step_records(self, worker, item, reply->step_records);
-    enum message_kind sent = link_sent(worker->link);
-    if (sent == COMMAND_RESET || sent == COMMAND_STEP) {
+    if (is_step_or_reset(link_sent(worker->link))) {
         const slot_set *slots = self->pool->slots;
         worker_span span = job_span(worker->job);
         rows own = {slots_observation(slots),
@@ -123,8 +124,8 @@ static void send_result(session *self, relayed *worker, const worker_reply *repl
 static bool has_space(vecenv_bytes description, const char *name, const space *wanted)
 {
     vecenv_bytes own;
-    return vecenv_find(description, name, &own) && own.size == wanted->encoded.size &&
-           memcmp(own.data, wanted->encoded.data, own.size) == 0;
+    return vecenv_find(description, name, &own) &&
+           are_same_bytes(own, buffer_bytes(&wanted->encoded));
 }
 
 /* Returns the first env whose spaces are not the pool's, or NO_ENV. */

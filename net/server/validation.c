@@ -52,9 +52,16 @@ static bool take_columns(const rules *self, vecenv_bytes *in, size_t count)
     return is_good;
 }
 
+static bool has_name(enum message_kind kind)
+{
+    return kind == COMMAND_CALL || kind == COMMAND_SET_ATTR;
+}
+
 static bool are_sound_tasks(const rules *self, const journal_entry *entry)
 {
-    uint8_t highest = entry->kind > COMMAND_STEP ? TASK_RUN : TASK_REOPEN;
+    uint8_t highest = is_step_or_reset(entry->kind) ? TASK_REOPEN
+                      : has_name(entry->kind)       ? TASK_RUN
+                                                    : TASK_WITHOUT_EPISODE;
     bool is_good = entry->tasks.size == self->env_count;
     for (size_t env = 0; is_good && env < entry->tasks.size; env++) {
         uint8_t task = entry->tasks.data[env];
@@ -71,7 +78,7 @@ static validity check_entry(const rules *self, const journal_entry *entry, text 
     vecenv_bytes in = entry->operands;
     vecenv_bytes value;
     const char *name = read_name(&in);
-    if (entry->kind < COMMAND_RESET || entry->kind > COMMAND_SET_ATTR || !name ||
+    if (entry->kind < COMMAND_RESET || entry->kind > COMMAND_SAVE || !name ||
         !take_plain(&in, &value)) {
         return malformed(problem, "a command's kind, name or options are malformed");
     }
@@ -87,14 +94,72 @@ static validity check_entry(const rules *self, const journal_entry *entry, text 
         return malformed(problem, "a step, and no other op, takes an action column for each leaf, "
                                   "with a row for each env; or for Python envs, \"arguments\"");
     }
-    bool is_whole = head->has_arguments || entry->kind <= COMMAND_STEP;
+    bool is_whole =
+        head->has_arguments || is_step_or_reset(entry->kind) || entry->kind == COMMAND_SAVE;
     for (uint32_t env = 0; is_whole && head->has_arguments && env < self->env_count; env++) {
         is_whole = take_plain(&in, &value);
     }
     if (!is_whole || in.size > 0) {
         return malformed(problem, "\"arguments\" must have a plain value for each env");
     }
-    return entry->kind > COMMAND_STEP ? check_name(self, entry->kind, name, problem) : VALID;
+    return has_name(entry->kind) ? check_name(self, entry->kind, name, problem) : VALID;
+}
+
+/* For a load that check_entry has passed: writes its operands with the states unsealed. */
+static validity open_states(const rules *self, const journal_entry *entry, vecenv_buffer *out,
+                            text *problem)
+{
+    vecenv_bytes in = entry->operands;
+    vecenv_bytes value;
+    for (int field = 0; field < 2 && vecenv_take(&in, &value); field++) {
+        write_encoded(out, value);
+    }
+    for (size_t env = 0; env < entry->tasks.size && vecenv_take(&in, &value); env++) {
+        vecenv_value sealed;
+        if (entry->tasks.data[env] == TASK_SKIP) {
+            write_none(out);
+        } else if (!read_typed(&value, VECENV_BINARY, &sealed)) {
+            return malformed(problem, "a load takes a sealed state for each of its envs");
+        } else if (!seal_open(self->seal, SEAL_STATE, (vecenv_bytes){sealed.data, sealed.size},
+                              out)) {
+            return VALID_BUT_FOREIGN;
+        }
+    }
+    return VALID;
+}
+
+/* Likewise for a save and its replay log. A foreign log saves no episode, which is no error. */
+static validity open_log(const rules *self, const journal_entry *entry, vecenv_buffer *out,
+                         text *problem)
+{
+    vecenv_bytes in = entry->operands;
+    vecenv_value given;
+    write_name(out, read_name(&in));
+    if (entry->head.has_arguments || !read_typed(&in, VECENV_BINARY, &given)) {
+        return malformed(problem, "a save takes a replay log as its options, and no arguments");
+    }
+    vecenv_buffer log = {0};
+    validity verdict =
+        validate_replay_log(self, (vecenv_bytes){given.data, given.size}, &log, problem);
+    write_binary(out, buffer_bytes(&log));
+    vecenv_buffer_free(&log);
+    return verdict == VALID_BUT_FOREIGN ? VALID : verdict;
+}
+
+/* `entry` points into `command`. */
+static validity open_operands(const rules *self, const journal_entry *entry, vecenv_buffer *command,
+                              text *problem)
+{
+    vecenv_buffer opened = {0};
+    validity verdict =
+        (entry->kind == COMMAND_LOAD ? open_states : open_log)(self, entry, &opened, problem);
+    command->size -= entry->operands.size;
+    buffer_append(command, opened.data, opened.size);
+    if (opened.failed || command->failed) {
+        verdict = malformed(problem, "a command does not fit in the server's memory");
+    }
+    vecenv_buffer_free(&opened);
+    return verdict;
 }
 
 static bool write_column(vecenv_bytes *forms, message *frames, vecenv_buffer *out)
@@ -172,7 +237,9 @@ validity validate_command(const rules *self, enum message_kind kind, fields *ite
     if (out->failed || !entry_of_command(kind, buffer_bytes(out), self->env_count, &entry)) {
         return malformed(problem, "a command does not fit in the server's memory");
     }
-    return check_entry(self, &entry, problem);
+    validity verdict = check_entry(self, &entry, problem);
+    return verdict == VALID && kind >= COMMAND_LOAD ? open_operands(self, &entry, out, problem)
+                                                    : verdict;
 }
 
 /* Replay logs */
@@ -186,6 +253,7 @@ typedef struct log_copy {
     validity verdict;
     vecenv_buffer opened;
     vecenv_buffer operands;
+    vecenv_buffer states;
 } log_copy;
 
 static uint32_t unit_count(const rules *self)
@@ -259,7 +327,7 @@ static bool copy_env(log_copy *self)
         sticky_call call;
         is_good =
             sticky_call_take(&self->in, &call) && is_plain_value(call.value, MAX_PLAIN_DEPTH) &&
-            (call.kind == COMMAND_CALL || call.kind == COMMAND_SET_ATTR) &&
+            has_name(call.kind) &&
             (self->verdict = check_name(self->rules, call.kind, call.name, self->problem)) == VALID;
         if (is_good) {
             sticky_call_write(self->out, &call);
@@ -271,12 +339,18 @@ static bool copy_env(log_copy *self)
 static bool copy_entry(log_copy *self)
 {
     journal_entry entry;
-    if (!entry_take(&self->in, &entry, &self->operands) ||
+    if (!entry_take(&self->in, &entry, &self->operands) || entry.kind == COMMAND_SAVE ||
         (entry.digests.size > 0 &&
          entry.digests.size != unit_count(self->rules) * sizeof(unit_digest))) {
         return false;
     }
     self->verdict = check_entry(self->rules, &entry, self->problem);
+    if (self->verdict == VALID && entry.kind == COMMAND_LOAD) {
+        buffer_clear(&self->states);
+        self->verdict = open_states(self->rules, &entry, &self->states, self->problem);
+        self->out->failed |= self->states.failed;
+        entry.operands = buffer_bytes(&self->states);
+    }
     if (self->verdict != VALID) {
         return false;
     }
@@ -332,6 +406,7 @@ static validity try_copy(const rules *self, vecenv_bytes replay_log, bool drops_
     bool is_whole = copy_log(&copy);
     vecenv_buffer_free(&copy.opened);
     vecenv_buffer_free(&copy.operands);
+    vecenv_buffer_free(&copy.states);
     return is_whole || copy.verdict != VALID ? copy.verdict
                                              : malformed(problem, "a replay log is malformed");
 }

@@ -29,10 +29,10 @@ typedef enum validity {
     VALID,
     INVALID_MALFORMED,
     INVALID_FORBIDDEN, /* its name is not allowed; a command is written all the same */
-    VALID_BUT_FOREIGN, /* sealed with another key; a log that replays nothing is written */
+    VALID_BUT_FOREIGN, /* sealed with another key; for a log, one that replays nothing is written */
 } validity;
 
-/* Writes the command of a reset, step, call or set_attr, and takes its frames. */
+/* Writes the command, with any states or replay log in it unsealed, and takes its frames. */
 validity validate_command(const rules *self, enum message_kind kind, fields *item, message *frames,
                           vecenv_buffer *out, text *problem);
 

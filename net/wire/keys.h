@@ -38,7 +38,7 @@ void key_to_text(const key_bytes *self, char out[KEY_TEXT_SIZE]);
 
 /* A checkpoint can set any attribute of an env, and may show what a client is not allowed to read.
  * So it is encrypted and authenticated, for one env and one purpose. */
-typedef enum seal_purpose { SEAL_CHECKPOINT, SEAL_DRAWS, SEAL_PURPOSES } seal_purpose;
+typedef enum seal_purpose { SEAL_CHECKPOINT, SEAL_DRAWS, SEAL_STATE, SEAL_PURPOSES } seal_purpose;
 
 typedef struct seal {
     key_bytes keys[SEAL_PURPOSES];

@@ -4,7 +4,8 @@
 
 /* These numbers cross as they are. A new part or step record needs a number of its own on the
  * wire. */
-_Static_assert(VECENV_PART_ERROR == 5 && RECORD_OUTCOME == 6 && RECORD_RESETS == 13,
+_Static_assert(VECENV_PART_ERROR == 5 && RECORD_OUTCOME == 6 && RECORD_RESETS == 13 &&
+                   RECORD_STATE == 20,
                "see docs/reference/protocol.md");
 _Static_assert(TASK_REOPEN == 3 && LOSS_FOREIGN == 4, "see docs/reference/protocol.md");
 
@@ -174,7 +175,8 @@ void map_envelope(container header, const char *type, const uint8_t *token)
     }
 }
 
-const char *const command_names[] = {"restore", "reset", "step", "call", "set_attr"};
+const char *const command_names[] = {"restore",  "reset", "step", "call",
+                                     "set_attr", "load",  "save"};
 
 static const char *const cause_names[] = {
     [CAUSE_OWN] = "own",

@@ -70,7 +70,7 @@ void map_envelope(container header, const char *type, const uint8_t *token);
 
 /* Notices and commands */
 
-extern const char *const command_names[COMMAND_SET_ATTR + 1];
+extern const char *const command_names[COMMAND_SAVE + 1];
 
 const char *cause_name(uint32_t cause);
 death_cause field_cause(fields *self);

@@ -80,6 +80,18 @@ static PyObject *observation_columns(const learner *self, const vecenv_result *r
     return columns;
 }
 
+static PyObject *infos_of_load(const vecenv_result *result)
+{
+    PyObject *exact = new_vector(result->exact, result->count, VECENV_BOOL);
+    PyObject *infos = exact ? merge_infos(result, (uint32_t)result->count) : NULL;
+    if (infos && PyDict_SetItemString(infos, "exact", exact) != 0) {
+        release(infos);
+        infos = NULL;
+    }
+    release(exact);
+    return infos;
+}
+
 enum {
     COLUMNS,
     REWARDS,
@@ -115,7 +127,7 @@ static PyObject *batch_part(const learner *self, const vecenv_result *result, si
     case HAS_EVENTS:
         return PyBool_FromLong(self->events.size > 0);
     case INFOS:
-        return merge_infos(result, (uint32_t)count);
+        return result->exact ? infos_of_load(result) : merge_infos(result, (uint32_t)count);
     default:
         return result->objects ? decode_each(result->objects, count) : new_reference(Py_None);
     }

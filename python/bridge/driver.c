@@ -298,6 +298,8 @@ static void open_envs(void *argument, uint32_t entropy)
 
 static bool adopt_configuration(python_driver *self)
 {
+    static void (*const marks[])(vecenv_worker *, uint32_t) = {
+        vecenv_worker_save_every_reset, vecenv_worker_mark_builtin, vecenv_worker_mark_known};
     PyObject *regions;
     PyObject *replay_settings;
     if (!PyArg_UnpackTuple(self->configuration, "configure", 5, 5, &self->envs, &self->split,
@@ -316,11 +318,11 @@ static bool adopt_configuration(python_driver *self)
             (replay == Py_True ? vecenv_worker_allow_replay
                                : vecenv_worker_forbid_replay)(self->worker, env);
         }
-        if (PyTuple_GetItem(PyList_GetItem(replay_settings, env), 1) == Py_True) {
-            vecenv_worker_save_every_reset(self->worker, env);
-        }
-        if (PyTuple_GetItem(PyList_GetItem(replay_settings, env), 2) == Py_True) {
-            vecenv_worker_mark_known(self->worker, env);
+        for (size_t i = 0; i < sizeof marks / sizeof marks[0]; i++) {
+            if (PyTuple_GetItem(PyList_GetItem(replay_settings, env), (Py_ssize_t)i + 1) ==
+                Py_True) {
+                marks[i](self->worker, env);
+            }
         }
     }
     return true;
@@ -358,10 +360,12 @@ static void set_attr(void *argument, uint32_t env, const char *name, vecenv_byte
     release_gil(self);
 }
 
-static vecenv_saved save(void *argument, uint32_t env, vecenv_buffer *out)
+static vecenv_saved save(void *argument, uint32_t env, vecenv_saving when, vecenv_buffer *out)
 {
     python_driver *self = take_gil(argument);
-    PyObject *pair = PyObject_CallMethod(self->host, "save", "I", env);
+    PyObject *pair = PyObject_CallMethod(self->host, "save", "INN", env,
+                                         PyBool_FromLong(when != VECENV_SAVE_BEFORE_RESET),
+                                         PyBool_FromLong(when == VECENV_SAVE_IF_ENOUGH));
     vecenv_saved saved = VECENV_SAVED_NOTHING;
     if (pair && pair != Py_None && encode(PyTuple_GetItem(pair, 0), self->dumps, out)) {
         saved = PyTuple_GetItem(pair, 1) == Py_True ? VECENV_SAVED_ALL : VECENV_SAVED_PART;
@@ -384,17 +388,20 @@ static void finish(python_driver *self, uint32_t env, PyObject *result)
     release_gil(self);
 }
 
-static void restore(void *argument, uint32_t env, vecenv_bytes state, vecenv_restoring how)
+static bool restore(void *argument, uint32_t env, vecenv_bytes state, vecenv_restoring how)
 {
     python_driver *self = take_gil(argument);
-    PyObject *missing = PyObject_CallMethod(self->host, "restore", "INNN", env, decode(state),
-                                            PyBool_FromLong(how == VECENV_RESTORE_WRAPPERS),
-                                            PyBool_FromLong(how == VECENV_RESTORE_FOR_REPLAY));
+    PyObject *pair = PyObject_CallMethod(self->host, "restore", "INNN", env, decode(state),
+                                         PyBool_FromLong(how == VECENV_RESTORE_WRAPPERS),
+                                         PyBool_FromLong(how == VECENV_RESTORE_FOR_REPLAY));
+    PyObject *missing = pair ? PyTuple_GetItem(pair, 0) : NULL;
     for (Py_ssize_t i = 0; missing && i < PyList_Size(missing); i++) {
         vecenv_worker_report_missing(self->worker, env,
                                      PyBytes_AsString(PyList_GetItem(missing, i)));
     }
-    finish(self, env, missing);
+    bool is_whole = pair && PyTuple_GetItem(pair, 1) == Py_True;
+    finish(self, env, pair);
+    return is_whole;
 }
 
 static void set_replaying(void *argument, bool is_replaying)
@@ -416,6 +423,12 @@ static void reseed(void *argument, uint32_t env, int64_t seed, bool is_lost)
     finish(self, env,
            PyObject_CallMethod(self->host, "reseed", "ILN", env, (long long)seed,
                                PyBool_FromLong(is_lost)));
+}
+
+static void reseed_shared(void *argument, uint32_t stream)
+{
+    python_driver *self = take_gil(argument);
+    finish(self, 0, PyObject_CallMethod(self->host, "reseed_shared", "I", stream));
 }
 
 static void flush_files(void *argument)
@@ -455,6 +468,7 @@ const vecenv_driver *python_driver_for(vecenv_worker *worker, uint32_t env_count
                                          .set_replaying = set_replaying,
                                          .resume = resume,
                                          .reseed = reseed,
+                                         .reseed_shared = reseed_shared,
                                          .flush_files = flush_files};
     self = (python_driver){.worker = worker,
                            .env_count = env_count,

@@ -11,6 +11,11 @@ static size_t id_count(PyObject *env_ids)
     return (size_t)PyBytes_Size(env_ids) / sizeof(uint32_t);
 }
 
+static vecenv_bytes bytes_of(PyObject *bytes)
+{
+    return (vecenv_bytes){(const uint8_t *)PyBytes_AsString(bytes), (size_t)PyBytes_Size(bytes)};
+}
+
 /* `env_ids` is None, or the bytes of an array of uint32. */
 static vecenv_status submit(learner *self, vecenv_request *request, PyObject *env_ids)
 {
@@ -127,6 +132,43 @@ EXPORT PyObject *bridge_submit(PyObject *capsule, PyObject *fields)
     free(values);
     vecenv_buffer_free(&encoded);
     return status;
+}
+
+/* Takes the env ids, the extra bytes and a timeout. Returns the state. */
+EXPORT PyObject *bridge_save(PyObject *capsule, PyObject *env_ids, PyObject *extra,
+                             PyObject *timeout)
+{
+    vecenv_pool *pool = learner_of(capsule)->pool;
+    const uint32_t *ids = env_ids == Py_None ? NULL : (const uint32_t *)PyBytes_AsString(env_ids);
+    size_t count = ids ? id_count(env_ids) : 0;
+    vecenv_bytes own = bytes_of(extra);
+    double seconds = PyFloat_AsDouble(timeout);
+    vecenv_buffer state = {0};
+    PyThreadState *thread = PyEval_SaveThread();
+    vecenv_status status = vecenv_try_save(pool, ids, count, own, seconds, &state);
+    PyEval_RestoreThread(thread);
+    PyObject *outcome = status == VECENV_OK ? PyBytes_FromStringAndSize((const char *)state.data,
+                                                                        (Py_ssize_t)state.size)
+                                            : PyLong_FromLong(status);
+    vecenv_buffer_free(&state);
+    return outcome;
+}
+
+/* Submits a load, and returns the state's extra bytes. */
+EXPORT PyObject *bridge_load(PyObject *capsule, PyObject *env_ids, PyObject *state,
+                             PyObject *strict)
+{
+    learner *self = learner_of(capsule);
+    vecenv_request request = {.size = sizeof request,
+                              .op = VECENV_OP_LOAD,
+                              .state = bytes_of(state),
+                              .allows_loss = strict != Py_True};
+    vecenv_status status = submit(self, &request, env_ids);
+    if (status != VECENV_OK) {
+        return PyLong_FromLong(status);
+    }
+    vecenv_bytes extra = vecenv_loaded_extra(self->pool);
+    return PyBytes_FromStringAndSize((const char *)extra.data, (Py_ssize_t)extra.size);
 }
 
 static bool is_column_of(const vecenv_value *column, const vecenv_leaf *leaf, size_t rows)

@@ -26,6 +26,9 @@ static uint32_t busy_count(const vecenv_pool *pool)
 static void finish_job(vecenv_pool *pool, uint32_t worker)
 {
     job *work = jobs_at(pool->jobs, worker);
+    if (job_op(work) == VECENV_OP_LOAD) {
+        loader_finish_job(pool->loader, work);
+    }
     recovery_note_answer(pool->recoveries[worker]);
     if (moves_envs(job_op(work))) {
         episodes_advance(pool->episodes, work);
@@ -56,6 +59,12 @@ static void send_command(vecenv_pool *pool, uint32_t worker)
     link_send(links_at(pool->links, worker), job_command_kind(work), command);
 }
 
+static bool plan(const vecenv_pool *pool, const job *work)
+{
+    return job_op(work) == VECENV_OP_LOAD ? loader_plan(pool->loader, work)
+                                          : episodes_plan(pool->episodes, work);
+}
+
 /* Sends a worker its command if it can take one. True if anything happened. */
 static bool serve(vecenv_pool *pool, uint32_t worker)
 {
@@ -74,7 +83,7 @@ static bool serve(vecenv_pool *pool, uint32_t worker)
         job_set_slot(work, slots_claim(pool->slots, span.first_env, span.end_env,
                                        jobs_selected(pool->jobs)));
     }
-    if (job_state_of(work) == JOB_UNPLANNED && !episodes_plan(pool->episodes, work)) {
+    if (job_state_of(work) == JOB_UNPLANNED && !plan(pool, work)) {
         finish_job(pool, worker);
         return true;
     }
@@ -91,7 +100,7 @@ static bool serve(vecenv_pool *pool, uint32_t worker)
 /* In turn, so that under max_concurrency none starves. */
 static bool serve_all(vecenv_pool *pool)
 {
-    bool moved = false;
+    bool moved = saver_serve(pool->saver);
     uint32_t count = worker_count(pool);
     for (uint32_t left = count, i = pool->next_turn; left > 0 && !pool->context.broken;
          left--, i++) {
@@ -170,7 +179,10 @@ static bool receive(vecenv_pool *pool, uint32_t worker)
     if (event != LINK_ANSWERED) {
         return event == LINK_MOVED;
     }
-    if (before == LINK_BUSY || before == LINK_DISCARDED) {
+    bool is_command = before == LINK_BUSY || before == LINK_DISCARDED;
+    if (is_command && link_sent(link) == COMMAND_SAVE) {
+        saver_take_reply(pool->saver, worker, &reply);
+    } else if (is_command) {
         take_reply(pool, worker, &reply, before == LINK_BUSY);
     } else if (pool->context.op == VECENV_OP_START) {
         take_start_reply(pool, worker, &reply);
@@ -236,6 +248,23 @@ void dispatch_discard_ready(vecenv_pool *pool)
 
 /* The supervisor's notices */
 
+static void take_death(vecenv_pool *pool, uint32_t worker, const notice *death, vecenv_bytes stack)
+{
+    /* A reply that it finished before it died still counts. */
+    while (receive(pool, worker)) {
+    }
+    const worker_link *link = links_at(pool->links, worker);
+    if (link_state_of(link) == LINK_BUSY && link_sent(link) == COMMAND_LOAD) {
+        loader_note_death(pool->loader, jobs_at(pool->jobs, worker), death, stack);
+    }
+    uint64_t faults_before = faults_count(pool->faults);
+    recovery_begin(pool->recoveries[worker], death, stack);
+    if (faults_count(pool->faults) != faults_before) {
+        timing_add_fault(pool->timing);
+    }
+    saver_note_death(pool->saver, death, faults_count(pool->faults));
+}
+
 static void take_notice(vecenv_pool *pool, const notice *news, vecenv_bytes tail)
 {
     pool_context *context = &pool->context;
@@ -244,14 +273,7 @@ static void take_notice(vecenv_pool *pool, const notice *news, vecenv_bytes tail
         recovery_note_spawn(pool->recoveries[worker], news);
         link_admit(links_at(pool->links, worker), news, tail);
     } else if (news->kind == NOTICE_DIED) {
-        /* A reply that it finished before it died still counts. */
-        while (receive(pool, worker)) {
-        }
-        uint64_t faults_before = faults_count(pool->faults);
-        recovery_begin(pool->recoveries[worker], news, tail);
-        if (faults_count(pool->faults) != faults_before) {
-            timing_add_fault(pool->timing);
-        }
+        take_death(pool, worker, news, tail);
     } else {
         event_from_notice(context, pool->links, pool->jobs, news, tail, &pool->next_start_warning);
     }
@@ -376,7 +398,7 @@ static bool collect(vecenv_pool *pool, uint32_t wanted, double until)
     for (;;) {
         dispatch_notices(pool, false);
         bool moved = advance(pool);
-        if (pool->context.broken || jobs_pending(pool->jobs) == 0 ||
+        if (pool->context.broken || jobs_pending(pool->jobs) + saver_pending(pool->saver) == 0 ||
             (pool->context.op == VECENV_OP_SEND &&
              (ready_queue_ready(pool->ready) >= wanted || dispatch_has_failed(pool)))) {
             links_end_spin(pool->links);

@@ -10,8 +10,8 @@ void dispatch_begin(vecenv_pool *pool, vecenv_op op);
 /* Gets these workers' jobs going, without waiting. */
 void dispatch_push(vecenv_pool *pool, const uint32_t *workers, size_t count);
 
-/* Until no job is pending, or the pool breaks. False if the time `until` came first; a negative one
- * never does. */
+/* Until no job or save is pending, or the pool breaks. False if the time `until` came first; a
+ * negative one never does. */
 bool dispatch_collect(vecenv_pool *pool, double until);
 
 /* Likewise, but only until so many envs are ready, or the first-ready jobs have failed. */

@@ -44,6 +44,13 @@ void vecenv_forfeit(vecenv_pool *pool);
  * max_restarts, and a reset that keeps killing its worker fails with that fault. */
 void vecenv_set_evaluating(vecenv_pool *pool, bool is_evaluating);
 
+/* vecenv_save, with bytes of the binding's own. After VECENV_PENDING, call it again. */
+vecenv_status vecenv_try_save(vecenv_pool *pool, const uint32_t *env_ids, size_t env_count,
+                              vecenv_bytes extra, double timeout, vecenv_buffer *out);
+
+/* Those bytes, between a load's submit and its wait. */
+vecenv_bytes vecenv_loaded_extra(const vecenv_pool *pool);
+
 /* vecenv_recv with no observations in the result. vecenv_gather then copies a leaf's rows. */
 vecenv_status vecenv_recv_in_place(vecenv_pool *pool, double timeout);
 void vecenv_gather(const vecenv_pool *pool, size_t leaf, void *out);

@@ -62,6 +62,20 @@ static bool add_recoveries(vecenv_pool *pool)
     return pool->recoveries != NULL;
 }
 
+static bool add_saver(vecenv_pool *pool)
+{
+    pool->state_parts = (state_parts){.context = &pool->context,
+                                      .slots = pool->slots,
+                                      .links = pool->links,
+                                      .jobs = pool->jobs,
+                                      .result = pool->result,
+                                      .episodes = pool->episodes,
+                                      .ready = pool->ready,
+                                      .recoveries = pool->recoveries};
+    pool->saver = saver_new(&pool->state_parts);
+    return pool->saver != NULL;
+}
+
 vecenv_status pool_add_workers(vecenv_pool *pool)
 {
     pool_context *context = &pool->context;
@@ -82,7 +96,7 @@ vecenv_status pool_add_workers(vecenv_pool *pool)
     pool->ready =
         pool->episodes ? ready_queue_new(context, pool->jobs, pool->episodes, pool->result) : NULL;
     pool->faults = pool->ready ? faults_new(context, pool->result) : NULL;
-    pool->has_workers = pool->faults && add_recoveries(pool);
+    pool->has_workers = pool->faults && add_recoveries(pool) && add_saver(pool);
     return pool->has_workers ? VECENV_OK : break_out_of_memory(context);
 }
 
@@ -136,6 +150,7 @@ vecenv_status pool_create(const vecenv_config *config, uint32_t first_generation
         return VECENV_E_NO_MEMORY;
     }
     pool->context.owner = own_pid();
+    pool->state_parts.context = &pool->context;
     pool->remote_seed = (uint32_t)(uint64_t)(clock_now() * 1e9);
     vecenv_config *own = &pool->context.config;
     vecenv_status status = adopt_config(&pool->context, config);
@@ -162,6 +177,9 @@ void pool_free(vecenv_pool *pool)
         recovery_free(pool->recoveries[i]);
     }
     free((void *)pool->recoveries);
+    loader_free(pool->loader);
+    saver_free(pool->saver);
+    parts_free(&pool->state_parts);
     vecenv_stats_close(pool->stats);
     faults_free(pool->faults);
     ready_queue_free(pool->ready);
@@ -252,6 +270,11 @@ void vecenv_set_recipe(vecenv_pool *pool, vecenv_bytes recipe)
     if (pool->crash_saver) {
         crash_saver_set_recipe(pool->crash_saver, recipe);
     }
+}
+
+vecenv_bytes vecenv_loaded_extra(const vecenv_pool *pool)
+{
+    return loader_extra(pool->loader);
 }
 
 void vecenv_mark_delivered(vecenv_pool *pool)

@@ -5,13 +5,16 @@
  *
  *   transport/   the processes and the memory that they share
  *   batch/       what each env is to do, and the result
- *   recovery/    the journal, and the way back from a death */
+ *   recovery/    the journal, and the way back from a death
+ *   state/       saving and loading */
 #ifndef RUNTIME_LEARNER_POOL_H
 #define RUNTIME_LEARNER_POOL_H
 
 #include "runtime/learner/batch/ready_queue.h"
 #include "runtime/learner/embed.h"
 #include "runtime/learner/recovery/recovery.h"
+#include "runtime/learner/state/loader.h"
+#include "runtime/learner/state/saver.h"
 #include "runtime/learner/transport/step_timing.h"
 
 struct vecenv_pool {
@@ -30,11 +33,14 @@ struct vecenv_pool {
     ready_queue *ready;
     fault_log *faults;
     recovery **recoveries; /* one for each worker */
-    bool has_workers;      /* all of those were made, and the workers have not been shut down */
+    state_parts state_parts;
+    saver *saver;
+    bool has_workers; /* all of those were made, and the workers have not been shut down */
 
     /* Made when they are first asked for */
     struct delivery *delivery;
     vecenv_stats_reader *stats;
+    loader *loader; /* of the latest load */
 
     vecenv_result shown;
     uint32_t remote_seed;

@@ -9,8 +9,8 @@
 
 static const char *op_name(vecenv_op op)
 {
-    static const char *const names[] = {"start",    "reset", "step", "call", "set_attr",
-                                        "shutdown", "start", "send", "reset"};
+    static const char *const names[] = {"start",    "reset", "step", "call",  "set_attr",
+                                        "shutdown", "start", "send", "reset", "load"};
     return names[op];
 }
 
@@ -71,7 +71,7 @@ static vecenv_status check_arguments(vecenv_pool *pool, const vecenv_request *re
     }
     if (request->env_ids && !is_first_ready(request->op)) {
         return fail(&pool->context, VECENV_E_INVALID,
-                    "only a send and an async reset take env_ids");
+                    "only a send, an async reset and a load take env_ids");
     }
     if ((count > 1 && count != request->env_count) || (count > 0 && !request->arguments)) {
         return fail(&pool->context, VECENV_E_INVALID, "got %zu values for %zu envs",
@@ -92,7 +92,7 @@ static vecenv_status check_arguments(vecenv_pool *pool, const vecenv_request *re
     if (request->action_count > 0) {
         return fail(&pool->context, VECENV_E_INVALID, "only a step takes actions");
     }
-    if (!is_reset(request->op) && !request->name) {
+    if (!restarts_envs(request->op) && !request->name) {
         return fail(&pool->context, VECENV_E_INVALID, "%s needs a name", op_name(request->op));
     }
     return VECENV_OK;
@@ -101,7 +101,7 @@ static vecenv_status check_arguments(vecenv_pool *pool, const vecenv_request *re
 /* A reset that leaves some envs alone must not cost them their results. */
 static bool resets_all(const vecenv_request *request)
 {
-    return is_reset(request->op) && !request->mask && !request->env_ids;
+    return restarts_envs(request->op) && !request->mask && !request->env_ids;
 }
 
 static vecenv_status check_envs_out(vecenv_pool *pool, const vecenv_request *request)
@@ -166,8 +166,13 @@ static void keep_seeds(vecenv_pool *pool, const vecenv_request *request)
     }
 }
 
-static vecenv_status begin(vecenv_pool *pool, const vecenv_request *request)
+/* Takes over `*load` if it succeeds. */
+static vecenv_status begin(vecenv_pool *pool, const vecenv_request *request, loader **load)
 {
+    saver_end(pool->saver);
+    if (request->op != VECENV_OP_STEP && !resets_all(request)) {
+        result_keep_latest(pool->result);
+    }
     if (pool->is_put_back) {
         vecenv_forfeit(pool);
     }
@@ -181,6 +186,11 @@ static vecenv_status begin(vecenv_pool *pool, const vecenv_request *request)
                                                        : jobs_encode(pool->jobs, request);
     if (status == VECENV_OK && is_reset(request->op) && request->argument_count > 0) {
         keep_seeds(pool, request);
+    }
+    if (status == VECENV_OK && *load) {
+        loader_free(pool->loader);
+        pool->loader = *load;
+        *load = NULL;
     }
     if (status == VECENV_OK && !is_first_ready(request->op)) {
         dispatch_begin(pool, request->op);
@@ -198,12 +208,20 @@ static vecenv_status shut_down(vecenv_pool *pool, double grace)
     return VECENV_OK;
 }
 
+static vecenv_status prepare_load(vecenv_pool *pool, vecenv_request *request, loader **load)
+{
+    if (request->mask) {
+        return fail(&pool->context, VECENV_E_INVALID, "a load takes env_ids, and no mask");
+    }
+    vecenv_status status = parts_check(&pool->state_parts, request->env_ids, request->env_count);
+    return status == VECENV_OK ? loader_new(&pool->state_parts, request, load) : status;
+}
+
 vecenv_status vecenv_submit(vecenv_pool *pool, const vecenv_request *request)
 {
-    vecenv_request known;
-    if (!request || !copy_sized(&known, sizeof known, sizeof known, request) ||
-        known.op < VECENV_OP_RESET || known.op == VECENV_OP_START ||
-        known.op > VECENV_OP_ASYNC_RESET) {
+    vecenv_request known = {0};
+    if (!request || !copy_sized(&known, sizeof known, offsetof(vecenv_request, state), request) ||
+        known.op < VECENV_OP_RESET || known.op == VECENV_OP_START || known.op > VECENV_OP_LOAD) {
         return fail(&pool->context, VECENV_E_INVALID,
                     "the request's size or op is not one that libvecenv %s knows", VECENV_VERSION);
     }
@@ -212,6 +230,10 @@ vecenv_status vecenv_submit(vecenv_pool *pool, const vecenv_request *request)
     }
     known.env_count = known.env_ids ? known.env_count : pool->context.config.num_envs;
     vecenv_status status = dispatch_check_usable(pool);
+    loader *load = NULL;
+    if (status == VECENV_OK && known.op == VECENV_OP_LOAD) {
+        status = prepare_load(pool, &known, &load);
+    }
     if (status == VECENV_OK) {
         status = check_arguments(pool, &known);
     }
@@ -223,9 +245,10 @@ vecenv_status vecenv_submit(vecenv_pool *pool, const vecenv_request *request)
     }
     if (status == VECENV_OK) {
         timing_enter(pool->timing);
-        status = begin(pool, &known);
+        status = begin(pool, &known, &load);
         timing_leave(pool->timing, false);
     }
+    loader_free(load);
     return status;
 }
 
@@ -291,6 +314,17 @@ vecenv_status vecenv_step(vecenv_pool *pool, const void *actions)
 {
     return then_wait(
         pool, submit_step(pool, VECENV_OP_STEP, actions, NULL, pool->context.config.num_envs));
+}
+
+vecenv_status vecenv_load(vecenv_pool *pool, vecenv_bytes state, const uint32_t *env_ids,
+                          size_t env_count)
+{
+    vecenv_request request = {.size = sizeof request,
+                              .op = VECENV_OP_LOAD,
+                              .env_ids = env_ids,
+                              .env_count = env_count,
+                              .state = state};
+    return then_wait(pool, vecenv_submit(pool, &request));
 }
 
 vecenv_status vecenv_async_reset(vecenv_pool *pool, int64_t seed)

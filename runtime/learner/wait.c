@@ -22,6 +22,9 @@ static bool collect_start(vecenv_pool *pool, double until)
     const vecenv_bytes *descriptions = pool->shown.values;
     vecenv_status status =
         slots_lay_out(pool->slots, descriptions ? descriptions[0] : (vecenv_bytes){0});
+    if (status == VECENV_OK && !parts_take_descriptions(&pool->state_parts, descriptions)) {
+        status = break_out_of_memory(context);
+    }
     if (status != VECENV_OK) {
         break_pool(context, status);
         return true;
@@ -43,12 +46,15 @@ static vecenv_status conclude(vecenv_pool *pool)
             dispatch_discard_ready(pool);
         }
     }
-    if (context->op == VECENV_OP_RESET && status == VECENV_OK) {
+    if (context->op == VECENV_OP_LOAD && status == VECENV_OK) {
+        status = loader_deliver(pool->loader);
+    } else if (moves_envs(context->op) && status == VECENV_OK) {
+        result_commit_batch(pool->result);
+    }
+    if (restarts_envs(context->op) && status == VECENV_OK) {
         faults_end_wait(pool->faults);
     }
-    if (moves_envs(context->op) && status == VECENV_OK) {
-        result_commit_batch(pool->result);
-    } else if (moves_envs(context->op)) {
+    if (moves_envs(context->op) && status != VECENV_OK) {
         dispatch_forfeit(pool);
     } else if (context->op == VECENV_OP_START) {
         link_tell_supervisor(links_at(pool->links, 0), (notice){.kind = NOTICE_STARTED});

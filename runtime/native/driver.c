@@ -18,6 +18,7 @@ static const vecenv_plugin *find_builtin(native *self)
         if (strcmp(env->name, self->name) == 0) {
             vecenv_buffer_free(&names);
             vecenv_worker_allow_replay(self->worker, 0);
+            vecenv_worker_mark_builtin(self->worker, 0);
             if (env->is_known) {
                 vecenv_worker_mark_known(self->worker, 0);
             }
@@ -233,9 +234,10 @@ static vecenv_bytes take_snapshot(native *self, uint32_t env)
     return (vecenv_bytes){out->data, size};
 }
 
-static vecenv_saved save(void *argument, uint32_t env, vecenv_buffer *out)
+static vecenv_saved save(void *argument, uint32_t env, vecenv_saving when, vecenv_buffer *out)
 {
     native *self = argument;
+    (void)when;
     if (!self->plugin->save || !self->plugin->restore) {
         return VECENV_SAVED_NOTHING;
     }
@@ -258,11 +260,19 @@ static bool load_snapshot(native *self, uint32_t env, vecenv_bytes encoded)
     return is_loaded;
 }
 
-static void restore(void *argument, uint32_t env, vecenv_bytes state, vecenv_restoring how)
+static bool restore(void *argument, uint32_t env, vecenv_bytes state, vecenv_restoring how)
 {
-    if (how != VECENV_RESTORE_WRAPPERS && load_snapshot(argument, env, state)) {
-        mark_started(argument, env);
+    native *self = argument;
+    if (is_none(state)) {
+        self->unstarted += self->started[env];
+        self->started[env] = 0;
+        return true;
     }
+    bool is_loaded = how != VECENV_RESTORE_WRAPPERS && load_snapshot(self, env, state);
+    if (is_loaded) {
+        mark_started(self, env);
+    }
+    return is_loaded;
 }
 
 static void set_replaying(void *argument, bool is_replaying)

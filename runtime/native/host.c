@@ -5,6 +5,7 @@
 
 #include "ipc/buffer.h"
 #include "runtime/native/native.h"
+#include "runtime/protocol/digest.h"
 
 static bool is_container(const vecenv_value *value)
 {
@@ -205,11 +206,26 @@ static void write_declared(vecenv_buffer *out, const char *key, const declared_s
     write_entries(out, &all->named);
 }
 
+/* It does not depend on their order. */
+static uint32_t digest_of_options(vecenv_bytes in)
+{
+    uint32_t sum = 0;
+    vecenv_read(&in, &(vecenv_value){0});
+    for (vecenv_bytes key, value; vecenv_take(&in, &key) && vecenv_take(&in, &value);) {
+        sum += digest_bytes(digest_bytes(0, key.data, key.size), value.data, value.size);
+    }
+    return sum;
+}
+
 void native_describe(native *self)
 {
     vecenv_buffer *out = vecenv_worker_begin(self->worker, 0, VECENV_PART_VALUE);
     size_t start = out->size;
-    write_header(out, VECENV_MAP, 2);
+    write_header(out, VECENV_MAP, 4);
+    write_string(out, "name");
+    write_string(out, basename(self->name));
+    write_string(out, "options");
+    write_integer(out, digest_of_options(self->options));
     write_declared(out, "observation_space", &self->declared_observation);
     write_declared(out, "action_space", &self->declared_action);
     vecenv_worker_end(self->worker);

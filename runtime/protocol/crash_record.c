@@ -7,9 +7,9 @@
 #include <unistd.h>
 
 #include "ipc/segment.h"
-#include "runtime/os/text.h"
-#include "runtime/protocol/digest.h"
 #include "runtime/protocol/embed.h"
+
+const stored_format crash_record_format = {"vecenv crash record\n", "crash record", 2};
 
 enum { READ_SIZE = 1 << 16 };
 
@@ -30,32 +30,21 @@ static int read_up_to(int file, vecenv_buffer *out, uint64_t size)
     return 0;
 }
 
-static bool read_file(const char *path, vecenv_buffer *out, crash_record_head *head, text *problem)
+/* Reads no more of a file than its head says there is. Returns an errno. */
+static int read_file(const char *path, vecenv_buffer *out)
 {
+    envelope_head head = {0};
     int file = open(path, O_RDONLY | O_CLOEXEC);
-    int error = file < 0 ? errno : read_up_to(file, out, sizeof *head);
-    if (!error && out->size > 0) {
-        memcpy(head, out->data, out->size < sizeof *head ? out->size : sizeof *head);
+    int error = file < 0 ? errno : read_up_to(file, out, sizeof head);
+    if (!error && out->size >= sizeof head) {
+        memcpy(&head, out->data, sizeof head);
     }
-    bool is_record = memcmp(head->magic, CRASH_RECORD_MAGIC, sizeof head->magic) == 0;
-    if (is_record && head->size < UINT64_MAX / 2) {
-        error = read_up_to(file, out, sizeof *head + head->size + 1);
+    if (memcmp(head.magic, crash_record_format.magic, sizeof head.magic) == 0 &&
+        head.size < UINT64_MAX / 2) {
+        error = read_up_to(file, out, sizeof head + head.size + 1);
     }
     descriptor_close(&file);
-    if (error) {
-        say(problem, "cannot be read: %s", strerror(error));
-    } else if (!is_record) {
-        say(problem, "is not a vecenv crash record");
-    } else if (out->size >= sizeof *head && head->version > CRASH_RECORD_VERSION) {
-        say(problem, "has format version %u, but vecenv %s reads up to %d; upgrade vecenv",
-            head->version, VECENV_VERSION, CRASH_RECORD_VERSION);
-    } else if (out->size < sizeof *head || out->size - sizeof *head < head->size) {
-        say(problem, "is damaged: it is cut short, at %zu bytes", out->size);
-    } else if (head->version == 0 || out->size - sizeof *head != head->size ||
-               digest_bytes(0, out->data + sizeof *head, head->size) != head->digest) {
-        say(problem, "is damaged: its contents do not match its checksum");
-    }
-    return problem->size == 0;
+    return error;
 }
 
 static bool find_count(vecenv_bytes body, const char *key, uint32_t *count)
@@ -92,13 +81,17 @@ static bool read_body(vecenv_bytes body, vecenv_record *out)
 bool vecenv_record_open(const char *path, vecenv_record *saved)
 {
     *saved = (vecenv_record){.spec = {.segment = -1, .stacks = -1}};
-    crash_record_head head = {0};
     text problem = {0};
-    if (read_file(path, &saved->file, &head, &problem) &&
-        !read_body((vecenv_bytes){saved->file.data + sizeof head, head.size}, saved)) {
+    int error = read_file(path, &saved->file);
+    vecenv_bytes body = buffer_bytes(&saved->file);
+    if (error) {
+        say(&problem, "cannot be read: %s", strerror(error));
+    } else {
+        saved->version = envelope_open(&body, &crash_record_format, &problem);
+    }
+    if (saved->version && !read_body(body, saved)) {
         say(&problem, "is damaged: a part of it is missing");
     }
-    saved->version = head.version;
     snprintf(saved->problem, sizeof saved->problem, "%.300s %s", path, problem.data);
     return problem.size == 0;
 }

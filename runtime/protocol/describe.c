@@ -56,6 +56,13 @@ vecenv_status fault_status_of(const notice *death)
     }
 }
 
+bool is_death_from_outside(const notice *death)
+{
+    vecenv_status status = fault_status_of(death);
+    return status == VECENV_E_WORKER_KILLED || status == VECENV_E_WORKER_FROZEN ||
+           status == VECENV_E_SERVER_LOST;
+}
+
 static int at_most(size_t size, int limit)
 {
     return size < (size_t)limit ? (int)size : limit;

@@ -15,6 +15,7 @@ signal_facts facts_of_signal(int number);
 
 /* The kind of fault that a death is. */
 vecenv_status fault_status_of(const notice *death);
+bool is_death_from_outside(const notice *death);
 
 /* An env's encoded error, as its type and message. */
 void say_error(text *out, vecenv_bytes error);

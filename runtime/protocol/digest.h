@@ -22,6 +22,12 @@ static inline uint64_t mix(uint64_t state, uint64_t input)
     return mixed ^ mixed >> 32;
 }
 
+/* 31 bits, since many envs hand their seed to a generator that takes no more. */
+static inline int64_t seed_from(uint64_t mixed)
+{
+    return (int64_t)(mixed >> 33);
+}
+
 enum { DIGEST_LANES = 64 };
 
 typedef struct digest_lanes {

@@ -25,6 +25,12 @@ enum message_kind {
     COMMAND_STEP = 2,
     COMMAND_CALL = 3,
     COMMAND_SET_ATTR = 4,
+    /* Each argument is what a RECORD_STATE held. An env's value is its verdict: a map of "exact",
+     * of the names that are "missing", of why it is "lost" if it is, and of its "sticky" calls. */
+    COMMAND_LOAD = 5,
+    /* The options are a replay log, as a binary. Each env gives a RECORD_STATE, and as its value
+     * whether that is enough to go on from. It changes nothing, so no journal holds it. */
+    COMMAND_SAVE = 6,
     /* Same-step autoreset: the steps are done and the resets are about to begin. It lets a
      * finished episode outlive a death in its reset. */
     REPLY_STEPPED,
@@ -33,6 +39,11 @@ enum message_kind {
      * envs that are due a reset are saved, and their resets are left to a replacement. */
     REPLY_RETIRING,
 };
+
+static inline bool is_step_or_reset(enum message_kind kind)
+{
+    return kind == COMMAND_RESET || kind == COMMAND_STEP;
+}
 
 /* Calls of this method are assumed to change nothing, so they are not replayed. */
 #define RENDER_METHOD "render"
@@ -43,7 +54,7 @@ enum step_record_kind {
     RECORD_OUTCOME = VECENV_PART_COUNT, /* a double of seconds spent, and each unit's digest */
     RECORD_DRAWS,                       /* how the shared generators moved; see generators.h */
     RECORD_METHOD,                      /* this env's call ran a method */
-    RECORD_SAVED_AT_RESET,              /* a unit's checkpoint, from just before its reset */
+    RECORD_SAVED_AT_RESET,              /* a unit's checkpoint, from before its reset or load */
     RECORD_SAVED_AT_END,                /* a unit's checkpoint, from after the command */
     RECORD_FORBIDDEN,                   /* this unit must never be replayed */
     RECORD_VERDICT,                     /* a unit's replay_verdict */
@@ -54,6 +65,7 @@ enum step_record_kind {
     RECORD_WROTE,    /* this env's call wrote to something, and is not to be run again */
     RECORD_MISSING,  /* the name of some state that this unit came back without */
     RECORD_KEPT,     /* the path of a file's old content, which a factory would have destroyed */
+    RECORD_STATE,    /* an env's whole state; see runtime/worker/env_state.h */
     RECORD_END,
 };
 
@@ -124,6 +136,8 @@ enum env_task {
     TASK_RUN,    /* step, call or set */
     TASK_RESET,  /* and clear the reward and the flags */
     TASK_REOPEN, /* reset, but leave the reward and the flags of the episode that ended */
+    /* In a load or a save: as TASK_RUN, but without the episode under way. */
+    TASK_WITHOUT_EPISODE = TASK_RESET,
 };
 
 typedef struct command_head {

@@ -137,6 +137,15 @@ bool plan_take(vecenv_bytes *in, replay_plan *plan, bool *has_plan)
     return is_whole && plan->source <= SOURCE_PARTIAL;
 }
 
+void write_seed(vecenv_buffer *out, int64_t seed)
+{
+    if (seed == VECENV_NO_SEED) {
+        write_none(out);
+    } else {
+        write_integer(out, seed);
+    }
+}
+
 void sticky_call_write(vecenv_buffer *out, const sticky_call *call)
 {
     write_header(out, VECENV_LIST, STICKY_CALL_FIELDS);

@@ -83,6 +83,9 @@ bool entry_take(vecenv_bytes *in, journal_entry *entry, vecenv_buffer *room);
 bool entry_of_command(enum message_kind kind, vecenv_bytes command, uint32_t env_count,
                       journal_entry *entry);
 
+/* As an integer, or none for VECENV_NO_SEED. */
+void write_seed(vecenv_buffer *out, int64_t seed);
+
 void sticky_call_write(vecenv_buffer *out, const sticky_call *call);
 bool sticky_call_take(vecenv_bytes *in, sticky_call *call);
 

@@ -74,6 +74,7 @@ static death_cause own_cause(const supervisor *self, const worker_entry *worker)
     uint32_t cause = atomic_load(&status->exit_cause);
     bool is_recovering = worker->death.generation > 0 && atomic_load(&status->steps) == 0;
     if (cause == CAUSE_RAISED || cause == CAUSE_BAD_RESTORE ||
+        (cause == CAUSE_UNSAFE_REPLAY && atomic_load(&status->replaying)) ||
         (is_recovering && is_failed_attempt(cause))) {
         return (death_cause)cause;
     }

@@ -1,15 +1,10 @@
 /* Brings a replacement to its predecessor's state: replays the log under the guard, and then deals
  * with the envs that did not come back exactly. */
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 
 #include "ipc/clock.h"
 #include "runtime/worker/replay.h"
-
-/* After a partial restore, an error counts as a crash for one whole episode: from the first reset
- * to the second. */
-enum { TRIAL_RESETS = 2 };
 
 static bool all_matched(const replay *self)
 {
@@ -29,7 +24,7 @@ static void enter_guard(replay *self)
     if (own->page && own->page->mode == GUARD_REPLAYING) {
         return;
     }
-    worker_begin_guard(worker);
+    worker_begin_guard(worker, false);
     if (own->page && guard_enter_replay(own, &worker->inherited, self->since)) {
         bool all_allowed = true;
         for (uint32_t i = 0; i < worker->unit_count; i++) {
@@ -47,14 +42,6 @@ static void enter_guard(replay *self)
     replay_restore_unwanted(self);
 }
 
-static void flush_files(const vecenv_worker *worker)
-{
-    fflush(NULL);
-    if (worker->driver->flush_files) {
-        worker->driver->flush_files(worker->driver->self);
-    }
-}
-
 /* Flushes buffered output while the guard still discards writes, so that it is not written twice.
  * Buffers are kept only if the replay began with the predecessor's own and matched throughout: then
  * they hold just what the predecessor had not written. */
@@ -63,7 +50,7 @@ static void discard_buffers(const replay *self)
     const vecenv_worker *worker = self->worker;
     bool knows_buffers = self->plan.source <= SOURCE_REPEAT && all_matched(self);
     if (!knows_buffers && worker->guard.page && worker->guard.page->mode == GUARD_REPLAYING) {
-        flush_files(worker);
+        worker_flush_files(worker);
     }
 }
 
@@ -110,6 +97,7 @@ static bool reseed_inexact_envs(replay *self)
     vecenv_worker *worker = self->worker;
     const vecenv_driver *driver = worker->driver;
     bool any = false;
+    bool any_lost = false;
     for (uint32_t i = 0; i < worker->env_count && !self->failed; i++) {
         const logged_env *env = &self->envs[i];
         uint32_t unit = unit_of(worker, i);
@@ -117,10 +105,14 @@ static bool reseed_inexact_envs(replay *self)
         if (env->fresh_seed != VECENV_NO_SEED && (is_lost || self->plan.source == SOURCE_PARTIAL)) {
             worker->pending_seeds[i] = is_lost ? env->fresh_seed : worker->pending_seeds[i];
             any = worker->units[unit].needs_checkpoint = true;
+            any_lost |= is_lost;
             if (driver->reseed) {
                 driver->reseed(driver->self, i, env->fresh_seed, is_lost);
             }
         }
+    }
+    if (any_lost && driver->reseed_shared) {
+        driver->reseed_shared(driver->self, worker->port.spec.restarts);
     }
     return any;
 }
@@ -140,7 +132,9 @@ static void check_factory_input(replay *self)
 static void catch_up(replay *self, vecenv_bytes replay_log)
 {
     vecenv_worker *worker = self->worker;
-    if (replay_read_log(self, &replay_log)) {
+    bool has_history = replay_read_log(self, &replay_log);
+    replay_give_first_seeds(self);
+    if (has_history) {
         double began = clock_now();
         replay_announce(worker, true);
         check_factory_input(self);
@@ -148,7 +142,7 @@ static void catch_up(replay *self, vecenv_bytes replay_log)
         if (replay_log.size > 0) {
             /* What the factories wrote, such as a log's header, is not the replay's to discard. */
             if (self->plan.source > SOURCE_REPEAT) {
-                flush_files(worker);
+                worker_flush_files(worker);
             }
             worker->standby.is_catching_up = true;
             enter_guard(self);
@@ -187,10 +181,10 @@ static void forget_unchanged_files(guard_page *page)
 
 void replay_from_log(vecenv_worker *worker, vecenv_bytes description, vecenv_bytes replay_log)
 {
-    replay self = replay_new(worker, &replay_log);
+    replay self = replay_new(worker, &replay_log, load_envs_again);
     require((self.plan.source == SOURCE_STANDBY) == worker->standby.is_catching_up, EXIT_CORRUPT);
     if (!worker->is_built) {
-        worker_begin_guard(worker);
+        worker_begin_guard(worker, false);
     }
     if (worker->guard.page) {
         worker->guard.page->since = self.since;

@@ -37,6 +37,11 @@ void vecenv_worker_mark_known(vecenv_worker *worker, uint32_t env)
     worker->units[unit_of(worker, env)].is_known = true;
 }
 
+void vecenv_worker_mark_builtin(vecenv_worker *worker, uint32_t env)
+{
+    worker->units[unit_of(worker, env)].is_builtin = true;
+}
+
 static double share_of_time(const vecenv_worker *worker)
 {
     return worker->standby.is_current ? checkpoint_share_with_standby : checkpoint_share;
@@ -47,11 +52,20 @@ void vecenv_worker_save_every_reset(vecenv_worker *worker, uint32_t env)
     worker->units[unit_of(worker, env)].saves_every_reset = true;
 }
 
+vecenv_saved checkpoints_write_env(vecenv_worker *worker, uint32_t env, vecenv_saving when,
+                                   vecenv_buffer *out)
+{
+    write_seed(out, worker->pending_seeds[env]);
+    size_t mark = out->size;
+    vecenv_saved saved = worker->driver->save(worker->driver->self, env, when, out);
+    out->size = saved == VECENV_SAVED_NOTHING ? mark : out->size;
+    return saved;
+}
+
 /* If an env cannot be saved there is no checkpoint, unless its state `may_be_blank`. */
 static bool write_checkpoint(vecenv_worker *worker, uint32_t index, enum step_record_kind kind,
                              bool may_be_blank)
 {
-    const vecenv_driver *driver = worker->driver;
     worker_unit *unit = &worker->units[index];
     vecenv_buffer *out = &worker->step_records;
     uint32_t end = unit_end(worker, index);
@@ -60,12 +74,7 @@ static bool write_checkpoint(vecenv_worker *worker, uint32_t index, enum step_re
     write_header(out, VECENV_LIST, 1 + 2 * (size_t)(end - index));
     generators_write(&worker->generators, out);
     for (uint32_t env = index; env < end; env++) {
-        if (worker->pending_seeds[env] == VECENV_NO_SEED) {
-            write_none(out);
-        } else {
-            write_integer(out, worker->pending_seeds[env]);
-        }
-        vecenv_saved saved = driver->save(driver->self, env, out);
+        vecenv_saved saved = checkpoints_write_env(worker, env, VECENV_SAVE_BEFORE_RESET, out);
         is_complete &= saved == VECENV_SAVED_ALL;
         if (saved != VECENV_SAVED_NOTHING) {
             continue;

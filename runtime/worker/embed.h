@@ -34,6 +34,12 @@ typedef enum vecenv_saved {
     VECENV_SAVED_ALL,
 } vecenv_saved;
 
+typedef enum vecenv_saving {
+    VECENV_SAVE_BEFORE_RESET,
+    VECENV_SAVE_IF_ENOUGH, /* between two steps, if the episode can go on from what is saved */
+    VECENV_SAVE_ANYHOW,    /* between two steps, whatever can be saved */
+} vecenv_saving;
+
 typedef enum vecenv_restoring {
     VECENV_RESTORE_FOR_REPLAY, /* the env may be reset and stepped first, to build its simulator */
     VECENV_RESTORE_ALL,
@@ -58,15 +64,19 @@ typedef struct vecenv_driver {
     void (*close)(void *self);
 
     /* Writes one value, unless the env cannot be saved. */
-    vecenv_saved (*save)(void *self, uint32_t env, vecenv_buffer *out);
-    void (*restore)(void *self, uint32_t env, vecenv_bytes state, vecenv_restoring how);
-    /* Called when a replacement begins its replay, and when it ends it. */
+    vecenv_saved (*save)(void *self, uint32_t env, vecenv_saving when, vecenv_buffer *out);
+    /* The env may have run. A state of none is that of a new env. True if the env now has all of
+     * the state that it was saved with. */
+    bool (*restore)(void *self, uint32_t env, vecenv_bytes state, vecenv_restoring how);
+    /* Called when a replay or a load begins, and when it ends. */
     void (*set_replaying)(void *self, bool is_replaying);
     /* A standby has become the worker, after so many restarts. */
     void (*resume)(void *self, uint32_t restarts);
     /* Optional. Keeps the env from repeating its random numbers: reseeds all of its generators if
      * its episode `is_lost`, and otherwise those that its checkpoint did not hold. */
     void (*reseed)(void *self, uint32_t env, int64_t seed, bool is_lost);
+    /* Optional. Puts the generators that all envs share on the stream of this number. */
+    void (*reseed_shared)(void *self, uint32_t stream);
     /* Optional. Writes out what the language's own file objects have buffered. */
     void (*flush_files)(void *self);
 } vecenv_driver;
@@ -95,9 +105,11 @@ void vecenv_worker_report_method(vecenv_worker *worker, uint32_t env);
 /* In restore: the checkpoint lacks the state of this name. */
 void vecenv_worker_report_missing(vecenv_worker *worker, uint32_t env, const char *name);
 
-/* These five are for open and configure. An env that allows replay is replayed even if it talks to
- * other processes, or cannot be guarded. A known env is one of which the tests prove that it is
- * deterministic and that its checkpoints are complete. */
+/* The rest of this group are for open and configure. An env that allows replay is replayed even if
+ * it talks to other processes, or cannot be guarded. A built-in env draws from no shared generator,
+ * and does nothing outside its process. A known env is one of which the tests prove that it is
+ * deterministic, and that its factory and its checkpoints bring it back. */
+void vecenv_worker_mark_builtin(vecenv_worker *worker, uint32_t env);
 void vecenv_worker_mark_known(vecenv_worker *worker, uint32_t env);
 void vecenv_worker_allow_replay(vecenv_worker *worker, uint32_t env);
 void vecenv_worker_forbid_replay(vecenv_worker *worker, uint32_t env);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "ipc/buffer.h"
+#include "runtime/protocol/digest.h"
 
 enum { PROBE_SIZE = 16 };
 
@@ -93,6 +94,44 @@ void generators_read(generators *self, vecenv_bytes states)
         if (value.size == self->live[i].size) {
             overwrite(self, i, 0, &value);
         }
+    }
+}
+
+uint32_t generators_digest(const generators *self)
+{
+    uint32_t digest = 0;
+    for (size_t i = 0; i < self->count; i++) {
+        if (self->live[i].size > 0) {
+            digest = digest_bytes(digest, self->live[i].state, self->live[i].size);
+        }
+    }
+    return digest;
+}
+
+void generators_forget(const generators *self)
+{
+    for (size_t i = 0; i < self->count; i++) {
+        for (size_t at = 0; at < self->live[i].size; at++) {
+            self->known[i][at] = (uint8_t)~self->live[i].state[at];
+        }
+    }
+}
+
+bool generators_watch(generators *self, const generators *source)
+{
+    bool is_whole = true;
+    *self = (generators){0};
+    for (size_t i = 0; i < source->count; i++) {
+        is_whole &=
+            generators_add(self, (vecenv_generator){source->known[i], source->live[i].size});
+    }
+    return is_whole;
+}
+
+void generators_free(generators *self)
+{
+    while (self->count > 0) {
+        free(self->known[--self->count]);
     }
 }
 

@@ -26,6 +26,16 @@ void generators_repeat_draws(generators *self, uint64_t turn, vecenv_bytes *draw
 void generators_write(const generators *self, vecenv_buffer *out);
 void generators_read(generators *self, vecenv_bytes states);
 
+uint32_t generators_digest(const generators *self);
+
+/* Makes the next record of draws hold each generator's whole state. */
+void generators_forget(const generators *self);
+
+/* Generators of the same sizes that are not live, for working on recorded draws. Their `live`
+ * states are the known ones of `source`, which can so be moved by repeating draws. */
+bool generators_watch(generators *self, const generators *source);
+void generators_free(generators *self);
+
 /* Overwrites the live generators with their known states. */
 void generators_load_known(const generators *self);
 

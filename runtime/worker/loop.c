@@ -93,10 +93,16 @@ static enum message_kind execute(vecenv_worker *worker, enum message_kind kind, 
     require(entry_of_command(kind, body, worker->env_count, &entry), EXIT_CORRUPT);
     command cmd = worker_read_command(worker, &entry);
     enum message_kind answer = REPLY_DONE;
+    if (kind == COMMAND_SAVE) {
+        save_envs(worker, &cmd);
+        return answer;
+    }
     step_records_begin(worker);
     standby_before_command(worker, &entry);
     if (kind == COMMAND_CALL || kind == COMMAND_SET_ATTR) {
         worker_call(worker, &cmd);
+    } else if (kind == COMMAND_LOAD) {
+        load_envs(worker, &cmd);
     } else {
         answer = step_and_reset(worker, &cmd);
     }
@@ -139,7 +145,8 @@ static bool serve(vecenv_worker *worker)
         }
         enum message_kind kind = (enum message_kind)in->frame.kind;
         vecenv_bytes body = buffer_bytes(&in->message);
-        answer = standby_take_reply(worker, body) ? REPLY_DONE : execute(worker, kind, body);
+        bool is_answered = kind != COMMAND_SAVE && standby_take_reply(worker, body);
+        answer = is_answered ? REPLY_DONE : execute(worker, kind, body);
         if (standby_before_reply(worker, body)) {
             return true;
         }

@@ -5,13 +5,6 @@
 #include "ipc/clock.h"
 #include "runtime/protocol/describe.h"
 
-static int64_t take_seed(vecenv_bytes *in)
-{
-    vecenv_value seed;
-    require(vecenv_read(in, &seed), EXIT_CORRUPT);
-    return seed.type == VECENV_INTEGER ? seed.integer : VECENV_NO_SEED;
-}
-
 static void take_list(vecenv_bytes *in, size_t size)
 {
     require(take_typed(in, VECENV_LIST).size == size, EXIT_CORRUPT);
@@ -35,10 +28,7 @@ bool replay_read_log(replay *self, vecenv_bytes *in)
     for (uint32_t i = 0; i < worker->env_count; i++) {
         logged_env *env = &self->envs[i];
         take_list(in, ENV_FIELDS);
-        int64_t first_seed = take_seed(in);
-        if (self->plan.source != SOURCE_STANDBY) {
-            worker->pending_seeds[i] = first_seed;
-        }
+        env->first_seed = take_seed(in);
         env->fresh_seed = take_seed(in);
         env->is_lost = take_typed(in, VECENV_BOOLEAN).integer;
         env->is_distrusted = take_typed(in, VECENV_BOOLEAN).integer;
@@ -47,6 +37,13 @@ bool replay_read_log(replay *self, vecenv_bytes *in)
             take_typed(&env->sticky_calls, VECENV_LIST).size > 0 && worker->keeps_journal;
     }
     return take_typed(in, VECENV_LIST).size > 0 || has_history;
+}
+
+void replay_give_first_seeds(const replay *self)
+{
+    for (uint32_t i = 0; self->plan.source != SOURCE_STANDBY && i < self->worker->env_count; i++) {
+        self->worker->pending_seeds[i] = self->envs[i].first_seed;
+    }
 }
 
 void replay_report_verdict(replay *self, uint32_t unit, const char *detail)
@@ -256,10 +253,21 @@ static void compare(replay *self, const journal_entry *entry)
     }
 }
 
-/* Runs one logged command and compares its digests. Leaves its records in the reply. */
-static void repeat(replay *self, journal_entry *entry)
+static void make_scratch(replay *self)
+{
+    const vecenv_worker *worker = self->worker;
+    self->scratch_memory = worker_allocate(slot_size(&worker->observation, worker->env_count), 1);
+    require(slots_locate(&self->scratch, 1, self->scratch_memory, &worker->observation,
+                         worker->env_count, 0),
+            EXIT_NO_RESOURCES);
+}
+
+void replay_repeat(replay *self, journal_entry *entry)
 {
     vecenv_worker *worker = self->worker;
+    if (!self->scratch_memory) {
+        make_scratch(self);
+    }
     command cmd = worker_read_command(worker, entry);
     join_at_start(self, entry);
     cmd.tasks = self->tasks;
@@ -268,6 +276,9 @@ static void repeat(replay *self, journal_entry *entry)
     step_records_begin(worker);
     if (cmd.kind == COMMAND_CALL || cmd.kind == COMMAND_SET_ATTR) {
         worker_call(worker, &cmd);
+    } else if (cmd.kind == COMMAND_LOAD) {
+        require(self->load != NULL, EXIT_CORRUPT);
+        self->load(worker, &cmd);
     } else {
         bool has_resets = worker_step(worker, &cmd);
         if (join_at_reset(self, entry) || has_resets) {
@@ -275,14 +286,19 @@ static void repeat(replay *self, journal_entry *entry)
         }
     }
     generators_repeat_draws(&worker->generators, UINT64_MAX, &entry->draws);
-    worker->logged_draws = NULL;
+    if (cmd.kind == COMMAND_LOAD) {
+        generators_load_known(&worker->generators);
+    }
     for (uint32_t i = 0; i < worker->unit_count; i++) {
         logged_unit *unit = &self->units[i];
         unit->next = unit->is_restored && unit->is_running ? entry->number + 1 : unit->next;
     }
-    if (entry->digests.size > 0) {
+    if (entry->digests.size > 0 && cmd.kind != COMMAND_LOAD) {
         step_records_digest_records(worker);
         step_records_digest_rows(worker, &cmd);
+    }
+    worker->logged_draws = NULL;
+    if (entry->digests.size > 0) {
         compare(self, entry);
     }
 }
@@ -299,9 +315,6 @@ text replay_commands(replay *self, vecenv_bytes commands)
     vecenv_worker *worker = self->worker;
     text last_error = {0};
     vecenv_buffer operands = {0};
-    uint8_t *rows = worker_allocate(slot_size(&worker->observation, worker->env_count), 1);
-    require(slots_locate(&self->scratch, 1, rows, &worker->observation, worker->env_count, 0),
-            EXIT_NO_RESOURCES);
     for (journal_entry entry; commands.size > 0 && !must_stop(self);) {
         require(entry_take(&commands, &entry, &operands), EXIT_CORRUPT);
         if (self->is_alone && commands.size == 0 && entry.digests.size == 0) {
@@ -311,7 +324,7 @@ text replay_commands(replay *self, vecenv_bytes commands)
             replay_announce(worker, false);
         }
         worker->follows_draws = envs_share_generators(worker);
-        repeat(self, &entry);
+        replay_repeat(self, &entry);
         worker->follows_draws = false;
         for (uint32_t i = 0; commands.size == 0 && !last_error.size && i < worker->unit_count;
              i++) {
@@ -323,8 +336,6 @@ text replay_commands(replay *self, vecenv_bytes commands)
             worker_clear_reply(worker);
         }
     }
-    slots_free(&self->scratch, 1);
-    free(rows);
     vecenv_buffer_free(&operands);
     return last_error;
 }
@@ -342,12 +353,28 @@ static struct timespec time_of_first_command(const vecenv_worker *worker, const 
                           1e-6 * (double)plan->age);
 }
 
-replay replay_new(vecenv_worker *worker, vecenv_bytes *replay_log)
+static replay allocate(vecenv_worker *worker)
 {
-    replay self = {.worker = worker,
-                   .units = worker_allocate(worker->unit_count, sizeof(logged_unit)),
-                   .envs = worker_allocate(worker->env_count, sizeof(logged_env)),
-                   .tasks = worker_allocate(worker->env_count, 1)};
+    return (replay){.worker = worker,
+                    .plan.source = SOURCE_PARTIAL,
+                    .units = worker_allocate(worker->unit_count, sizeof(logged_unit)),
+                    .envs = worker_allocate(worker->env_count, sizeof(logged_env)),
+                    .tasks = worker_allocate(worker->env_count, 1)};
+}
+
+replay replay_without_log(vecenv_worker *worker)
+{
+    replay self = allocate(worker);
+    for (uint32_t i = 0; i < worker->unit_count; i++) {
+        self.units[i].is_restored = true;
+    }
+    return self;
+}
+
+replay replay_new(vecenv_worker *worker, vecenv_bytes *replay_log, load_function *load)
+{
+    replay self = allocate(worker);
+    self.load = load;
     bool has_plan;
     require(plan_take(replay_log, &self.plan, &has_plan), EXIT_CORRUPT);
     self.plan.end = has_plan || worker->port.spec.restarts == 0 ? self.plan.end : UINT64_MAX;
@@ -358,6 +385,8 @@ replay replay_new(vecenv_worker *worker, vecenv_bytes *replay_log)
 
 void replay_free(replay *self)
 {
+    slots_free(&self->scratch, 1);
+    free(self->scratch_memory);
     free(self->units);
     free(self->envs);
     free(self->tasks);

@@ -10,12 +10,13 @@ bool vecenv_worker_reproduce(vecenv_worker *worker, const vecenv_driver *driver,
     worker_adopt_driver(worker, driver);
     worker->keeps_journal = true;
     vecenv_bytes commands = saved->replay_log;
-    replay self = replay_new(worker, &commands);
+    replay self = replay_new(worker, &commands, load_envs_again);
     self.is_alone = true;
     worker_build(worker, (uint32_t)self.plan.entropy, saved->description);
     text raised = {0};
     if (!worker->has_error) {
         replay_read_log(&self, &commands);
+        replay_give_first_seeds(&self);
         replay_announce(worker, true);
         replay_restore_unwanted(&self);
         raised = replay_commands(&self, commands);

@@ -62,7 +62,7 @@ void vecenv_worker_copy_row(vecenv_worker *worker, uint32_t env, size_t leaf, vo
 void step_records_begin(vecenv_worker *worker)
 {
     worker->began = clock_now();
-    if (worker->keeps_journal) {
+    if (makes_digests(worker)) {
         worker->commands++;
         memset(worker->digests, 0, worker->unit_count * sizeof *worker->digests);
     }
@@ -83,7 +83,7 @@ void step_records_time_resets(vecenv_worker *worker, const command *cmd)
 void step_records_digest_records(vecenv_worker *worker)
 {
     vecenv_bytes in = buffer_bytes(&worker->reply);
-    for (record next; worker->keeps_journal && record_take(&in, &next);) {
+    for (record next; makes_digests(worker) && record_take(&in, &next);) {
         uint32_t unit = unit_of(worker, next.env);
         unit_digest *own = &worker->digests[unit];
         if (next.part == VECENV_PART_OBJECTS) {
@@ -166,9 +166,9 @@ static bool is_step_compared(const vecenv_worker *worker)
 void step_records_end(vecenv_worker *worker, const command *cmd)
 {
     bool has_digests =
-        worker->keeps_journal &&
-        (cmd->kind == COMMAND_RESET || (cmd->kind == COMMAND_STEP && is_step_compared(worker)));
-    if (has_digests) {
+        worker->keeps_journal && (cmd->kind == COMMAND_RESET || cmd->kind == COMMAND_LOAD ||
+                                  (cmd->kind == COMMAND_STEP && is_step_compared(worker)));
+    if (has_digests && cmd->kind != COMMAND_LOAD) {
         step_records_digest_records(worker);
         step_records_digest_rows(worker, cmd);
     }

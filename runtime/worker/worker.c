@@ -1,6 +1,7 @@
 /* A worker's setup, its reply, and the services that a driver calls. */
 #include "runtime/worker/worker.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 void *worker_allocate(size_t count, size_t size)
@@ -131,20 +132,29 @@ vecenv_bytes worker_error_of(const vecenv_worker *worker, uint32_t unit)
     return (vecenv_bytes){0};
 }
 
-void worker_begin_guard(vecenv_worker *worker)
+void worker_begin_guard(vecenv_worker *worker, bool is_live)
 {
     worker_port *port = &worker->port;
-    if (!worker->guard.page && !worker->guard.error && port->header && port->spec.restarts > 0) {
+    if (!worker->guard.page && !worker->guard.error && port->header &&
+        (is_live || port->spec.restarts > 0)) {
         port_share_with_forks(port, true);
-        guard_begin(&worker->guard, &worker->inherited, port->channel, port->stack_file);
+        guard_begin(&worker->guard, &worker->inherited, port->channel, port->stack_file, is_live);
         port_share_with_forks(port, false);
+    }
+}
+
+void worker_flush_files(const vecenv_worker *worker)
+{
+    fflush(NULL);
+    if (worker->driver->flush_files) {
+        worker->driver->flush_files(worker->driver->self);
     }
 }
 
 void worker_run_factories(vecenv_worker *worker, uint32_t entropy)
 {
     worker_enter_phase(worker, VECENV_PHASE_START);
-    worker_begin_guard(worker);
+    worker_begin_guard(worker, false);
     worker->driver->open(worker->driver->self, entropy);
     worker->is_built = true;
 }
@@ -170,4 +180,5 @@ void worker_build(vecenv_worker *worker, uint32_t entropy, vecenv_bytes descript
     space_free(&action);
     worker->driver->configure(worker->driver->self, description, worker->observation.leaves,
                               worker->observation.leaf_count);
+    worker->undrawn = generators_digest(&worker->generators);
 }

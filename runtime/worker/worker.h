@@ -21,6 +21,7 @@ typedef struct worker_unit {
     bool has_raised; /* in this command */
     bool is_forbidden;
     bool is_known; /* see vecenv_worker_mark_known */
+    bool is_builtin;
     bool is_allowed;
     uint32_t
         resets_on_trial; /* after a partial restore, errors count as crashes until so many resets */
@@ -86,6 +87,7 @@ struct vecenv_worker {
     bool resets_are_quick;
     double unsaved_work; /* seconds, since the last checkpoint of any unit */
     generators generators;
+    uint32_t undrawn; /* the generators' digest before any env drew from them */
     bool follows_draws;
     vecenv_buffer draws;
     vecenv_bytes *logged_draws; /* while it replays a command */
@@ -130,6 +132,13 @@ static inline vecenv_value take_typed(vecenv_bytes *in, vecenv_type type)
     return value;
 }
 
+static inline int64_t take_seed(vecenv_bytes *in)
+{
+    vecenv_value seed;
+    require(vecenv_read(in, &seed), EXIT_CORRUPT);
+    return seed.type == VECENV_INTEGER ? seed.integer : VECENV_NO_SEED;
+}
+
 static inline uint32_t unit_of(const vecenv_worker *worker, uint32_t env)
 {
     return worker->driver->is_block ? 0 : env;
@@ -139,6 +148,12 @@ static inline uint32_t unit_of(const vecenv_worker *worker, uint32_t env)
 static inline uint32_t unit_end(const vecenv_worker *worker, uint32_t unit)
 {
     return worker->driver->is_block ? worker->env_count : unit + 1;
+}
+
+/* A load compares outputs even if there is no journal. */
+static inline bool makes_digests(const vecenv_worker *worker)
+{
+    return worker->keeps_journal || worker->logged_draws;
 }
 
 static inline bool envs_share_generators(const vecenv_worker *worker)
@@ -162,7 +177,12 @@ _Noreturn void worker_exit(vecenv_worker *worker, death_cause cause);
 
 /* A unit's error in the reply, or nothing. */
 vecenv_bytes worker_error_of(const vecenv_worker *worker, uint32_t unit);
-void worker_begin_guard(vecenv_worker *worker);
+
+/* Does nothing in a pool's first process, unless its envs are `live`; see guard_begin. */
+void worker_begin_guard(vecenv_worker *worker, bool is_live);
+
+/* Writes out what C's and the driver's file objects have buffered. */
+void worker_flush_files(const vecenv_worker *worker);
 void worker_clear_reply(vecenv_worker *worker);
 
 /* Drops a part that the driver began and did not end. */
@@ -197,12 +217,27 @@ void step_records_add_names(vecenv_worker *worker, enum step_record_kind kind,
 /* checkpoints.c */
 
 void checkpoints_begin(vecenv_worker *worker);
+
+/* Writes an env's seed for its next reset, and what the driver saves. If that is nothing, the
+ * caller must write a value in its place. */
+vecenv_saved checkpoints_write_env(vecenv_worker *worker, uint32_t env, vecenv_saving when,
+                                   vecenv_buffer *out);
 void checkpoints_before_resets(vecenv_worker *worker, const command *cmd);
 void checkpoints_after_command(vecenv_worker *worker, bool is_wanted);
 
 /* Between a command's steps and its resets. True if the worker is near its memory ceiling, and has
  * saved its envs for a replacement to go on from. */
 bool checkpoints_retire(vecenv_worker *worker, bool has_resets);
+
+/* save.c */
+
+void save_envs(vecenv_worker *worker, const command *cmd);
+
+/* load.c */
+
+/* The second is for a replay that repeats a load. */
+void load_envs(vecenv_worker *worker, const command *cmd);
+void load_envs_again(vecenv_worker *worker, const command *cmd);
 
 /* catch_up.c */
 

@@ -34,7 +34,7 @@ static void read_as_server(fields *item, message *given)
                        .action = &(space){.leaves = &leaf, .leaf_count = 1},
                        .allow_list = &(allow_list){names, names},
                        .seal = &(seal){0}};
-    size_t op = field_choice(item, "op", command_names, COMMAND_SET_ATTR + 1);
+    size_t op = field_choice(item, "op", command_names, COMMAND_SAVE + 1);
     vecenv_buffer out = {0};
     vecenv_bytes replay_log;
     text problem = {0};
@@ -43,7 +43,7 @@ static void read_as_server(fields *item, message *given)
             !is_plain_value(buffer_bytes(&out), MAX_PLAIN_DEPTH)) {
             abort();
         }
-    } else if (op > COMMAND_CONFIGURE && op <= COMMAND_SET_ATTR &&
+    } else if (op > COMMAND_CONFIGURE && op <= COMMAND_SAVE &&
                validate_command(&own, (enum message_kind)op, item, given, &out, &problem) ==
                    VALID) {
         check_command((enum message_kind)op, buffer_bytes(&out));

@@ -2,16 +2,6 @@
 
 #include <stdlib.h>
 
-typedef enum env_state {
-    ENV_FRESH, /* never reset */
-    ENV_RUNNING,
-    ENV_DONE,    /* next-step autoreset: its next step is a reset */
-    ENV_CUT,     /* its worker died mid-episode: report a truncation */
-    ENV_ENDED,   /* its worker ended between the episode's last step and its same-step reset */
-    ENV_STEPPED, /* its worker retired after this job's step, whose results stand */
-    ENV_UNSEEN,  /* it may have moved on from what the caller saw: only a reset will do */
-} env_state;
-
 struct episode_table {
     pool_context *context;
     const slot_set *slots;
@@ -20,7 +10,7 @@ struct episode_table {
     /* For each worker: whether an env of its may be cut, ended or stepped. Steps without any have
      * loops of their own, which the compiler turns into vector code. */
     bool *is_irregular;
-    uint8_t states[]; /* an env_state for each env */
+    uint8_t states[]; /* an episode_state for each env */
 };
 
 episode_table *episodes_new(pool_context *context, const slot_set *slots, const job_set *jobs,
@@ -57,6 +47,16 @@ static bool resets_same_step(const episode_table *self)
 static bool is_plain_step(const episode_table *self, const job *work)
 {
     return job_op(work) == VECENV_OP_STEP && !self->is_irregular[job_span(work).worker];
+}
+
+episode_state episodes_state(const episode_table *self, uint32_t env)
+{
+    return (episode_state)self->states[env];
+}
+
+void episodes_set_state(episode_table *self, uint32_t env, episode_state state)
+{
+    self->states[env] = (uint8_t)state;
 }
 
 bool episodes_is_cut(const episode_table *self, uint32_t env)
@@ -151,7 +151,7 @@ static void add_final_records(const episode_table *self, job *work, uint32_t env
     }
 }
 
-static env_state report_cut(const episode_table *self, job *work, uint32_t env)
+static episode_state report_cut(const episode_table *self, job *work, uint32_t env)
 {
     carry_over(self, work, env, !resets_same_step(self), true);
     if (resets_same_step(self)) {
@@ -171,7 +171,7 @@ static void advance_env(episode_table *self, job *work, uint32_t env)
         }
     } else if (job_op(work) == VECENV_OP_STEP && self->states[env] == ENV_CUT) {
         self->states[env] = (uint8_t)report_cut(self, work, env);
-    } else {
+    } else if (job_op(work) != VECENV_OP_LOAD) {
         bool is_done = resets_next_step(self) && episodes_has_finished(self, work, env);
         self->states[env] = is_done ? ENV_DONE : ENV_RUNNING;
     }
@@ -223,9 +223,9 @@ void episodes_pause(episode_table *self, job *work)
     job_set_state(work, JOB_UNPLANNED);
 }
 
-static env_state state_after_loss(const episode_table *self, const job *work, uint32_t env)
+static episode_state state_after_loss(const episode_table *self, const job *work, uint32_t env)
 {
-    env_state state = (env_state)self->states[env];
+    episode_state state = (episode_state)self->states[env];
     bool was_stepping = job_op(work) == VECENV_OP_STEP && job_state_of(work) >= JOB_PLANNED &&
                         job_tasks(work)[env - job_span(work).first_env] == TASK_RUN;
     if (state == ENV_FRESH && !was_stepping) {

@@ -5,6 +5,17 @@
 
 #include "runtime/learner/batch/result.h"
 
+/* Saved states hold the first five of these numbers. The rest occur only within a job. */
+typedef enum episode_state {
+    ENV_FRESH = 0, /* never reset */
+    ENV_RUNNING = 1,
+    ENV_DONE = 2,   /* next-step autoreset: its next step is a reset */
+    ENV_CUT = 3,    /* its worker died mid-episode: report a truncation */
+    ENV_UNSEEN = 4, /* it may have moved on from what the caller saw: only a reset will do */
+    ENV_ENDED,      /* its worker ended between the episode's last step and its same-step reset */
+    ENV_STEPPED,    /* its worker retired after this job's step, whose results stand */
+} episode_state;
+
 typedef struct episode_table episode_table;
 
 /* NULL without memory. */
@@ -12,10 +23,14 @@ episode_table *episodes_new(pool_context *context, const slot_set *slots, const 
                             const result_builder *result);
 void episodes_free(episode_table *self);
 
+/* The second is for a load, just before episodes_advance. */
+episode_state episodes_state(const episode_table *self, uint32_t env);
+void episodes_set_state(episode_table *self, uint32_t env, episode_state state);
+
 /* Fills in the job's tasks. False if there is nothing for the worker to do. */
 bool episodes_plan(const episode_table *self, const job *work);
 
-/* A reset or a step has been answered. Also writes the rows of envs that did not run. */
+/* A reset, a step or a load has been answered. Also writes the rows of envs that did not run. */
 void episodes_advance(episode_table *self, job *work);
 
 /* The worker has stepped its envs and retired, leaving their resets to a replacement. */

@@ -72,6 +72,20 @@ const uint8_t *jobs_selected(const job_set *self)
     return self->selected;
 }
 
+void jobs_leave_out(job_set *self, uint32_t env)
+{
+    self->selected[env] = 0;
+}
+
+bool jobs_have_error(const job_set *self)
+{
+    bool any = false;
+    for (uint32_t i = 0; i < self->size; i++) {
+        any |= job_has_error(&self->jobs[i]);
+    }
+    return any;
+}
+
 /* One job */
 
 worker_span job_span(const job *self)
@@ -133,13 +147,24 @@ enum message_kind job_command_kind(const job *self)
     static const enum message_kind kinds[] = {[VECENV_OP_RESET] = COMMAND_RESET,
                                               [VECENV_OP_STEP] = COMMAND_STEP,
                                               [VECENV_OP_CALL] = COMMAND_CALL,
-                                              [VECENV_OP_SET_ATTR] = COMMAND_SET_ATTR};
+                                              [VECENV_OP_SET_ATTR] = COMMAND_SET_ATTR,
+                                              [VECENV_OP_LOAD] = COMMAND_LOAD};
     return kinds[self->op];
 }
 
 vecenv_buffer *job_records(job *self)
 {
     return &self->records;
+}
+
+bool job_has_error(const job *self)
+{
+    bool any = false;
+    vecenv_bytes in = buffer_bytes(&self->records);
+    for (record next; record_take(&in, &next);) {
+        any |= next.part == VECENV_PART_ERROR;
+    }
+    return any;
 }
 
 void job_set_aside(job *self)

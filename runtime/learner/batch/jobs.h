@@ -29,6 +29,10 @@ uint32_t jobs_pending(const job_set *self);
 
 /* A byte for each env of the pool: whether its worker's job is for it. */
 const uint8_t *jobs_selected(const job_set *self);
+void jobs_leave_out(job_set *self, uint32_t env);
+
+/* Whether an env reported one, in any job's records. */
+bool jobs_have_error(const job_set *self);
 
 /* Gives each job its command for a lock-step request. */
 vecenv_status jobs_encode(job_set *self, const vecenv_request *request);
@@ -54,6 +58,7 @@ vecenv_buffer *job_command(job *self);
 uint8_t *job_tasks(const job *self);
 enum message_kind job_command_kind(const job *self);
 vecenv_buffer *job_records(job *self);
+bool job_has_error(const job *self);
 
 /* Keeps the command that the worker is busy with for the journal, and makes room for the next. */
 void job_set_aside(job *self);

@@ -106,8 +106,7 @@ static vecenv_status check_env(const ready_queue *self, const vecenv_request *re
 {
     pool_context *context = self->context;
     if (env >= context->config.num_envs) {
-        return fail(context, VECENV_E_INVALID, "there is no env %d; the ids run from 0 to %u",
-                    (int32_t)env, context->config.num_envs - 1);
+        return fail_no_such_env(context, env);
     }
     if (self->row_of[env] != NO_ROW) {
         return fail(context, VECENV_E_INVALID, "env %u is named more than once", env);
@@ -204,19 +203,10 @@ vecenv_status ready_queue_send(ready_queue *self, const vecenv_request *request,
 
 /* Receiving */
 
-static bool has_error(vecenv_bytes records)
-{
-    bool any = false;
-    for (record next; record_take(&records, &next);) {
-        any |= next.part == VECENV_PART_ERROR;
-    }
-    return any;
-}
-
 void ready_queue_add(ready_queue *self, job *finished)
 {
     /* An error cuts a command short, so none of its rows can be trusted. */
-    if (self->failed_job || has_error(buffer_bytes(job_records(finished)))) {
+    if (self->failed_job || job_has_error(finished)) {
         self->failed_job = self->failed_job ? self->failed_job : finished;
         return;
     }
@@ -230,6 +220,23 @@ void ready_queue_add(ready_queue *self, job *finished)
         }
     }
     job_start_queued(finished);
+}
+
+bool ready_queue_add_env(ready_queue *self, uint32_t env)
+{
+    if (!self->is_out && !make_tables(self)) {
+        return false;
+    }
+    self->is_out[env] = true;
+    self->out++;
+    self->ready++;
+    push(self, env);
+    return true;
+}
+
+uint32_t ready_queue_at(const ready_queue *self, uint32_t rank)
+{
+    return self->ring[place_in_ring(self, rank)];
 }
 
 uint32_t ready_queue_out(const ready_queue *self)

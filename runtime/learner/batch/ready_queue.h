@@ -19,6 +19,11 @@ vecenv_status ready_queue_send(ready_queue *self, const vecenv_request *request,
 /* Its envs are ready, and the worker's next job starts. */
 void ready_queue_add(ready_queue *self, job *finished);
 
+/* While no env is at work. The first makes an env out and ready, or is false without memory. The
+ * second gives the env that is so far from the head of the queue. */
+bool ready_queue_add_env(ready_queue *self, uint32_t env);
+uint32_t ready_queue_at(const ready_queue *self, uint32_t rank);
+
 uint32_t ready_queue_out(const ready_queue *self);
 uint32_t ready_queue_ready(const ready_queue *self);
 

@@ -8,7 +8,7 @@
 typedef struct env_extras {
     uint64_t fault_id;
     vecenv_buffer objects;
-    vecenv_buffer records; /* of its latest send */
+    vecenv_buffer records; /* that came with its latest row, unless `are_latest_in_jobs` */
 } env_extras;
 
 struct result_builder {
@@ -26,6 +26,7 @@ struct result_builder {
     size_t part_rows;
     uint32_t faults_waiting; /* envs with a fault_id */
     bool has_kept_records;
+    bool are_latest_in_jobs;
 
     slot rows; /* for recv; its memory is touched only as far as it is used */
     void *row_memory;
@@ -79,6 +80,7 @@ void result_free(result_builder *self)
 void result_clear(result_builder *self)
 {
     *self->shown = (vecenv_result){.count = self->context->config.num_envs};
+    self->are_latest_in_jobs = false;
 }
 
 static uint32_t env_of_row(const vecenv_result *result, size_t row)
@@ -233,6 +235,7 @@ void result_commit_batch(result_builder *self)
     const slot *rows = slots_at(self->slots, written);
     slots_commit(self->slots, written, 0, self->context->config.num_envs);
     self->shown->observations = (const void *const *)rows->observations;
+    self->are_latest_in_jobs = true;
     show_rows(self, rows);
 }
 
@@ -264,16 +267,22 @@ static void keep_record(result_builder *self, uint32_t env, const record *part)
     }
 }
 
+static void keep_records(result_builder *self, job *finished, vecenv_part first_part)
+{
+    uint32_t first_env = job_span(finished).first_env;
+    vecenv_bytes in = buffer_bytes(job_records(finished));
+    for (record next; record_take(&in, &next);) {
+        if (jobs_selected(self->jobs)[first_env + next.env] && next.part >= first_part) {
+            keep_record(self, first_env + next.env, &next);
+        }
+    }
+}
+
 void result_keep_job(result_builder *self, job *finished)
 {
     worker_span span = job_span(finished);
     const uint8_t *selected = jobs_selected(self->jobs);
-    vecenv_bytes in = buffer_bytes(job_records(finished));
-    for (record next; record_take(&in, &next);) {
-        if (selected[span.first_env + next.env]) {
-            keep_record(self, span.first_env + next.env, &next);
-        }
-    }
+    keep_records(self, finished, VECENV_PART_OBJECTS);
     for (uint32_t first = span.first_env, end; first < span.end_env; first = end + 1) {
         for (end = first; end < span.end_env && selected[end];) {
             end++;
@@ -326,4 +335,63 @@ void result_take_back(result_builder *self)
         result_add_fault(self, result->env_ids[row], result->fault_ids[row]);
     }
     result_clear(self);
+}
+
+/* Saving and loading */
+
+void result_keep_latest(result_builder *self)
+{
+    const vecenv_config *config = &self->context->config;
+    if (!self->are_latest_in_jobs) {
+        return;
+    }
+    self->are_latest_in_jobs = false;
+    for (uint32_t env = 0; self->has_kept_records && env < config->num_envs; env++) {
+        if (jobs_selected(self->jobs)[env]) {
+            result_forget_env(self, env);
+        }
+    }
+    /* The objects were kept as they were shown. */
+    for (uint32_t i = 0; i < config->num_workers; i++) {
+        keep_records(self, jobs_at(self->jobs, i), VECENV_PART_INFO);
+    }
+}
+
+void result_latest_parts(const result_builder *self, uint32_t env, vecenv_bytes parts[ROW_PARTS])
+{
+    memset(parts, 0, ROW_PARTS * sizeof *parts);
+    parts[VECENV_PART_OBJECTS] = result_last_objects(self, env);
+    vecenv_bytes in = buffer_bytes(&self->extras[env].records);
+    for (record next; record_take(&in, &next);) {
+        if (next.part < ROW_PARTS && parts[next.part].size == 0) {
+            parts[next.part] = next.value;
+        }
+    }
+}
+
+void result_set_latest_parts(result_builder *self, uint32_t env,
+                             const vecenv_bytes parts[ROW_PARTS])
+{
+    result_forget_env(self, env);
+    for (uint32_t part = 0; part < ROW_PARTS; part++) {
+        if (parts[part].size > 0 || part == VECENV_PART_OBJECTS) {
+            keep_record(self, env, &(record){.part = part, .value = parts[part]});
+        }
+    }
+}
+
+void result_commit_load(result_builder *self, const uint8_t *exact)
+{
+    clear_parts(self, self->context->config.num_envs);
+    for (uint32_t env = 0; self->has_kept_records && env < self->context->config.num_envs; env++) {
+        vecenv_bytes parts[ROW_PARTS];
+        result_latest_parts(self, env, parts);
+        if (parts[VECENV_PART_INFO].size > 0) {
+            place(self, env, &(record){.part = VECENV_PART_INFO, .value = parts[VECENV_PART_INFO]});
+        }
+    }
+    show_parts(self);
+    result_commit_batch(self);
+    self->are_latest_in_jobs = false;
+    self->shown->exact = exact;
 }

@@ -36,6 +36,19 @@ void result_show_observations(result_builder *self);
 /* The caller did not get the rows that are shown, and will ask for them again. */
 void result_take_back(result_builder *self);
 
+/* Saving and loading. An env's latest parts are those that came with its latest row. */
+
+enum { ROW_PARTS = VECENV_PART_FINAL_INFO + 1 };
+
+/* Copies them out of the jobs of the last lock-step batch, before those are used again. */
+void result_keep_latest(result_builder *self);
+void result_latest_parts(const result_builder *self, uint32_t env, vecenv_bytes parts[ROW_PARTS]);
+void result_set_latest_parts(result_builder *self, uint32_t env,
+                             const vecenv_bytes parts[ROW_PARTS]);
+
+/* result_commit_batch, with each env's latest info. */
+void result_commit_load(result_builder *self, const uint8_t *exact);
+
 /* Faults */
 
 /* The env's next row is to carry this fault. */

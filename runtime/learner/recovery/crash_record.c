@@ -10,7 +10,6 @@
 #include <unistd.h>
 
 #include "runtime/protocol/crash_record.h"
-#include "runtime/protocol/digest.h"
 
 enum { MAX_RECORDS = 20 };
 
@@ -135,19 +134,15 @@ char *crash_saver_save(crash_saver *self, const worker_link *link, vecenv_bytes 
         say(outcome, " Not saved: this pool has saved its %d crash records.", MAX_RECORDS);
         return NULL;
     }
-    crash_record_head head = {.version = CRASH_RECORD_VERSION};
     vecenv_buffer content = {0};
-    buffer_extend(&content, sizeof head);
+    size_t mark = envelope_begin(&content);
     write_body(self, link, description, replay_log, message, &content);
+    envelope_end(&content, mark, &crash_record_format);
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/crash-%lld-%d.vecenv", self->folder, (long long)time(NULL),
              (int)link_pid(link));
     int error = ENOMEM;
     if (!content.failed && !self->recipe.failed && !replay_log->failed) {
-        memcpy(head.magic, CRASH_RECORD_MAGIC, sizeof head.magic);
-        head.size = content.size - sizeof head;
-        head.digest = digest_bytes(0, content.data + sizeof head, head.size);
-        memcpy(content.data, &head, sizeof head);
         error = write_file(path, buffer_bytes(&content));
     }
     vecenv_buffer_free(&content);

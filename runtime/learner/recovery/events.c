@@ -17,6 +17,11 @@ static void emit(const pool_context *context, vecenv_event_kind kind, const text
     }
 }
 
+void event_emit(const pool_context *context, vecenv_event_kind kind, const text *message)
+{
+    emit(context, kind, message, (vecenv_bytes){0});
+}
+
 static void say_unready(text *out, const pool_context *context, link_set *links, job_set *jobs)
 {
     uint32_t count = 0;
@@ -77,7 +82,7 @@ static void report_low_memory(const pool_context *context, const notice *news)
         say(&out, "%s",
             context->config.replay ? " Until then, vecenv will try to recycle them in time." : "");
     }
-    emit(context, VECENV_EVENT_MEMORY_LOW, &out, (vecenv_bytes){0});
+    event_emit(context, VECENV_EVENT_MEMORY_LOW, &out);
 }
 
 static void refuse_for_lack_of_room(pool_context *context, const notice *news)
@@ -134,7 +139,7 @@ void event_recycled(const pool_context *context, const worker_link *link, const 
     say_pressure(&out, context, &death->memory);
     say(&out, ".");
     say_kept_files(&out, verdict);
-    emit(context, VECENV_EVENT_RECYCLED, &out, (vecenv_bytes){0});
+    event_emit(context, VECENV_EVENT_RECYCLED, &out);
 }
 
 void event_files_kept(const pool_context *context, const worker_link *link,
@@ -144,5 +149,5 @@ void event_files_kept(const pool_context *context, const worker_link *link,
     say_worker(&out, link, link_pid(link));
     say(&out, " has started.");
     say_kept_files(&out, verdict);
-    emit(context, VECENV_EVENT_FILE_KEPT, &out, (vecenv_bytes){0});
+    event_emit(context, VECENV_EVENT_FILE_KEPT, &out);
 }

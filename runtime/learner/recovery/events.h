@@ -18,4 +18,6 @@ void event_recycled(const pool_context *context, const worker_link *link, const 
 void event_files_kept(const pool_context *context, const worker_link *link,
                       const recovery_verdict *verdict);
 
+void event_emit(const pool_context *context, vecenv_event_kind kind, const text *message);
+
 #endif

@@ -42,6 +42,9 @@ static void say_fact(text *out, const notice *death, vecenv_phase phase)
     case CAUSE_BAD_RESTORE:
         say(out, "raised an exception soon after its checkpoint was restored,");
         break;
+    case CAUSE_UNSAFE_REPLAY:
+        say(out, "was stopped before it repeated an effect of a saved episode,");
+        break;
     case CAUSE_NO_FORK:
         say(out, "could not be forked (%s)", strerror(death->exit_code));
         break;

@@ -148,7 +148,8 @@ static bool take_standby_report(journal *self, vecenv_bytes item)
 }
 
 /* Takes what holds from the end of the journal as it is now. */
-static void take_starts(journal *self, vecenv_bytes step_records, enum step_record_kind saved)
+static void take_starts(journal *self, vecenv_bytes step_records, enum step_record_kind saved,
+                        bool is_at_reset)
 {
     bool any = false;
     journal_unit *unit = NULL;
@@ -161,7 +162,7 @@ static void take_starts(journal *self, vecenv_bytes step_records, enum step_reco
             buffer_clear(&unit->checkpoint);
             buffer_append(&unit->checkpoint, item.value.data, item.value.size);
             unit->start = self->end;
-            unit->starts_at_reset = saved == RECORD_SAVED_AT_RESET;
+            unit->starts_at_reset = is_at_reset;
             unit->is_complete = false;
             unit->loss = unit->checkpoint.failed ? LOSS_BYTES : LOSS_NONE;
         }
@@ -178,7 +179,7 @@ void journal_add_step_records(journal *self, vecenv_bytes step_records)
     for (uint32_t i = 0; self->end.number == 0 && i < self->unit_count; i++) {
         self->oldest = self->units[i].start = self->end;
     }
-    take_starts(self, step_records, RECORD_SAVED_AT_END);
+    take_starts(self, step_records, RECORD_SAVED_AT_END, false);
     for (record item; record_take(&step_records, &item);) {
         if (item.part == RECORD_FORBIDDEN) {
             self->units[item.env].is_forbidden = true;
@@ -245,6 +246,26 @@ static void add_set_attr(journal *self, const journal_entry *entry, vecenv_bytes
     }
 }
 
+/* The sticky calls that came with each loaded env are now this pool's too. */
+static void add_load(journal *self, uint64_t number, vecenv_bytes records)
+{
+    for (record next; record_take(&records, &next);) {
+        vecenv_value calls;
+        if (next.part != VECENV_PART_VALUE ||
+            !find_typed(next.value, "sticky", VECENV_BINARY, &calls)) {
+            continue;
+        }
+        vecenv_bytes in = {calls.data, calls.size};
+        vecenv_read(&in, &calls);
+        for (sticky_call call; sticky_call_take(&in, &call);) {
+            call.number = number;
+            if (!sticky_add(&self->envs[next.env], &call, number)) {
+                break_out_of_memory(self->context);
+            }
+        }
+    }
+}
+
 /* Returns the seconds that the command took, or a negative number if no worker ran it. */
 static double read_outcome(vecenv_bytes step_records, journal_entry *entry, bool *has_starts)
 {
@@ -280,9 +301,11 @@ void journal_add(journal *self, enum message_kind kind, vecenv_bytes command,
         add_call(self, &entry, step_records);
     } else if (kind == COMMAND_SET_ATTR) {
         add_set_attr(self, &entry, reply->records);
+    } else if (kind == COMMAND_LOAD) {
+        add_load(self, entry.number, reply->records);
     }
     if (has_starts) {
-        take_starts(self, step_records, RECORD_SAVED_AT_RESET);
+        take_starts(self, step_records, RECORD_SAVED_AT_RESET, kind != COMMAND_LOAD);
     }
     size_t before = self->entries.size;
     if (is_needed(self)) {
@@ -301,6 +324,6 @@ void journal_add(journal *self, enum message_kind kind, vecenv_bytes command,
         self->end.at = clock_now();
     }
     if (has_starts) {
-        take_starts(self, step_records, RECORD_SAVED_AT_END);
+        take_starts(self, step_records, RECORD_SAVED_AT_END, false);
     }
 }

@@ -82,8 +82,7 @@ static bool was_at_work(const recovery *self, const notice *death)
 static trust_event event_of(const recovery *self, const notice *death)
 {
     vecenv_status status = fault_status_of(death);
-    bool is_from_outside = status == VECENV_E_WORKER_KILLED || status == VECENV_E_WORKER_FROZEN ||
-                           status == VECENV_E_SERVER_LOST;
+    bool is_from_outside = is_death_from_outside(death);
     if (death->cause == CAUSE_BAD_RESTORE) {
         return ON_BAD_RESTORE;
     }
@@ -111,7 +110,8 @@ static char *save_crash(recovery *self, text *outcome)
     enum message_kind sent = link_sent(parts->link);
     journal_entry last;
     bool has_last =
-        sent != COMMAND_CONFIGURE && job_state_of(parts->job) >= JOB_PLANNED &&
+        sent != COMMAND_CONFIGURE && sent != COMMAND_SAVE &&
+        job_state_of(parts->job) >= JOB_PLANNED &&
         entry_of_command(sent, buffer_bytes(job_command(parts->job)), self->span.env_count, &last);
     vecenv_buffer replay_log = {0};
     sources_write_log(self->log, (replay_choice){sources_best_rebuild(self->log), 0, true},
@@ -139,7 +139,7 @@ static void judge_death(recovery *self, const notice *death)
     loss reason = event == ON_BAD_RESTORE ? LOSS_BAD_RESTORE
                   : is_in_replay          ? LOSS_DIED_IN_REPLAY
                                           : LOSS_DIED_AGAIN;
-    bool may_save = event != ON_BAD_RESTORE;
+    bool may_save = event != ON_BAD_RESTORE && death->cause != CAUSE_UNSAFE_REPLAY;
     self->is_retrying |= was_at_work(self, death);
     for (uint32_t env = 0; event != EVENT_COUNT && env < self->span.env_count; env++) {
         env_standing *own = &self->envs[env];
@@ -191,10 +191,10 @@ static bool fails_request(const recovery *self, const notice *death)
     /* Workers that die together are reported one by one. The reset that answers the first must
      * not fail for the rest, but only for a death that it brought about itself. */
     vecenv_op op = self->parts.context->op;
-    bool is_more_of_the_same =
-        faults_await_reset(self->parts.faults) && death->phase != VECENV_PHASE_RESET &&
-        (op == VECENV_OP_NONE || op == VECENV_OP_RESET || op == VECENV_OP_SEND);
-    return raises_faults(self) && !is_more_of_the_same;
+    bool is_more_of_the_same = faults_await_reset(self->parts.faults) &&
+                               death->phase != VECENV_PHASE_RESET &&
+                               (op == VECENV_OP_NONE || restarts_envs(op) || op == VECENV_OP_SEND);
+    return raises_faults(self) && !is_more_of_the_same && !self->was_load_stopped;
 }
 
 static bool add_fault(recovery *self, const notice *death, vecenv_bytes stack)
@@ -236,8 +236,7 @@ static void end_lost_episodes(recovery *self)
 {
     const recovery_parts *parts = &self->parts;
     vecenv_buffer *truncated = &self->verdict.truncated;
-    bool is_resetting =
-        job_op(parts->job) == VECENV_OP_RESET && job_state_of(parts->job) != JOB_NONE;
+    bool is_resetting = restarts_envs(job_op(parts->job)) && job_state_of(parts->job) != JOB_NONE;
     buffer_clear(truncated);
     for (uint32_t env = self->span.first_env; env < self->span.end_env; env++) {
         if (self->envs[env - self->span.first_env].is_lost) {
@@ -292,7 +291,7 @@ static void conclude(recovery *self)
 void recovery_end_job(recovery *self)
 {
     job_set_state(self->parts.job, JOB_NONE);
-    self->is_retrying = false;
+    self->is_retrying = self->was_load_stopped = false;
     conclude(self);
 }
 
@@ -310,7 +309,7 @@ static void decide(recovery *self, const notice *death)
         death = add_fault(self, &self->recycled, (vecenv_bytes){0}) ? &self->recycled : NULL;
     }
     bool refuses_loss = context->config.on_fault != VECENV_FAULT_RESTART &&
-                        self->verdict.is_inexact && !context->broken;
+                        self->verdict.is_inexact && !context->broken && !self->was_load_stopped;
     for (uint32_t env = 0; refuses_loss && env < self->span.env_count; env++) {
         self->envs[env].is_lost |= self->verdict.lost_count == 0;
         self->envs[env].untold_fault = raises_faults(self) ? self->envs[env].untold_fault : 0;
@@ -352,6 +351,9 @@ static void take_death(recovery *self, const notice *death, vecenv_bytes stack, 
     }
     self->has_marked_env = true;
     self->is_excused = context->is_evaluating && was_at_work(self, death);
+    self->was_load_stopped |= death->cause == CAUSE_UNSAFE_REPLAY &&
+                              context->op == VECENV_OP_LOAD &&
+                              job_state_of(self->parts.job) != JOB_NONE;
     self->phase = death->cause == CAUSE_RECYCLED && !is_final ? PHASE_RECYCLING : PHASE_REPLACING;
     if (self->phase == PHASE_RECYCLING) {
         self->recycled = *death;

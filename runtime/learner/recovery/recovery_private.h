@@ -23,6 +23,8 @@ struct recovery {
     uint64_t raised_fault; /* the last that a request has failed with */
     bool is_retrying;      /* the job under way was interrupted */
     bool is_excused;       /* its latest death was in an evaluated episode */
+    /* By the guard. That fails no request, or such a state could never be loaded. */
+    bool was_load_stopped;
     notice recycled;
     vecenv_buffer start_error;
     replay_choice choice;

@@ -157,12 +157,22 @@ static journal_mark find_start(const journal *log, replay_choice choice, uint64_
     return start;
 }
 
-static void write_seed(vecenv_buffer *out, bool is_given, int64_t seed)
+/* `standings` is NULL if no env is lost. */
+static void write_envs(const journal *log, uint64_t position, uint32_t generation,
+                       const env_standing *standings, vecenv_buffer *out)
 {
-    if (is_given) {
-        write_integer(out, seed);
-    } else {
-        write_none(out);
+    write_header(out, VECENV_LIST, log->span.env_count);
+    for (uint32_t i = 0; i < log->span.env_count; i++) {
+        uint32_t env = log->span.first_env + i;
+        bool is_lost = standings && standings[i].is_lost;
+        write_header(out, VECENV_LIST, ENV_FIELDS);
+        write_seed(out, log->context->is_native ? (int64_t)(mix(log->pool_entropy, env) >> 1)
+                                                : VECENV_NO_SEED);
+        write_seed(out, generation > 0 ? sticky_fresh_seed(&log->envs[i], env, generation)
+                                       : VECENV_NO_SEED);
+        write_boolean(out, is_lost);
+        write_boolean(out, is_lost && standings[i].trust >= WRAPPERS_ONLY);
+        sticky_write(&log->envs[i], position, out);
     }
 }
 
@@ -180,16 +190,7 @@ void sources_write_log(const journal *log, replay_choice choice, uint32_t genera
     for (uint32_t i = 0; i < log->unit_count; i++) {
         write_unit(&log->units[i], choice, out);
     }
-    write_header(out, VECENV_LIST, log->span.env_count);
-    for (uint32_t i = 0; i < log->span.env_count; i++) {
-        uint32_t env = log->span.first_env + i;
-        write_header(out, VECENV_LIST, ENV_FIELDS);
-        write_seed(out, log->context->is_native, (int64_t)(mix(log->pool_entropy, env) >> 1));
-        write_seed(out, generation > 0, sticky_fresh_seed(&log->envs[i], env, generation));
-        write_boolean(out, standings[i].is_lost);
-        write_boolean(out, standings[i].is_lost && standings[i].trust >= WRAPPERS_ONLY);
-        sticky_write(&log->envs[i], choice.position, out);
-    }
+    write_envs(log, choice.position, generation, standings, out);
     vecenv_bytes entries = entries_from(log, start);
     for (uint64_t number = start.number; number < first; number++) {
         vecenv_take(&entries, &(vecenv_bytes){0});
@@ -201,6 +202,22 @@ void sources_write_log(const journal *log, replay_choice choice, uint32_t genera
         numbered.number = log->end.number;
         entry_write(out, &numbered);
     }
+}
+
+void sources_write_for_save(const journal *log, bool has_history, vecenv_buffer *out)
+{
+    replay_choice choice = {.source = SOURCE_PARTIAL};
+    if (has_history) {
+        sources_write_log(log, choice, 0, NULL, NULL, out);
+        return;
+    }
+    write_header(out, VECENV_LIST, 3);
+    write_header(out, VECENV_LIST, log->unit_count);
+    for (uint32_t i = 0; i < log->unit_count; i++) {
+        write_unit(&(journal_unit){.loss = LOSS_UNWANTED}, choice, out);
+    }
+    write_envs(log, 0, 0, NULL, out);
+    write_header(out, VECENV_LIST, 0);
 }
 
 void sources_name_missing_calls(const journal *log, replay_choice choice, name_list *names)

@@ -55,6 +55,9 @@ void sources_write_log(const journal *log, replay_choice choice, uint32_t genera
                        const env_standing *standings, const journal_entry *last,
                        vecenv_buffer *out);
 
+/* A log from the latest checkpoints; or without its history, one that has only sticky calls. */
+void sources_write_for_save(const journal *log, bool has_history, vecenv_buffer *out);
+
 /* Why such a log does not replay the env, or LOSS_NONE. */
 loss sources_loss(const journal *log, uint32_t env, replay_source source);
 

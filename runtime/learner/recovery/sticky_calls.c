@@ -14,8 +14,7 @@ void sticky_set_seed(sticky_calls *self, vecenv_bytes seed)
 
 int64_t sticky_fresh_seed(const sticky_calls *self, uint32_t env, uint32_t generation)
 {
-    /* 31 bits, since many envs hand their seed to a generator that takes no more. */
-    return (int64_t)(mix(mix(self->seed_basis, env), generation) >> 33);
+    return seed_from(mix(mix(self->seed_basis, env), generation));
 }
 
 /* Of an attribute's older values, a replay can need only the last before its checkpoint. */

@@ -40,3 +40,9 @@ vecenv_status fail_if_broken(pool_context *context)
     return context->broken ? fail(context, context->broken, "%s", context->broken_message)
                            : VECENV_OK;
 }
+
+vecenv_status fail_no_such_env(pool_context *context, uint32_t env)
+{
+    return fail(context, VECENV_E_INVALID, "there is no env %d; the ids run from 0 to %u",
+                (int32_t)env, context->config.num_envs - 1);
+}

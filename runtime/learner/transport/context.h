@@ -59,13 +59,21 @@ static inline bool resets_in_same_step(const pool_context *context)
 
 static inline bool moves_envs(vecenv_op op)
 {
-    return op == VECENV_OP_RESET || op == VECENV_OP_STEP;
+    return op == VECENV_OP_RESET || op == VECENV_OP_STEP || op == VECENV_OP_LOAD;
+}
+
+/* Whether it makes what its envs were doing of no account. */
+static inline bool restarts_envs(vecenv_op op)
+{
+    return op == VECENV_OP_RESET || op == VECENV_OP_ASYNC_RESET || op == VECENV_OP_LOAD;
 }
 
 /* Sets the message, and returns the status. */
 __attribute__((format(printf, 3, 4))) vecenv_status fail(pool_context *context,
                                                          vecenv_status status, const char *format,
                                                          ...);
+
+vecenv_status fail_no_such_env(pool_context *context, uint32_t env);
 
 /* After a `fail`: the pool can now only be closed. Returns the status. */
 vecenv_status break_pool(pool_context *context, vecenv_status status);

@@ -20,6 +20,8 @@ static bool is_sound_step_record(const record *item, uint32_t units)
     case RECORD_SAVED_AT_RESET:
     case RECORD_SAVED_AT_END:
         return item->env < units && is_one_value(item->value);
+    case RECORD_STATE:
+        return is_one_value(item->value);
     case RECORD_FORBIDDEN:
         return item->env < units;
     case RECORD_VERDICT:

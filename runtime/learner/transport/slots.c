@@ -212,6 +212,36 @@ void slots_gather(const slot_set *self, size_t column, const uint32_t *envs, siz
     }
 }
 
+static size_t column_count(const slot_set *self)
+{
+    return self->observation.leaf_count + OUTCOME_COLUMNS;
+}
+
+size_t slots_row_size(const slot_set *self)
+{
+    size_t size = 0;
+    for (size_t column = 0; column < column_count(self); column++) {
+        size += column_of(self, 0, column).row_size;
+    }
+    return size;
+}
+
+void slots_read_row(const slot_set *self, uint32_t env, vecenv_buffer *out)
+{
+    for (size_t column = 0; column < column_count(self); column++) {
+        slot_column from = column_of(self, self->last_good[env], column);
+        buffer_append(out, from.base + env * from.row_size, from.row_size);
+    }
+}
+
+void slots_write_row(const slot_set *self, uint32_t env, uint32_t to_slot, vecenv_bytes row)
+{
+    for (size_t column = 0; column < column_count(self); column++) {
+        slot_column to = column_of(self, to_slot, column);
+        memcpy(to.base + env * to.row_size, bytes_take(&row, to.row_size), to.row_size);
+    }
+}
+
 /* `selected` is NULL for all of these envs. */
 static bool holds_any(const slot_set *self, uint32_t slot_index, uint32_t first, uint32_t end,
                       const uint8_t *selected)
@@ -260,7 +290,7 @@ uint32_t slots_claim(slot_set *self, uint32_t first_env, uint32_t end_env, const
     await_reader(self, ours[1]);
     for (uint32_t env = first_env; env < end_env; env++) {
         if (self->last_good[env] == ours[0] && (!selected || selected[env])) {
-            copy_row(self, env, ours[1], self->observation.leaf_count + OUTCOME_COLUMNS);
+            copy_row(self, env, ours[1], column_count(self));
             self->last_good[env] = (uint8_t)ours[1];
         }
     }

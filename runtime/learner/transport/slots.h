@@ -49,6 +49,11 @@ void slots_copy_observation(const slot_set *self, uint32_t env, uint32_t to_slot
 void slots_gather(const slot_set *self, size_t column, const uint32_t *envs, size_t count,
                   void *out);
 
+/* An env's row of every column, back to back. The second appends its last good one. */
+size_t slots_row_size(const slot_set *self);
+void slots_read_row(const slot_set *self, uint32_t env, vecenv_buffer *out);
+void slots_write_row(const slot_set *self, uint32_t env, uint32_t to_slot, vecenv_bytes row);
+
 /* The slot is not claimed again until this batch has been copied to its GPU. */
 void slots_set_reader(slot_set *self, uint32_t index, const vecenv_batch *batch);
 

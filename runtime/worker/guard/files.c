@@ -189,7 +189,7 @@ void files_look(tracer *self, task *own, const char *path, int path_at)
     }
 }
 
-static bool writes_text(const task *own)
+bool writes_text(const task *own)
 {
     uint8_t start[256];
     size_t size = own->call.arguments[2] < sizeof start ? own->call.arguments[2] : sizeof start;
@@ -204,7 +204,7 @@ static bool writes_text(const task *own)
 }
 
 /* A factory that runs again may begin a new log, beside the predecessor's. That one has the
- * replay's rows already. Only text is left out, since other formats do not bear a gap. */
+ * replay's rows already. Only text is left out. */
 bool files_skip_write(tracer *self, const task *own, const struct stat *file)
 {
     own_file *entry = own_file_of(self, file);

@@ -37,7 +37,8 @@ static int handshake(pid_t tracer_pid, int socket)
     return error;
 }
 
-bool guard_begin(guard *self, const inheritance *inherited, shared_channel *channel, int stack_file)
+bool guard_begin(guard *self, const inheritance *inherited, shared_channel *channel, int stack_file,
+                 bool is_live)
 {
     int ends[2];
     void *page =
@@ -50,14 +51,16 @@ bool guard_begin(guard *self, const inheritance *inherited, shared_channel *chan
     }
     pid_t worker = getpid();
     sigset_t mask = job_signals_mask(SIG_BLOCK);
-    /* Not fork: no handler runs, no SIGCHLD comes, and an env's wait() does not see this child. */
-    self->tracer = (pid_t)syscall(SYS_clone, 0, 0, 0, 0, 0);
+    /* With clone, no handler runs, no SIGCHLD comes, and an env's wait() does not see this child.
+     * But only fork frees the locks that an env's thread may hold, such as malloc's. */
+    self->tracer = is_live ? fork() : (pid_t)syscall(SYS_clone, 0, 0, 0, 0, 0);
     if (self->tracer == 0) {
         tracer_run(&(tracer){.page = self->page,
                              .worker = worker,
                              .inherited = inherited,
                              .channel = channel,
-                             .stack_file = stack_file},
+                             .stack_file = stack_file,
+                             .is_live = is_live},
                    ends[1]);
     }
     self->error = errno;

@@ -1,4 +1,5 @@
-/* The guard keeps a replacement from repeating its predecessor's side effects.
+/* The guard keeps a replacement from repeating its predecessor's side effects, and likewise a
+ * worker that loads a saved state.
  *
  * A second process traces the system calls of the replacement, its threads and its children, so it
  * makes no difference which library makes them, and a healthy worker pays nothing. While factories
@@ -19,11 +20,11 @@ typedef struct guard {
     int error; /* why the last guard_begin failed */
 } guard;
 
-/* The caller must have no thread but its heartbeat, and a child must inherit the channel. The
- * tracer lists its backup files there. If it kills the worker, it says why there and in
- * `stack_file`. */
-bool guard_begin(guard *self, const inheritance *inherited, shared_channel *channel,
-                 int stack_file);
+/* The caller must have no thread but its heartbeat, unless its envs are live: then their threads
+ * and children are traced too. A child must inherit the channel. The tracer lists its backup files
+ * there. If it kills the worker, it says why there and in `stack_file`. */
+bool guard_begin(guard *self, const inheritance *inherited, shared_channel *channel, int stack_file,
+                 bool is_live);
 
 /* False if the memory that is shared with others could not be made private. */
 bool guard_enter_replay(guard *self, const inheritance *inherited, struct timespec since);

@@ -18,16 +18,6 @@ typedef enum target {
     TARGET_PEER, /* a pipe, a socket or a device with someone else at its other end */
 } target;
 
-static bool is_outside_socket(const tracer *self, file_id id)
-{
-    FOR_EACH (const file_id, known, &self->outside) {
-        if (is_same_file(*known, id)) {
-            return true;
-        }
-    }
-    return false;
-}
-
 static target target_of(const tracer *self, const task *own, int number, struct stat *file)
 {
     if (!stat_descriptor(own->id, number, file) || (file->st_mode & S_IFMT) == 0 ||
@@ -51,7 +41,7 @@ static target target_of(const tracer *self, const task *own, int number, struct 
         return is_nameless || files_is_own(self, file) ? TARGET_OWN : TARGET_FILE;
     }
     if (S_ISSOCK(file->st_mode)) {
-        return was_open || is_outside_socket(self, file_id_of(file)) ? TARGET_PEER : TARGET_OWN;
+        return was_open || has_file_id(&self->outside, file_id_of(file)) ? TARGET_PEER : TARGET_OWN;
     }
     char path[sizeof "/dev/nvidia"];
     descriptor_path(own->id, number, path, sizeof path);
@@ -111,9 +101,15 @@ static void write_bytes(tracer *self, task *own, int64_t size, bool moves_offset
         talk(self, own, number);
     } else if (kind != TARGET_OWN ||
                (size > 0 && S_ISREG(file.st_mode) && files_skip_write(self, own, &file))) {
-        task_fake_result(own, size);
         descriptor used = {number, S_IFREG, 0, file_id_of(&file)};
-        if (kind == TARGET_FILE && moves_offset && !inherits_descriptor(self->inherited, &used)) {
+        /* A live env's open file does not have these bytes, and must go on from where it is. */
+        bool is_held = kind == TARGET_FILE && has_file_id(&self->held_files, used.id);
+        if (is_held && size > 0 && !writes_text(own)) {
+            stop_over(self, own, number, "left a gap in");
+        }
+        task_fake_result(own, size);
+        if (kind == TARGET_FILE && moves_offset && !is_held &&
+            !inherits_descriptor(self->inherited, &used)) {
             task_rewrite(own,
                          &(system_call){.number = SYS_lseek,
                                         .arguments = {(uint64_t)number, (uint64_t)size, SEEK_CUR}});
@@ -204,7 +200,8 @@ static bool is_private_for_now(const tracer *self, const task *own, uint64_t add
 static void mark_outside(tracer *self, const task *own, int number)
 {
     struct stat file;
-    if (stat_descriptor(own->id, number, &file) && !is_outside_socket(self, file_id_of(&file))) {
+    if (stat_descriptor(own->id, number, &file) &&
+        !has_file_id(&self->outside, file_id_of(&file))) {
         buffer_append(&self->outside, (file_id[]){file_id_of(&file)}, sizeof(file_id));
     }
 }

@@ -107,7 +107,9 @@ static int take_stop(tracer *self, pid_t thread, int status)
     } else if (!own->is_interrupted && tracee_get_call(thread, &own->call)) {
         own->is_inside = true;
         self->is_replaying |= self->page->mode == GUARD_REPLAYING;
-        calls_enter(self, own);
+        if (!self->is_settling) {
+            calls_enter(self, own);
+        }
     }
     return 0;
 }
@@ -135,7 +137,7 @@ static void let_others_settle(tracer *self)
 {
     double began = clock_now();
     double last = began;
-    while (self->is_replaying && self->tasks.size > sizeof(task) &&
+    while (self->tasks.size > sizeof(task) &&
            clock_now() < sooner(last + settled_after, began + longest_settling)) {
         int status = 0;
         pid_t thread = next_stop(self, false, &status);
@@ -189,6 +191,51 @@ static void close_copies(const tracer *self, int socket)
     }
 }
 
+static bool attach(pid_t thread)
+{
+    return trace_request(PTRACE_SEIZE, thread, trace_options) == 0 &&
+           trace_request(PTRACE_INTERRUPT, thread, 0) == 0;
+}
+
+/* Returns an errno. What the threads have in hand, such as rows to write, is let through. */
+static int attach_live_threads(tracer *self)
+{
+    task_of(self, self->worker);
+    for (pid_t thread; (thread = live_next_thread(self));) {
+        if (attach(thread)) {
+            task_of(self, thread);
+            continue;
+        }
+        /* It may just have ended, or have been attached as the child of one that is traced. */
+        int error = errno;
+        if (error != ESRCH && live_next_thread(self) == thread) {
+            return error;
+        }
+    }
+    self->is_settling = true;
+    let_others_settle(self);
+    self->is_settling = false;
+    live_take_stock(self);
+    return self->outside.failed ? ENOMEM : 0;
+}
+
+/* Returns an errno. */
+static int attach_all(tracer *self, int socket)
+{
+    char go;
+    if (read(socket, &go, 1) != 1) {
+        return ESRCH;
+    }
+    int error = self->is_live ? attach_live_threads(self) : 0;
+    if (!error && !attach(self->worker)) {
+        error = errno;
+    }
+    if (error) {
+        detach_others(self);
+    }
+    return error;
+}
+
 void tracer_run(tracer *self, int socket)
 {
     sigset_t all;
@@ -198,16 +245,13 @@ void tracer_run(tracer *self, int socket)
     title_set("vecenv-guard", "of pid %d", (int)self->worker);
     int error = list_descriptors(getpid(), &self->open_at_start) ? 0 : ENOMEM;
     close_copies(self, socket);
-    char go;
-    if (!error &&
-        (read(socket, &go, 1) != 1 || trace_request(PTRACE_SEIZE, self->worker, trace_options) ||
-         trace_request(PTRACE_INTERRUPT, self->worker, 0))) {
-        error = errno ? errno : ESRCH;
-    }
+    error = error ? error : attach_all(self, socket);
     (void)!write(socket, &error, sizeof error);
     if (!error) {
         follow(self);
-        let_others_settle(self);
+        if (self->is_replaying) {
+            let_others_settle(self);
+        }
         kill_background_jobs(self);
         files_finish(self, false);
         detach_others(self);

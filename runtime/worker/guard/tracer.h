@@ -28,12 +28,15 @@ typedef struct tracer {
     const inheritance *inherited;
     shared_channel *channel;
     int stack_file;
+    bool is_live; /* see guard_begin */
 
+    bool is_settling; /* the calls that it sees are still the live envs' own */
     bool is_replaying;
     vecenv_buffer tasks;
     vecenv_buffer open_at_start; /* of descriptor */
     vecenv_buffer files;         /* of own_file */
     vecenv_buffer outside;       /* the file_ids of sockets whose peer is not traced */
+    vecenv_buffer held_files;    /* the file_ids of those that live envs had open */
     vecenv_buffer replay_tasks;  /* the ids of those that began in the replay */
     name_list stale_reads;       /* the files that the replay read, and that had changed */
     bool has_shadows;
@@ -64,6 +67,24 @@ static inline int number_at(const task *own, int place)
 {
     return (int)own->call.arguments[place];
 }
+
+static inline bool has_file_id(const vecenv_buffer *ids, file_id id)
+{
+    FOR_EACH (const file_id, known, ids) {
+        if (is_same_file(*known, id)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* live.c */
+
+/* One of the envs' threads or of their children's that is not traced yet, or 0. */
+pid_t live_next_thread(const tracer *self);
+
+/* Once all are traced. */
+void live_take_stock(tracer *self);
 
 /* tasks.c */
 
@@ -140,6 +161,9 @@ own_file *own_files_add_new(tracer *self, const char *path, bool is_private);
 
 /* files.c */
 
+/* Whether the call is a plain write of text, which bears a gap where other formats do not. */
+bool writes_text(const task *own);
+
 /* For a write to an own file. True if it is to be skipped. */
 bool files_skip_write(tracer *self, const task *own, const struct stat *file);
 
@@ -155,6 +179,12 @@ void files_set_times(tracer *self, task *own, const char *path);
 void files_record_created(tracer *self, task *own, bool is_made);
 
 /* sockets.c */
+
+/* In a line of a table in /proc. */
+const char *column_of(const char *line, int index);
+
+/* For a socket that was connected before the tracing began. */
+bool socket_leads_outside(const tracer *self, file_id id);
 
 /* For a call that connects a socket or sends to an address: true if the peer may be a process that
  * is not traced. `name` describes the peer. */

@@ -1,5 +1,5 @@
-/* Two peers that load a pair of small rings, and an eventcount. No Criterion here: it cannot run under
- * ThreadSanitizer, so programs/ring_race.c runs these too. */
+/* Two peers that load a pair of small rings, and an eventcount. No Criterion here: it cannot run
+ * under ThreadSanitizer, so programs/ring_race.c runs these too. */
 #ifndef TESTS_DUPLEX_H
 #define TESTS_DUPLEX_H
 
