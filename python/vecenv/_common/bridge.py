@@ -40,6 +40,7 @@ class Status(enum.IntEnum):
     RESTART_LIMIT = 12
     REFUSED = 13
     DEVICE = 14
+    RESTORE = 15
     WORKER_CRASH = 32
     WORKER_KILLED = 33
     WORKER_OOM = 34
@@ -67,6 +68,7 @@ class Op(enum.IntEnum):
     SET_ATTR = 4
     SEND = 7
     ASYNC_RESET = 8
+    LOAD = 9
 
 
 def get_include() -> str:
@@ -107,6 +109,8 @@ set_targets = _function("set_targets", 2)
 submit = _function("submit", 2)
 step, send, recv = _function("hot_functions", 0)()
 wait = _function("wait", 2)
+save = _function("save", 4)
+load = _function("load", 4)
 set_evaluating = _function("set_evaluating", 2)
 abandon = _function("abandon", 1)
 shut_down = _function("shut_down", 2)

@@ -104,6 +104,10 @@ class RestartLimitError(VecEnvError):
     """
 
 
+class RestoreError(VecEnvError):
+    """An env of a saved state cannot be brought back. `strict=False` truncates its episode."""
+
+
 class MemoryBudgetError(VecEnvError):
     """The envs, or their batch, will not fit in memory."""
 

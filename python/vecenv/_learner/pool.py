@@ -27,6 +27,7 @@ _SLICE = 0.05
 
 _PENDING_NAMES: dict[int, str] = {
     Op.RESET: "reset",
+    Op.LOAD: "reset",
     Op.STEP: "step",
     Op.CALL: "call",
     Op.SET_ATTR: "call",
@@ -40,6 +41,7 @@ _PLAIN_ERRORS: dict[int, type[Exception]] = {
     Status.MEMORY_BUDGET: errors.MemoryBudgetError,
     Status.SERVER_LOST: errors.ServerLostError,
     Status.DEVICE: errors.DeviceError,
+    Status.RESTORE: errors.RestoreError,
 }
 
 
@@ -182,11 +184,31 @@ class Pool:
         env_ids: bytes | None = None,
     ) -> None:
         with self._lock:
-            # Between the slices of another thread's wait, C would take that wait to have timed
-            # out, and let a reset discard its request.
-            if self._is_waiting and self.pending():
-                self.check(Status.BUSY)
+            self._require_no_wait()
             self.check(bridge.submit(self.handle, (op, mask, name, arguments, options, env_ids)))
+
+    def _require_no_wait(self) -> None:
+        """Between the slices of another thread's wait, C would take that wait to have timed out,
+        and let a reset discard its request."""
+        if self._is_waiting and self.pending():
+            self.check(Status.BUSY)
+
+    def save(self, env_ids: bytes | None, extra: bytes) -> bytes:
+        def wait(handle: Any, timeout: float) -> Any:
+            return bridge.save(handle, env_ids, extra, timeout)
+
+        data: bytes = self._wait_in_slices(wait, None)
+        self.update_faults()
+        return data
+
+    def submit_load(self, env_ids: bytes | None, data: bytes, strict: bool) -> bytes:
+        """Returns the `extra` that the state was saved with."""
+        with self._lock:
+            self._require_no_wait()
+            outcome = bridge.load(self.handle, env_ids, data, strict)
+        if isinstance(outcome, int):
+            raise self._error_for(outcome)
+        return cast(bytes, outcome)
 
     def finish_sends(self, timeout: float | None = None) -> None:
         """Waits for the envs that are at work, if there are any. Their results stay for `recv`."""

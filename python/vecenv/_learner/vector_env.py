@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Callable, Literal
 
 import gymnasium
+import numpy as np
 from gymnasium import error as gym_error
 from gymnasium.vector.async_vector_env import AsyncState
 from gymnasium.vector.utils import batch_space
@@ -20,6 +21,7 @@ from vecenv._common.bridge import Op
 from vecenv._common.errors import FaultError
 from vecenv._common.options import OPTIONS, Settings, check_options, documents_options
 from vecenv._learner import batching, launch
+from vecenv._learner import state as saved_state
 from vecenv._learner.device import Device
 from vecenv._learner.dlpack import to_host
 from vecenv._learner.infos import add_env_ids, add_faults
@@ -422,6 +424,49 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         self._pool.finish_sends()
         self._pool.submit(Op.SET_ATTR, each, name)
         self.call_wait()
+
+    def state_dict(self, env_ids: Any = None) -> dict[str, Any]:
+        """Saves all envs with their wrappers, or those in `env_ids`, and disturbs nothing.
+
+        The dict holds plain values and bytes. A step that is under way is waited for and included,
+        and its result stays for its caller, so a signal's handler may call this.
+        """
+        self._assert_is_running()
+        ids = None if env_ids is None else arguments.env_ids(env_ids, self.num_envs)
+        if ids is None:
+            data = self._pool.save(None, saved_state.save_generators(self._spaces()))
+            return saved_state.as_dict(data, self.num_envs)
+        return saved_state.as_dict(self._pool.save(ids.tobytes(), b""), len(ids))
+
+    @interruptible
+    def load_state_dict(
+        self, state: Mapping[str, Any], env_ids: Any = None, strict: bool = True
+    ) -> tuple[Any, Infos]:
+        """Loads a state's envs into all envs, or in order into those of `env_ids`. A state of one
+        env goes into each of them. Loading can run code, so load only what you trust.
+
+        Returns:
+            Every env's latest observation and info. `infos["exact"]` tells whether each env is
+            known to have all of its state, and is True for those that were left alone.
+
+        Raises:
+            ValueError: The state is damaged, newer, or of other envs. Nothing is changed.
+            RestoreError: An episode cannot be brought back. Without `strict`, its next step reports
+                a truncation.
+        """
+        self._assert_is_running()
+        self._require_room()
+        ids = None if env_ids is None else arguments.env_ids(env_ids, self.num_envs).tobytes()
+        generators = self._pool.submit_load(ids, saved_state.data_of(state), bool(strict))
+        observations, _, _, _, infos = self._deliver(self._pool.wait())
+        infos["_exact"] = np.ones(self.num_envs, bool)
+        if ids is None:
+            saved_state.restore_generators(self._spaces(), generators)
+        return observations, infos
+
+    def _spaces(self) -> list[gymnasium.Space[Any]]:
+        single = [self.single_action_space, self.single_observation_space]
+        return [self.action_space, self.observation_space, *single]
 
     def _wait_for(self, name: str, timeout: float | None) -> Any:
         self._assert_is_running()

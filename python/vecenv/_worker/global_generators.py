@@ -66,13 +66,13 @@ def after_factories(plan: Plan, spec: WorkerSpec, entropy: int) -> None:
         np.random.seed(_seed(plan, spec, 1, entropy))
 
 
-def reseed(plan: Plan, spec: WorkerSpec) -> None:
-    """For a replacement that lost an episode, and must not draw the dead worker's numbers again."""
-    np.random.seed(_seed(plan, spec, 1, spec.restarts))
-    random.seed(_seed(plan, spec, 2, spec.restarts))
-    _set_entropy(plan, spec, spec.restarts)
+def reseed(plan: Plan, spec: WorkerSpec, stream: int) -> None:
+    """For a worker whose envs must not draw again the numbers that they drew in another."""
+    np.random.seed(_seed(plan, spec, 1, stream))
+    random.seed(_seed(plan, spec, 2, stream))
+    _set_entropy(plan, spec, stream)
     if _torch_generator():
-        _torch_generator().manual_seed(_seed(plan, spec, 2, spec.restarts))
+        _torch_generator().manual_seed(_seed(plan, spec, 2, stream))
 
 
 def _region_holding(owner: Any, expected: bytes, before: int = 0) -> Region:

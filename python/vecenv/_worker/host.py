@@ -42,17 +42,32 @@ def is_replaying() -> bool:
     return _is_replaying
 
 
+def _layers_of(env: Any) -> list[Any]:
+    """Its wrappers and then the env itself. It runs no `__getattr__`."""
+    layers: list[Any] = []
+    while env is not None and not any(env is layer for layer in layers):
+        layers.append(env)
+        env = getattr(env, "__dict__", {}).get("env")
+    return layers
+
+
 def _replay_choice(env: Any) -> bool | None:
-    """The `vecenv_replay` of an env and its wrappers, where False wins; None if none has one. It
-    runs no `__getattr__`."""
-    seen, choices = set(), []
-    while env is not None and id(env) not in seen:
-        seen.add(id(env))
-        own = getattr(env, "__dict__", {})
-        choices.append(own.get("vecenv_replay", getattr(type(env), "vecenv_replay", None)))
-        env = own.get("env")
+    """The `vecenv_replay` of an env and its wrappers, where False wins; None if none has one."""
+    choices = [
+        getattr(own, "__dict__", {}).get("vecenv_replay", getattr(type(own), "vecenv_replay", None))
+        for own in _layers_of(env)
+    ]
     choices = [choice for choice in choices if choice is not None]
     return all(choices) if choices else None
+
+
+def _name_of(env: Any) -> str:
+    """Such as "TimeLimit<CartPoleEnv<CartPole-v1>>". A saved state fits only an env of its name."""
+    layers = _layers_of(env)
+    names = [type(layer).__name__ for layer in layers]
+    spec_id = getattr(getattr(layers[-1], "__dict__", {}).get("spec"), "id", None)
+    names += [spec_id] if type(spec_id) is str else []
+    return "<".join(names) + ">" * (len(names) - 1)
 
 
 class EnvHost:
@@ -79,6 +94,7 @@ class EnvHost:
         self._has_warned = False
         # The envs whose episode was lost. They must be reset before they can render.
         self._lost: set[int] = set()
+        self._replayed: set[int] = set()  # the envs that the replay under way has restored or set
         self._identities: set[int] = set()
         self._restart_on: tuple[type[BaseException], ...] = ()
         self._not_a_crash: BaseException | None = None
@@ -98,10 +114,8 @@ class EnvHost:
         if env == spec.env_count - 1:
             global_generators.after_factories(plan, spec, entropy)
             # Only now, since a factory may change an object that it shares with earlier ones.
-            self._checkpoints = [
-                Checkpoints(own, self.takes_pickles) for own in self._envs if plan.replay
-            ]
-        return self._describe(spec.first_env + env, made)
+            self._checkpoints = [Checkpoints(own, self.takes_pickles) for own in self._envs]
+        return {**self._describe(spec.first_env + env, made), "name": _name_of(made)}
 
     def _describe(self, env_in_pool: int, made: Any) -> Description:
         traits = {"observation_space": made.observation_space, "action_space": made.action_space}
@@ -144,21 +158,19 @@ class EnvHost:
             self._envs,
             None if self._observation.is_one_leaf else self._split_observation,
             None if self._action.is_one_leaf else self._join_actions,
-            global_generators.regions() if self._plan.replay else [],
+            global_generators.regions(),
             [self._replay_settings(env) for env in range(len(self._envs))],
         )
 
-    def _replay_settings(self, env: int) -> tuple[bool | None, bool, bool]:
+    def _replay_settings(self, env: int) -> tuple[bool | None, bool, bool, bool]:
         """Whether it may be replayed (None if it does not say), whether to save it at every reset,
-        and whether its factory and a checkpoint are sure to bring it back."""
+        whether it is built in, and whether its factory and a checkpoint are sure to bring it back."""
         choice = _replay_choice(self._envs[env])
-        if not self._checkpoints:
-            return choice, False, False
         own = self._checkpoints[env]
         # The built-in envs do nothing outside their process.
         may_replay = True if choice is None and own.is_builtin else choice
         is_known = own.is_builtin and len(self._envs) == 1 and is_bare(self._factory, self._envs[0])
-        return may_replay, own.saves_every_reset, is_known
+        return may_replay, own.saves_every_reset, own.is_builtin, is_known
 
     def _subject(self, env: int) -> str:
         return f"env {self._plan.first_env + self._spec.first_env + env}'s observation"
@@ -208,45 +220,58 @@ class EnvHost:
         if not _is_replaying:
             self._envs[env].set_wrapper_attr(name, value)
             return
+        self._replayed.add(env)
         self._checkpoints[env].begin_restore()
         # It may need a simulator that the env has yet to build.
         with contextlib.suppress(Exception):
             self._envs[env].set_wrapper_attr(name, value)
 
-    def save(self, env: int) -> tuple[list[Any], bool] | None:
+    def save(
+        self, env: int, is_mid_episode: bool, only_if_enough: bool
+    ) -> tuple[list[Any], bool] | None:
         """The state, and whether it is complete."""
+        own = self._checkpoints[env]
         try:
-            checkpoint, is_complete = self._checkpoints[env].save()
+            saved = own.save_mid_episode(only_if_enough) if is_mid_episode else own.save()
         except Exception as error:
             if not self._has_warned:
                 warnings.warn(f"vecenv could not take a checkpoint: {error!r}", stacklevel=1)
             self._has_warned = True
             return None
+        if not saved:
+            return None
         # A worker's envs are saved at different times, so global state is saved only if it has one.
-        extras = global_generators.save_extras() if self._spec.env_count == 1 else None
-        return [checkpoint, extras], is_complete
+        has_extras = self._spec.env_count == 1 and not (own.is_builtin and saved[1])
+        return [saved[0], global_generators.save_extras() if has_extras else None], saved[1]
 
-    def restore(self, env: int, state: Any, only_wrappers: bool, may_warm_up: bool) -> list[bytes]:
-        """Returns the names of what is missing."""
-        checkpoint, extras = state
-        missing = self._checkpoints[env].restore(checkpoint, only_wrappers, may_warm_up)
-        if extras:
+    def restore(
+        self, env: int, state: Any, only_wrappers: bool, may_warm_up: bool
+    ) -> tuple[list[bytes], bool]:
+        """Returns the names of what is missing, and whether the env is known to have all else."""
+        checkpoint, extras = state or (None, None)
+        own = self._checkpoints[env]
+        self._replayed.add(env)
+        self._lost.discard(env)
+        missing = own.restore(checkpoint, only_wrappers, may_warm_up)
+        if extras and self._spec.env_count == 1:
             global_generators.restore_extras(extras)
-        return [name.encode(errors="replace") for name in missing]
+        return [name.encode(errors="replace") for name in missing], own.is_complete(checkpoint)
 
     def resume(self, restarts: int) -> None:
         self._spec = self._spec._replace(restarts=restarts)
         numpy_entropy.install()
 
     def reseed(self, env: int, seed: int, is_lost: bool) -> None:
-        if self._checkpoints:
-            self._checkpoints[env].reseed(seed, only_unrestored=not is_lost)
+        self._checkpoints[env].reseed(seed, only_unrestored=not is_lost)
         if is_lost:
             self._lost.add(env)
-            global_generators.reseed(self._plan, self._spec)
+            self._replayed.add(env)
             # Not an EvaluatedOldGymEnv: its fault is raised, and the caller chooses the next seed.
             if type(self._envs[env]) is OldGymEnv:
                 self._envs[env].reseed(seed)
+
+    def reseed_shared(self, stream: int) -> None:
+        global_generators.reseed(self._plan, self._spec, stream)
 
     def flush_files(self) -> None:
         for own in gc.get_objects():
@@ -258,9 +283,9 @@ class EnvHost:
     def set_replaying(self, is_replaying: bool) -> None:
         global _is_replaying
         _is_replaying = is_replaying
-        if not is_replaying and self._spec.restarts > 0 and not self.is_reproducing:
-            for env, own in enumerate(self._checkpoints):
-                own.end_replay(is_lost=env in self._lost)
+        while not is_replaying and self._replayed and not self.is_reproducing:
+            env = self._replayed.pop()
+            self._checkpoints[env].end_replay(is_lost=env in self._lost)
 
     def close(self, env: int) -> None:
         if env < len(self._envs):

@@ -177,6 +177,11 @@ class Checkpoints:
             missing += self._completeness.opaque_paths
         return self._completeness.names_of(missing)
 
+    def is_complete(self, checkpoint: Any) -> bool:
+        """Whether one that `restore` took is known to hold all of the env's state."""
+        is_whole = checkpoint is None or (len(checkpoint) > 5 and checkpoint[4] is True)
+        return is_whole and self.is_declared
+
     def reseed(self, seed: int, only_unrestored: bool) -> None:
         # A generator in a restored layer's attribute is right even if the replay made it, as
         # `reset(seed=...)` does: had it been there before, the checkpoint would have held it.
