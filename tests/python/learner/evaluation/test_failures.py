@@ -5,11 +5,12 @@ import os
 import random
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 
 import vecenv
-from support import Dial, be_killed, forever, make_from, once, segfault
+from support import Dial, be_killed, block_until, forever, kill_worker, make_from, once, segfault
 from support.conformance import case, over_the_network
 from support.evaluations import Walk, Watcher, plain_loop, policy
 
@@ -134,6 +135,26 @@ def test_kills_from_outside_get_ten_attempts(make):
     watcher = Watcher()
     assert_only_these_failed(vecenv.evaluate(envs, watcher, [5, 6]), [0], "WorkerKilledError")
     assert watcher.started.count(0) == 10
+
+
+def test_a_second_death_that_the_pool_does_not_raise(make):
+    """Under "raise", one that comes while the first is being answered by resets is only logged."""
+
+    def hook(seed, step):
+        if seed == 0 and step == 1:
+            once("killed", be_killed)()
+        if seed == 0 and step == 0 and os.path.exists("killed"):
+            block_until("go")
+
+    def kill_again(turn):
+        if envs.faults and not os.path.exists("go"):
+            kill_worker(envs, 0)
+            Path("go").touch()
+
+    envs = make(lambda: Walk(hook), 2, on_fault="raise", batch_size=1)
+    episodes = [0, {"seed": 1, "options": {"length": 2000}}]
+    assert vecenv.evaluate(envs, Watcher(kill_again), episodes) == plain_loop(Walk, episodes)
+    assert len(envs.faults) == 2
 
 
 class Tunable(Walk):
