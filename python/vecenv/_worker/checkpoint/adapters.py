@@ -1,4 +1,4 @@
-"""State that attributes do not show: a user's hooks, Atari's emulator, and videos."""
+"""State that attributes do not show: a user's hooks and videos. Simulators have their own files."""
 
 from __future__ import annotations
 
@@ -17,9 +17,13 @@ class Adapter:
     holds_episode = True
     # Whether an env that has one can be taken to keep the rest of its state in attributes.
     is_simulator = False
+    is_restored_first = False
+    # A checksum of what the factory gave the owner, if a state holds only the changes to that.
+    digest: int | None = None
 
-    def save(self, owner: Any, is_mid_episode: bool) -> Any:
-        return None
+    def save(self, owner: Any, is_mid_episode: bool) -> tuple[Any, bool]:
+        """The state, and whether nothing was left out of it."""
+        return None, True
 
     def read(self, owner: Any, state: Any) -> Any:
         """Checks a saved state, or None for the factory's, and gives what `restore` takes."""
@@ -34,39 +38,15 @@ class Adapter:
 
 
 class Hooks(Adapter):
-    def save(self, owner: Any, is_mid_episode: bool) -> Any:
-        return owner.vecenv_save()
+    def save(self, owner: Any, is_mid_episode: bool) -> tuple[Any, bool]:
+        return owner.vecenv_save(), True
 
     def restore(self, owner: Any, state: Any) -> bool:
         type(owner).vecenv_restore(owner, state)
         return True
 
 
-class Atari(Adapter):
-    holds_episode = False
-
-    def __init__(self, owner: Any) -> None:
-        self._first = self.save(owner, False)
-
-    def read(self, owner: Any, state: Any) -> Any:
-        return self._first if state is None else state
-
-    def save(self, owner: Any, is_mid_episode: bool) -> Any:
-        return owner.ale.cloneState(include_rng=True).__getstate__()
-
-    def restore(self, owner: Any, state: Any) -> bool:
-        # Methods are looked up on the class, since a checkpoint may have set instance attributes.
-        emulator = type(owner.ale)
-        # Which of the two depends on ale-py's version. A record of format 1 has an ALEState.
-        if isinstance(state, (bytes, tuple)):
-            kind: Any = type(emulator.cloneState(owner.ale))
-            data, state = state, kind.__new__(kind)
-            state.__setstate__(data)
-        emulator.restoreState(owner.ale, state)
-        return True
-
-
-class _Video(Adapter):
+class Video(Adapter):
     """With a checkpoint at every reset, a replay never writes an earlier episode's file."""
 
     saves_every_reset = True
@@ -94,23 +74,8 @@ def allows_mid_episode(kind: type) -> bool:
     return True
 
 
-def is_emulator(kind: type) -> bool:
-    return hasattr(kind, "cloneState")
-
-
-def adapter_for(owner: Any) -> Adapter | None:
-    if hasattr(type(owner), "vecenv_save"):
-        if not hasattr(type(owner), "vecenv_restore"):
-            raise TypeError(f"{type(owner).__name__} has `vecenv_save`, but no `vecenv_restore`.")
-        return Hooks()
-    attributes = vars(owner)
-    if is_emulator(type(attributes.get("ale"))) and "env" not in attributes:
-        return Atari(owner)
-    return _Video() if isinstance(owner, RecordVideo) else None
-
-
 def excluded_names(owner: Any) -> tuple[str, ...]:
     own = getattr(type(owner), "vecenv_exclude", ())
     # A wrapper makes a copy of its spec when it is first asked for it.
     names = ("_cached_spec", *((own,) if isinstance(own, str) else own))
-    return names + _Video.excluded if isinstance(owner, RecordVideo) else names
+    return names + Video.excluded if isinstance(owner, RecordVideo) else names

@@ -10,12 +10,10 @@ import collections
 import functools
 import sys
 import types
-import zlib
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
+from vecenv._worker.checkpoint import atari, mujoco_state
 from vecenv._worker.checkpoint.nodes import Node
 from vecenv._worker.checkpoint.plain_data import SCALARS
 
@@ -66,7 +64,6 @@ _STANDARD = SCALARS | {str, bytes, dict, list, tuple, collections.deque, collect
 # Opaque objects that these classes may hold, since a reset or an adapter restores their state. The
 # last is an enum that older releases of ale-py define in C.
 _OPAQUE = ("EnvSpec", "MjModel", "MjData", "MujocoRenderer", "ALEInterface", "Action")
-_CALLBACKS = ("control", "passive", "sensor", "contactfilter", "act_dyn", "act_gain", "act_bias")
 
 
 def _is_from_packages(module: Any) -> bool:
@@ -99,6 +96,8 @@ def _is_usual(part: Any) -> bool:
         return is_original(part) if callable(part) else is_usual
     if part.kind is types.FunctionType:
         return is_original(part.reference())
+    if part.kind is atari.Recorder:
+        return True
     if type(part) is Node and part.kind.__name__ not in _OPAQUE:
         return False
     return part.kind in _STANDARD or _is_from_packages(part.kind.__module__)
@@ -106,19 +105,19 @@ def _is_usual(part: Any) -> bool:
 
 def _reaches_outside(attributes: dict[str, Any]) -> bool:
     """Whether it was set up to have effects, or state, beyond what a checkpoint holds."""
-    if "ale" in attributes and "env" not in attributes:
-        ale = attributes["ale"]
-        files = ale.getString("record_screen_dir") or ale.getString("record_sound_filename")
-        # The emulator's state has nothing of its sound.
-        if files or ale.getBool("display_screen") or attributes.get("sound_obs"):
-            return True
-    if "model" in attributes:
-        mujoco = sys.modules.get("mujoco")
-        if any(getattr(mujoco, f"get_mjcb_{name}", bool)() for name in _CALLBACKS):
-            return True
+    if "ale" in attributes and "env" not in attributes and atari.has_outside_state(attributes):
+        return True
+    if "model" in attributes and mujoco_state.has_callbacks():
+        return True
     # The attribute and getrefcount's argument are two references. A third may be another env's.
     is_shared = attributes.get("_np_random") and sys.getrefcount(attributes["_np_random"]) > 2
     return bool(is_shared) or attributes.get("render_mode") == "human"
+
+
+def is_for_drawing(value: Any) -> bool:
+    """Whether it is pygame's, and so something that a built-in env's `render` can make again."""
+    parts = value if type(value) is list else [value]
+    return all(type(part).__module__.partition(".")[0] == "pygame" for part in parts)
 
 
 def is_builtin(layer: Any, parts: Iterable[Any]) -> bool:
@@ -132,11 +131,3 @@ def is_builtin(layer: Any, parts: Iterable[Any]) -> bool:
         and all(map(_is_usual, parts))
         and not _reaches_outside(vars(layer))
     )
-
-
-def digest_of_model(model: Any) -> int:
-    """A factory may have drawn a MuJoCo model's masses or frictions at random."""
-    mujoco = sys.modules["mujoco"]
-    saved = np.empty(mujoco.mj_sizeModel(model), np.uint8)
-    mujoco.mj_saveModel(model, None, saved)
-    return zlib.crc32(saved.data)

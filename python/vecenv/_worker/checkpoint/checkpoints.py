@@ -12,7 +12,8 @@ data_form.py gives.
    after its construction.
 4. What hooks and adapters saved: (path, whether it is the factory's object, state), or None.
 5. From version 2: whether it is complete.
-6. From version 2: digests of what the factory gave the built-in layers.
+6. From version 2: digests of what the factory gave the built-in layers. From version 3, those of
+   the other layers follow.
 """
 
 from __future__ import annotations
@@ -20,23 +21,41 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+from gymnasium.wrappers import RecordVideo
+
 from vecenv._common.api_adapters import EvaluatedOldGymEnv
-from vecenv._worker.checkpoint import data_form, generators, plain_data
+from vecenv._worker.checkpoint import atari, data_form, generators, mujoco_state, plain_data
 from vecenv._worker.checkpoint.adapters import (
     Adapter,
-    Atari,
     Hooks,
-    adapter_for,
+    Video,
     allows_mid_episode,
     excluded_names,
     has_hooks,
 )
 from vecenv._worker.checkpoint.baseline import Baseline
+from vecenv._worker.checkpoint.builtin_envs import is_for_drawing
 from vecenv._worker.checkpoint.completeness import Completeness
 from vecenv._worker.checkpoint.nodes import ABSENT, Changes, Node, Object, Path, is_empty
 from vecenv._worker.checkpoint.plain_data import NotPlain, TooLarge
 from vecenv._worker.checkpoint.restoration import Restoration
 from vecenv._worker.checkpoint.writer import Whole, Writer, write_nearest, write_states
+
+
+def _adapter_for(owner: Any, is_object: bool = False) -> Adapter | None:
+    """`is_object` is whether the baseline looks at its attributes."""
+    kind = type(owner)
+    if has_hooks(kind):
+        if not hasattr(kind, "vecenv_restore"):
+            raise TypeError(f"{kind.__name__} has `vecenv_save`, but no `vecenv_restore`.")
+        return Hooks()
+    if mujoco_state.is_from_mujoco(kind, "MjModel"):
+        return mujoco_state.Model(owner)
+    if mujoco_state.is_from_mujoco(kind, "MjData"):
+        return mujoco_state.Data(owner)
+    if is_object and atari.is_emulator(type(vars(owner).get("ale"))) and "env" not in vars(owner):
+        return atari.Atari(owner)
+    return Video() if issubclass(kind, RecordVideo) else None
 
 
 def _identity_of(layers: list[Any]) -> str:
@@ -51,14 +70,15 @@ class Checkpoints:
 
     def __init__(self, env: Any, pickles: bool) -> None:
         self._env, self._pickles = env, pickles
+        atari.start_recording(env)
         self._baseline = Baseline(env)
         known = self._baseline.changes(env).known
         self._adapters: dict[Node, Adapter] = {
             node: adapter
             for node, value in known.values()
-            if (type(node) is Object or has_hooks(node.kind)) and (adapter := adapter_for(value))
+            if (adapter := _adapter_for(value, is_object=type(node) is Object))
         }
-        self._has_atari = any(type(own) is Atari for own in self._adapters.values())
+        self._has_atari = any(type(own) is atari.Atari for own in self._adapters.values())
         self.saves_every_reset = isinstance(env, EvaluatedOldGymEnv) or any(
             adapter.saves_every_reset for adapter in self._adapters.values()
         )
@@ -85,7 +105,7 @@ class Checkpoints:
             if has_hooks(type(value))
             and not is_in_place
             and id(value) not in changes.known
-            and (adapter := adapter_for(value))
+            and (adapter := _adapter_for(value))
         ]
         return found + [
             (node.path, True, changes.known[node.id][1], adapter)
@@ -122,17 +142,18 @@ class Checkpoints:
                     saved.append(writer.write_change(path, is_in_place, value))
                     is_patched |= callable(value) and path[:-1] in self._builtin_paths
             except (NotPlain, TooLarge) as reason:
-                left.append((path, type(reason) is NotPlain and is_empty(old)))
+                if not (path[:-1] in self._builtin_paths and is_for_drawing(value)):
+                    left.append((path, type(reason) is NotPlain and is_empty(old)))
         self._overgrown = writer.overgrown
         states = []
         for path, is_original, owner, adapter in self._adapted(changes):
-            if type(adapter) is not Hooks:
-                states.append((path, is_original, adapter.save(owner, is_mid_episode)))
-            elif is_mid_episode and not allows_mid_episode(type(owner)):
+            is_hook = type(adapter) is Hooks
+            if is_hook and is_mid_episode and not allows_mid_episode(type(owner)):
                 left.append((path, False))
-            else:
-                state = adapter.save(owner, is_mid_episode)
-                states.append((path, is_original, Whole(state) if self._pickles else state))
+                continue
+            state, is_whole = adapter.save(owner, is_mid_episode)
+            states.append((path, is_original, Whole(state) if is_hook and self._pickles else state))
+            left += [(path, False)] * (not is_whole)
         is_enough = not (left or is_patched)
         is_enough &= not is_mid_episode or self._completeness.can_hold_episode
         is_complete = self.is_declared and is_enough
@@ -169,9 +190,9 @@ class Checkpoints:
         if checkpoint is None:
             is_complete, digests = self.is_declared and not self._completeness.unsaved, None
         else:
-            is_complete, digests = checkpoint[4:6] if len(checkpoint) > 5 else (False, None)
+            is_complete, digests = checkpoint[4:] if len(checkpoint) == 6 else (False, None)
         if type(digests) is bytes:
-            others = self._completeness.differing_paths(digests)
+            others = self._completeness.differing_paths(digests, checkpoint[0][0])
             missing += [path for path in others if path not in own.restored_paths]
         if not is_complete:
             missing += self._completeness.opaque_paths

@@ -13,19 +13,21 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from vecenv._common import api_adapters
-from vecenv._worker.checkpoint import builtin_envs, plain_data
-from vecenv._worker.checkpoint.adapters import Adapter, allows_mid_episode, has_hooks, is_emulator
+from vecenv._worker.checkpoint import atari, builtin_envs, plain_data
+from vecenv._worker.checkpoint.adapters import Adapter, allows_mid_episode, has_hooks
 from vecenv._worker.checkpoint.baseline import Baseline
 from vecenv._worker.checkpoint.fingerprint import fingerprint
 from vecenv._worker.checkpoint.nodes import (
     Array,
     Branch,
+    Container,
     Function,
     Known,
     Node,
     Object,
     Path,
     Table,
+    bound_values,
 )
 
 _MAX_NAMES = 20
@@ -38,6 +40,8 @@ _TRANSPARENT = (
 # They may differ between two envs that behave alike. The last is AtariPreprocessing's, which
 # starts as uninitialised memory.
 _INCIDENTAL = ("_np_random_seed", "fullpath", "obs_buffer")
+# Gymnasium's. It draws the model and the data that it was given.
+_RENDERER = "MujocoRenderer"
 
 
 def _is_opaque(node: Node) -> bool:
@@ -47,9 +51,32 @@ def _is_opaque(node: Node) -> bool:
     if node.kind in (types.MethodType, types.BuiltinMethodType):
         owner = getattr(node.reference(), "__self__", None)
         return not isinstance(owner, (type(None), type, types.ModuleType, gymnasium.Env))
-    if node.kind in _STATELESS or has_hooks(node.kind) or is_emulator(node.kind):
+    if node.kind in _STATELESS or has_hooks(node.kind) or atari.is_emulator(node.kind):
+        return False
+    if node.kind.__name__ == _RENDERER:
         return False
     return type(node) is Node or (type(node) is Object and plain_data.has_hidden_fields(node.kind))
+
+
+def _in_one_order(value: Any) -> Any:
+    """The order of a set of strings differs between processes."""
+    if type(value) in (set, frozenset):
+        return sorted(fingerprint(_in_one_order(item))[0] for item in value)
+    if type(value) is dict:
+        return list(map(_in_one_order, value.items()))
+    if type(value) in plain_data.SEQUENCES:
+        return list(map(_in_one_order, value))
+    is_array = plain_data.is_own_array(value) or plain_data.is_jax_array(value)
+    return np.asarray(value).tobytes() if is_array else value
+
+
+def _settings_in(function: Node) -> list[Any]:
+    """Digests of the values that a function keeps, such as the factor in a scaled reward."""
+    try:
+        kept = function.content or bound_values(function.reference())
+        return [fingerprint(_in_one_order(own))[0] for own in kept]
+    except Exception:
+        return []
 
 
 class Completeness:
@@ -77,9 +104,9 @@ class Completeness:
             if node.kind is not types.FunctionType
         ]
 
-    def _parts_of(self, start: Any) -> Iterator[Any]:
+    def _parts_of(self, start: Any, seen: set[Node] | None = None) -> Iterator[Any]:
         """The constants and nodes under `start`, but not inside other layers or hooked objects."""
-        queue, seen = [start], set()
+        queue, seen = [start], set() if seen is None else seen
         for part in queue:
             if not isinstance(part, Node):
                 yield part
@@ -94,73 +121,90 @@ class Completeness:
         nodes = (part for part in parts if isinstance(part, Node) and part not in self._adapters)
         return list(filter(_is_opaque, nodes))
 
-    def _is_vouched_for(self, layer: Object) -> bool:
-        """A wrapper's state is taken to be in its attributes, but an env's may be anywhere."""
-        wrapped = layer.content.get("env")
-        if layer not in self.unknown or (type(wrapped) is Object and self._is_layer(wrapped)):
-            return True
-        return any(
-            adapter.is_simulator and node.path[: len(layer.path)] == layer.path
-            for node, adapter in self._adapters.items()
-        )
+    def _is_layer(self, part: Any) -> bool:
+        return isinstance(part, Node) and part.path in self._baseline.layers
 
-    def _is_layer(self, node: Node) -> bool:
-        return node.path in self._baseline.layers
+    def _shows_its_episode(self, layer: Object) -> bool:
+        """A wrapper's state is taken to be in its attributes, and so is what an env adds to a known
+        simulator. Any other env may hold an episode anywhere, such as behind a client's id."""
+        return (
+            self._is_layer(layer.content.get("env"))
+            or getattr(layer.kind, "vecenv_mid_episode", None) is True
+            or any(
+                isinstance(part, Node) and self._adapters.get(part, Adapter).is_simulator
+                for part in self._parts_of(layer)
+            )
+        )
 
     @functools.cached_property
     def can_hold_episode(self) -> bool:
         """Whether an episode can go on from a checkpoint that leaves no change out."""
-        unhooked = (layer for layer in self.unknown if not has_hooks(layer.kind))
+        kinds = {node.kind for node in self._baseline.nodes.values()}
+        opaque = self._opaque_in(layer for layer in self.unknown if not has_hooks(layer.kind))
         return (
             all(adapter.holds_episode for adapter in self._adapters.values())
-            and all(allows_mid_episode(own.kind) for own in self._baseline.nodes.values())
-            and all(map(self._is_vouched_for, self._baseline.layers.values()))
+            and all(map(allows_mid_episode, kinds))
+            and all(map(self._shows_its_episode, self.unknown + self.declared))
             and not self.unsaved
-            and not any(own.kind.__name__ == "MjData" for own in self._baseline.nodes.values())
-            and not self._opaque_in(unhooked)
+            and all(type(node) is Function for node in opaque)
+            # Calls that go around the recorder would be missed.
+            and not any(map(atari.is_emulator, kinds - {atari.Recorder}))
         )
 
     @functools.cached_property
     def opaque_paths(self) -> list[Path]:
-        """Where state may hide. That includes a built-in layer's MuJoCo simulator, which another
-        layer may have changed."""
-        simulators = [own for own in self._opaque_in(self.builtin) if "Mj" in own.kind.__name__]
-        return [node.path for node in self._opaque_in(self.unknown + self.declared) + simulators]
+        """Where state may hide."""
+        return [node.path for node in self._opaque_in(self.unknown + self.declared)]
 
-    def _digest_of(self, attribute: Any) -> int:
-        values = []
-        for part in self._parts_of(attribute):
+    def _values_in(self, parts: Iterable[Any], is_builtin: bool) -> Iterator[Any]:
+        """What it yields for a built-in layer is fixed, since stored checkpoints depend on it."""
+        for part in parts:
             if not isinstance(part, Node):
-                values.append(part)
+                yield part
             elif isinstance(part, Table):
-                values.append(part.content.digest)
+                yield part.content.digest if is_builtin or part.spare is None else part.spare
             elif isinstance(part, Array):
-                values.append(part.content[1])
-            elif part.kind.__name__ == "MjModel" and (model := part.reference()):
-                values.append(builtin_envs.digest_of_model(model))
-        return zlib.crc32(fingerprint(values)[0])
+                yield part.content[1]
+            elif part in self._adapters and self._adapters[part].digest is not None:
+                yield self._adapters[part].digest
+            elif part.kind is types.FunctionType and not is_builtin:
+                yield _settings_in(part)
+            elif isinstance(part, Container) and not is_builtin:
+                yield list(part.content)
 
-    def _settings(self) -> Iterator[tuple[Path, Any]]:
-        for layer in self.builtin:
-            for key, part in layer.content.items():
-                is_layer = isinstance(part, Node) and part.path in self._baseline.layers
-                if key not in _INCIDENTAL and not is_layer:
-                    yield (*layer.path, key), part
+    def _settings(self, layers: list[Object]) -> list[tuple[Path, Any]]:
+        return [
+            ((*layer.path, key), part)
+            for layer in layers
+            for key, part in layer.content.items()
+            if key not in _INCIDENTAL and not self._is_layer(part)
+        ]
 
     @functools.cached_property
     def digests(self) -> bytes:
-        """A checksum of each attribute that the factory gave a built-in layer. A checkpoint holds
-        only changes, so it is incomplete if the next factory draws another map or gravity."""
-        return b"".join(self._digest_of(part).to_bytes(4, "big") for _, part in self._settings())
+        """A checksum of each attribute that the factory gave a layer. A checkpoint holds only
+        changes, so it is incomplete if the next factory draws another map or gravity."""
+        values = [
+            list(self._values_in(self._parts_of(part), is_builtin=True))
+            for _, part in self._settings(self.builtin)
+        ]
+        # An object that many attributes lead to counts for the first.
+        seen: set[Node] = set()
+        values += [
+            _in_one_order([path, *self._values_in(self._parts_of(part, seen), is_builtin=False)])
+            for path, part in self._settings(self.declared + self.unknown)
+        ]
+        return b"".join(zlib.crc32(fingerprint(own)[0]).to_bytes(4, "big") for own in values)
 
-    def differing_paths(self, digests: bytes) -> list[Path]:
+    def differing_paths(self, digests: bytes, version: int) -> list[Path]:
         if digests == self.digests:
             return []
-        if len(digests) != len(self.digests):
+        settings = self._settings(self.builtin + (self.declared + self.unknown) * (version > 2))
+        if len(digests) != 4 * len(settings):
             return [()]
         return [
             path
-            for index, (path, _) in enumerate(self._settings())
+            for index, (path, _) in enumerate(settings)
             if digests[4 * index : 4 * index + 4] != self.digests[4 * index : 4 * index + 4]
         ]
 

@@ -30,8 +30,8 @@ from vecenv._common.pickling import all_classes
 from vecenv._worker.checkpoint import plain_data
 from vecenv._worker.checkpoint.contents import fill
 
-# Version 2 only added tags.
-VERSION = 2
+# Version 2 only added tags, and version 3 only changed what the checkpoint holds.
+VERSION = 3
 
 _NUMBERS = [np.dtype(code).type for code in "?bhilBHILefd"]
 SMALL = frozenset({type(None), bool, float, *_NUMBERS})

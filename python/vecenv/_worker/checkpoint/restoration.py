@@ -33,7 +33,7 @@ Change = tuple[Path, bool, Any]
 # The owner's path, whether it is the factory's object, its adapter, and what that restores.
 State = tuple[Path, bool, Adapter, Any]
 
-_NO_CHANGES: list[Any] = [(data_form.VERSION, []), [], [], None]
+_NO_CHANGES: list[Any] = [(data_form.VERSION, []), [], [], None, False, b""]
 
 
 @contextlib.contextmanager
@@ -137,6 +137,8 @@ class Restoration:
             return list(checkpoint[2])
         if (version := checkpoint[0][0]) not in range(1, data_form.VERSION + 1):
             raise ValueError(f"its version is {version!r}, not 1 to {data_form.VERSION}")
+        if version > 1 and [type(own) for own in checkpoint[4:]] != [bool, bytes]:
+            raise ValueError("it lacks its last parts")
         # In version 1, a path that has no form is None.
         return [
             (Reader(self._pickles).path(form) if form else (), bool(is_built))
@@ -208,6 +210,8 @@ class Restoration:
         # A generator that a hook makes or moves counts as restored.
         before = {id(own): (own, _position_of(own)) for own in generators_in(self._env)}
         self._apply_states(states)
+        # So does a value that a hook has set.
+        self.restored_paths.update(path for path, *_ in self._baseline.changes(self._env).found)
         self.restored_sources += [
             source_of(own)
             for own in generators_in(self._env)
@@ -237,7 +241,7 @@ class Restoration:
             changes, states = self._read_changes(saved)
             changes = list(self._applicable(changes))
             states = self._states_from_factory() if checkpoint is None else states
-            states = list(self._read_states(states))
+            states = sorted(self._read_states(states), key=lambda own: not own[2].is_restored_first)
         self.restored_paths = {path for path, _, _ in changes}
         kept = {change[:2] for change in changes}
         kept.update((path, is_in_place) for path, _ in left for is_in_place in (False, True))

@@ -15,7 +15,7 @@ from gymnasium import wrappers
 from gymnasium.envs.classic_control import CartPoleEnv
 
 from support import assert_identical, run_script
-from support.checkpointed import is_plain_for_the_bridge
+from support.checkpointed import Player, assert_goes_on_from_any_step, is_plain_for_the_bridge
 from vecenv._common.api_adapters import StableBaselinesEnv
 from vecenv._worker.checkpoint.builtin_envs import CLASSES
 from vecenv._worker.checkpoint.checkpoints import Checkpoints
@@ -126,6 +126,41 @@ def test_a_restored_env_goes_on_bit_for_bit(name):
         assert own.restore(checkpoint, only_wrappers=False, may_warm_up=False) == []
         assert_identical([play(new, episode) for episode in range(first, 7)], episodes[first:])
         assert own.save()[1]
+
+
+@pytest.mark.mostly_long
+@pytest.mark.parametrize("name", CASES)
+def test_it_goes_on_from_any_step_in_a_fresh_env_and_in_a_used_one(name):
+    assert_goes_on_from_any_step(CASES[name])
+
+
+@pytest.mark.mostly_long
+@pytest.mark.parametrize("name", CASES)
+def test_a_used_env_goes_back_to_before_a_reset_and_to_its_factorys_state(name):
+    player = Player(CASES[name]())
+    unused = player.save()
+    first = player.play(40)
+    before_reset = player.checkpoints.save()[0], player.time, True
+    player.is_done = True
+    later = player.play(40)
+    for state, expected in [((None, 0, True), first), (before_reset, later), (unused, first)]:
+        assert player.load(state) == []
+        assert_identical(player.play(40), expected)
+
+
+@pytest.mark.mostly_long
+@pytest.mark.parametrize("name", [*SIMPLE.split(), "FrozenLake"])
+def test_an_env_that_has_drawn_itself_is_still_saved_whole(name, monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    pytest.importorskip("pygame")
+    saver, other = (Player(latest(name, render_mode="rgb_array")()) for _ in "ab")
+    saver.play(5)
+    picture = saver.env.render()
+    state = saver.save()
+    for player in (other, saver):
+        player.play(3)
+        assert player.load(state) == [] and player.checkpoints.save()[1]
+        assert_identical(player.env.render(), picture)
 
 
 class Heir(CartPoleEnv):
