@@ -116,8 +116,9 @@ def _reaches_outside(attributes: dict[str, Any]) -> bool:
 
 def is_for_drawing(value: Any) -> bool:
     """Whether it is pygame's, and so something that a built-in env's `render` can make again."""
-    parts = value if type(value) is list else [value]
-    return all(type(part).__module__.partition(".")[0] == "pygame" for part in parts)
+    if type(value) in (list, dict):
+        return all(map(is_for_drawing, value.values() if type(value) is dict else value))
+    return type(value).__module__.partition(".")[0] == "pygame"
 
 
 def is_builtin(layer: Any, parts: Iterable[Any]) -> bool:

@@ -58,13 +58,6 @@ def _adapter_for(owner: Any, is_object: bool = False) -> Adapter | None:
     return Video() if issubclass(kind, RecordVideo) else None
 
 
-def _identity_of(layers: list[Any]) -> str:
-    spec = vars(layers[-1]).get("spec")
-    names = [type(layer).__name__ for layer in layers]
-    names += [spec.id] if type(getattr(spec, "id", None)) is str else []
-    return "<".join(names) + ">" * (len(names) - 1)
-
-
 class Checkpoints:
     """Make it right after the factory. Without `pickles`, it neither writes nor loads any."""
 
@@ -85,7 +78,6 @@ class Checkpoints:
 
         # Only the layers, since the check for a shared generator counts references.
         known = {node.id: known[node.id] for node in self._baseline.layers.values()}
-        self.identity = _identity_of([known[node.id][1] for node in self._baseline.stack()])
         self._completeness = own = Completeness(self._baseline, known, self._adapters)
         self.unknown_layers = [node.kind.__name__ for node in own.unknown]
         self.is_declared = not own.unknown
