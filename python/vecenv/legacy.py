@@ -92,6 +92,7 @@ class AsyncVectorEnv(compatibility.CompatibilityBase, _Base):  # type: ignore[mi
 
     is_vector_env = True
     viewer = None
+    _SAVED_SPACES = ("action_space", "observation_space", "single_observation_space")
 
     def __init__(
         self,
@@ -163,7 +164,10 @@ class AsyncVectorEnv(compatibility.CompatibilityBase, _Base):  # type: ignore[mi
     @property
     def observations(self) -> Any:
         """The batch that was last returned."""
-        return _with_ordered_dicts(self._envs.observations, self._envs.single_observation_space)
+        return self._as_own(self._envs.observations)
+
+    def _as_own(self, observations: Any) -> Any:
+        return _with_ordered_dicts(observations, self._envs.single_observation_space)
 
     def seed(self, seeds: Any = None) -> None:
         """Calls each env's `seed`: with None, an int plus its index, or its item of a list."""

@@ -58,6 +58,8 @@ class SubprocVecEnv(compatibility.CompatibilityBase, VecEnv):  # type: ignore[mi
         **options: Those of `vecenv.AsyncVectorEnv`, such as `num_workers`.
     """
 
+    _SAVED_COLUMNS = ("_seeds", "_options", "reset_infos")
+
     def __init__(
         self,
         env_fns: Sequence[Callable[[], gymnasium.Env[Any, Any]]],

@@ -85,8 +85,9 @@ static void add_entry(saver *self, journal_entry entry)
     buffer_clear(&self->draws);
 }
 
-/* An earlier load is replaced by the state that it loaded, so that states never nest. A command
- * that does nothing follows, whose draws are the generators as that load left them. */
+/* An earlier load is replaced by the state that it loaded, so that states never nest. If that load
+ * may have left other generators than the state's commands do, a command that does nothing follows,
+ * whose draws are those generators. */
 static void add_load(saver *self, journal_entry entry)
 {
     static const uint8_t skip = TASK_SKIP;
@@ -95,6 +96,7 @@ static void add_load(saver *self, journal_entry entry)
     take_value(&in);
     take_value(&in);
     env_state loaded = env_state_read(in);
+    vecenv_bytes first = items_of(loaded.checkpoint, &(size_t){0});
     start_over(self);
     write_encoded(&self->checkpoint, loaded.checkpoint);
     add_items(self->sticky_list, loaded.sticky_calls);
@@ -103,7 +105,14 @@ static void add_load(saver *self, journal_entry entry)
 
     generators_repeat_draws(&self->logged, UINT64_MAX, &entry.draws);
     generators_forget(&self->given);
+    bool has_generators = take_typed(&first, VECENV_LIST).size > 0;
+    if (has_generators && !loaded.were_drawn) {
+        generators_read(&self->given, loaded.generators);
+    }
     generators_record_draws(&self->given, 0, &self->draws);
+    if (self->draws.size == 0) {
+        return;
+    }
     self->operands.size -= in.size;
     write_none(&self->operands);
     add_entry(self, (journal_entry){.kind = COMMAND_CALL,

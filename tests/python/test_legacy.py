@@ -441,3 +441,31 @@ def test_building_large_spaces_leaves_no_freed_memory_in_the_learner():
         print(before - psutil.Process().memory_info().rss)
     """)
     assert int(printed) < 4 << 20
+
+
+@pytest.mark.parametrize("autoreset", [False, True])
+def test_a_state_goes_on_in_another_pool_and_branches(closing, autoreset):
+    saving, loading = (
+        closing(AsyncVectorEnv([Pusher] * 4, autoreset=autoreset, num_workers=workers))
+        for workers in (4, 1)
+    )
+    saving.seed(3)
+    saving.action_space.seed(4)
+    saving.reset()
+    for actions in ACTIONS[:3]:
+        latest = saving.step(actions)
+    observations, infos = loading.load_state_dict(saving.state_dict())
+    assert_identical(observations, latest[0])
+    assert_identical([info["place"] for info in infos], [info["place"] for info in latest[3]])
+    assert [info["exact"] for info in infos] == [False] * 4
+    for _ in range(9):
+        assert_identical(*(envs.step(envs.action_space.sample()) for envs in (loading, saving)))
+    loading.load_state_dict(saving.state_dict([2]), [0, 1])
+    places = loading.step(np.ones((4, 2)))[0]["place"]
+    assert_identical(places, saving.step(np.ones((4, 2)))[0]["place"][[2, 2, 2, 3]])
+
+
+def test_a_state_of_the_other_mode_is_refused(closing):
+    saving, loading = (closing(AsyncVectorEnv([Pusher], autoreset=own)) for own in (False, True))
+    with pytest.raises(ValueError, match="autoreset"):
+        loading.load_state_dict(saving.state_dict())

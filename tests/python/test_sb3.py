@@ -250,3 +250,28 @@ def test_ppo_learns_the_same_weights_through_kills(pair):
     ours, theirs = pair("CartPole-v1")
     assert_identical(train(ours, True), train(theirs, False))
     assert len(ours.faults) == 4
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Blackjack-v1"])
+def test_a_loaded_state_goes_on_as_the_original_class_does(pair, env_id):
+    saving, theirs = pair(env_id, env_kwargs={"max_episode_steps": 17})
+    loading, _ = pair(env_id, options={"num_workers": 1}, env_kwargs={"max_episode_steps": 17})
+    assert_same_steps(saving, theirs, 25)
+    actions = np.ones(3, np.int64)
+    latest = comparable(saving.step(actions))[0]
+    theirs.step(actions)
+    for envs in (saving, theirs):
+        envs.seed(77)
+        envs.action_space.seed(3)
+    observations, infos = loading.load_state_dict(saving.state_dict())
+    assert_identical(observations, latest)
+    assert len(infos) == 3 and all("exact" in info for info in infos)
+    assert loading.reset_infos == theirs.reset_infos
+    for _ in range(40):
+        ours, expected = (
+            comparable(envs.step(np.array([envs.action_space.sample() for _ in range(3)])))
+            for envs in (loading, theirs)
+        )
+        assert_identical(ours, expected)
+    assert_identical(loading.reset(), theirs.reset())
+    assert loading.get_attr("episode_returns") == theirs.get_attr("episode_returns")

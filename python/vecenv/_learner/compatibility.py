@@ -6,15 +6,19 @@ its info. The functions here take that out again.
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from vecenv._common import arguments
 from vecenv._common.api_adapters import OWN
 from vecenv._common.errors import FaultError
 from vecenv._common.pickling import unpack_traits
+from vecenv._learner import state as saved_state
 from vecenv._learner.launch import check_factories
 from vecenv._learner.pool import Pool
 from vecenv._learner.stats import Stats
@@ -63,6 +67,9 @@ class CompatibilityBase:
     """Another library's vector API, on top of an `AsyncVectorEnv`."""
 
     _envs: AsyncVectorEnv
+    # Attributes that a saved state includes: spaces, and sequences with an item for each env.
+    _SAVED_SPACES: tuple[str, ...] = ("action_space", "observation_space")
+    _SAVED_COLUMNS: tuple[str, ...] = ()
 
     def _open(
         self,
@@ -106,6 +113,41 @@ class CompatibilityBase:
     def faults(self) -> list[FaultError]:
         """The latest faults, oldest first."""
         return self._envs.faults
+
+    def _saved_spaces(self) -> list[Any]:
+        return [getattr(self, name) for name in self._SAVED_SPACES]
+
+    def _ids(self, env_ids: Any) -> list[int]:
+        count = self._envs.num_envs
+        return list(range(count) if env_ids is None else arguments.env_ids(env_ids, count))
+
+    def state_dict(self, env_ids: Any = None) -> dict[str, Any]:
+        """Saves the envs, as in `vecenv.AsyncVectorEnv`."""
+        ids = self._ids(env_ids)
+        columns = {name: getattr(self, name) for name in self._SAVED_COLUMNS}
+        own = {name: type(each)(each[env] for env in ids) for name, each in columns.items()}
+        return self._envs._save(env_ids, self._saved_spaces(), own)
+
+    def load_state_dict(
+        self, state: Mapping[str, Any], env_ids: Any = None, strict: bool = True
+    ) -> tuple[Any, tuple[dict[str, Any], ...]]:
+        """Loads envs, as in `vecenv.AsyncVectorEnv`.
+
+        Returns:
+            The latest observations, and an info for each env, which has `"exact"`.
+        """
+        observations, infos, extra = self._envs._load(state, env_ids, strict, self._saved_spaces())
+        for name, saved in saved_state.own_part_of(extra).items():
+            column = list(getattr(self, name))
+            for env, item in zip(self._ids(env_ids), itertools.cycle(saved)):
+                column[env] = copy.deepcopy(item)
+            setattr(self, name, type(saved)(column))
+        pairs = zip(reset_infos(infos, self._envs.num_envs), infos["exact"].tolist())
+        each = tuple({**(info or {}), "exact": is_exact} for info, is_exact in pairs)
+        return self._as_own(observations), each
+
+    def _as_own(self, observations: Any) -> Any:
+        return observations
 
     def stats(self, since: Stats | None = None) -> Stats:
         """Where the time and the memory go."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
+import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import cloudpickle
 import numpy as np
-from gymnasium import Space
 
 _FORMAT = "vecenv state"
 _VERSION = 1
@@ -30,27 +31,46 @@ def data_of(state: Any) -> bytes:
     return bytes(state["data"])
 
 
-def _with_subspaces(spaces: Any) -> Iterator[Space[Any]]:
+def _with_subspaces(spaces: Any) -> Iterator[Any]:
+    """They may be old gym's."""
     for space in spaces:
         yield space
         parts = getattr(space, "spaces", ())
         yield from _with_subspaces(parts.values() if isinstance(parts, Mapping) else parts)
         for name in ("feature_space", "node_space", "edge_space"):
-            if isinstance(part := getattr(space, name, None), Space):
+            if (part := getattr(space, name, None)) is not None:
                 yield from _with_subspaces([part])
 
 
-def save_generators(spaces: Sequence[Space[Any]]) -> bytes:
-    """Those that `sample` draws from, as JSON."""
+def _generator_state(space: Any) -> Any:
     # The attribute, since the property would seed a space that has no generator yet.
-    generators = [getattr(space, "_np_random", None) for space in _with_subspaces(spaces)]
-    states = [own and own.bit_generator.state for own in generators]
-    return json.dumps(states, default=np.ndarray.tolist).encode()
+    own = getattr(space, "_np_random", None)
+    if isinstance(own, np.random.RandomState):
+        return own.get_state(legacy=False)
+    return own and own.bit_generator.state
 
 
-def restore_generators(spaces: Sequence[Space[Any]], saved: bytes) -> None:
-    for space, state in zip(_with_subspaces(spaces), json.loads(saved or b"[]")):
-        if state:
-            if space.np_random.bit_generator.state["bit_generator"] != state["bit_generator"]:
-                space._np_random = np.random.Generator(getattr(np.random, state["bit_generator"])())
-            space.np_random.bit_generator.state = state
+def write_extra(spaces: Sequence[Any], own: Any) -> bytes:
+    """The learner's part of a state: a line of JSON with the generators that the spaces' `sample`
+    draws from, and then a pickle of what a class for another stack keeps, if anything."""
+    states = list(map(_generator_state, _with_subspaces(spaces)))
+    line = json.dumps(states, default=np.ndarray.tolist).encode()
+    return line + b"\n" + (cloudpickle.dumps(own) if own else b"")
+
+
+def restore_generators(spaces: Sequence[Any], extra: bytes) -> None:
+    """A state from C has no extra."""
+    for space, state in zip(_with_subspaces(spaces), json.loads(extra.partition(b"\n")[0] or "[]")):
+        if not state:
+            continue
+        if isinstance(space.np_random, np.random.RandomState):
+            space.np_random.set_state(state)
+            continue
+        if space.np_random.bit_generator.state["bit_generator"] != state["bit_generator"]:
+            space._np_random = np.random.Generator(getattr(np.random, state["bit_generator"])())
+        space.np_random.bit_generator.state = state
+
+
+def own_part_of(extra: bytes) -> Any:
+    pickled = extra.partition(b"\n")[2]
+    return pickle.loads(pickled) if pickled else {}

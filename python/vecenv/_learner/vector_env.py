@@ -431,14 +431,17 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         The dict holds plain values and bytes. A step that is under way is waited for and included,
         and its result stays for its caller, so a signal's handler may call this.
         """
-        self._assert_is_running()
-        ids = None if env_ids is None else arguments.env_ids(env_ids, self.num_envs)
-        if ids is None:
-            data = self._pool.save(None, saved_state.save_generators(self._spaces()))
-            return saved_state.as_dict(data, self.num_envs)
-        return saved_state.as_dict(self._pool.save(ids.tobytes(), b""), len(ids))
+        return self._save(env_ids, self._spaces())
 
-    @interruptible
+    def _save(self, env_ids: Any, spaces: Sequence[Any], own: Any = None) -> dict[str, Any]:
+        self._assert_is_running()
+        if env_ids is None:
+            data = self._pool.save(None, saved_state.write_extra(spaces, own))
+            return saved_state.as_dict(data, self.num_envs)
+        ids = arguments.env_ids(env_ids, self.num_envs)
+        data = self._pool.save(ids.tobytes(), saved_state.write_extra((), own))
+        return saved_state.as_dict(data, len(ids))
+
     def load_state_dict(
         self, state: Mapping[str, Any], env_ids: Any = None, strict: bool = True
     ) -> tuple[Any, Infos]:
@@ -454,15 +457,21 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
             RestoreError: An episode cannot be brought back. Without `strict`, its next step reports
                 a truncation.
         """
+        return self._load(state, env_ids, strict, self._spaces())[:2]
+
+    @interruptible
+    def _load(
+        self, state: Mapping[str, Any], env_ids: Any, strict: bool, spaces: Sequence[Any]
+    ) -> tuple[Any, Infos, bytes]:
         self._assert_is_running()
         self._require_room()
         ids = None if env_ids is None else arguments.env_ids(env_ids, self.num_envs).tobytes()
-        generators = self._pool.submit_load(ids, saved_state.data_of(state), bool(strict))
+        extra = self._pool.submit_load(ids, saved_state.data_of(state), bool(strict))
         observations, _, _, _, infos = self._deliver(self._pool.wait())
         infos["_exact"] = np.ones(self.num_envs, bool)
         if ids is None:
-            saved_state.restore_generators(self._spaces(), generators)
-        return observations, infos
+            saved_state.restore_generators(spaces, extra)
+        return observations, infos, extra
 
     def _spaces(self) -> list[gymnasium.Space[Any]]:
         single = [self.single_action_space, self.single_observation_space]

@@ -8,7 +8,7 @@
 #include "runtime/protocol/describe.h"
 
 struct loader {
-    const state_parts *parts;
+    state_parts *parts;
     bool allows_loss;
     vecenv_buffer bytes;
     saved_pool saved;
@@ -159,7 +159,7 @@ static vecenv_status assign_envs(loader *self, const vecenv_request *request)
     return VECENV_OK;
 }
 
-vecenv_status loader_new(const state_parts *parts, vecenv_request *request, loader **out)
+vecenv_status loader_new(state_parts *parts, vecenv_request *request, loader **out)
 {
     pool_context *context = parts->context;
     loader *self = *out = calloc(1, sizeof *self);
@@ -338,12 +338,14 @@ static void put_out_again(const loader *self)
 
 vecenv_status loader_deliver(loader *self)
 {
-    const state_parts *parts = self->parts;
+    state_parts *parts = self->parts;
     text *report = &self->first_loss;
     if (self->lost_count > 1) {
         say(report, "; %u envs are lost in all", self->lost_count);
     }
-    if (self->missing.size > 0) {
+    /* Only once, since a search loads at every step. */
+    if (self->missing.size > 0 && (self->lost_count > 0 || !parts->has_named_missing)) {
+        parts->has_named_missing = true;
         say(report, report->size ? "; %s" : "%s", self->missing.data);
     }
     if (self->lost_count > 0 && !self->allows_loss) {

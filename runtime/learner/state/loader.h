@@ -8,7 +8,7 @@ typedef struct loader loader;
 
 /* Checks the request's state against the pool, and changes nothing there. Rewrites the request as
  * one with a mask and an argument for each env. Free *out whatever it returns. */
-vecenv_status loader_new(const state_parts *parts, vecenv_request *request, loader **out);
+vecenv_status loader_new(state_parts *parts, vecenv_request *request, loader **out);
 void loader_free(loader *self);
 
 /* What the binding stored. Valid until loader_deliver. */

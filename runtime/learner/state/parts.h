@@ -19,6 +19,8 @@ typedef struct state_parts {
     vecenv_buffer names;
     size_t *name_offsets; /* for each env; NULL if they gave no names */
     uint32_t options;
+
+    bool has_named_missing;
 } state_parts;
 
 /* An env with no description has the name of the one before. False without memory. */

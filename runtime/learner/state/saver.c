@@ -243,9 +243,10 @@ static void warn_of_loss(saver *self, uint32_t env)
         env);
     say(&out, context->is_native
                   ? "which starts it afresh. Give the plug-in save and restore."
-                  : "which truncates it. It must be replayed, which needs replay=True, "
-                    "an env that allows that, and an episode within replay_seconds "
-                    "and replay_bytes.");
+                  : "which truncates it. If its attributes hold the whole episode, set "
+                    "`vecenv_mid_episode = True` on its class. Otherwise it must be replayed, "
+                    "which needs replay=True, an env that allows that, and an episode within "
+                    "replay_seconds and replay_bytes.");
     if (!self->has_warned) {
         event_emit(context, VECENV_EVENT_STATE_INCOMPLETE, &out);
     }

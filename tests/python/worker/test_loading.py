@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,10 @@ def test_each_row_is_written_once(make, effect):
     sent = collector.finish()["rows"]
     assert is_lost == (effect in ("gzip", "sqlite", "socket"))
     rows = sent if effect == "socket" else rows_in("rows", effect)
+    if effect == "gzip":
+        # Its worker was stopped, so the stream has no end, and the next factory began another.
+        kept = zlib.decompressobj(wbits=31).decompress(Path("rows.kept-1").read_bytes())
+        rows = [*map(int, kept.split()), *rows]
     assert rows == [row for row in range(10) if row != 8 or not is_lost]
     assert not list(Path().glob(".vecenv*"))
 

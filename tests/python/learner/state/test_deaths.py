@@ -24,7 +24,7 @@ from support.states import Declared, Walker, assert_resumes, play, started, wrap
 @pytest.mark.parametrize("workers", [1, 4])
 def test_a_death_after_a_load_is_recovered_from_any_source(make, source, workers):
     def noisy():
-        return Declared(np.random.rand)
+        return Declared(lambda: np.random.rand())
 
     saving = started(make(noisy, num_workers=workers))
     loading = make_from(source, make, noisy, num_workers=workers)
@@ -53,7 +53,7 @@ def test_a_truncation_that_is_yet_to_be_reported_is_saved(make, mode):
 
 
 class Hooked(Declared):
-    vecenv_mid_episode = True
+    vecenv_complete = vecenv_mid_episode = True
 
     def __init__(self, on_save=int, on_restore=int):
         super().__init__()

@@ -84,7 +84,7 @@ def test_envs_are_loaded_in_the_order_of_their_ids(pool):
     assert_identical(envs.load_state_dict(state, env_ids=[0, 3, 1])[0], before[[2, 2, 2, 0]])
 
 
-def test_a_search_that_saves_what_it_loaded_does_not_grow_its_states(make):
+def test_a_search_that_saves_what_it_loaded_does_not_grow_its_states(make, caplog):
     envs, calm = (started(make(lambda: Walker(ending=0), num_workers=2)) for _ in range(2))
     for _ in range(40):
         state = envs.state_dict()
@@ -92,6 +92,7 @@ def test_a_search_that_saves_what_it_loaded_does_not_grow_its_states(make):
         envs.load_state_dict(state)
         assert_identical(play(envs, 1), play(calm, 1))
     assert len(envs.state_dict()["data"]) < 1.5 * len(calm.state_dict()["data"])
+    assert caplog.text.count("was loaded without Walker.move") == 1
 
 
 @pytest.mark.parametrize("factory", [wrapped_cartpole, Walker])
@@ -165,7 +166,12 @@ def test_a_load_leaves_the_draws_of_a_sibling_alone(make):
 
 def test_what_was_set_and_called_comes_back_and_outlives_a_death(make, tmp_path):
     class Hidden(Declared):
-        stride = property(lambda self: self.move.stride, lambda self, to: setattr(self.move, "stride", to))  # fmt: skip
+        stride = property(lambda self: strides[id(self)], lambda self, to: set_stride(self, to))
+
+    def set_stride(env, stride):
+        strides[id(env)] = stride
+
+    strides = {}
 
     saving, loading = started(make(Hidden, num_workers=2)), make(Hidden, replay=False)
     saving.set_attr("stride", [2.0, 3.0, 4.0, 5.0])
