@@ -48,8 +48,10 @@ nav:
       - guides/other-stacks.md
       - guides/unedited-scripts.md
       - guides/evaluation.md
+      - guides/branching.md
       - guides/examples.md
       - guides/recovery.md
+      - guides/preemption.md
       - guides/hangs.md
       - guides/memory.md
       - guides/doctor.md
@@ -69,6 +71,7 @@ nav:
       - reference/other-stacks.md
       - reference/commands.md
       - reference/recovery.md
+      - reference/saving.md
       - reference/supervision.md
       - reference/gpus.md
       - reference/native-envs.md

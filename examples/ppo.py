@@ -1,6 +1,7 @@
 """Trains PPO on CartPole twice, killing workers the second time, and compares the weights.
 
-It needs only NumPy. The training code knows nothing of the kills.
+With --checkpoint it trains once, saves after each update, and goes on from there when it is run
+again. It needs only NumPy. The training code knows nothing of the kills.
 """
 
 from __future__ import annotations
@@ -9,9 +10,11 @@ import argparse
 import hashlib
 import logging
 import os
+import pickle
 import random
 import signal
 import sys
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -80,42 +83,76 @@ def improve(actor: Network, critic: Network, minibatch: list[Array]) -> None:
     critic.descend(critic(observations) - targets[:, None])
 
 
-def train(envs: Any, updates: int, seed: int) -> str:
-    """Returns a digest of the weights."""
-    rng = np.random.default_rng(seed)
-    actor, critic = Network(4, 1, rng), Network(4, 1, rng)
-    observations, _ = envs.reset(seed=seed)
-    ended, running = np.zeros(NUM_ENVS, bool), np.zeros(NUM_ENVS)
-    returns: list[float] = []
-    for update in range(1, updates + 1):
+class Learner:
+    """All that training carries from one update to the next, but for the envs."""
+
+    def __init__(self, seed: int) -> None:
+        self.rng = np.random.default_rng(seed)
+        self.actor, self.critic = Network(4, 1, self.rng), Network(4, 1, self.rng)
+        self.ended, self.running = np.zeros(NUM_ENVS, bool), np.zeros(NUM_ENVS)
+        self.returns: list[float] = []
+        self.updates = 0
+
+    def update(self, envs: Any, observations: Array) -> Array:
         rows = []
         for _ in range(ROLLOUT_STEPS):
-            chances = chance_of_right(actor, observations)
-            actions = (rng.random(NUM_ENVS) < chances).astype(np.int64)
+            chances = chance_of_right(self.actor, observations)
+            actions = (self.rng.random(NUM_ENVS) < chances).astype(np.int64)
             # The step after an episode's end only resets that env.
-            row = [observations, actions, np.where(actions, chances, 1 - chances), ~ended]
+            row = [observations, actions, np.where(actions, chances, 1 - chances), ~self.ended]
             observations, rewards, terminated, truncated, _ = envs.step(actions)
-            ended = terminated | truncated
-            rows.append([*row, rewards, terminated, ended])
-            running += rewards
-            returns += running[ended].tolist()
-            running[ended] = 0
+            self.ended = terminated | truncated
+            rows.append([*row, rewards, terminated, self.ended])
+            self.running += rewards
+            self.returns = [*self.returns, *self.running[self.ended]][-16:]
+            self.running[self.ended] = 0
 
         seen, taken, likelihoods, is_real, *outcomes = map(np.array, zip(*rows))
-        values = critic(np.concatenate([seen, observations[None]]))[..., 0]
+        values = self.critic(np.concatenate([seen, observations[None]]))[..., 0]
         advantages = advantages_of(values, *outcomes)
         columns = (seen, taken, likelihoods, advantages, advantages + values[:-1])
         batch = [column[is_real] for column in columns]
         for _ in range(EPOCHS):
-            for chosen in np.array_split(rng.permutation(is_real.sum()), MINIBATCHES):
-                improve(actor, critic, [column[chosen] for column in batch])
-        if update % 10 == 0 or update == updates:
-            steps = update * ROLLOUT_STEPS * NUM_ENVS
-            print(
-                f"    {steps:7,} steps: the last 16 episodes average {np.mean(returns[-16:]):.0f}"
-            )
-    weights = b"".join(weight.tobytes() for weight in actor.weights + critic.weights)
-    return hashlib.sha256(weights).hexdigest()[:16]
+            for chosen in np.array_split(self.rng.permutation(is_real.sum()), MINIBATCHES):
+                improve(self.actor, self.critic, [column[chosen] for column in batch])
+        self.updates += 1
+        return observations
+
+
+def save(checkpoint: Path, learner: Learner, envs: Any) -> None:
+    """The new file replaces the old only once it is whole, so a kill leaves one of the two."""
+    print(f"    saving update {learner.updates}", flush=True)
+    partial = Path(f"{checkpoint}.partial")
+    with partial.open("wb") as file:
+        pickle.dump((learner, envs.state_dict()), file)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(checkpoint)
+    print("    saved", flush=True)
+
+
+def train(envs: Any, updates: int, seed: int, checkpoint: Path | None = None) -> str:
+    """Returns a digest of the weights."""
+    if checkpoint and checkpoint.exists():
+        learner, state = pickle.loads(checkpoint.read_bytes())
+        observations, _ = envs.load_state_dict(state)
+    else:
+        learner = Learner(seed)
+        observations, _ = envs.reset(seed=seed)
+    while learner.updates < updates:
+        observations = learner.update(envs, observations)
+        if checkpoint:
+            save(checkpoint, learner, envs)
+        if learner.updates % 10 == 0 or learner.updates == updates:
+            steps, mean = learner.updates * ROLLOUT_STEPS * NUM_ENVS, np.mean(learner.returns)
+            print(f"    {steps:7,} steps: the last 16 episodes average {mean:.0f}")
+    weights = learner.actor.weights + learner.critic.weights
+    return hashlib.sha256(b"".join(weight.tobytes() for weight in weights)).hexdigest()[:16]
+
+
+def make_envs() -> vecenv.AsyncVectorEnv:
+    factories = [lambda: gymnasium.make("CartPole-v1")] * NUM_ENVS
+    return vecenv.AsyncVectorEnv(factories, num_workers=NUM_WORKERS)
 
 
 class Killer:
@@ -138,14 +175,20 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--updates", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--checkpoint", type=Path)
     arguments = parser.parse_args()
+    if arguments.checkpoint:
+        envs = make_envs()
+        print("weights", train(envs, arguments.updates, arguments.seed, arguments.checkpoint))
+        envs.close()
+        return 0
+
     logging.getLogger("vecenv").setLevel(logging.ERROR)
 
     digests = set()
     for kills in (False, True):
         print("With kills:" if kills else "Left alone:")
-        factories = [lambda: gymnasium.make("CartPole-v1")] * NUM_ENVS
-        envs = vecenv.AsyncVectorEnv(factories, num_workers=NUM_WORKERS)
+        envs = make_envs()
         digest = train(Killer(envs) if kills else envs, arguments.updates, arguments.seed)
         replayed = sum(fault.recovery == "replayed" for fault in envs.faults)
         print(f"    {len(envs.faults)} workers died, {replayed} were replayed; weights {digest}")

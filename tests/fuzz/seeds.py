@@ -24,6 +24,7 @@ NOTES = [
     [0, 17, b""],
     [1, 18, b"TimeLimit.env._task"],
     [0, 19, b"log.txt.kept"],
+    [1, 20, bytes(60)],
 ]
 COLUMN = [{"dtype": 4, "shape": [2]}]
 MESSAGES = [
@@ -32,6 +33,8 @@ MESSAGES = [
     [{"op": "step", "arguments": [[1, "two"], ExtType(3, b"\4\0" + bytes(8))]}],
     [{"op": "call", "name": "render", "arguments": [[[], {"k": 1}]] * 2}],
     [{"op": "set_attr", "name": "reward", "arguments": [1.5, b"bytes"]}],
+    [{"op": "load", "arguments": [bytes(60), None], "tasks": b"\1\0"}],
+    [{"op": "save", "options": packb(PAST), "tasks": b"\1\2"}],
     [{"op": "restore"}, packb(PAST)],
     [{"op": "restore"}, packb(SEALED)],
     *([{"op": "restore"}, packb(past)] for past in PLANNED),

@@ -13,6 +13,7 @@ import pytest
 import vecenv
 from support import assert_same_run, assert_twins, is_gone, wait_until
 from support.namespaces import assert_isolated
+from support.states import assert_resumes, started
 
 assert_isolated()
 assert (
@@ -100,6 +101,13 @@ def test_local_classes_and_registrations_are_shipped_and_strangers_kept_out(clus
     with pytest.raises(vecenv.VecEnvError, match="may need keys"):
         vecenv.RemoteVectorEnv(f"tcp://127.0.0.1:{port}")
     envs.close()
+
+
+def test_a_state_loads_into_a_new_pool_with_other_servers(cluster):
+    saving, loading = (vecenv.ray.RayVectorEnv(FACTORIES, count) for count in (2, 1))
+    assert assert_resumes(started(saving), loading) == [True] * 6
+    saving.close()
+    loading.close()
 
 
 def test_envs_may_print_more_than_a_pipe_holds_as_they_start(cluster):

@@ -275,3 +275,24 @@ def test_a_loaded_state_goes_on_as_the_original_class_does(pair, env_id):
         assert_identical(ours, expected)
     assert_identical(loading.reset(), theirs.reset())
     assert loading.get_attr("episode_returns") == theirs.get_attr("episode_returns")
+
+
+@pytest.mark.skipif(not HAS_TORCH, reason="needs torch; see `make test-integrations`")
+def test_ppo_goes_on_to_the_same_weights_from_a_checkpoint(pair):
+    import torch
+    from stable_baselines3 import PPO
+
+    torch.set_num_threads(1)
+    first, second = (pair("CartPole-v1")[0] for _ in range(2))
+    model = PPO("MlpPolicy", first, n_steps=128, n_epochs=2, seed=0, device="cpu").learn(768)
+    model.save("model")
+    torch.save(first.state_dict(), "envs.pt")
+    generators = torch.get_rng_state(), np.random.get_state()
+    expected = model.learn(768, reset_num_timesteps=False).policy.parameters_to_vector()
+
+    model = PPO.load("model", second, device="cpu", force_reset=False)
+    second.load_state_dict(torch.load("envs.pt", weights_only=True))
+    torch.set_rng_state(generators[0])
+    np.random.set_state(generators[1])
+    model.learn(768, reset_num_timesteps=False)
+    assert_identical(model.policy.parameters_to_vector(), expected)

@@ -24,6 +24,9 @@ _PLACEMENT_OPTIONS = {
     *("num_cpus", "num_gpus", "memory", "resources"),
     *("accelerator_type", "label_selector", "scheduling_strategy"),
 }
+# The same for every pool, so that each can load another's saved state. It need not be secret: a
+# server lets in only the learner whose factories it runs.
+_SEAL = b"vecenv-secret-1 " + b"0" * 40
 _logger = logging.getLogger("vecenv")
 
 
@@ -63,6 +66,7 @@ class VecenvServer:
             *("--bind", f"tcp://[{address}]:*" if ":" in address else f"tcp://{address}:*"),
             *("--key", _memory_file(spec.server_key)),
             *("--clients", _memory_file(spec.client_key)),
+            *("--seal", _memory_file(_SEAL)),
         ]
         self._process = subprocess.Popen(
             [*server_program.command(), *flags, *spec.flags],

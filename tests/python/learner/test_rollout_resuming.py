@@ -226,6 +226,27 @@ def test_a_state_keeps_the_pending_autoresets(mode, directory):
     assert_identical(recorded(rollout), recorded(twin))
 
 
+@pytest.mark.parametrize("directory", [None, "run"])
+def test_a_rollout_and_its_pool_go_on_together(make, directory):
+    factories = [lambda n=n: Counter(n) for n in (1, 2, 3, 99)]
+    options = {"directory": directory, "resume": bool(directory)}
+    envs = make(factories)
+    rollout = begun(2, envs=envs, **options)
+    states = envs.state_dict(), rollout.state_dict()
+    expected = recorded(advance(rollout, 2))
+    del rollout
+
+    envs = make(factories, num_workers=1)
+    rollout = new_rollout(envs, **options)
+    envs.load_state_dict(states[0])
+    rollout.load_state_dict(states[1])
+    assert_identical(recorded(advance(rollout, 2)), expected)
+    rollout.clear()
+    envs.load_state_dict(states[0])
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        advance(rollout)
+
+
 def test_a_state_whose_steps_are_gone_is_refused():
     def assert_refused(state):
         before = files(), len(rollout)

@@ -69,6 +69,17 @@ def test_nested_observations_of_every_dtype_equal_the_hosts(cuda, make, mode):
     assert take(observations["nested"][2]).shape == (4, 0, 2)
 
 
+def test_a_load_delivers_the_saved_observations_and_spares_those_in_flight(synthetic):
+    envs, expected = synthetic(), run_on_host(synthetic, 3)
+    envs.reset(seed=0)
+    envs.step(ZEROS)
+    state = envs.state_dict()
+    held = envs.step(ZEROS)[0]
+    loaded = envs.load_state_dict(state)[0]
+    later = envs.step(ZEROS)[0]
+    assert_identical(fetch((held, loaded, later)), (expected[2], expected[1], expected[2]))
+
+
 @pytest.mark.parametrize("can_pin", [True, False])
 @pytest.mark.parametrize("replay", [True, False])
 def test_no_slot_is_reused_before_its_copy_even_by_a_replacement(cuda, synthetic, can_pin, replay):
