@@ -72,7 +72,11 @@ def more_actions():
         (more_actions, {}, "another action_space"),
         (wrapped_cartpole, {"num_envs": 3}, "has 3 envs, but the pool has 4"),
         (wrapped_cartpole, {"num_envs": 1}, "has 1 env, but the pool has 4; name"),
-        (wrapped_cartpole, {"autoreset_mode": "SameStep"}, "same-step autoreset, and this has next"),
+        (
+            wrapped_cartpole,
+            {"autoreset_mode": "SameStep"},
+            "same-step autoreset, and this has next",
+        ),
         (
             lambda: gymnasium.Wrapper(wrapped_cartpole()),
             {},

@@ -116,7 +116,9 @@ def test_observations_of_every_kind_come_back(make, mode):
     class OwnSpace(Sampler):
         vecenv_complete = True
 
-    assert_resumes(started(make(OwnSpace, autoreset_mode=mode)), make(OwnSpace, autoreset_mode=mode))
+    assert_resumes(
+        started(make(OwnSpace, autoreset_mode=mode)), make(OwnSpace, autoreset_mode=mode)
+    )
 
 
 def test_the_generators_of_nested_spaces_come_back(make):
@@ -141,7 +143,9 @@ def test_global_generators_come_back_in_a_pool_that_is_packed_alike(make, worker
         saving, loading = loading, saving
 
 
-def test_envs_that_shared_generators_keep_their_episodes_when_packed_otherwise_but_are_inexact(make):
+def test_envs_that_shared_generators_keep_their_episodes_when_packed_otherwise_but_are_inexact(
+    make,
+):
     def noisy():
         return Declared(lambda: np.random.rand() + random.random(), ending=0)
 
