@@ -138,12 +138,13 @@ static bool allocate(loader *self)
 static vecenv_status assign_envs(loader *self, const vecenv_request *request)
 {
     vecenv_bytes in = self->saved.envs;
-    for (saved_env *own = self->sources; own < self->sources + self->saved.env_count; own++) {
-        if (!format_take_env(&in, own) || own->row.size != slots_row_size(self->parts->slots)) {
+    saved_env *next = self->sources;
+    do {
+        if (!format_take_env(&in, next) || next->row.size != slots_row_size(self->parts->slots)) {
             return fail(self->parts->context, VECENV_E_INVALID,
                         "the state is damaged: a part of an env is missing");
         }
-    }
+    } while (++next < self->sources + self->saved.env_count);
     for (size_t i = 0; i < request->env_count; i++) {
         uint32_t env = request->env_ids ? request->env_ids[i] : (uint32_t)i;
         const saved_env *own = &self->sources[self->saved.env_count > 1 ? i : 0];

@@ -124,7 +124,7 @@ def test_a_service_is_not_sent_the_episode_again(make, family, on_fault):
             return Walker(effect=lambda _: connection.send(b"x"), ending=0)
 
         envs = started(make(factory, 1, on_fault=on_fault), 5)
-        with pytest.raises(vecenv.RestoreError, match="env 0 was stopped .* before it talked"):
+        with pytest.raises(vecenv.RestoreError, match=r"env 0 was stopped .* before it talked"):
             envs.load_state_dict(envs.state_dict())
         envs.close()
         service.setblocking(False)

@@ -115,7 +115,7 @@ def test_a_raised_fault_fails_the_save_and_a_load_ends_it(make):
 @pytest.mark.mostly_long
 @pytest.mark.parametrize("seed", some_of(range(200), 16))
 def test_random_saves_loads_and_kills_follow_a_plain_env(make, closing, seed):
-    """Each env's history is a list of actions, so a new pool that is given those is the reference."""
+    """The reference is a new pool that is given each env's history of actions."""
     chance = random.Random(seed)
     factory = chance.choice([None, wrapped_cartpole, Declared, Walker])
     mode = chance.choice(["NextStep", "SameStep"])

@@ -150,7 +150,7 @@ def test_an_episode_that_replays_otherwise_is_lost_and_its_siblings_are_not(make
 
     saving, loading = started(pool()), pool()
     state = saving.state_dict()
-    with pytest.raises(vecenv.RestoreError, match="env 3 gave another observation.*strict=False"):
+    with pytest.raises(vecenv.RestoreError, match=r"env 3 gave another observation.*strict=False"):
         loading.load_state_dict(state)
     with pytest.raises(ResetNeeded):
         loading.step(ZEROS)
