@@ -164,7 +164,7 @@ class EnvHost:
 
     def _replay_settings(self, env: int) -> tuple[bool | None, bool, bool, bool]:
         """Whether it may be replayed (None if it does not say), whether to save it at every reset,
-        whether it is built in, and whether its factory and a checkpoint are sure to bring it back."""
+        whether it is built in, and whether its factory and a checkpoint surely bring it back."""
         choice = _replay_choice(self._envs[env])
         own = self._checkpoints[env]
         # The built-in envs do nothing outside their process.

@@ -33,8 +33,8 @@ class Adapter:
         """Returns whether all of it was restored."""
         return True
 
-    def end_replay(self, owner: Any, is_lost: bool) -> None:
-        pass
+    def forget_episode(self, owner: Any) -> None:
+        """Called after a replay that lost the episode."""
 
 
 class Hooks(Adapter):
@@ -53,9 +53,8 @@ class Video(Adapter):
     holds_episode = False
     excluded = ("recording", "recorded_frames", "render_history", "_video_name")
 
-    def end_replay(self, owner: Any, is_lost: bool) -> None:
-        if is_lost:
-            owner.recording, owner.recorded_frames = False, []
+    def forget_episode(self, owner: Any) -> None:
+        owner.recording, owner.recorded_frames = False, []
 
 
 @cached_by_class

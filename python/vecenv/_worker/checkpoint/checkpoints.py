@@ -209,8 +209,8 @@ class Checkpoints:
 
     def end_replay(self, is_lost: bool) -> None:
         self._restoration = None
-        if self._adapters:
+        if is_lost and self._adapters:
             for *_, owner, adapter in self._adapted(self._baseline.changes(self._env)):
                 # Tidying a video recorder must not end the worker.
                 with contextlib.suppress(Exception):
-                    adapter.end_replay(owner, is_lost)
+                    adapter.forget_episode(owner)
