@@ -1,6 +1,6 @@
 # The benchmarks. BENCH holds arguments for bench/run.py, as in `make bench BENCH='--only Pong'`.
 
-.PHONY: bench bench-peers bench-recovery bench-evaluation bench-chart peer-venvs
+.PHONY: bench bench-peers bench-recovery bench-evaluation bench-saving bench-chart peer-venvs
 
 PEERS ?= $(VENV)/bench-peers
 RUN_BENCH = BARE_CARTPOLES=$(abspath $(BUILD)/bare-cartpoles.so) $(VENV_PYTHON) bench/run.py
@@ -8,6 +8,7 @@ RUN_BENCH = BARE_CARTPOLES=$(abspath $(BUILD)/bare-cartpoles.so) $(VENV_PYTHON) 
 bench: venv $(BUILD)/bare-cartpoles.so ## compare with Gymnasium; write JSON and the README's chart
 	$(RUN_BENCH) $(BENCH)
 	$(if $(BENCH),,$(VENV_PYTHON) bench/evaluation.py)
+	$(if $(BENCH),,$(VENV_PYTHON) bench/saving.py)
 
 bench-peers: venv $(BUILD)/bare-cartpoles.so peer-venvs ## the same, with EnvPool, SB3, TorchRL and PufferLib
 	$(RUN_BENCH) --peers $(PEERS) $(BENCH)
@@ -15,8 +16,11 @@ bench-peers: venv $(BUILD)/bare-cartpoles.so peer-venvs ## the same, with EnvPoo
 bench-recovery: venv ## measure what replay costs, and how long a kill holds up a run
 	$(VENV_PYTHON) bench/recovery.py
 
-bench-evaluation: venv ## compare vecenv.evaluate with the usual loop, as `make bench` does last
+bench-evaluation: venv ## compare vecenv.evaluate with the usual loop, as `make bench` also does
 	$(VENV_PYTHON) bench/evaluation.py
+
+bench-saving: venv ## measure state_dict and load_state_dict, as `make bench` also does
+	$(VENV_PYTHON) bench/saving.py
 
 bench-chart: venv ## draw the README's chart again from build/bench.json
 	$(VENV_PYTHON) bench/chart.py build/bench.json docs/speed.svg
