@@ -92,6 +92,14 @@ def test_a_robot_is_saved_at_every_step_without_a_journal(make, mode):
         play(loading, 3)
 
 
+def test_the_action_that_sticks_comes_back_at_every_step(make):
+    saving, loading = (make(atari("Breakout"), 2, replay=False) for _ in range(2))
+    started(saving, 0)
+    for _ in range(30):
+        assert assert_resumes(saving, loading, 1) == [True] * 2
+        play(loading, 1)
+
+
 def test_one_env_branches_into_several_and_the_rest_go_on(make, factory):
     envs, calm = (started(make(factory, 3, num_workers=2), 30) for _ in range(2))
     sources = [2, 1, 2]
