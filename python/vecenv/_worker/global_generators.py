@@ -21,6 +21,24 @@ Region = tuple[int, int]
 
 _NOWHERE = (0, 0)
 _MAX_WORKERS = 1 << 14
+# Whether `random.gauss` has a number left from its last pair, and that number.
+_spare = (ctypes.c_double * 2)()
+
+
+class _GlobalRandom(random.Random):
+    """The class of `random`'s global generator in a worker. It keeps the spare where C sees it."""
+
+    @property
+    def gauss_next(self) -> float | None:
+        return _spare[1] if _spare[0] else None
+
+    @gauss_next.setter
+    def gauss_next(self, value: float | None) -> None:
+        _spare[0], _spare[1] = value is not None, value or 0
+
+    def __reduce__(self) -> Any:
+        """A copy must have a spare of its own."""
+        return random.Random, (), self.getstate()
 
 
 def _bit_generator() -> Any:
@@ -81,6 +99,12 @@ def _region_holding(owner: Any, expected: bytes, before: int = 0) -> Region:
     return (id(owner) + offset - before, before + len(expected)) if offset >= before else _NOWHERE
 
 
+def _spare_region() -> Region:
+    own: Any = random._inst
+    own.__class__, own.gauss_next = _GlobalRandom, own.gauss_next
+    return ctypes.addressof(_spare), ctypes.sizeof(_spare)
+
+
 @functools.lru_cache(maxsize=1)
 def _regions(bits: Any) -> list[Region]:
     *words, index = random.getstate()[1]
@@ -93,7 +117,8 @@ def _regions(bits: Any) -> list[Region]:
         np.random.set_state((*state[:3], 1, marker))
         cached_gauss = _region_holding(np.random.mtrand._rand, struct.pack("d", marker), 8)
         np.random.set_state(state)
-    return [twister, cached_gauss, python, (ctypes.addressof(numpy_entropy.state), 16)]
+    entropy = ctypes.addressof(numpy_entropy.state), 16
+    return [twister, cached_gauss, python, entropy, _spare_region()]
 
 
 def regions() -> list[Region]:
@@ -107,7 +132,7 @@ def _torch_generator() -> Any:
 
 
 def save_extras() -> list[Any]:
-    """The global state that is in none of the regions."""
+    """Torch's state is in no region. The spare is here too, since stored checkpoints have it."""
     torch = _torch_generator()
     return [random._inst.gauss_next, torch and torch.get_state().numpy()]  # type: ignore[attr-defined]
 

@@ -143,6 +143,21 @@ def test_global_generators_come_back_in_a_pool_that_is_packed_alike(make, worker
         saving, loading = loading, saving
 
 
+@pytest.mark.parametrize("is_direct", [False, True])
+def test_the_spare_of_a_gaussian_pair_comes_back_in_a_packed_worker(make, is_direct):
+    class Noisy(Counter):
+        vecenv_complete, vecenv_mid_episode = True, is_direct
+
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, random.gauss(0, 1), *rest
+
+    saving, loading = started(make(Noisy, 3, num_workers=1)), make(Noisy, 3, num_workers=1)
+    for _ in range(6):
+        assert all(assert_resumes(saving, loading, 1))
+        play(saving, 2)
+
+
 def test_envs_that_shared_generators_keep_their_episodes_when_packed_otherwise_but_are_inexact(
     make,
 ):
