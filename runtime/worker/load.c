@@ -16,6 +16,7 @@ typedef struct loaded_env {
     bool is_guarded;
 
     bool is_exact;
+    bool has_other_draws;
     vecenv_buffer loss; /* why its episode is lost, with a terminator; empty if it is not */
     /* Its part of the step records, which name what is missing */
     size_t records_from;
@@ -272,6 +273,7 @@ static void settle_generators(const loader *self, vecenv_bytes before)
         has_bystander |= own->task == TASK_SKIP;
         if (own->task != TASK_SKIP && !is_none(own->state.generators) && own->state.were_drawn) {
             own->is_exact = false;
+            own->has_other_draws = true;
             number = digest_bytes(number, own->encoded.data, own->encoded.size) | 1;
         }
     }
@@ -300,6 +302,7 @@ static void add_verdict(const loader *self, uint32_t env)
         own->is_exact = false;
     }
     map_flag(verdict, "exact", own->is_exact);
+    map_flag(verdict, "other_draws", own->has_other_draws);
     if (own->loss.size > 0) {
         write_binary(map_add(verdict, "lost"), buffer_bytes(&own->loss));
     }

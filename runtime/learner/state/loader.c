@@ -7,6 +7,19 @@
 #include "runtime/os/resources.h"
 #include "runtime/protocol/describe.h"
 
+/* Why an env that kept its episode is not exact, apart from what it lacks by name. */
+typedef enum doubt { DOUBT_OPTIONS, DOUBT_CALL, DOUBT_DRAWS, DOUBT_UNDECLARED, DOUBTS } doubt;
+
+static const char *const doubt_texts[DOUBTS] = {
+    [DOUBT_OPTIONS] = "was saved with other options",
+    [DOUBT_CALL] = "was loaded without a call that wrote to something, and so is not repeated",
+    [DOUBT_DRAWS] = "may go on with other numbers from the global generators of NumPy and "
+                    "`random`, which come back only with a whole worker that is packed as it was. "
+                    "Draw from `self.np_random` instead",
+    [DOUBT_UNDECLARED] = "is not known to be exact, since it may keep state outside its "
+                         "attributes. If it does not, set `vecenv_complete = True` on the env and "
+                         "its wrappers"};
+
 struct loader {
     state_parts *parts;
     bool allows_loss;
@@ -26,6 +39,8 @@ struct loader {
     text first_loss;
     text first_death;
     text missing; /* of the first env that lacks something by name */
+    /* For each doubt, the first env that has it, plus one */
+    uint32_t doubted[DOUBTS];
 };
 
 /* All that the result does not need. */
@@ -261,6 +276,19 @@ static void note_missing(loader *self, uint32_t env, vecenv_bytes verdict)
     }
 }
 
+static void note_doubt(loader *self, uint32_t env, vecenv_bytes verdict)
+{
+    vecenv_value has_other_draws = {0};
+    find_typed(verdict, "other_draws", VECENV_BOOLEAN, &has_other_draws);
+    doubt own = self->saved.options != self->parts->options ? DOUBT_OPTIONS
+                : self->envs[env]->lacks_call               ? DOUBT_CALL
+                : has_other_draws.integer                   ? DOUBT_DRAWS
+                                                            : DOUBT_UNDECLARED;
+    if (self->doubted[own] == 0 || env < self->doubted[own]) {
+        self->doubted[own] = env + 1;
+    }
+}
+
 /* `verdict` is empty for an env that was given up. */
 static void finish_env(loader *self, const job *work, uint32_t env, vecenv_bytes verdict)
 {
@@ -274,6 +302,8 @@ static void finish_env(loader *self, const job *work, uint32_t env, vecenv_bytes
         is_exact.integer && !saved->lacks_call && self->saved.options == parts->options;
     if (is_lost) {
         note_loss(self, env, reason);
+    } else if (!self->exact[env]) {
+        note_doubt(self, env, verdict);
     }
     note_missing(self, env, verdict);
     slots_write_row(parts->slots, env, job_slot(work), saved->row);
@@ -337,6 +367,20 @@ static void put_out_again(const loader *self)
     vecenv_buffer_free(&out);
 }
 
+/* Each only once in a pool's life. Names of what is missing say more than the last doubt does. */
+static void warn_of_doubts(const loader *self)
+{
+    state_parts *parts = self->parts;
+    for (int own = 0; own < (self->missing.size > 0 ? DOUBT_UNDECLARED : DOUBTS); own++) {
+        if (self->doubted[own] > 0 && !(parts->told_doubts & 1U << own)) {
+            parts->told_doubts |= 1U << own;
+            text out = {0};
+            say(&out, "env %u %s.", self->doubted[own] - 1, doubt_texts[own]);
+            event_emit(parts->context, VECENV_EVENT_STATE_INCOMPLETE, &out);
+        }
+    }
+}
+
 vecenv_status loader_deliver(loader *self)
 {
     state_parts *parts = self->parts;
@@ -359,6 +403,7 @@ vecenv_status loader_deliver(loader *self)
         say(report, ".");
         event_emit(parts->context, VECENV_EVENT_STATE_INCOMPLETE, report);
     }
+    warn_of_doubts(self);
     for (uint32_t env = 0; env < parts->context->config.num_envs; env++) {
         if (self->envs[env]) {
             result_set_latest_parts(parts->result, env, self->envs[env]->parts);

@@ -21,6 +21,7 @@ typedef struct state_parts {
     uint32_t options;
 
     bool has_named_missing;
+    unsigned told_doubts; /* a bit for each reason that a load has given for being inexact */
 } state_parts;
 
 /* An env with no description has the name of the one before. False without memory. */

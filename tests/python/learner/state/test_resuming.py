@@ -159,7 +159,7 @@ def test_the_spare_of_a_gaussian_pair_comes_back_in_a_packed_worker(make, is_dir
 
 
 def test_envs_that_shared_generators_keep_their_episodes_when_packed_otherwise_but_are_inexact(
-    make,
+    make, caplog
 ):
     def noisy():
         return Declared(lambda: np.random.rand() + random.random(), ending=0)
@@ -172,6 +172,20 @@ def test_envs_that_shared_generators_keep_their_episodes_when_packed_otherwise_b
         assert_identical(observations, latest)
         assert not infos["exact"].any()
         assert len({*envs.step(ZEROS)[1]}) == 4
+    assert caplog.text.count("env 0 may go on with other numbers from the global generators") == 3
+
+
+def test_an_env_that_lacks_nothing_by_name_is_told_once_how_to_be_exact(make, caplog):
+    class Complete(Counter):
+        vecenv_complete = True
+
+    envs = started(make([Complete, Counter]))
+    envs.load_state_dict(envs.state_dict(env_ids=[0]), env_ids=[0])
+    assert not caplog.messages
+    for _ in range(2):
+        assert envs.load_state_dict(envs.state_dict())[1]["exact"].tolist() == [True, False]
+    [message] = caplog.messages
+    assert message.startswith("env 1 is not known to be exact") and "vecenv_complete" in message
 
 
 def test_a_load_leaves_the_draws_of_a_sibling_alone(make):
@@ -284,7 +298,7 @@ def test_a_known_env_is_saved_without_a_journal(make):
     assert assert_resumes(started(saving), loading) == [True] * 4
 
 
-def test_an_env_with_other_arguments_is_not_exact(make, closing):
+def test_an_env_with_other_arguments_is_not_exact(make, closing, caplog):
     def car(**arguments):
         return make(lambda: gymnasium.make("MountainCar-v0", **arguments))
 
@@ -293,6 +307,8 @@ def test_an_env_with_other_arguments_is_not_exact(make, closing):
 
     for saving, loading in [(car(), car(goal_velocity=1)), (native(), native(max_episode_steps=9))]:
         assert not loading.load_state_dict(started(saving, 3).state_dict())[1]["exact"].any()
+    assert "goal_velocity" in caplog.messages[0]
+    assert caplog.messages[1:] == ["env 0 was saved with other options."]
 
 
 @pytest.mark.parametrize("name", KINDS)
