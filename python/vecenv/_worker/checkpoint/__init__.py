@@ -15,7 +15,8 @@ arrays over shared or foreign memory, and objects with `close`, `__del__` or `__
 
 **Limits.** A changed attribute is left out beyond 16 levels or 4 MiB (at 32 bytes an item), or 16
 MiB for the env, so a leak is not carried over. Changes are not seen within what the factory put in
-an attribute beyond 4 MiB (at 200 bytes an object's attribute), or 64 MiB for the env.
+an attribute beyond 4 MiB (at 200 bytes an object's attribute), or 64 MiB for the env. Of a
+class's attributes none is saved, so make a space in `__init__` if the env samples from it.
 
 **MuJoCo.** Of each `MjData`, it holds the arrays of real numbers and flags as the last step left
 them, and the contacts' forces. Of each `MjModel`, it holds what has changed, such as masses or

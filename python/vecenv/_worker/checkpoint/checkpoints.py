@@ -35,6 +35,7 @@ from vecenv._worker.checkpoint.adapters import (
 )
 from vecenv._worker.checkpoint.baseline import Baseline
 from vecenv._worker.checkpoint.builtin_envs import is_for_drawing
+from vecenv._worker.checkpoint.class_spaces import ClassSpaces
 from vecenv._worker.checkpoint.completeness import Completeness
 from vecenv._worker.checkpoint.nodes import ABSENT, Changes, Node, Object, Path, is_empty
 from vecenv._worker.checkpoint.plain_data import NotPlain, TooLarge
@@ -83,6 +84,7 @@ class Checkpoints:
         self.is_declared = not own.unknown
         self.is_builtin = self.is_declared and not own.declared
         self._builtin_paths = {node.path for node in own.builtin}
+        self._class_spaces = ClassSpaces(own.declared + own.unknown)
 
         self._overgrown: dict[int, int] = {}
         self._restoration: Restoration | None = None
@@ -123,7 +125,7 @@ class Checkpoints:
         changes = self._baseline.changes(self._env)
         writer = Writer(self._pickles, changes.known, self._overgrown, self._has_atari)
         saved, deleted = [], []
-        left = [(path, False) for path in changes.unreadable]
+        left = [(path, False) for path in (*changes.unreadable, *self._class_spaces.drawn_from())]
         left += [(own.path, False) for own in self._completeness.unsaved if own.id in changes.known]
         is_patched = False
         for path, value, old, is_in_place in changes.found:

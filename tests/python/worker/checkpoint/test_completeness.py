@@ -43,6 +43,23 @@ def test_a_declaration_does_not_cover_what_nothing_saves(make_value):
     assert restored(lambda: Excluding(x=make_value()), assigning())[1:] == ([], True)
 
 
+@pytest.mark.parametrize("seed", [None, 0])
+def test_draws_from_a_space_of_the_class_are_named_as_missing(seed):
+    class Sampling(Holder):
+        vecenv_complete = True
+        observation_space = gymnasium.spaces.Dict(a=gymnasium.spaces.Discrete(9, seed=seed))
+
+    def draw(env):
+        env.observation_space["a"].sample()
+
+    class Excluding(Sampling):
+        vecenv_complete, vecenv_exclude = True, ("observation_space",)
+
+    assert restored(Sampling, assigning())[1:] == ([], True)
+    assert restored(Sampling, draw)[1:] == (["Sampling.observation_space"], False)
+    assert restored(Excluding, draw)[1:] == ([], True)
+
+
 def test_a_declaration_covers_functions():
     def make_env():
         env = Declared(rules=[abs, np.sin, lambda: env], library=np)
