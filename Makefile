@@ -65,7 +65,7 @@ $(BUILD)/vecenv-worker: $(PROGRAM_OBJECTS) $(LIBRARY_OBJECTS)
 
 # An RPATH, not a RUNPATH: the package must find its own library before one in LD_LIBRARY_PATH.
 $(BUILD)/libvecenv-bridge.so: $(call objects,$(BRIDGE_SOURCES)) $(BUILD)/$(SONAME)
-	$(LINK) -shared -Wl,--disable-new-dtags,-rpath,'$$ORIGIN' $^ -o $@
+	$(LINK) -shared -Wl,--disable-new-dtags,-rpath,'$$ORIGIN' $^ -lm -o $@
 
 $(PACKAGE_LIB)/include/%: include/%
 	install -D -m 644 $< $@

@@ -7,7 +7,7 @@ RUN_BENCH = BARE_CARTPOLES=$(abspath $(BUILD)/bare-cartpoles.so) $(VENV_PYTHON) 
 
 bench: venv $(BUILD)/bare-cartpoles.so ## compare with Gymnasium; write JSON and the README's chart
 	$(RUN_BENCH) $(BENCH)
-	$(if $(BENCH),,$(VENV_PYTHON) bench/evaluation.py)
+	$(if $(BENCH),,$(VENV_PYTHON) bench/evaluating.py)
 	$(if $(BENCH),,$(VENV_PYTHON) bench/saving.py)
 
 bench-peers: venv $(BUILD)/bare-cartpoles.so peer-venvs ## the same, with EnvPool, SB3, TorchRL and PufferLib
@@ -17,7 +17,7 @@ bench-recovery: venv ## measure what replay costs, and how long a kill holds up 
 	$(VENV_PYTHON) bench/recovery.py
 
 bench-evaluation: venv ## compare vecenv.evaluate with the usual loop, as `make bench` also does
-	$(VENV_PYTHON) bench/evaluation.py
+	$(VENV_PYTHON) bench/evaluating.py
 
 bench-saving: venv ## measure state_dict and load_state_dict, as `make bench` also does
 	$(VENV_PYTHON) bench/saving.py

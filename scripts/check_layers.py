@@ -35,6 +35,7 @@ LAYERS = {
     "net/wire": ["runtime/protocol"],
     "net/gateway": ["net/wire"],
     "net/server": ["net/wire", "runtime/learner"],
+    "python/bridge/acceleration": ["python/bridge"],
     "python/bridge": ["runtime/learner", "runtime/supervisor", "runtime/worker"],
 }
 BINDING = "python/bridge"

@@ -113,7 +113,8 @@ typedef struct vecenv_config {
 
     /* Endpoints of vecenv-server, with commas between; NULL for local workers. `env` is then one
      * that they offer, or NULL for their first. The servers' flags stand in for max_restarts, the
-     * four timeouts, idle_timeout, stall_warning, pin_workers and the two memory fields. */
+     * four timeouts, idle_timeout, stall_warning, pin_workers, accelerate and the two memory
+     * fields. */
     const char *servers;
     const char *key_file;        /* this client's secret key; NULL for no CURVE */
     const char *server_key_file; /* the servers' public key */
@@ -122,6 +123,8 @@ typedef struct vecenv_config {
 
     /* Seconds for which an operation with no deadline may use no processor time; 0: no limit. */
     double idle_timeout;
+
+    bool accelerate; /* for Python envs: run what Gymnasium's classes do in C */
 } vecenv_config;
 
 static inline vecenv_config vecenv_default_config(void)
@@ -143,6 +146,7 @@ static inline vecenv_config vecenv_default_config(void)
     config.server_timeout = 10;
     config.reconnect_timeout = 60;
     config.idle_timeout = 600;
+    config.accelerate = true;
     return config;
 }
 

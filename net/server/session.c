@@ -45,6 +45,7 @@ static void write_python_options(const server_options *options, const opening *w
     map_integer(map, "seed", wanted->seed);
     map_span(map, "entropy", VECENV_BINARY, wanted->entropy);
     map_flag(map, "replay", wanted->replay);
+    map_flag(map, "accelerate", options->pool.accelerate);
     if (options->gpus) {
         map_string(map, "gpus", options->gpus);
     }

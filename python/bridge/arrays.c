@@ -23,6 +23,7 @@ EXPORT PyObject *bridge_init(PyObject *loads)
         return NULL;
     }
     package.ndarray = (PyObject *)&PyArray_Type;
+    package.has_weak_scalars = PyArray_RUNTIME_VERSION >= NPY_2_0_API_VERSION;
     package.loads = new_reference(loads);
     for (size_t i = 0; i < DTYPE_COUNT; i++) {
         PyArray_Descr *dtype = PyArray_DescrFromType(type_numbers[i]);
@@ -89,4 +90,18 @@ PyObject *array_new(Py_ssize_t rows, uint32_t ndim, const uint32_t *shape, vecen
 PyObject *object_array_new(Py_ssize_t rows)
 {
     return PyArray_EMPTY(1, &rows, NPY_OBJECT, 0);
+}
+
+PyObject *scalar_new(vecenv_dtype dtype, const void *value)
+{
+    return PyArray_Scalar((void *)value, (PyArray_Descr *)package.dtypes[dtype], NULL);
+}
+
+double dot_product(const double *one, const double *other, size_t count)
+{
+    double product;
+    PyDataType_GetArrFuncs((PyArray_Descr *)package.dtypes[VECENV_FLOAT64])
+        ->dotfunc((void *)one, sizeof *one, (void *)other, sizeof *other, &product, (npy_intp)count,
+                  NULL);
+    return product;
 }

@@ -24,6 +24,7 @@ typedef struct package_objects {
     PyObject *dtypes[DTYPE_COUNT];
     PyObject *scalar_types[DTYPE_COUNT];
     PyObject *loads;
+    bool has_weak_scalars; /* from NumPy 2, a Python number does not widen a float32 scalar */
 } package_objects;
 extern package_objects package;
 
@@ -64,6 +65,11 @@ PyObject *object_array_new(Py_ssize_t rows);
 /* An array whose elements are not set. `rows` is an extra first axis, or negative for none. */
 PyObject *array_new(Py_ssize_t rows, uint32_t ndim, const uint32_t *shape, vecenv_dtype dtype,
                     void **data);
+
+PyObject *scalar_new(vecenv_dtype dtype, const void *value);
+
+/* NumPy's own, since its BLAS may fuse or reorder the operations. */
+double dot_product(const double *one, const double *other, size_t count);
 
 /* codec.c. Whatever C cannot read is pickled by `dumps`. */
 

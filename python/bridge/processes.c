@@ -112,6 +112,14 @@ EXPORT PyObject *bridge_work(PyObject *host, PyObject *dumps)
     return PyLong_FromLong(code);
 }
 
+EXPORT PyObject *bridge_report_acceleration(PyObject *text)
+{
+    if (this_worker) {
+        vecenv_worker_report_acceleration(this_worker, PyBytes_AsString(text));
+    }
+    return new_reference(Py_None);
+}
+
 /* A process reproduces one record at most. */
 static vecenv_record this_record;
 

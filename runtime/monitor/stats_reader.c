@@ -156,6 +156,9 @@ static void add_worker(vecenv_stats_reader *self, uint32_t index, gpu_processes 
     map_real(map, "state_seconds", process.stuck);
     map_integer(map, "restarts", process.starts > 0 ? process.starts - 1 : 0);
     map_integer(map, "steps", (int64_t)counts->steps);
+    map_span(map, "acceleration", VECENV_STRING,
+             (vecenv_bytes){(const uint8_t *)channel->acceleration,
+                            strnlen(channel->acceleration, sizeof channel->acceleration)});
     map_integer(map, "resets", (int64_t)counts->resets);
     map_real(map, "busy_seconds", counts->busy_seconds);
     map_real(map, "step_seconds", counts->step_seconds);

@@ -35,6 +35,8 @@ const option_spec option_table[] = {
     {FIELD(pin_workers), .kind = OPTION_SWITCH, .is_server_flag = true,
      .help = "Keep each worker on its own share of the usable cores, or with more workers than "
              "cores, on one each in turn."},
+    {FIELD(accelerate), .kind = OPTION_SWITCH, .is_server_flag = true,
+     .help = "Run Gymnasium's MuJoCo envs and its costly wrappers in C, with the same bits."},
     {PYTHON_ONLY(worker_env), .kind = OPTION_OTHER,
      .help = "Environment variables for the workers: a dict, or a function from a worker's index "
              "to one. A value of None removes a variable."},

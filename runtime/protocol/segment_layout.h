@@ -69,7 +69,7 @@ static inline vecenv_phase current_phase(const shared_status *status)
     return atomic_load(&status->replaying) ? VECENV_PHASE_REPLAY : atomic_load(&status->phase);
 }
 
-enum { MAX_OFFSETS = 16 };
+enum { MAX_OFFSETS = 16, ACCELERATION_TEXT_SIZE = 768 };
 
 /* A worker's offsets in the files that it writes, after `position` commands. */
 typedef struct file_offsets {
@@ -101,6 +101,7 @@ typedef struct shared_channel {
 
     alignas(CACHE_LINE) process_counters process;
     alignas(CACHE_LINE) worker_counters counters;
+    char acceleration[ACCELERATION_TEXT_SIZE]; /* worker */
 
     /* Written by a worker, for its replacement to read. */
     alignas(CACHE_LINE) file_offsets offsets[2]; /* the last two positions */

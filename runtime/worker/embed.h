@@ -102,6 +102,9 @@ void vecenv_worker_copy_row(vecenv_worker *worker, uint32_t env, size_t leaf, vo
 /* In a call: it runs a method, as opposed to reading an attribute. */
 void vecenv_worker_report_method(vecenv_worker *worker, uint32_t env);
 
+/* For the counters: what the binding runs in C, and what it does not. Long text is cut. */
+void vecenv_worker_report_acceleration(vecenv_worker *worker, const char *lines);
+
 /* In restore: the checkpoint lacks the state of this name. */
 void vecenv_worker_report_missing(vecenv_worker *worker, uint32_t env, const char *name);
 

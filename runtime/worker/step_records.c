@@ -28,6 +28,12 @@ void vecenv_worker_report_missing(vecenv_worker *worker, uint32_t env, const cha
     add_name(worker, unit_of(worker, env), RECORD_MISSING, name);
 }
 
+void vecenv_worker_report_acceleration(vecenv_worker *worker, const char *lines)
+{
+    char *out = worker->port.channel->acceleration;
+    strncpy(out, lines, sizeof worker->port.channel->acceleration - 1);
+}
+
 void step_records_add_names(vecenv_worker *worker, enum step_record_kind kind,
                             const name_list *names)
 {

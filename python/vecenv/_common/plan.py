@@ -29,6 +29,7 @@ class Plan:
     authkey: bytes
     replay: bool
     secret: bytes  # from which unseeded generators get their seeds
+    accelerate: bool = False
     forked_state: Any = None  # in a crash record, NumPy's global state at the fork
     is_served: bool = False  # under a vecenv-server, which neither sends nor loads pickles
     first_env: int = 0  # under a server, the place of these envs in the client's batch

@@ -165,6 +165,7 @@ def launch(settings: Settings, env_fns: Sequence[Any]) -> Pool:
         authkey=bytes(multiprocessing.current_process().authkey),
         replay=settings["replay"],
         secret=os.urandom(8),
+        accelerate=settings["accelerate"],
     )
     recipe = _recipe(plan) if settings["crash_dir"] else None
     if method == "fork":

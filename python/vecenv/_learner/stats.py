@@ -23,8 +23,8 @@ _WORKERS_SUMS = ("steps", "resets", "busy_seconds", "reset_seconds", "delay_seco
 class WorkerStats:
     """The figures of one worker, including those that it replaced. What is unknown is None.
 
-    A `RemoteVectorEnv` does not know its workers' memory or `state_seconds`, and counts their wait
-    for a core as transport.
+    A `RemoteVectorEnv` does not know its workers' memory, acceleration or `state_seconds`, and
+    counts their wait for a core as transport.
 
     Attributes:
         pid: Its process id.
@@ -43,6 +43,8 @@ class WorkerStats:
         gpu_bytes: From NVML, which in a container usually cannot tell. This has run only against a
             test double.
         restarts: Counted from the pool's start.
+        accelerated: The names of its envs' and wrappers' classes that are accelerated.
+        not_accelerated: For each class that could be, but was left to Python at least once, why.
     """
 
     pid: int | None
@@ -57,6 +59,8 @@ class WorkerStats:
     memory_growth: float | None
     gpu_bytes: int | None
     restarts: int
+    accelerated: tuple[str, ...]
+    not_accelerated: dict[str, str] = dataclasses.field(hash=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +94,8 @@ class Stats:
         faults: How many workers died. One that is recycled is only a restart.
         bottleneck: A name from the list above.
         verdict: A sentence with the remedy.
+        accelerated: As in `workers`, for the classes that all of them accelerate.
+        not_accelerated: As in `workers`, for any of them. `print` shows it too.
         workers: One item for each worker.
     """
 
@@ -103,6 +109,8 @@ class Stats:
     faults: int
     bottleneck: str
     verdict: str
+    accelerated: tuple[str, ...]
+    not_accelerated: dict[str, str] = dataclasses.field(hash=False)
     workers: tuple[WorkerStats, ...] = dataclasses.field(repr=False)
     _counters: Counters = dataclasses.field(repr=False, compare=False)
 
@@ -133,6 +141,9 @@ class Stats:
             f"{self.steps_per_second:,.0f} steps a second: learner {self.learner_share:.0%}, "
             f"envs {self.env_share:.0%}, slowest env {self.slowest_share:.0%}, "
             f"transport {self.transport_share:.0%}. {self.verdict}"
+        ) + "".join(
+            f" {name} is not accelerated, since {reason}."
+            for name, reason in self.not_accelerated.items()
         )
 
 
@@ -192,6 +203,8 @@ def _rate(steps: int, seconds: float) -> float:
 
 
 def _worker_stats(own: Counters, span: Counters) -> WorkerStats:
+    # See _worker/acceleration.
+    lines = [line.partition(": ")[::2] for line in own["acceleration"].splitlines()]
     return WorkerStats(
         pid=own["pid"] or None,
         env_ids=range(own["first_env"], own["first_env"] + own["env_count"]),
@@ -205,6 +218,8 @@ def _worker_stats(own: Counters, span: Counters) -> WorkerStats:
         memory_growth=own.get("memory_growth"),
         gpu_bytes=own.get("gpu_bytes"),
         restarts=own["restarts"],
+        accelerated=tuple(name for name, reason in lines if not reason),
+        not_accelerated={name: reason for name, reason in lines if reason},
     )
 
 
@@ -218,6 +233,9 @@ def stats_from(counters: Counters, since: Stats | None = None) -> Stats:
     span = counters if since is None else _between(counters, since._counters)
     shares = _shares(span)
     bottleneck, verdict = judge(span, shares)
+    workers = tuple(_worker_stats(own, span) for own in span["workers"])
+    reasons = {name: why for own in workers for name, why in own.not_accelerated.items()}
+    names = dict.fromkeys(name for own in workers for name in own.accelerated)
     return Stats(
         seconds=span["seconds"],
         steps=span["steps"],
@@ -229,6 +247,8 @@ def stats_from(counters: Counters, since: Stats | None = None) -> Stats:
         faults=span["faults"],
         bottleneck=bottleneck,
         verdict=verdict,
-        workers=tuple(_worker_stats(own, span) for own in span["workers"]),
+        accelerated=tuple(name for name in names if name not in reasons),
+        not_accelerated=reasons,
+        workers=workers,
         _counters=counters,
     )

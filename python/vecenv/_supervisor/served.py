@@ -38,6 +38,7 @@ def _plan(options: dict[str, Any]) -> Plan:
         authkey=os.urandom(32),
         replay=options["replay"],
         secret=hashlib.sha256(options["entropy"]).digest()[:8],
+        accelerate=options["accelerate"],
         is_served=True,
         first_env=first,
     )

@@ -21,7 +21,7 @@ from vecenv._common.pickling import describe_error, dumps_for_learner, format_er
 from vecenv._common.plan import Plan, WorkerSpec
 from vecenv._common.processes import flush_streams
 from vecenv._common.spaces import Description, describe
-from vecenv._worker import global_generators, numpy_entropy
+from vecenv._worker import acceleration, global_generators, numpy_entropy
 from vecenv._worker.bare_factories import is_bare
 from vecenv._worker.checkpoint.checkpoints import Checkpoints
 from vecenv._worker.gpu_errors import name_the_gpu
@@ -115,6 +115,8 @@ class EnvHost:
             global_generators.after_factories(plan, spec, entropy)
             # Only now, since a factory may change an object that it shares with earlier ones.
             self._checkpoints = [Checkpoints(own, self.takes_pickles) for own in self._envs]
+            if plan.accelerate:
+                acceleration.install(layer for own in self._envs for layer in _layers_of(own))
         return {**self._describe(spec.first_env + env, made), "name": _name_of(made)}
 
     def _describe(self, env_in_pool: int, made: Any) -> Description:

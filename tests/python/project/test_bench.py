@@ -63,7 +63,7 @@ def test_a_failure_of_our_own_fails_the_run(tmp_path, monkeypatch):
 
 
 def test_the_evaluation_is_compared_with_the_usual_loop():
-    bench = run("evaluation.py", "--only", "native", "--rounds", "1")
+    bench = run("evaluating.py", "--only", "native", "--rounds", "1")
     assert bench.returncode == 0, bench.stderr
     title, *figures = bench.stdout.splitlines()[-1].rsplit(maxsplit=3)
     assert "native/CartPole-v1" in title and all(float(own[:-1]) > 0 for own in figures)

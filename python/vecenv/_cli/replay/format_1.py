@@ -48,7 +48,7 @@ class CallsFirstHost(EnvHost):
 
     _restored: frozenset[int] = frozenset()
 
-    def restore(self, env: int, state: Any, only_wrappers: bool, may_warm_up: bool) -> list[bytes]:
+    def restore(self, env: int, state: Any, only_wrappers: bool, may_warm_up: bool) -> Any:
         self._restored |= {env}
         return super().restore(env, state, only_wrappers, may_warm_up)
 

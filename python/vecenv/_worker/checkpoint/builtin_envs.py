@@ -82,7 +82,7 @@ def is_original(member: Any) -> bool:
         if member.__globals__ is vars(functools) and hasattr(member, "__wrapped__"):
             return is_original(member.__wrapped__)
         return _is_from_packages(member.__globals__.get("__name__"))
-    if type(member).__name__ == "_lru_cache_wrapper":
+    if type(member).__name__ in ("_lru_cache_wrapper", "AcceleratedMethod"):
         return is_original(member.__wrapped__)
     return not callable(member)
 

@@ -1,0 +1,414 @@
+/* What the MuJoCo tasks share. MuJoCo is called through its Python bindings, which costs 0.2 µs,
+ * and turns its errors into exceptions. */
+#include "mujoco_step.h"
+
+#include <math.h>
+
+/* The items of the context */
+enum {
+    CLASS_NAME,
+    IS_V4,
+    COPIES_TENDONS, /* Gymnasium before 1.4 puts views of them into the info */
+    MJ_STEP,
+    MJ_RNE_POST_CONSTRAINT,
+    NUMPY,
+    KNOWN_PHYSICS, /* a dict from a weak reference to each MjData to a capsule of its `physics` */
+};
+
+enum { MAX_BODIES = 3, ROW_OF_XPOS = 3 };
+
+typedef struct physics {
+    const void *model; /* which the MjData keeps alive */
+    PyObject *options; /* its MjOption */
+    task *run;
+    reals arrays[PHYSICS_ARRAYS];
+    struct {
+        const char *name;
+        const double *position;
+    } bodies[MAX_BODIES];
+} physics;
+
+static const char unusual_option[] = "one of its attributes has an unusual type or value";
+static const char unusual_model[] = "its model lacks something that the task reads";
+/* Stands for elements that are missing, until `simulate` refuses. */
+static const double nothing[ROW_OF_XPOS];
+
+static PyObject *from_context(const task_step *self, Py_ssize_t index)
+{
+    return PyTuple_GetItem(self->call->context, index);
+}
+
+/* Finding the arrays */
+
+static void free_physics(PyObject *capsule)
+{
+    physics *own = PyCapsule_GetPointer(capsule, NULL);
+    release(own->options);
+    free(own);
+}
+
+static bool find_arrays(const task_step *self, physics *own)
+{
+    static const char *const names[PHYSICS_ARRAYS] = {
+        "qpos",     "qvel",          "ctrl",
+        "xpos",     "xipos",         "cinert",
+        "cvel",     "qfrc_actuator", "qfrc_constraint",
+        "cfrc_ext", "site_xpos",     "body_mass"};
+    PyObject *model = attribute_of(self->data, "model");
+    own->model = model;
+    own->options = attribute_of(model, "opt");
+    bool is_found = own->options != NULL;
+    for (size_t i = 0; is_found && i < PHYSICS_ARRAYS; i++) {
+        PyObject *array = attribute_of(i == BODY_MASS ? model : self->data, names[i]);
+        is_found =
+            read_reals(array, &own->arrays[i], &(vecenv_value){0}) && !own->arrays[i].is_single;
+        release(array);
+    }
+    release(model);
+    return is_found;
+}
+
+/* Returns a borrowed capsule, which is dropped with the MjData. */
+static PyObject *add_physics(const task_step *self, task_finder *find)
+{
+    physics *own = calloc(1, sizeof *own);
+    PyObject *capsule = own ? PyCapsule_New(own, NULL, free_physics) : NULL;
+    if (!capsule) {
+        free(own);
+        return NULL;
+    }
+    own->run = find(PyUnicode_AsUTF8AndSize(from_context(self, CLASS_NAME), NULL));
+    PyObject *known = from_context(self, KNOWN_PHYSICS);
+    PyObject *forget = attribute_of(known, "pop");
+    PyObject *key =
+        own->run && find_arrays(self, own) ? PyWeakref_NewRef(self->data, forget) : NULL;
+    bool is_added = key && PyDict_SetItem(known, key, capsule) == 0;
+    release(key);
+    release(forget);
+    release(capsule);
+    return is_added ? capsule : NULL;
+}
+
+static physics *find_physics(const task_step *self, task_finder *find)
+{
+    PyObject *key = self->data ? PyWeakref_NewRef(self->data, NULL) : NULL;
+    PyObject *capsule = key ? PyDict_GetItem(from_context(self, KNOWN_PHYSICS), key) : NULL;
+    capsule = key && !capsule ? add_physics(self, find) : capsule;
+    release(key);
+    if (!capsule) {
+        PyErr_Clear();
+        return NULL;
+    }
+    physics *own = PyCapsule_GetPointer(capsule, NULL);
+    return own->model == self->model ? own : NULL;
+}
+
+reals slice(const task_step *self, physics_array array, size_t from, size_t end)
+{
+    reals own = self->physics->arrays[array];
+    end = end < own.count ? end : own.count;
+    return from < end ? (reals){(double *)own.data + from, end - from, false} : (reals){0};
+}
+
+reals all_of(const task_step *self, physics_array array)
+{
+    return self->physics->arrays[array];
+}
+
+static void require_that(task_step *self, bool condition, const char *refusal)
+{
+    if (!condition) {
+        self->call->refusal = refusal;
+    }
+}
+
+const double *elements_at(task_step *self, physics_array array, size_t from, size_t least)
+{
+    reals own = slice(self, array, from, SIZE_MAX);
+    require_that(self, own.count >= least, unusual_model);
+    return own.count >= least ? own.data : nothing;
+}
+
+static const double *body_at(task_step *self, PyObject *key)
+{
+    PyObject *index = key && PyLong_CheckExact(key) ? new_reference(key) : NULL;
+    if (key && !index) {
+        PyObject *body = PyObject_CallMethodObjArgs(self->data, name_of("body"), key, NULL);
+        PyErr_Clear();
+        index = attribute_of(body, "id");
+        release(body);
+    }
+    number own;
+    bool is_found = read_number(index, &own) && own.value >= 0;
+    release(index);
+    require_that(self, is_found, unusual_model);
+    return is_found ? elements_at(self, XPOS, (size_t)own.value * ROW_OF_XPOS, ROW_OF_XPOS)
+                    : nothing;
+}
+
+const double *body_named(task_step *self, const char *name)
+{
+    physics *own = self->physics;
+    size_t at = 0;
+    while (at < MAX_BODIES - 1 && own->bodies[at].name && own->bodies[at].name != name) {
+        at++;
+    }
+    if (own->bodies[at].name != name) {
+        own->bodies[at].position = body_at(self, name_of(name));
+        own->bodies[at].name = own->bodies[at].position == nothing ? NULL : name;
+    }
+    return own->bodies[at].position;
+}
+
+/* Options */
+
+const double *body_option(task_step *self, const char *name)
+{
+    PyObject *key = attribute_of(self->call->self, name);
+    const double *position = body_at(self, key);
+    release(key);
+    return position;
+}
+
+/* With a float32, the types of sums would depend on more than `promoted` knows. */
+static number checked_number(task_step *self, PyObject *value)
+{
+    number own = {0};
+    require_that(self, read_number(value, &own) && own.type != FLOAT32, unusual_option);
+    return own;
+}
+
+number number_option(task_step *self, const char *name)
+{
+    PyObject *value = attribute_of(self->call->self, name);
+    number own = checked_number(self, value);
+    require_that(self, are_moderate((reals){&own.value, 1, false}), unusual_option);
+    release(value);
+    return own;
+}
+
+bool switch_option(task_step *self, const char *name)
+{
+    bool is_on;
+    require_that(self, read_switch(self->call->self, name, &is_on), unusual_option);
+    return is_on;
+}
+
+range range_option(task_step *self, const char *name)
+{
+    PyObject *pair = attribute_of(self->call->self, name);
+    bool is_pair =
+        pair && (PyTuple_CheckExact(pair) || PyList_CheckExact(pair)) && PySequence_Size(pair) == 2;
+    double ends[2];
+    for (Py_ssize_t i = 0; i < 2; i++) {
+        PyObject *end = is_pair ? PySequence_GetItem(pair, i) : NULL;
+        ends[i] = checked_number(self, end).value;
+        release(end);
+    }
+    release(pair);
+    return (range){ends[0], ends[1]};
+}
+
+range clip_option(task_step *self, const char *name)
+{
+    range own = range_option(self, name);
+    require_that(self, own.low < own.high && own.low != 0 && own.high != 0, unusual_option);
+    return own;
+}
+
+double item_option(task_step *self, const char *name, size_t index)
+{
+    PyObject *array = attribute_of(self->call->self, name);
+    reals own;
+    vecenv_value form;
+    bool is_found = read_reals(array, &own, &form) && form.ndim == 1 && index < own.count;
+    double item = is_found ? real_at(own, index) : 0;
+    require_that(self, is_found, unusual_option);
+    release(array);
+    return item;
+}
+
+/* Stepping */
+
+static bool take_result(task_step *self, PyObject *result)
+{
+    self->has_failed |= !result;
+    release(result);
+    return result != NULL;
+}
+
+bool simulate(task_step *self)
+{
+    PyObject *frames = attribute_of(self->call->self, "frame_skip");
+    PyObject *seconds = attribute_of(self->physics->options, "timestep");
+    number count = checked_number(self, frames);
+    self->timestep = checked_number(self, seconds).value;
+    self->dt = self->timestep * count.value;
+    require_that(self, count.type == PLAIN_INT && self->dt > 0, unusual_option);
+    bool is_done = false;
+    if (!self->call->refusal) {
+        for (size_t i = 0; i < self->action.count; i++) {
+            set_real(all_of(self, CTRL), i, real_at(self->action, i));
+        }
+        PyObject *after = from_context(self, MJ_RNE_POST_CONSTRAINT);
+        is_done =
+            take_result(self, PyObject_CallFunctionObjArgs(from_context(self, MJ_STEP), self->model,
+                                                           self->data, frames, NULL)) &&
+            take_result(self, PyObject_CallFunctionObjArgs(after, self->model, self->data, NULL));
+    }
+    release(frames);
+    release(seconds);
+    self->info = is_done ? PyDict_New() : NULL;
+    self->has_failed |= is_done && !self->info;
+    return self->info != NULL;
+}
+
+/* The result */
+
+reals observe(task_step *self, reals part)
+{
+    vecenv_buffer *out = &self->observation;
+    size_t from = out->size;
+    size_t size = part.count * sizeof(double);
+    if (from + size > out->capacity) {
+        uint8_t *larger = realloc(out->data, from + size);
+        if (!larger) {
+            out->failed = true;
+            return (reals){0};
+        }
+        out->data = larger;
+        out->capacity = from + size;
+    }
+    if (size == 0) {
+        return (reals){0};
+    }
+    out->size += size;
+    return (reals){memcpy(out->data + from, part.data, size), part.count, false};
+}
+
+reals observe_clipped(task_step *self, reals part, range bounds)
+{
+    reals own = observe(self, part);
+    for (size_t i = 0; i < own.count; i++) {
+        set_real(own, i, clipped(real_at(own, i), bounds.low, bounds.high));
+    }
+    return own;
+}
+
+static PyObject *array_of(reals own)
+{
+    return decode_array(&(vecenv_value){.type = VECENV_ARRAY,
+                                        .dtype = VECENV_FLOAT64,
+                                        .ndim = 1,
+                                        .shape = {(uint32_t)own.count},
+                                        .data = own.count > 0 ? own.data : nothing,
+                                        .size = own.count * sizeof(double)});
+}
+
+/* NumPy has its own sine on some processors. */
+void observe_through(task_step *self, const char *ufunc, reals part)
+{
+    PyObject *array = self->has_failed ? NULL : array_of(part);
+    PyObject *result =
+        array ? PyObject_CallMethodObjArgs(from_context(self, NUMPY), name_of(ufunc), array, NULL)
+              : NULL;
+    if (read_reals(result, &part, &(vecenv_value){0})) {
+        observe(self, part);
+    }
+    release(array);
+    take_result(self, result);
+}
+
+double power_of_two(task_step *self, double value)
+{
+    PyObject *base = self->has_failed ? NULL : number_object(float64(value));
+    PyObject *two = PyLong_FromLong(2);
+    PyObject *power = base ? PyNumber_Power(base, two, Py_None) : NULL;
+    value = power ? PyFloat_AsDouble(power) : 0;
+    release(base);
+    release(two);
+    take_result(self, power);
+    return value;
+}
+
+static void put_in_info(task_step *self, const char *key, PyObject *value)
+{
+    self->has_failed |= !value || PyDict_SetItem(self->info, name_of(key), value) != 0;
+    release(value);
+}
+
+void inform(task_step *self, const char *key, number value)
+{
+    put_in_info(self, key, self->has_failed ? NULL : number_object(value));
+}
+
+void inform_of_array(task_step *self, const char *key, const char *name_in_data)
+{
+    PyObject *view = self->has_failed ? NULL : PyObject_GetAttr(self->data, name_of(name_in_data));
+    bool copies = view && from_context(self, COPIES_TENDONS) == Py_True;
+    put_in_info(self, key,
+                copies ? PyObject_CallMethodObjArgs(view, name_of("copy"), NULL)
+                       : new_reference(view));
+    release(view);
+}
+
+static PyObject *result_of(task_step *self)
+{
+    if (self->has_failed || self->call->refusal) {
+        return NULL;
+    }
+    if (self->observation.failed) {
+        return PyErr_NoMemory();
+    }
+    reals observation = {self->observation.data, self->observation.size / sizeof(double), false};
+    PyObject *result = put_item(PyTuple_New(5), 0, array_of(observation));
+    result = result ? put_item(result, 1, number_object(self->reward)) : NULL;
+    result = result ? put_item(result, 2, PyBool_FromLong(self->is_terminated)) : NULL;
+    result = result ? put_item(result, 3, PyBool_FromLong(false)) : NULL;
+    return result ? put_item(result, 4, new_reference(self->info)) : NULL;
+}
+
+static const char *reason_to_refuse(task_step *self, task_finder *find)
+{
+    PyObject *mode = attribute_of(self->call->self, "render_mode");
+    bool is_unseen = mode == Py_None || (mode && PyUnicode_CheckExact(mode) &&
+                                         PyUnicode_CompareWithASCIIString(mode, "human") != 0);
+    release(mode);
+    vecenv_value form;
+    if (!is_unseen) {
+        return "it renders to a window";
+    }
+    if (!(self->physics = find_physics(self, find))) {
+        return "its `model` and `data` are not a pair of MuJoCo's, in float64";
+    }
+    if (!read_reals(self->call->argument, &self->action, &form)) {
+        return "an action was not a contiguous array of float32 or float64";
+    }
+    /* Python raises or warns. */
+    return form.ndim == 1 && self->action.count == all_of(self, CTRL).count &&
+                   are_moderate(self->action)
+               ? NULL
+               : "";
+}
+
+PyObject *step_with_task(method_call *call, task_finder *find)
+{
+    /* An env's own threads may step other envs, while MuJoCo has released the GIL. */
+    static _Thread_local vecenv_buffer spare;
+    task_step self = {.call = call,
+                      .model = attribute_of(call->self, "model"),
+                      .data = attribute_of(call->self, "data"),
+                      .observation = {.data = spare.data, .capacity = spare.capacity}};
+    spare = (vecenv_buffer){0};
+    self.is_v4 = from_context(&self, IS_V4) == Py_True;
+    if (!(call->refusal = reason_to_refuse(&self, find))) {
+        self.physics->run(&self);
+    }
+    PyObject *result = result_of(&self);
+    free(spare.data);
+    spare = self.observation;
+    release(self.model);
+    release(self.data);
+    release(self.info);
+    return result;
+}

@@ -1,0 +1,75 @@
+"""In a worker, C takes the place of these classes' costly methods, and gives the same bits:
+
+- Gymnasium's MuJoCo envs, v5 and v4, over your own MuJoCo;
+- `NormalizeObservation`, `NormalizeReward`, `ClipAction` and `FrameStackObservation`, on arrays.
+
+Under `AtariPreprocessing`, the frames that it discards are not converted to RGB.
+
+The objects stay Gymnasium's, with the same attributes, so resets, rendering, calls, checkpoints and
+your own wrappers work as before. Each process first compares C with Python on a copy.
+
+Python is used for a subclass, a patched method, `render_mode="human"`, an attribute or an action of
+an unusual type, and a release that is not known: Gymnasium other than 1.0 to 1.4 or with edited
+files, NumPy after 2, MuJoCo after 4, or ale-py after 0.12. `envs.stats()` then says why.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+from vecenv._common import bridge
+from vecenv._worker.acceleration import atari, mujoco_envs, releases, wrappers
+from vecenv._worker.acceleration.methods import PATCHED, Recipe, Unfit, stand_in
+
+# By name, so that looking imports nothing.
+_RECIPES = {**mujoco_envs.RECIPES, **wrappers.RECIPES, **atari.RECIPES}
+# For each class, why it has been left to Python, or "".
+_reasons: dict[str, str] = {}
+
+
+def _note(kind: type, reason: str) -> None:
+    _reasons[kind.__name__] = _reasons.get(kind.__name__) or " ".join(reason.split())
+    lines = (f"{name}: {why}\n" for name, why in _reasons.items())
+    bridge.report_acceleration("".join(lines).encode(errors="replace"))
+
+
+def _recipe_maker(kind: type) -> Any:
+    return _RECIPES.get((kind.__module__, kind.__qualname__))
+
+
+def _replace_method(layer: Any) -> None:
+    kind = type(layer)
+    releases.require_known()
+    recipe: Recipe = _recipe_maker(kind)(layer)
+    refusals: list[str] = []
+    trial = stand_in(kind, recipe, refusals.append)
+    try:
+        is_same = not recipe.check or recipe.check(trial, trial.__wrapped__)
+    except Exception as error:
+        raise Unfit(f"comparing it with Python raised {error!r:.80}") from None
+    if refusals or not is_same:
+        raise Unfit(refusals[0] if refusals else "C and Python gave different bits here")
+    setattr(kind, recipe.method, stand_in(kind, recipe, lambda reason: _note(kind, reason)))
+
+
+def install(layers: Iterable[Any]) -> None:
+    """Takes the worker's envs and wrappers. It changes their classes, and none of the objects."""
+    _reasons.clear()
+    seen = set()
+    for layer in layers:
+        kind = type(layer)
+        if kind not in seen and _recipe_maker(kind):
+            try:
+                _replace_method(layer)
+                _note(kind, "")
+            except Unfit as reason:
+                _note(kind, str(reason))
+        elif kind not in seen:
+            with contextlib.suppress(StopIteration):
+                base = next(filter(_recipe_maker, kind.__mro__))
+                _note(kind, f"it is a subclass of {base.__name__}")
+        if _recipe_maker(kind) and "step" in vars(layer):
+            _note(kind, PATCHED)
+        seen.add(kind)
