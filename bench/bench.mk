@@ -1,17 +1,19 @@
-# The benchmarks. BENCH holds arguments for bench/run.py, as in `make bench BENCH='--only Pong'`.
+# The benchmarks. BENCH holds arguments for bench/run.py, as in `make bench BENCH='--only table'`.
 
-.PHONY: bench bench-peers bench-recovery bench-evaluation bench-saving bench-chart peer-venvs
+.PHONY: bench bench-peers bench-recovery bench-evaluation bench-saving bench-chart light-peers
 
 PEERS ?= $(VENV)/bench-peers
-RUN_BENCH = BARE_CARTPOLES=$(abspath $(BUILD)/bare-cartpoles.so) $(VENV_PYTHON) bench/run.py
+RUN_BENCH = BARE_CARTPOLES=$(abspath $(BUILD)/bare-cartpoles.so) $(VENV_PYTHON) bench/run.py \
+	--peers $(PEERS)
 
-bench: venv $(BUILD)/bare-cartpoles.so ## compare with Gymnasium; write JSON and the README's chart
-	$(RUN_BENCH) $(BENCH)
+bench: venv $(BUILD)/bare-cartpoles.so light-peers ## compare with the peers; write JSON and the README's chart
 	$(if $(BENCH),,$(VENV_PYTHON) bench/evaluating.py)
 	$(if $(BENCH),,$(VENV_PYTHON) bench/saving.py)
+	$(RUN_BENCH) $(BENCH)
 
-bench-peers: venv $(BUILD)/bare-cartpoles.so peer-venvs ## the same, with EnvPool, SB3, TorchRL and PufferLib
-	$(RUN_BENCH) --peers $(PEERS) $(BENCH)
+bench-peers: venv $(BUILD)/bare-cartpoles.so light-peers ## the same, with SB3 and TorchRL too
+	-@$(MAKE) --no-print-directory -s $(PEERS)/torch/installed
+	$(RUN_BENCH) --with-torch $(BENCH)
 
 bench-recovery: venv ## measure what replay costs, and how long a kill holds up a run
 	$(VENV_PYTHON) bench/recovery.py
@@ -30,11 +32,11 @@ $(BUILD)/bare-cartpoles.so: $(call objects,bench/bare_cartpoles.c $(call sources
 	$(LINK) -shared $^ -lm -o $@
 
 # A peer that does not install is reported in the table, and is tried again the next time.
-peer-venvs:
-	-@$(MAKE) --no-print-directory -k $(patsubst %,$(PEERS)/%/installed,envpool torch pufferlib)
+light-peers:
+	-@$(MAKE) --no-print-directory -s -k $(PEERS)/envpool/installed $(PEERS)/pufferlib/installed
 
 define make-peer-venv
-@mkdir -p $(@D) && rm -f $@
+@echo Installing $(@D) && mkdir -p $(@D) && rm -f $@
 $(PYTHON) -m venv $(@D)
 $(@D)/bin/pip install --requirement $< >$(@D)/install.log 2>&1
 endef
@@ -43,15 +45,19 @@ $(PEERS)/%/installed: bench/peers/%.txt bench/peers/envs.txt
 	$(make-peer-venv)
 	@touch $@
 
-# PufferLib 3 is built where torch is, since its setup.py imports it. That build downloads files.
-# Where it fails, we take the last release with wheels, which has no C CartPole.
-$(PEERS)/pufferlib/installed: bench/peers/pufferlib.txt bench/peers/envs.txt \
-		| $(PEERS)/torch/installed
+# PufferLib's setup.py imports torch and downloads files, none of which its CartPole needs. So pip
+# only unpacks the sdist, failing at that import, and we compile CartPole with setup.py's flags.
+$(PEERS)/pufferlib/installed: bench/peers/pufferlib.txt bench/peers/envs.txt
 	$(make-peer-venv)
-	@rm -rf $(@D)/wheel
-	{ NO_TRAIN=1 $(PEERS)/torch/bin/pip wheel --no-deps --no-build-isolation \
-		--wheel-dir $(@D)/wheel pufferlib==3.0.0 || \
-	$(@D)/bin/pip download --no-deps --only-binary :all: --dest $(@D)/wheel pufferlib==2.0.2; \
-	} >>$(@D)/install.log 2>&1
-	$(@D)/bin/pip install --quiet --no-deps --force-reinstall $(@D)/wheel/*.whl
+	@rm -rf $(@D)/unpacked $(@D)/source && mkdir $(@D)/unpacked
+	TMPDIR=$(abspath $(@D))/unpacked $(@D)/bin/pip download --no-deps --no-build-isolation \
+		--no-clean --dest $(@D)/unpacked pufferlib==3.0.0 >>$(@D)/install.log 2>&1 || true
+	mv $(@D)/unpacked/pip-download-*/pufferlib* $(@D)/source
+	echo $(abspath $(@D))/source >"$$(echo $(@D)/lib/*/site-packages)/pufferlib.pth"
+	-cd $(@D)/source && $(CC) -shared -fPIC -O2 -flto -DNDEBUG -fwrapv -DPLATFORM_DESKTOP \
+		-DNPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION \
+		-I$(PYTHON_INCLUDE) -I"$$(echo ../lib/*/site-packages/numpy/core/include)" \
+		-Iraylib-5.5_linux_amd64/include pufferlib/ocean/cartpole/binding.c \
+		raylib-5.5_linux_amd64/lib/libraylib.a -lm -o pufferlib/ocean/cartpole/binding.so \
+		>>../install.log 2>&1
 	@touch $@

@@ -53,7 +53,7 @@ class Contest:
             self._start_in_turn()
         else:
             self._step_in_turn()
-        if self._workload.group not in ("start-up", "scaling"):
+        if self._workload.is_weighed and self._workload.group not in ("start-up", "scaling"):
             self._weigh_alone()
         return list(self._records.values())
 

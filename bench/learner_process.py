@@ -20,7 +20,7 @@ from stepping import Runner
 from workloads import Settings, Task
 
 PACKAGES = (
-    *("vecenv", "gymnasium", "numpy", "mujoco", "ale-py"),
+    *("vecenv", "gymnasium", "numpy", "mujoco", "ale_py"),
     *("envpool", "stable_baselines3", "torchrl", "torch", "pufferlib"),
 )
 

@@ -16,23 +16,28 @@ from typing import Any
 import psutil
 
 from contest import Contest, Plan
+from scoring import score
 from summary import summarize
-from table import LEGEND, print_table
-from workloads import CORES, WORKLOADS, Workload
+from table import LEGEND, print_table, print_targets
+from targets import ROWS, TABLE
+from workloads import CORES, DETAILS, Contender, Workload
 
 FORMAT_VERSION = 1
+WORKLOADS = (*DETAILS, *TABLE)
 ROOT = Path(__file__).resolve().parent.parent
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--only", nargs="+", metavar="TEXT", help="workloads with any of these in their names")
-    add("--contenders", nargs="+", metavar="TEXT", help="the same, for contenders")
+    add("--only", nargs="+", metavar="TEXT", help="table, row1 to row7, or a part of a name")
+    add("--contenders", nargs="+", metavar="TEXT", help="those with any of these in their names")
+    add("--lean", action="store_true", help="only the contenders that the table compares")
     add("--rounds", type=int, default=12, help="turns for each contender (default: 12)")
     add("--out", type=Path, default=ROOT / "build/bench.json", help="default: build/bench.json")
-    add("--chart", type=Path, help="default: docs/speed.svg, if the run is whole and succeeds")
+    add("--chart", type=Path, help="default: docs/speed.svg, if all the table ran")
     add("--peers", type=Path, help="run the peers too, from the virtual environments in here")
+    add("--with-torch", action="store_true", help="and those that need torch")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -44,14 +49,23 @@ def matches(name: str, texts: list[str] | None) -> bool:
 
 
 def entered(workload: Workload, arguments: argparse.Namespace) -> Workload:
-    contenders = tuple(
-        contender
-        for contender in workload.contenders
-        if matches(workload.name, arguments.only)
-        and matches(contender.name, arguments.contenders)
-        and (arguments.peers or not contender.venv)
-    )
-    return replace(workload, contenders=contenders)
+    rows = [row for row in ROWS if workload in row.workloads]
+    named = [row for row in rows if {"table", f"row{row.number}"} & {*(arguments.only or ())}]
+    is_chosen = bool(named) or matches(workload.name, arguments.only)
+    compared = {name for row in named or rows for name in (row.ours, row.against)}
+
+    def takes_part(contender: Contender) -> bool:
+        return (
+            is_chosen
+            and matches(contender.name, arguments.contenders)
+            and (contender.name in compared or not arguments.lean)
+            and (arguments.peers or not contender.venv)
+            and (arguments.with_torch or contender.venv != "torch")
+        )
+
+    contenders = tuple(filter(takes_part, workload.contenders))
+    is_weighed = workload.is_weighed and not arguments.lean
+    return replace(workload, contenders=contenders, is_weighed=is_weighed)
 
 
 def describe_machine() -> dict[str, Any]:
@@ -100,6 +114,7 @@ def main() -> None:
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     for workload in workloads:
         results["workloads"].append(measure(workload, baselines[workload.name], plan, peers))
+        results["targets"] = score(ROWS, results["workloads"])
         arguments.out.write_text(json.dumps(results, indent=1) + "\n")
         print_table(results["workloads"][-1])
     print(f"\nWrote {arguments.out}")
@@ -110,13 +125,16 @@ def main() -> None:
         for contender in workload["contenders"]
         if contender["failure"] and not contender["is_peer"]
     ]
-    is_whole = not (arguments.only or arguments.contenders or failures)
+    is_whole = not (arguments.contenders or arguments.lean or failures)
+    is_whole &= not arguments.only or "table" in arguments.only
     if chart := arguments.chart or (is_whole and ROOT / "docs/speed.svg"):
         # Only now, since NumPy in this process would take a share of the contenders' PSS.
         from chart import draw
 
         draw(results, chart)
         print(f"Wrote {chart}")
+    if results["targets"]:
+        print_targets(results["targets"])
     if failures:
         sys.exit("\n".join(failures))
 

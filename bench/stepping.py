@@ -36,7 +36,10 @@ def random_actions(single_space: Any, count: int) -> list[Any]:
     shape = (ACTION_BATCHES, count, *single_space.shape)
     if hasattr(single_space, "n"):
         return list(draws.integers(single_space.n, size=shape))
-    return list(draws.uniform(single_space.low, single_space.high, shape).astype(np.float32))
+    # ClipAction's space has no bounds.
+    low = np.nan_to_num(single_space.low, neginf=-1)
+    high = np.nan_to_num(single_space.high, posinf=1)
+    return list(draws.uniform(low, high, shape).astype(np.float32))
 
 
 @dataclass

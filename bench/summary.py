@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from typing import Any, Callable
 
-from workloads import LIMIT, PACKED
+from workloads import PACKED
 
 Record = dict[str, Any]
 Figure = Callable[[Record], float]
@@ -37,6 +37,8 @@ def ratio_of(figure: Figure, contender: Record, other: Record | None) -> Record 
 def summarize(workload: Record, contender: Record) -> Record:
     named = {each["name"]: each for each in workload["contenders"]}
     baseline = named.get(workload["baseline"])
+    # A limit in lock-step comes before the free one.
+    limits = [each for each in named.values() if each["library"] == "limit"]
 
     def with_ratio(key: str) -> Record:
         return {
@@ -56,7 +58,7 @@ def summarize(workload: Record, contender: Record) -> Record:
     return {
         "steps_per_second": spread_of(speed, contender),
         "ratio": ratio_of(speed, contender, baseline),
-        "share_of_limit": ratio_of(speed, contender, named.get(LIMIT.name)),
+        "share_of_limit": ratio_of(speed, contender, limits[-1] if limits else None),
         "share_of_local": ratio_of(speed, contender, named.get(PACKED.name)),
         "cpu_seconds_per_million": spread_of(
             lambda turn: 1e6 * turn["cpu_seconds"] / turn["steps"], contender

@@ -1,4 +1,4 @@
-"""Prints one workload's figures."""
+"""Prints one workload's figures, and the table of targets."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def _start_up_cells(contender: Record) -> dict[str, str]:
 def _remark(contender: Record) -> str:
     if contender["failure"]:
         return str(contender["failure"])
-    if not contender["is_peer"]:
+    if not (contender["is_peer"] or contender["note"]):
         return ""
     settings = ", ".join(f"{name}={value!r}" for name, value in contender["settings"].items())
     return f"{contender['versions'][contender['library']]}, {settings}. {contender['note']}".strip()
@@ -99,3 +99,27 @@ def print_table(workload: Record) -> None:
     for contender in contenders:
         if remark := _remark(contender):
             console.print(f"  {contender['name']}: {remark}", soft_wrap=True)
+
+
+def _target_cells(line: Record) -> list[str]:
+    target = f"{line['target']:.2f}" if line["target"] else ""
+    if line["failure"]:
+        return ["", "", "no result", "", target, ""]
+    speeds = [f"{line[side]:,.0f}" for side in ("steps_per_second", "their_steps_per_second")]
+    verdict = {True: "met", False: "missed", None: ""}[line["is_met"]]
+    return [*speeds, _ratio(line["ratio"]), f"{line['overall_ratio']:.2f}x", target, verdict]
+
+
+def print_targets(lines: list[Record]) -> None:
+    table = Table("row", " work", " against", box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+    for heading in ("vecenv", "theirs", "ratio", "overall", "target", ""):
+        table.add_column(f" {heading}", justify="right")
+    for line in lines:
+        cells = [line["workload"], line["against"], *_target_cells(line)]
+        table.add_row(str(line["row"]), *(f" {cell}" for cell in cells))
+    console = Console(width=140, markup=False, highlight=False)
+    console.print("\nTargets, in steps a second", style="bold")
+    console.print(table)
+    console.print("  Overall is the ratio over all turns together, so rare pauses count in it.")
+    for failure in dict.fromkeys(line["failure"] for line in lines if line["failure"]):
+        console.print(f"  {failure}", soft_wrap=True)

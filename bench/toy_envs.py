@@ -9,6 +9,7 @@ from typing import Any, Callable
 import gymnasium
 import numpy as np
 
+import usual_wrappers
 from workloads import Task
 
 Env = gymnasium.Env[Any, Any]
@@ -55,4 +56,8 @@ class Straggler(Frames):
 def factory(task: Task) -> Callable[[], Env]:
     toys: dict[str, Callable[..., Env]] = {"Frames": Frames, "Straggler": Straggler}
     make = toys.get(task.env) or functools.partial(gymnasium.make, task.env)
-    return functools.partial(make, **task.env_kwargs)
+    make = functools.partial(make, **task.env_kwargs)
+    if task.wrappers:
+        wrap = getattr(usual_wrappers, task.wrappers)
+        return lambda: wrap(make())
+    return make

@@ -1,4 +1,4 @@
-"""What is measured, and who takes part."""
+"""What a workload is, and those that each isolate one cost. Real work is in targets.py."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ class Task:
     num_envs: int
     env_kwargs: Settings = field(default_factory=dict)
     reads_batch: bool = False
+    wrappers: str | None = None  # a function in usual_wrappers
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Workload:
     task: Task
     contenders: tuple[Contender, ...]  # the first is the baseline
     most_starts: int = 3  # of a start-up workload, whose rounds are slow
+    is_weighed: bool = True  # PSS takes one more start of each contender
 
 
 def worker_counts(num_envs: int) -> list[int]:
@@ -52,12 +54,21 @@ ASYNC = Contender("Gymnasium Async", "gymnasium.in_processes")
 SYNC = Contender("Gymnasium Sync", "gymnasium.in_the_learner")
 EACH = Contender("vecenv, a process each", "vecenv.lock_step")
 PACKED = Contender("vecenv, packed", "vecenv.lock_step", ({"num_workers": "auto"},))
+NATIVE = Contender("vecenv, native", "vecenv.native")
+REMOTE = Contender("vecenv, remote", "network.through_a_server")
 LIMIT = Contender("the limit", "limit.python_envs")
 IN_LOCK_STEP = Contender("the limit in lock-step", LIMIT.driver, ({"in_lock_step": True},))
 
 
 def given(contender: Contender, **settings: Any) -> Contender:
     return replace(contender, candidates=({**contender.candidates[0], **settings},))
+
+
+def thread_settings(num_envs: int) -> tuple[Settings, ...]:
+    """For a pool of threads: a few counts, and one thread pinned to each core."""
+    counts = sorted({min(count, num_envs) for count in (CORES, 2 * CORES, 4 * CORES)})
+    pinned = {"num_threads": counts[0], "thread_affinity_offset": 0}
+    return (*({"num_threads": count} for count in counts), pinned)
 
 
 def python_peers(num_envs: int) -> tuple[Contender, ...]:
@@ -102,7 +113,7 @@ def native_cartpoles(num_envs: int) -> Workload:
     counts = worker_counts(num_envs)
     contenders = (
         Contender("Gymnasium NumPy", "gymnasium.in_numpy"),
-        Contender("vecenv, native", "vecenv.native"),
+        NATIVE,
         Contender(
             "EnvPool",
             "envpool.threads",
@@ -152,10 +163,9 @@ def scaling() -> Workload:
 
 
 def over_loopback(name: str, task: Task, batch_bytes: int) -> Workload:
-    remote = Contender("vecenv, remote", "network.through_a_server")
-    with_keys = replace(given(remote, has_keys=True), name="vecenv, remote with keys")
+    with_keys = replace(given(REMOTE, has_keys=True), name="vecenv, remote with keys")
     bare = Contender("bare ZeroMQ", "network.bare_zeromq", ({"size": batch_bytes},))
-    contenders = (ASYNC, PACKED, remote, with_keys, bare)
+    contenders = (ASYNC, PACKED, REMOTE, with_keys, bare)
     return Workload(f"Over loopback: {name} x {task.num_envs}", "network", task, contenders)
 
 
@@ -166,20 +176,14 @@ def start_up_by_fork(name: str, env: str) -> Workload:
 
 SMALL_FRAMES = python_envs("4x84x84 frames", Task("Frames", 16, {"shape": (4, 84, 84)}), True)
 LARGE_FRAMES = python_envs("480x640x3 frames", Task("Frames", 8, {"shape": (480, 640, 3)}))
-WORKLOADS = (
-    python_envs("CartPole", Task("CartPole-v1", 8)),
-    python_envs("CartPole", Task("CartPole-v1", 64), True),
+DETAILS = (
     SMALL_FRAMES,
     read_in_full(SMALL_FRAMES),
     LARGE_FRAMES,
     read_in_full(LARGE_FRAMES),
-    python_envs("HalfCheetah", Task("HalfCheetah-v5", 16), True),
-    python_envs("Pong", Task("ale_py:ALE/Pong-v5", 8), True),
-    native_cartpoles(64),
     native_cartpoles(4096),
     over_loopback("CartPole", Task("CartPole-v1", 64), 64 * 16),
     over_loopback("HalfCheetah", Task("HalfCheetah-v5", 64), 64 * 17 * 8),
-    over_loopback("4x84x84 frames", SMALL_FRAMES.task, 16 * 4 * 84 * 84),
     first_ready(),
     scaling(),
     start_up_by_fork("CartPole", "CartPole-v1"),

@@ -73,6 +73,32 @@ def _python_loop(task: Task, barrier: Barrier | None, rank: int, seeds: range) -
     return run
 
 
+def _physics_loop(task: Task, rank: int, seeds: range) -> Loop:
+    """The usual loop, with a clock that runs only in MuJoCo. So a reset counts as a free step."""
+    import mujoco  # type: ignore[import-untyped]
+
+    inside = 0.0
+
+    def timed(function: Callable[..., None]) -> Callable[..., None]:
+        def call(*arguments: Any, **keywords: Any) -> None:
+            nonlocal inside
+            began = time.perf_counter()
+            function(*arguments, **keywords)
+            inside += time.perf_counter() - began
+
+        return call
+
+    mujoco.mj_step = timed(mujoco.mj_step)
+    mujoco.mj_rnePostConstraint = timed(mujoco.mj_rnePostConstraint)
+    loop = _python_loop(task, None, rank, seeds)
+
+    def run(seconds: float) -> Turn:
+        before = inside
+        return Turn(loop(seconds).steps, inside - before)
+
+    return run
+
+
 def _native_loop(rank: int, seeds: range) -> Loop:
     library = ctypes.CDLL(os.environ["BARE_CARTPOLES"])
     library.bare_create.restype = ctypes.c_void_p
@@ -142,6 +168,10 @@ class BareLoops:
 def python_envs(task: Task, in_lock_step: bool = False) -> Runner:
     barrier = Barrier(min(CORES, task.num_envs)) if in_lock_step else None
     return BareLoops(functools.partial(_python_loop, task, barrier), task.num_envs, barrier)
+
+
+def physics(task: Task) -> Runner:
+    return BareLoops(functools.partial(_physics_loop, task), task.num_envs)
 
 
 def native_cartpoles(task: Task) -> Runner:

@@ -31,7 +31,7 @@ def c_cartpole(task: Task, num_workers: int) -> Runner:
     try:
         from pufferlib.ocean.cartpole.cartpole import Cartpole
     except ImportError as error:
-        raise ImportError("only PufferLib 3 has a C CartPole, and that did not install") from error
+        raise ImportError("its C CartPole did not build; see install.log under PEERS") from error
 
     # By default it gathers statistics at every step.
     make = functools.partial(Cartpole, task.num_envs // max(num_workers, 1), report_interval=1024)

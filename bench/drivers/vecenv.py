@@ -23,6 +23,12 @@ def lock_step(task: Task, **settings: Any) -> Runner:
     return vector_stepper(envs, task)
 
 
+def by_id(task: Task, **settings: Any) -> Runner:
+    envs = vecenv.make_vec(task.env, task.num_envs, **settings)
+    envs.reset(seed=0)
+    return vector_stepper(envs, task)
+
+
 def native(task: Task) -> Runner:
     envs = vecenv.make_vec(f"native/{task.env}", task.num_envs)
     envs.reset(seed=0)
