@@ -2,14 +2,17 @@
 
 cloudpickle copies a class from the main module or from inside a function. The receiver would then
 have two classes of one name, and `except` and `isinstance` would miss. So such a class or function
-is sent by address as well, and the copy is used only if the receiver lacks the original.
+is sent by address as well, and the copy is used only if the receiver lacks the original. In
+another learner's processes, which may load a saved state, the original is found by its name.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import io
+import os
 import pickle
 import sys
 import traceback
@@ -30,6 +33,20 @@ _NATIVE_ERRORS: dict[str, type[Exception]] = {
 }
 
 
+_NONCE = os.urandom(8)
+_served_learner = b""
+
+
+def learner_id() -> bytes:
+    """The same in a learner and in the workers of all its pools."""
+    return _served_learner or _NONCE + os.getpid().to_bytes(4, "little")
+
+
+def work_for(learner: bytes) -> None:
+    global _served_learner
+    _served_learner = learner
+
+
 def all_classes() -> Iterable[type]:
     found: dict[int, type] = {}
     pending = [object]
@@ -47,14 +64,34 @@ def _class_at(address: int, name: str) -> type | None:
     return next((k for k in all_classes() if id(k) == address and k.__qualname__ == name), None)
 
 
+@functools.lru_cache(maxsize=256)
+def _only_one_named(module: str, name: str) -> Any:
+    """No module holds what a function defines, or what came in a factory's pickle."""
+    # Each time that cloudpickle loads a class again, it leaves an empty twin as garbage.
+    gc.collect()
+    every: list[Any] = [own for own in gc.get_objects() if type(own) is types.FunctionType]
+    every += all_classes()
+    found = [own for own in every if own.__qualname__ == name and own.__module__ == module]
+    return found[0] if len(found) == 1 else None
+
+
 def find_original(
-    module: str, name: str, address: int, trust_name: bool, copy: bytes | None
+    module: str,
+    name: str,
+    address: int,
+    trust_name: bool,
+    copy: bytes | None,
+    learner: bytes | None = None,
 ) -> Any:
     """Unpickles a class or function: as this process's own if it has it, else from the copy."""
     named: Any = sys.modules.get(module)
     for part in name.split("."):
         named = getattr(named, part, None)
-    found = named if id(named) == address else _class_at(address, name)
+    if learner in (None, learner_id()):
+        found = named if id(named) == address else _class_at(address, name)
+    else:
+        is_own = getattr(named, "__module__", None) == module
+        found = named if is_own else _only_one_named(module, name)
     if found is not None:
         return found
     if named is not None and (trust_name or copy is None):
@@ -83,7 +120,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if is_class if "<" in name else obj.__module__ == "__main__":
                 # The learner has the original, so a stale copy will do for it.
                 copy = (_cached_copy_of if self.to_learner else _copy_of)(obj)
-                return find_original, (obj.__module__, name, id(obj), self.to_learner, copy)
+                place = obj.__module__, name, id(obj)
+                return find_original, (*place, self.to_learner, copy, learner_id())
         return super().reducer_override(obj)
 
 

@@ -30,6 +30,7 @@ class Plan:
     replay: bool
     secret: bytes  # from which unseeded generators get their seeds
     accelerate: bool = False
+    learner: bytes = b""  # its `pickling.learner_id()`
     forked_state: Any = None  # in a crash record, NumPy's global state at the fork
     is_served: bool = False  # under a vecenv-server, which neither sends nor loads pickles
     first_env: int = 0  # under a server, the place of these envs in the client's batch

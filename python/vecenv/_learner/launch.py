@@ -41,6 +41,7 @@ import cloudpickle
 from vecenv._common import bridge, crash_records, environment, placement, registrations
 from vecenv._common.environment import Variables
 from vecenv._common.options import Settings
+from vecenv._common.pickling import learner_id
 from vecenv._common.plan import Plan, learner_entropy
 from vecenv._common.processes import as_if_spawning, flush_streams, python_command
 from vecenv._learner.pool import Pool
@@ -166,6 +167,7 @@ def launch(settings: Settings, env_fns: Sequence[Any]) -> Pool:
         replay=settings["replay"],
         secret=os.urandom(8),
         accelerate=settings["accelerate"],
+        learner=learner_id(),
     )
     recipe = _recipe(plan) if settings["crash_dir"] else None
     if method == "fork":

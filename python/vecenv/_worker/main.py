@@ -9,7 +9,7 @@ import signal
 import sys
 from typing import Any, Callable, NoReturn
 
-from vecenv._common import bridge, job_signals, processes
+from vecenv._common import bridge, job_signals, pickling, processes
 from vecenv._common.plan import Plan, WorkerSpec
 from vecenv._worker import stack_dumps
 from vecenv._worker.host import EnvHost
@@ -28,6 +28,7 @@ def run_worker(spec: WorkerSpec, plan: Plan, around_first: Callable[[], Any] | N
     job_signals.restore_defaults_in_forks()
     sys.argv = plan.argv
     processes.identify_as_worker(spec.worker, plan.authkey)
+    pickling.work_for(plan.learner)
     kind = ServedHost if plan.is_served else EnvHost
     host = kind(spec, plan, stack_file, around_first or contextlib.nullcontext)
     bridge.work(host, host.dumps)
