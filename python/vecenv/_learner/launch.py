@@ -77,7 +77,13 @@ class _FactoryPickler(cloudpickle.Pickler):  # type: ignore[misc]
         # It would be pickled as its descriptor's number, which is something else in a worker.
         if isinstance(obj, multiprocessing.connection.Connection):
             raise TypeError('A factory that holds a pipe or a queue needs context="fork".')
-        return super().reducer_override(obj)
+        reduced = super().reducer_override(obj)
+        # cloudpickle's copy of a class lacks what its base has too, but a subclass must say these
+        # again.
+        if isinstance(obj, type) and isinstance(reduced, tuple) and len(reduced) > 2:
+            names = vars(obj).keys() & {"vecenv_complete", "vecenv_mid_episode"}
+            reduced[2][0].update({name: vars(obj)[name] for name in names})
+        return reduced
 
 
 def check_factories(env_fns: Sequence[Any]) -> None:

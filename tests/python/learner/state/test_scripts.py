@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import run_script
+from support import Counter, run_script
 
 SCRIPT = """
 import dataclasses, enum, pickle, sys
@@ -57,3 +57,17 @@ def test_loaded_values_are_of_the_new_scripts_own_classes(contexts, is_direct):
     for context in contexts:
         output = run_script(SCRIPT.format(context=context, is_direct=is_direct))
         assert output.split() == ["11111.0"] * 2
+
+
+def test_a_subclass_that_is_sent_as_a_copy_keeps_its_declaration(make):
+    class Base(Counter):
+        vecenv_complete = True
+
+    class Heir(Base):
+        vecenv_complete = True
+
+    class Silent(Base):
+        pass
+
+    envs = make([Heir, Silent], context="forkserver")
+    assert envs.load_state_dict(envs.state_dict())[1]["exact"].tolist() == [True, False]
