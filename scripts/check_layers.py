@@ -36,6 +36,7 @@ LAYERS = {
     "net/gateway": ["net/wire"],
     "net/server": ["net/wire", "runtime/learner"],
     "python/bridge/acceleration": ["python/bridge"],
+    "python/bridge/worker": ["python/bridge/acceleration"],
     "python/bridge": ["runtime/learner", "runtime/supervisor", "runtime/worker"],
 }
 BINDING = "python/bridge"
@@ -110,8 +111,8 @@ def problems(root: Path) -> Iterator[str]:
         layer = layer_of(file)
         if layer in LAYERS and layer_of(used) not in usable_from(layer):
             yield f"{file} uses {used}, which is not below it"
-        is_foreign_header = (file, used) in included and layer_of(used) != layer
-        if layer == BINDING and is_foreign_header and not used.endswith("/embed.h"):
+        is_foreign_header = (file, used) in included and not used.startswith(BINDING)
+        if layer.startswith(BINDING) and is_foreign_header and not used.endswith("/embed.h"):
             yield f"{file} includes {used}, which is not an embed.h"
         if module_of(file) != module_of(used):
             modules[module_of(file)].add(module_of(used))

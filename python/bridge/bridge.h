@@ -53,6 +53,14 @@ static inline PyObject *put_item(PyObject *sequence, size_t index, PyObject *ite
     return sequence;
 }
 
+/* One cache line holds the flags of many workers, and stays shared while none writes to it. */
+static inline void write_flag(uint8_t *flag, bool is_set)
+{
+    if (*flag != is_set) {
+        *flag = is_set;
+    }
+}
+
 /* arrays.c */
 
 /* Describes a C-contiguous array, or a NumPy scalar, that has one of our dtypes. `value` points
@@ -88,13 +96,13 @@ PyObject *decode_each(const vecenv_bytes *values, size_t count);
 /* Batches the envs' infos into Gymnasium's dict of columns and masks. */
 PyObject *merge_infos(const vecenv_result *result, uint32_t num_envs);
 
-/* driver.c */
+/* worker/driver.c */
 
 /* The driver's functions take the GIL, so the caller must release it before it calls them. */
 const vecenv_driver *python_driver_for(vecenv_worker *worker, uint32_t env_count, PyObject *host,
                                        PyObject *dumps);
 
-/* processes.c */
+/* fork.c */
 
 pid_t fork_python(void);
 

@@ -1,10 +1,11 @@
 #ifndef ACCELERATION_KERNELS_H
 #define ACCELERATION_KERNELS_H
 
-#include "call.h"
+#include "mujoco_step.h"
 
-/* mujoco_tasks.c */
+/* mujoco_kernel.c */
 PyObject *mujoco_step(method_call *call);
+task *task_named(const char *class_name);
 
 /* normalization.c. The last takes the result of the inner env's step, as does stack_frames. */
 PyObject *normalize_observation(method_call *call);

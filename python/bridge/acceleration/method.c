@@ -1,5 +1,7 @@
 /* The object that takes a method's place in its class. It checks at every call that nothing which
  * the method relies on has been patched, and otherwise calls the method itself. */
+#include "method.h"
+
 #include "kernels.h"
 
 /* Python's limited API lacks them, but every version has them. */
@@ -41,6 +43,12 @@ static bool is_patched(const method *self, PyObject *instance)
     }
     release(attributes);
     return is_found;
+}
+
+PyObject *context_unless_patched(PyObject *stand_in, PyObject *instance)
+{
+    const method *self = (const method *)stand_in;
+    return is_patched(self, instance) ? NULL : self->context;
 }
 
 static bool report_refusal(method *self, const char *reason)

@@ -160,13 +160,35 @@ const double *body_named(task_step *self, const char *name)
     return own->bodies[at].position;
 }
 
-/* Options */
+/* Options. A task reads the same ones in the same order at each step. */
+
+static bool is_remembered(const task_step *self)
+{
+    return self->memory && self->memory->is_filled;
+}
+
+/* Stores the value in the memory, or if that is filled, fetches it. */
+static inline void through_memory(task_step *self, void *value, size_t size)
+{
+    if (!self->memory) {
+        return;
+    }
+    uint8_t *place = self->memory->bytes + self->memory_used;
+    if ((self->memory_used += size) > sizeof self->memory->bytes) {
+        abort();
+    }
+    memcpy(is_remembered(self) ? value : place, is_remembered(self) ? place : value, size);
+}
 
 const double *body_option(task_step *self, const char *name)
 {
-    PyObject *key = attribute_of(self->call->self, name);
-    const double *position = body_at(self, key);
-    release(key);
+    const double *position = NULL;
+    if (!is_remembered(self)) {
+        PyObject *key = attribute_of(self->call->self, name);
+        position = body_at(self, key);
+        release(key);
+    }
+    through_memory(self, (void *)&position, sizeof position);
     return position;
 }
 
@@ -180,32 +202,41 @@ static number checked_number(task_step *self, PyObject *value)
 
 number number_option(task_step *self, const char *name)
 {
-    PyObject *value = attribute_of(self->call->self, name);
-    number own = checked_number(self, value);
-    require_that(self, are_moderate((reals){&own.value, 1, false}), unusual_option);
-    release(value);
+    number own = {0};
+    if (!is_remembered(self)) {
+        PyObject *value = attribute_of(self->call->self, name);
+        own = checked_number(self, value);
+        require_that(self, are_moderate((reals){&own.value, 1, false}), unusual_option);
+        release(value);
+    }
+    through_memory(self, &own, sizeof own);
     return own;
 }
 
 bool switch_option(task_step *self, const char *name)
 {
-    bool is_on;
-    require_that(self, read_switch(self->call->self, name, &is_on), unusual_option);
+    bool is_on = false;
+    require_that(self, is_remembered(self) || read_switch(self->call->self, name, &is_on),
+                 unusual_option);
+    through_memory(self, &is_on, sizeof is_on);
     return is_on;
 }
 
 range range_option(task_step *self, const char *name)
 {
-    PyObject *pair = attribute_of(self->call->self, name);
-    bool is_pair =
-        pair && (PyTuple_CheckExact(pair) || PyList_CheckExact(pair)) && PySequence_Size(pair) == 2;
-    double ends[2];
-    for (Py_ssize_t i = 0; i < 2; i++) {
-        PyObject *end = is_pair ? PySequence_GetItem(pair, i) : NULL;
-        ends[i] = checked_number(self, end).value;
-        release(end);
+    double ends[2] = {0};
+    if (!is_remembered(self)) {
+        PyObject *pair = attribute_of(self->call->self, name);
+        bool is_pair = pair && (PyTuple_CheckExact(pair) || PyList_CheckExact(pair)) &&
+                       PySequence_Size(pair) == 2;
+        for (Py_ssize_t i = 0; i < 2; i++) {
+            PyObject *end = is_pair ? PySequence_GetItem(pair, i) : NULL;
+            ends[i] = checked_number(self, end).value;
+            release(end);
+        }
+        release(pair);
     }
-    release(pair);
+    through_memory(self, ends, sizeof ends);
     return (range){ends[0], ends[1]};
 }
 
@@ -218,13 +249,17 @@ range clip_option(task_step *self, const char *name)
 
 double item_option(task_step *self, const char *name, size_t index)
 {
-    PyObject *array = attribute_of(self->call->self, name);
-    reals own;
-    vecenv_value form;
-    bool is_found = read_reals(array, &own, &form) && form.ndim == 1 && index < own.count;
-    double item = is_found ? real_at(own, index) : 0;
-    require_that(self, is_found, unusual_option);
-    release(array);
+    double item = 0;
+    if (!is_remembered(self)) {
+        PyObject *array = attribute_of(self->call->self, name);
+        reals own;
+        vecenv_value form;
+        bool is_found = read_reals(array, &own, &form) && form.ndim == 1 && index < own.count;
+        item = is_found ? real_at(own, index) : 0;
+        require_that(self, is_found, unusual_option);
+        release(array);
+    }
+    through_memory(self, &item, sizeof item);
     return item;
 }
 
@@ -239,28 +274,17 @@ static bool take_result(task_step *self, PyObject *result)
 
 bool simulate(task_step *self)
 {
-    PyObject *frames = attribute_of(self->call->self, "frame_skip");
-    PyObject *seconds = attribute_of(self->physics->options, "timestep");
-    number count = checked_number(self, frames);
-    self->timestep = checked_number(self, seconds).value;
-    self->dt = self->timestep * count.value;
-    require_that(self, count.type == PLAIN_INT && self->dt > 0, unusual_option);
-    bool is_done = false;
-    if (!self->call->refusal) {
-        for (size_t i = 0; i < self->action.count; i++) {
-            set_real(all_of(self, CTRL), i, real_at(self->action, i));
-        }
-        PyObject *after = from_context(self, MJ_RNE_POST_CONSTRAINT);
-        is_done =
-            take_result(self, PyObject_CallFunctionObjArgs(from_context(self, MJ_STEP), self->model,
-                                                           self->data, frames, NULL)) &&
-            take_result(self, PyObject_CallFunctionObjArgs(after, self->model, self->data, NULL));
+    if (self->call->refusal) {
+        return false;
     }
-    release(frames);
-    release(seconds);
-    self->info = is_done ? PyDict_New() : NULL;
-    self->has_failed |= is_done && !self->info;
-    return self->info != NULL;
+    for (size_t i = 0; i < self->action.count; i++) {
+        set_real(all_of(self, CTRL), i, real_at(self->action, i));
+    }
+    PyObject *step = from_context(self, MJ_STEP);
+    PyObject *after = from_context(self, MJ_RNE_POST_CONSTRAINT);
+    return take_result(self, PyObject_CallFunctionObjArgs(step, self->model, self->data,
+                                                          self->frame_skip, NULL)) &&
+           take_result(self, PyObject_CallFunctionObjArgs(after, self->model, self->data, NULL));
 }
 
 /* The result */
@@ -271,13 +295,14 @@ reals observe(task_step *self, reals part)
     size_t from = out->size;
     size_t size = part.count * sizeof(double);
     if (from + size > out->capacity) {
-        uint8_t *larger = realloc(out->data, from + size);
+        size_t capacity = 2 * (from + size) + 512;
+        uint8_t *larger = realloc(out->data, capacity);
         if (!larger) {
             out->failed = true;
             return (reals){0};
         }
         out->data = larger;
-        out->capacity = from + size;
+        out->capacity = capacity;
     }
     if (size == 0) {
         return (reals){0};
@@ -331,84 +356,109 @@ double power_of_two(task_step *self, double value)
     return value;
 }
 
-static void put_in_info(task_step *self, const char *key, PyObject *value)
-{
-    self->has_failed |= !value || PyDict_SetItem(self->info, name_of(key), value) != 0;
-    release(value);
-}
-
 void inform(task_step *self, const char *key, number value)
 {
-    put_in_info(self, key, self->has_failed ? NULL : number_object(value));
+    self->info[self->info_count++] = (info_item){.key = key, .value = value};
 }
 
 void inform_of_array(task_step *self, const char *key, const char *name_in_data)
 {
     PyObject *view = self->has_failed ? NULL : PyObject_GetAttr(self->data, name_of(name_in_data));
-    bool copies = view && from_context(self, COPIES_TENDONS) == Py_True;
-    put_in_info(self, key,
-                copies ? PyObject_CallMethodObjArgs(view, name_of("copy"), NULL)
-                       : new_reference(view));
+    PyObject *array = view && from_context(self, COPIES_TENDONS) == Py_True
+                          ? PyObject_CallMethodObjArgs(view, name_of("copy"), NULL)
+                          : new_reference(view);
     release(view);
+    self->has_failed |= !array;
+    self->info[self->info_count++] = (info_item){.key = key, .array = array};
 }
 
-static PyObject *result_of(task_step *self)
+static PyObject *info_of(const task_step *self)
 {
-    if (self->has_failed || self->call->refusal) {
-        return NULL;
+    PyObject *info = PyDict_New();
+    for (const info_item *item = self->info; info && item < self->info + self->info_count; item++) {
+        PyObject *value = item->array ? new_reference(item->array) : number_object(item->value);
+        if (!value || PyDict_SetItem(info, name_of(item->key), value) != 0) {
+            release(info);
+            info = NULL;
+        }
+        release(value);
     }
-    if (self->observation.failed) {
-        return PyErr_NoMemory();
-    }
+    return info;
+}
+
+PyObject *task_step_result(const task_step *self, bool is_truncated)
+{
     reals observation = {self->observation.data, self->observation.size / sizeof(double), false};
-    PyObject *result = put_item(PyTuple_New(5), 0, array_of(observation));
+    PyObject *result = PyTuple_New(5);
+    result = result ? put_item(result, 0, array_of(observation)) : NULL;
     result = result ? put_item(result, 1, number_object(self->reward)) : NULL;
     result = result ? put_item(result, 2, PyBool_FromLong(self->is_terminated)) : NULL;
-    result = result ? put_item(result, 3, PyBool_FromLong(false)) : NULL;
-    return result ? put_item(result, 4, new_reference(self->info)) : NULL;
+    result = result ? put_item(result, 3, PyBool_FromLong(is_truncated)) : NULL;
+    return result ? put_item(result, 4, info_of(self)) : NULL;
 }
 
-static const char *reason_to_refuse(task_step *self, task_finder *find)
+/* A whole step */
+
+static bool has_window(PyObject *env)
 {
-    PyObject *mode = attribute_of(self->call->self, "render_mode");
+    PyObject *mode = attribute_of(env, "render_mode");
     bool is_unseen = mode == Py_None || (mode && PyUnicode_CheckExact(mode) &&
                                          PyUnicode_CompareWithASCIIString(mode, "human") != 0);
     release(mode);
-    vecenv_value form;
-    if (!is_unseen) {
-        return "it renders to a window";
-    }
-    if (!(self->physics = find_physics(self, find))) {
-        return "its `model` and `data` are not a pair of MuJoCo's, in float64";
-    }
-    if (!read_reals(self->call->argument, &self->action, &form)) {
-        return "an action was not a contiguous array of float32 or float64";
-    }
-    /* Python raises or warns. */
-    return form.ndim == 1 && self->action.count == all_of(self, CTRL).count &&
-                   are_moderate(self->action)
-               ? NULL
-               : "";
+    return !is_unseen;
 }
 
-PyObject *step_with_task(method_call *call, task_finder *find)
+task_step task_step_begin(method_call *call, task_finder *find)
 {
-    /* An env's own threads may step other envs, while MuJoCo has released the GIL. */
-    static _Thread_local vecenv_buffer spare;
     task_step self = {.call = call,
                       .model = attribute_of(call->self, "model"),
                       .data = attribute_of(call->self, "data"),
-                      .observation = {.data = spare.data, .capacity = spare.capacity}};
-    spare = (vecenv_buffer){0};
+                      .frame_skip = attribute_of(call->self, "frame_skip")};
     self.is_v4 = from_context(&self, IS_V4) == Py_True;
-    if (!(call->refusal = reason_to_refuse(&self, find))) {
-        self.physics->run(&self);
+    self.physics = find_physics(&self, find);
+    PyObject *seconds = self.physics ? attribute_of(self.physics->options, "timestep") : NULL;
+    number frames = checked_number(&self, self.frame_skip);
+    self.timestep = checked_number(&self, seconds).value;
+    self.dt = self.timestep * frames.value;
+    release(seconds);
+    require_that(&self, frames.type == PLAIN_INT && self.dt > 0, unusual_option);
+    require_that(&self, self.physics,
+                 "its `model` and `data` are not a pair of MuJoCo's, in float64");
+    require_that(&self, !has_window(call->self), "it renders to a window");
+    return self;
+}
+
+static void forget_info(task_step *self)
+{
+    while (self->info_count > 0) {
+        release(self->info[--self->info_count].array);
     }
-    PyObject *result = result_of(&self);
-    free(spare.data);
-    spare = self.observation;
-    release(self.model);
-    release(self.data);
-    release(self.info);
-    return result;
+}
+
+void task_step_end(task_step *self)
+{
+    forget_info(self);
+    free(self->observation.data);
+    release(self->model);
+    release(self->data);
+    release(self->frame_skip);
+}
+
+bool task_step_run(task_step *self, reals action)
+{
+    if (self->call->refusal) {
+        return false;
+    }
+    /* Python raises or warns. */
+    if (action.count != all_of(self, CTRL).count || !are_moderate(action)) {
+        return refuse(self->call, "");
+    }
+    forget_info(self);
+    self->action = action;
+    self->observation.size = self->memory_used = 0;
+    self->physics->run(self);
+    if (self->observation.failed && !self->has_failed) {
+        self->has_failed = !PyErr_NoMemory();
+    }
+    return !self->has_failed && !self->call->refusal;
 }

@@ -24,18 +24,37 @@ typedef enum physics_array {
     PHYSICS_ARRAYS,
 } physics_array;
 
+/* What a task read of its env, for later steps in which nothing can have changed that. */
+typedef struct option_memory {
+    bool is_filled;
+    uint8_t bytes[256];
+} option_memory;
+
+typedef struct info_item {
+    const char *key;
+    number value;
+    PyObject *array; /* in place of the value */
+} info_item;
+
+enum { MAX_INFO_ITEMS = 12 };
+
+/* It may be used for many steps of one env, but only with a memory. */
 typedef struct task_step {
     method_call *call;
     struct physics *physics;
     PyObject *model;
     PyObject *data;
-    reals action;
+    PyObject *frame_skip;
     bool is_v4;
     double timestep;
     double dt;
+    option_memory *memory; /* or NULL */
+    size_t memory_used;
 
+    reals action;
     vecenv_buffer observation; /* of doubles */
-    PyObject *info;
+    info_item info[MAX_INFO_ITEMS];
+    size_t info_count;
     number reward;
     bool is_terminated;
     bool has_failed; /* an exception is set */
@@ -83,7 +102,15 @@ double power_of_two(task_step *self, double value);
 typedef void task(task_step *self);
 typedef task *task_finder(const char *class_name);
 
-/* The body of the kernel. `find` may return NULL. */
-PyObject *step_with_task(method_call *call, task_finder *find);
+/* Finds the env's simulator, and sets the call's refusal if C cannot step it. `find` may return
+ * NULL. End it in any case. */
+task_step task_step_begin(method_call *call, task_finder *find);
+void task_step_end(task_step *self);
+
+/* False with an exception, or with a refusal. */
+bool task_step_run(task_step *self, reals action);
+
+/* What the env's `step` returns. */
+PyObject *task_step_result(const task_step *self, bool is_truncated);
 
 #endif

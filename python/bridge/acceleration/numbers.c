@@ -80,6 +80,24 @@ PyObject *number_object(number own)
     }
 }
 
+void number_write(vecenv_buffer *out, number own)
+{
+    float single = (float)own.value;
+    vecenv_value value = {.type = VECENV_SCALAR, .dtype = VECENV_FLOAT64, .data = &own.value};
+    if (own.type == PLAIN_FLOAT) {
+        value = (vecenv_value){.type = VECENV_REAL, .real = own.value};
+    } else if (own.type == FLOAT32) {
+        value.dtype = VECENV_FLOAT32;
+        value.data = &single;
+    } else if (own.type != FLOAT64) {
+        value.type = own.type == INT64 ? VECENV_SCALAR : VECENV_INTEGER;
+        value.dtype = VECENV_INT64;
+        value.integer = (int64_t)own.value;
+        value.data = &value.integer;
+    }
+    vecenv_write(out, &value);
+}
+
 bool read_reals(PyObject *object, reals *out, vecenv_value *form)
 {
     if (!object || !read_numbers(object, form) || form->type != VECENV_ARRAY ||

@@ -36,6 +36,9 @@ number negate(number a);
 bool read_number(PyObject *object, number *out);
 PyObject *number_object(number own);
 
+/* Encodes it as `encode` would its object. */
+void number_write(vecenv_buffer *out, number own);
+
 /* The elements of a contiguous array of float32 or float64. */
 typedef struct reals {
     void *data;

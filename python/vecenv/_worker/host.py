@@ -71,7 +71,7 @@ def _name_of(env: Any) -> str:
 
 
 class EnvHost:
-    """python/bridge/driver.c calls its public methods. `env` counts from 0 within the worker."""
+    """The bridge's driver calls its public methods. `env` counts from 0 within the worker."""
 
     is_reproducing = False  # under `vecenv replay`
     takes_pickles = True
@@ -156,12 +156,14 @@ class EnvHost:
         self._restart_on = self._load_restart_on()
         self._observation = Layout(description["observation_space"])
         self._action = Layout(description["action_space"])
+        is_builtin = all(own.is_builtin for own in self._checkpoints)
         return (
             self._envs,
             None if self._observation.is_one_leaf else self._split_observation,
             None if self._action.is_one_leaf else self._join_actions,
             global_generators.regions(),
             [self._replay_settings(env) for env in range(len(self._envs))],
+            acceleration.way_finder(self._envs) if is_builtin and self._plan.accelerate else None,
         )
 
     def _replay_settings(self, env: int) -> tuple[bool | None, bool, bool, bool]:

@@ -2,6 +2,7 @@
 
 import copy
 import importlib.metadata
+from importlib.util import find_spec
 
 import gymnasium
 import pytest
@@ -14,6 +15,15 @@ needs_a_known_release = pytest.mark.skipif(
     importlib.metadata.version("gymnasium") not in releases._CHECKSUMS,
     reason="this Gymnasium is not accelerated yet",
 )
+
+
+BODIES = (
+    "Ant HalfCheetah Hopper Humanoid HumanoidStandup InvertedDoublePendulum InvertedPendulum "
+    "Pusher Reacher Swimmer Walker2d"
+)
+TASKS = [f"{name}-v{version}" for name in BODIES.split() for version in (5, 4)]
+if not (find_spec("mujoco") and importlib.metadata.version("mujoco").startswith("2.")):
+    TASKS.remove("Pusher-v4")  # Gymnasium refuses it
 
 
 def stand_in_for(layer):

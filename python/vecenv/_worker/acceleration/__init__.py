@@ -21,7 +21,8 @@ from typing import Any
 
 from vecenv._common import bridge
 from vecenv._worker.acceleration import atari, mujoco_envs, releases, wrappers
-from vecenv._worker.acceleration.methods import PATCHED, Recipe, Unfit, stand_in
+from vecenv._worker.acceleration.methods import PATCHED, Recipe, Unfit, is_stand_in, stand_in
+from vecenv._worker.acceleration.shortcuts import Shortcuts
 
 # By name, so that looking imports nothing.
 _RECIPES = {**mujoco_envs.RECIPES, **wrappers.RECIPES, **atari.RECIPES}
@@ -52,6 +53,7 @@ def _replace_method(layer: Any) -> None:
     if refusals or not is_same:
         raise Unfit(refusals[0] if refusals else "C and Python gave different bits here")
     setattr(kind, recipe.method, stand_in(kind, recipe, lambda reason: _note(kind, reason)))
+    recipe.on_install()
 
 
 def install(layers: Iterable[Any]) -> None:
@@ -73,3 +75,9 @@ def install(layers: Iterable[Any]) -> None:
         if _recipe_maker(kind) and "step" in vars(layer):
             _note(kind, PATCHED)
         seen.add(kind)
+
+
+def way_finder(envs: list[Any]) -> Any:
+    """For built-in envs, after `install`. None if no env could have a shortcut."""
+    has_any = any(is_stand_in(type(getattr(env, "unwrapped", env)).step) for env in envs)
+    return Shortcuts(envs).way_of if has_any else None

@@ -30,6 +30,7 @@ class Recipe(NamedTuple):
     # (class or module, name) for what the method reaches other than through its own instance.
     others: tuple[tuple[Any, str], ...] = ()
     takes_step_result: bool = False
+    on_install: Callable[[], Any] = bool
 
 
 def bits_of(value: Any) -> Any:
@@ -42,13 +43,17 @@ def bits_of(value: Any) -> Any:
     return type(value), array.dtype, array.shape, array.tobytes()
 
 
+def is_stand_in(member: Any) -> bool:
+    return type(member).__name__ == "AcceleratedMethod"
+
+
 def function_of(kind: type, name: str) -> Any:
     """The function of a method or a property, if it is the one that its class was written with."""
     owner = next(base for base in kind.__mro__ if name in vars(base))
     function = vars(owner)[name]
     function = getattr(function, "fget", getattr(function, "__func__", function))
     # The first is there if this worker is a fork of another pool's.
-    if type(function).__name__ in ("AcceleratedMethod", "_lru_cache_wrapper"):
+    if is_stand_in(function) or type(function).__name__ == "_lru_cache_wrapper":
         function = function.__wrapped__
     if not (
         type(function) is types.FunctionType

@@ -1,7 +1,9 @@
-"""The step of Gymnasium's MuJoCo envs. python/bridge/acceleration/mujoco_tasks.c has the tasks."""
+"""The step of Gymnasium's MuJoCo envs. python/bridge/acceleration/mujoco_tasks.h has the tasks."""
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
 import sys
 import types
@@ -40,6 +42,16 @@ def _check(env: Any, *steps: Any) -> bool:
     return runs[0] == runs[1]
 
 
+def _stop_timers() -> None:
+    """With each new MjData, the bindings turn on MuJoCo's profiler, which takes up to a fifth of a
+    step to read the clock. They offer no way to turn it off."""
+    mujoco = sys.modules["mujoco"]
+    if not mujoco.get_mjcb_time():
+        library = ctypes.CDLL(mujoco._functions.__file__)
+        with contextlib.suppress(ValueError):
+            ctypes.c_void_p.in_dll(library, "mjcb_time").value = None
+
+
 def _recipe(env: Any) -> Recipe:
     mujoco, kind = sys.modules["mujoco"], type(env)
     releases.require_release(mujoco, (2, 3), (5,))
@@ -55,6 +67,7 @@ def _recipe(env: Any) -> Recipe:
         (kind.__name__, is_v4, copies_tendons, *functions, np, {}),
         functools.partial(_check, env),
         others=tuple((mujoco, name) for name in _FUNCTIONS),
+        on_install=_stop_timers,
     )
 
 

@@ -174,7 +174,8 @@ class Model(Adapter):
 
 
 def _contact_forces(data: Any) -> Any:
-    return data.efc_force[data.ne + data.nf + data.nl :]
+    first_kind = sys.modules["mujoco"].mjtConstraint.mjCNSTR_CONTACT_FRICTIONLESS.value
+    return data.efc_force[np.count_nonzero(data.efc_type < first_kind) :]
 
 
 def _has_hidden_state(model: Any) -> bool:

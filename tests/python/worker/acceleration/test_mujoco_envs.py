@@ -10,6 +10,7 @@ import pytest
 
 from support import assert_identical, assert_same_run, assert_same_step, kill_worker
 from support.accelerated import (
+    TASKS,
     Spy,
     assert_saw_the_same,
     needs_a_known_release,
@@ -20,14 +21,6 @@ from support.comparisons import go_on_alike
 
 mujoco = pytest.importorskip("mujoco")
 pytestmark = [pytest.mark.filterwarnings("ignore"), needs_a_known_release]
-
-BODIES = (
-    "Ant HalfCheetah Hopper Humanoid HumanoidStandup InvertedDoublePendulum InvertedPendulum "
-    "Pusher Reacher Swimmer Walker2d"
-)
-TASKS = [f"{name}-v{version}" for name in BODIES.split() for version in (5, 4)]
-if not mujoco.__version__.startswith("2."):
-    TASKS.remove("Pusher-v4")  # Gymnasium refuses it
 
 
 def pair_of(task, **options):
@@ -172,7 +165,7 @@ def test_a_model_that_is_loaded_anew_is_followed_and_the_old_one_is_let_go():
 
 @pytest.mark.parametrize("task", ["Ant-v4", "Humanoid-v5", "InvertedDoublePendulum-v5"])
 def test_a_step_keeps_no_reference(task):
-    env, _ = pair_of(task, **({"frame_skip": 1} if "v5" in task else {}))
+    env = pair_of(task, **({"frame_skip": 1} if "v5" in task else {}))[0]
     fast, action = stand_in_for(env)[0], np.zeros(env.action_space.shape)
     held = (env, env.model, env.data, action, env.init_qpos, np.dtype(float))
     fast(env, action)

@@ -1,49 +1,13 @@
-/* Gymnasium's MuJoCo tasks, v5 and v4. The order of operations and of an info's keys is part of the
- * result, and so is each number's type: see numbers.h. */
-#include <math.h>
-
-#include "kernels.h"
-#include "mujoco_step.h"
+/* The tasks in which a body runs, swims or stands up. */
+#include "mujoco_tasks.h"
 
 /* The elements for each body; the first body is the world. */
 enum { CINERT_ROW = 10, FORCE_ROW = 6, FREE_JOINT = 6 };
-static const range speed_limits = {-10, 10};
 
 static bool is_inside(double value, range own)
 {
     return own.low < value && value < own.high;
 }
-
-static bool are_finite(reals own)
-{
-    bool all = true;
-    for (size_t i = 0; i < own.count; i++) {
-        all &= isfinite(real_at(own, i));
-    }
-    return all;
-}
-
-static reals from(const task_step *self, physics_array array, size_t first)
-{
-    return slice(self, array, first, SIZE_MAX);
-}
-
-static reals some(const double *first, size_t count)
-{
-    return (reals){(double *)first, count, false};
-}
-
-static number norm_of(const double *vector, size_t count)
-{
-    return float64(sqrt(dot_product(vector, vector, count)));
-}
-
-static number distance_between(const double *one, const double *other)
-{
-    return norm_of((double[]){one[0] - other[0], one[1] - other[1], one[2] - other[2]}, 3);
-}
-
-/* What the tasks that move forward share */
 
 typedef struct motion {
     number forward_weight;
@@ -108,7 +72,7 @@ static number judge_health(task_step *self, health own, bool is_healthy, number_
 
 /* The tasks */
 
-static void half_cheetah(task_step *self)
+void step_half_cheetah(task_step *self)
 {
     const double *qpos = elements_at(self, QPOS, 0, 1);
     motion own = begin_motion(self, qpos, 1, true);
@@ -126,7 +90,7 @@ static void half_cheetah(task_step *self)
     inform(self, "reward_ctrl", negate(control));
 }
 
-static void swimmer(task_step *self)
+void step_swimmer(task_step *self)
 {
     const double *qpos = elements_at(self, QPOS, 0, 2);
     motion own = begin_motion(self, qpos, 2, true);
@@ -189,17 +153,17 @@ static void upright_in_a_plane(task_step *self, bool is_hopper)
     inform(self, "reward_survive", survival);
 }
 
-static void hopper(task_step *self)
+void step_hopper(task_step *self)
 {
     upright_in_a_plane(self, true);
 }
 
-static void walker(task_step *self)
+void step_walker(task_step *self)
 {
     upright_in_a_plane(self, false);
 }
 
-static void ant(task_step *self)
+void step_ant(task_step *self)
 {
     const double *qpos = elements_at(self, QPOS, 0, 3);
     const double *torso = self->is_v4 ? body_named(self, "torso") : body_option(self, "_main_body");
@@ -294,7 +258,7 @@ static void find_mass_center(const task_step *self, double center[2])
     }
 }
 
-static void humanoid(task_step *self)
+void step_humanoid(task_step *self)
 {
     const double *qpos = elements_at(self, QPOS, 0, 3);
     double center[2];
@@ -335,7 +299,7 @@ static void humanoid(task_step *self)
     inform(self, "reward_contact", negate(contact));
 }
 
-static void humanoid_standup(task_step *self)
+void step_humanoid_standup(task_step *self)
 {
     const bool is_v4 = self->is_v4;
     const double *qpos = elements_at(self, QPOS, 0, 3);
@@ -365,134 +329,4 @@ static void humanoid_standup(task_step *self)
     inform(self, "reward_linup", rise);
     inform(self, "reward_quadctrl", negate(control));
     inform(self, "reward_impact", negate(impact));
-}
-
-static void inverted_pendulum(task_step *self)
-{
-    const double *angle = elements_at(self, QPOS, 1, 1);
-    if (!simulate(self)) {
-        return;
-    }
-    self->is_terminated = !are_finite(observe(self, all_of(self, QPOS))) | (fabs(*angle) > 0.2);
-    self->is_terminated |= !are_finite(observe(self, all_of(self, QVEL)));
-    self->reward = self->is_v4 ? plain_float(1) : plain_int(!self->is_terminated);
-    if (!self->is_v4) {
-        inform(self, "reward_survive", self->reward);
-    }
-}
-
-static void inverted_double_pendulum(task_step *self)
-{
-    const double *tip = elements_at(self, SITE_XPOS, 0, 3);
-    const double *turns = elements_at(self, QVEL, 1, 2);
-    number survival = self->is_v4 ? plain_int(10) : number_option(self, "_healthy_reward");
-    if (!simulate(self)) {
-        return;
-    }
-    self->is_terminated = tip[2] <= 1;
-    survival = multiply(survival, plain_int(self->is_v4 || !self->is_terminated));
-    number distance = float64(0.01 * power_of_two(self, tip[0]) + power_of_two(self, tip[2] - 2));
-    number speed =
-        float64(1e-3 * power_of_two(self, turns[0]) + 5e-3 * power_of_two(self, turns[1]));
-    self->reward = subtract(subtract(survival, distance), speed);
-    observe(self, slice(self, QPOS, 0, 1));
-    observe_through(self, "sin", from(self, QPOS, 1));
-    observe_through(self, "cos", from(self, QPOS, 1));
-    observe_clipped(self, all_of(self, QVEL), speed_limits);
-    observe_clipped(self, slice(self, QFRC_CONSTRAINT, 0, self->is_v4 ? SIZE_MAX : 1),
-                    speed_limits);
-    if (!self->is_v4) {
-        inform(self, "reward_survive", survival);
-        inform(self, "distance_penalty", negate(distance));
-        inform(self, "velocity_penalty", negate(speed));
-    }
-}
-
-/* In v4, this task and the next measure their distances before the step. */
-static void reacher(task_step *self)
-{
-    const bool is_v4 = self->is_v4;
-    const double *finger = body_named(self, "fingertip");
-    const double *target = body_named(self, "target");
-    number distance = is_v4 ? distance_between(finger, target) : (number){0};
-    number distance_weight = is_v4 ? (number){0} : number_option(self, "_reward_dist_weight");
-    number control_weight = is_v4 ? (number){0} : number_option(self, "_reward_control_weight");
-    if (!simulate(self)) {
-        return;
-    }
-    number control = negate(sum_of_squares(self->action));
-    control = is_v4 ? control : multiply(control, control_weight);
-    distance = is_v4 ? negate(distance)
-                     : multiply(negate(distance_between(finger, target)), distance_weight);
-    self->reward = add(distance, control);
-    observe_through(self, "cos", slice(self, QPOS, 0, 2));
-    observe_through(self, "sin", slice(self, QPOS, 0, 2));
-    observe(self, from(self, QPOS, 2));
-    observe(self, slice(self, QVEL, 0, 2));
-    double gap[] = {finger[0] - target[0], finger[1] - target[1], finger[2] - target[2]};
-    observe(self, some(gap, is_v4 ? 3 : 2));
-    inform(self, "reward_dist", distance);
-    inform(self, "reward_ctrl", control);
-}
-
-static void pusher(task_step *self)
-{
-    enum { ARM_JOINTS = 7 };
-    const bool is_v4 = self->is_v4;
-    const double *arm = body_named(self, "tips_arm");
-    const double *object = body_named(self, "object");
-    const double *goal = body_named(self, "goal");
-    number near_weight = is_v4 ? plain_float(0.5) : number_option(self, "_reward_near_weight");
-    number distance_weight = is_v4 ? plain_int(1) : number_option(self, "_reward_dist_weight");
-    number control_weight =
-        is_v4 ? plain_float(0.1) : number_option(self, "_reward_control_weight");
-    number near = distance_between(object, arm);
-    number distance = distance_between(object, goal);
-    if (!simulate(self)) {
-        return;
-    }
-    near = multiply(negate(is_v4 ? near : distance_between(object, arm)), near_weight);
-    distance = multiply(negate(is_v4 ? distance : distance_between(object, goal)), distance_weight);
-    number effort = negate(sum_of_squares(self->action));
-    number control = multiply(effort, control_weight);
-    self->reward = add(add(distance, control), near);
-    observe(self, slice(self, QPOS, 0, ARM_JOINTS));
-    observe(self, slice(self, QVEL, 0, ARM_JOINTS));
-    observe(self, some(arm, 3));
-    observe(self, some(object, 3));
-    observe(self, some(goal, 3));
-    inform(self, "reward_dist", distance);
-    inform(self, "reward_ctrl", is_v4 ? effort : control);
-    if (!is_v4) {
-        inform(self, "reward_near", near);
-    }
-}
-
-static task *task_named(const char *class_name)
-{
-    static const struct {
-        const char *name;
-        task *run;
-    } tasks[] = {{"AntEnv", ant},
-                 {"HalfCheetahEnv", half_cheetah},
-                 {"HopperEnv", hopper},
-                 {"HumanoidEnv", humanoid},
-                 {"HumanoidStandupEnv", humanoid_standup},
-                 {"InvertedDoublePendulumEnv", inverted_double_pendulum},
-                 {"InvertedPendulumEnv", inverted_pendulum},
-                 {"PusherEnv", pusher},
-                 {"ReacherEnv", reacher},
-                 {"SwimmerEnv", swimmer},
-                 {"Walker2dEnv", walker}};
-    for (size_t i = 0; class_name && i < sizeof tasks / sizeof tasks[0]; i++) {
-        if (strcmp(tasks[i].name, class_name) == 0) {
-            return tasks[i].run;
-        }
-    }
-    return NULL;
-}
-
-PyObject *mujoco_step(method_call *call)
-{
-    return step_with_task(call, task_named);
 }

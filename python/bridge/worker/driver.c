@@ -1,6 +1,7 @@
 /* Drives Python envs from the worker loop. The usual step runs no Python but the env's own; for
  * everything unusual it asks the host, a vecenv._worker.host.EnvHost. */
-#include "bridge.h"
+#include "python/bridge/acceleration/shortcut.h"
+#include "python/bridge/bridge.h"
 
 typedef struct python_driver {
     vecenv_worker *worker;
@@ -17,6 +18,7 @@ typedef struct python_driver {
     PyObject *join;
     PyObject *dumps;
     PyObject *step_name;
+    shortcut_set *shortcuts; /* NULL unless some env may have one */
 } python_driver;
 
 static python_driver *take_gil(void *argument)
@@ -171,6 +173,7 @@ static PyObject *unpack(python_driver *self, PyObject *result, Py_ssize_t size)
 
 static bool reset_env(python_driver *self, const vecenv_work *work, uint32_t env)
 {
+    shortcuts_close(self->shortcuts, env);
     /* An autoreset has no options at all, as opposed to options of None. */
     PyObject *result;
     if (work->options.size > 0 || work->arguments[env].size > 0) {
@@ -213,10 +216,7 @@ static bool read_reward(python_driver *self, PyObject *reward, double *out)
 static bool read_flag(PyObject *flag, uint8_t *out)
 {
     int truth = PyObject_IsTrue(flag);
-    /* One cache line holds the flags of many workers, and stays shared while none writes to it. */
-    if (*out != (truth > 0)) {
-        *out = truth > 0;
-    }
+    write_flag(out, truth > 0);
     return truth >= 0;
 }
 
@@ -253,10 +253,18 @@ static PyObject *action_rows(const python_driver *self, const vecenv_work *work)
 
 static bool step_env(python_driver *self, const vecenv_work *work, uint32_t env, PyObject *rows)
 {
-    PyObject *action = rows ? PySequence_GetItem(rows, env) : decode(work->arguments[env]);
-    PyObject *result = action ? PyObject_CallMethodObjArgs(PyList_GetItem(self->envs, env),
-                                                           self->step_name, action, NULL)
-                              : NULL;
+    PyObject *action = NULL;
+    PyObject *result = NULL;
+    shortcut_outcome outcome = shortcuts_step(self->shortcuts, work, env, &result);
+    if (outcome == SHORTCUT_WRITTEN) {
+        return true;
+    }
+    if (outcome == SHORTCUT_REFUSED) {
+        action = rows ? PySequence_GetItem(rows, env) : decode(work->arguments[env]);
+        result = action ? PyObject_CallMethodObjArgs(PyList_GetItem(self->envs, env),
+                                                     self->step_name, action, NULL)
+                        : NULL;
+    }
     result = unpack(self, result, 5);
     bool is_good = result && write_outcome(self, work, env, result);
     release(action);
@@ -302,9 +310,13 @@ static bool adopt_configuration(python_driver *self)
         vecenv_worker_save_every_reset, vecenv_worker_mark_builtin, vecenv_worker_mark_known};
     PyObject *regions;
     PyObject *replay_settings;
-    if (!PyArg_UnpackTuple(self->configuration, "configure", 5, 5, &self->envs, &self->split,
-                           &self->join, &regions, &replay_settings)) {
+    PyObject *find_way;
+    if (!PyArg_UnpackTuple(self->configuration, "configure", 6, 6, &self->envs, &self->split,
+                           &self->join, &regions, &replay_settings, &find_way)) {
         return false;
+    }
+    if (find_way != Py_None && self->split == Py_None && self->join == Py_None) {
+        self->shortcuts = shortcuts_new(self->worker, self->leaves, self->env_count, find_way);
     }
     for (Py_ssize_t i = 0; i < PyList_Size(regions); i++) {
         PyObject *region = PyList_GetItem(regions, i);
@@ -344,6 +356,7 @@ static void configure(void *argument, vecenv_bytes description, const vecenv_lea
 static void call(void *argument, uint32_t env, const char *name, vecenv_bytes arguments)
 {
     python_driver *self = take_gil(argument);
+    shortcuts_close_all(self->shortcuts);
     PyObject *value = PyObject_CallMethod(self->host, "find", "Is", env, name);
     if (value && PyCallable_Check(value)) {
         vecenv_worker_report_method(self->worker, env);
@@ -356,6 +369,7 @@ static void call(void *argument, uint32_t env, const char *name, vecenv_bytes ar
 static void set_attr(void *argument, uint32_t env, const char *name, vecenv_bytes value)
 {
     python_driver *self = take_gil(argument);
+    shortcuts_close_all(self->shortcuts);
     answer(self, env, PyObject_CallMethod(self->host, "set_attr", "IsN", env, name, decode(value)));
     release_gil(self);
 }
@@ -391,6 +405,7 @@ static void finish(python_driver *self, uint32_t env, PyObject *result)
 static bool restore(void *argument, uint32_t env, vecenv_bytes state, vecenv_restoring how)
 {
     python_driver *self = take_gil(argument);
+    shortcuts_close_all(self->shortcuts);
     PyObject *pair = PyObject_CallMethod(self->host, "restore", "INNN", env, decode(state),
                                          PyBool_FromLong(how == VECENV_RESTORE_WRAPPERS),
                                          PyBool_FromLong(how == VECENV_RESTORE_FOR_REPLAY));
