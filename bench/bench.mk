@@ -1,6 +1,6 @@
 # The benchmarks. BENCH holds arguments for bench/run.py, as in `make bench BENCH='--only table'`.
 
-.PHONY: bench bench-peers bench-recovery bench-evaluation bench-saving bench-chart light-peers
+.PHONY: bench bench-peers bench-recovery bench-evaluation bench-saving bench-scaling bench-chart light-peers
 
 PEERS ?= $(VENV)/bench-peers
 RUN_BENCH = BARE_CARTPOLES=$(abspath $(BUILD)/bare-cartpoles.so) $(VENV_PYTHON) bench/run.py \
@@ -23,6 +23,9 @@ bench-evaluation: venv ## compare vecenv.evaluate with the usual loop, as `make 
 
 bench-saving: venv ## measure state_dict and load_state_dict, as `make bench` also does
 	$(VENV_PYTHON) bench/saving.py
+
+bench-scaling: venv ## measure what is serial in the learner, and predict the speed on more cores
+	$(VENV_PYTHON) bench/scaling.py $(BENCH)
 
 bench-chart: venv ## draw the README's chart again from build/bench.json
 	$(VENV_PYTHON) bench/chart.py build/bench.json docs/speed.svg

@@ -12,11 +12,15 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from workloads import IN_LOCK_STEP, LIMIT
+from targets import ROWS, TABLE
+from workloads import BARE_ZEROMQ, IN_LOCK_STEP
 
 Record = dict[str, Any]
-TITLES = {"python": "Python envs", "native": "Native envs"}
-COLUMNS = 2
+TITLE = "Steps a second, and the ratio to Gymnasium"
+REAL_WORK = ("mujoco", "atari", "training")
+# Of vecenv's settings, only those in the table of targets. Every other library has its bar.
+IN_THE_TABLE = {row.ours for row in ROWS}
+COLUMNS = 3
 # Mid-tones on no background, which can be read on both light and dark pages.
 INK, OURS, OTHERS = "#767d87", "#2f81f7", "#a0a7b0"
 STYLE: Any = {
@@ -28,7 +32,7 @@ STYLE: Any = {
     "text.color": INK,
 }
 BAR_INCHES = 0.17
-NAME_WIDTH, LABEL_WIDTH = 1.0, 0.75  # beside a longest bar of 1
+NAME_WIDTH, LABEL_WIDTH = 1.25, 1.15  # beside a longest bar of 1
 
 
 def label(summary: Record) -> str:
@@ -41,15 +45,25 @@ def label(summary: Record) -> str:
 
 
 def measured(workload: Record) -> list[Record]:
-    contenders = workload["contenders"]
-    return [each for each in contenders if each["summary"] and each["name"] != IN_LOCK_STEP.name]
+    return [
+        each
+        for each in workload["contenders"]
+        if each["summary"]
+        and each["name"] != IN_LOCK_STEP.name
+        and (each["name"] in IN_THE_TABLE or not each["name"].startswith("vecenv"))
+    ]
+
+
+def is_limit(contender: Record) -> bool:
+    return bool(contender["library"] == "limit" or contender["name"] == BARE_ZEROMQ.name)
 
 
 def draw_workload(axes: Axes, workload: Record, lines: int) -> None:
     summaries = {each["name"]: each["summary"] for each in measured(workload)}
     speeds = {name: summary["steps_per_second"]["median"] for name, summary in summaries.items()}
+    limits = {each["name"] for each in measured(workload) if is_limit(each)}
     # A limit far beyond the rest would flatten their bars, so it is cut off.
-    best = max((speed for name, speed in speeds.items() if name != LIMIT.name), default=math.inf)
+    best = max((speed for name, speed in speeds.items() if name not in limits), default=math.inf)
     longest = min(max(speeds.values()), 2.5 * best)
     axes.set(xlim=(-NAME_WIDTH, 1 + LABEL_WIDTH), ylim=(lines - 1.5, -1.5))
     axes.text(-NAME_WIDTH, -1.1, workload["name"], weight="bold", va="center")
@@ -57,7 +71,7 @@ def draw_workload(axes: Axes, workload: Record, lines: int) -> None:
         length = min(speed / longest, 1)
         if speed > longest:
             axes.text(0, line, "off the scale", style="italic", va="center")
-        elif name == LIMIT.name:
+        elif name in limits:
             axes.barh(line, length, 0.6, fill=False, edgecolor=OTHERS, clip_on=False)
         else:
             colour = OURS if name.startswith("vecenv") else OTHERS
@@ -72,26 +86,23 @@ def footer(results: Record) -> str:
     return (
         "{cpu}, {cores} cores. ".format(**results["machine"])
         + f"Medians of {results['plan']['rounds']} rounds. "
-        + "The limit is bare loops, with no communication.\n"
+        + "An outline is a bare loop that does only part of the work.\n"
         + ", ".join(f"{library} {version}" for library, version in versions.items() if version)
     )
 
 
 def draw(results: Record, path: Path) -> None:
-    strips: list[tuple[int, str | list[Record]]] = []  # a height in lines, and text or workloads
-    for group, title in TITLES.items():
-        workloads = [w for w in results["workloads"] if w["group"] == group and measured(w)]
-        # Panels of like height share a row.
-        workloads.sort(key=lambda workload: -len(measured(workload)))
-        if workloads:
-            baseline = workloads[0]["baseline"]
-            strips.append((2, f"{title}: steps a second, and the ratio to {baseline}"))
-        for first in range(0, len(workloads), COLUMNS):
-            row = workloads[first : first + COLUMNS]
-            strips.append((max(len(measured(workload)) for workload in row) + 2, row))
+    ran = {workload["name"]: workload for workload in results["workloads"] if measured(workload)}
+    workloads = [ran[workload.name] for workload in TABLE if workload.name in ran]
+    # Real work first, and within each part panels of like height share a row.
+    workloads.sort(key=lambda own: (own["group"] not in REAL_WORK, -len(measured(own))))
+    strips: list[tuple[int, str | list[Record]]] = [(2, TITLE)]  # a height in lines, and content
+    for first in range(0, len(workloads), COLUMNS):
+        row = workloads[first : first + COLUMNS]
+        strips.append((max(len(measured(workload)) for workload in row) + 2, row))
     heights = [lines for lines, _ in strips] + [2]
     with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(9, BAR_INCHES * sum(heights)))
+        figure = Figure(figsize=(10.5, BAR_INCHES * sum(heights)))
         grid = figure.add_gridspec(
             len(heights),
             COLUMNS,

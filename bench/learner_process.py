@@ -67,7 +67,7 @@ class Learner:
             "cpu_seconds": used,
             "batches": len(turn.latencies),
             "p99_seconds": p99(turn.latencies),
-            "learner_seconds": turn.learner_seconds,
+            **turn.figures,
         }
 
     def forget_latencies(self) -> None:

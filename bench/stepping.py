@@ -20,7 +20,7 @@ class Turn:
     steps: int
     seconds: float
     latencies: list[float] = field(default_factory=list)  # of each batch
-    learner_seconds: float | None = None  # of CPU for a batch, with no waiting in it
+    figures: dict[str, float] = field(default_factory=dict)  # a runner's own
 
 
 class Runner(Protocol):
@@ -63,6 +63,11 @@ class Stepper:
 def vector_stepper(envs: Any, task: Task) -> Stepper:
     """For Gymnasium's API, in which a reset takes the place of a step. The envs have been reset."""
     num_envs = task.num_envs
+    if task.trains:
+        from ppo_learner import Learner
+
+        learner = Learner(envs, num_envs)
+        return Stepper(lambda _: learner.iterate(), lambda: [None], envs.close)
 
     def step(actions: Any) -> int:
         envs.step(actions)

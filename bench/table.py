@@ -110,16 +110,25 @@ def _target_cells(line: Record) -> list[str]:
     return [*speeds, _ratio(line["ratio"]), f"{line['overall_ratio']:.2f}x", target, verdict]
 
 
-def print_targets(lines: list[Record]) -> None:
-    table = Table("row", " work", " against", box=box.SIMPLE_HEAD, show_edge=False, padding=0)
-    for heading in ("vecenv", "theirs", "ratio", "overall", "target", ""):
-        table.add_column(f" {heading}", justify="right")
-    for line in lines:
-        cells = [line["workload"], line["against"], *_target_cells(line)]
-        table.add_row(str(line["row"]), *(f" {cell}" for cell in cells))
+def print_columns(title: str, headings: list[str], rows: list[list[str]], names: int = 1) -> None:
+    """The first `names` columns are aligned to the left."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+    for index, heading in enumerate(headings):
+        table.add_column(f" {heading}", justify="left" if index < names else "right")
+    for cells in rows:
+        table.add_row(*(f" {cell}" for cell in cells))
     console = Console(width=140, markup=False, highlight=False)
-    console.print("\nTargets, in steps a second", style="bold")
+    console.print(f"\n{title}", style="bold")
     console.print(table)
-    console.print("  Overall is the ratio over all turns together, so rare pauses count in it.")
+
+
+def print_targets(lines: list[Record]) -> None:
+    headings = ["row", "work", "against", "vecenv", "theirs", "ratio", "overall", "target", ""]
+    rows = [
+        [str(line["row"]), line["workload"], line["against"], *_target_cells(line)]
+        for line in lines
+    ]
+    print_columns("Targets, in steps a second", headings, rows, names=3)
+    print("  Overall is the ratio over all turns together, so rare pauses count in it.")
     for failure in dict.fromkeys(line["failure"] for line in lines if line["failure"]):
-        console.print(f"  {failure}", soft_wrap=True)
+        print(f"  {failure}")

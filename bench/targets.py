@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from workloads import (
     ASYNC,
+    BARE_ZEROMQ,
     LIMIT,
     NATIVE,
     PACKED,
@@ -77,6 +78,12 @@ def wrapped_cheetahs() -> Workload:
     return replace(workload, contenders=tuple(contenders))
 
 
+def ppo() -> Workload:
+    task = Task("HalfCheetah-v5", 32, trains=True)
+    name = f"PPO on {task.num_envs} HalfCheetahs"
+    return Workload(name, "training", task, (ASYNC, BY_ID, envpool(task)), is_weighed=False)
+
+
 MUJOCO = tuple(map(mujoco, ("HalfCheetah", "Hopper", "Walker2d", "Ant", "Humanoid")))
 ATARI = (preprocessed_pong(),)
 PYTHON = (
@@ -92,6 +99,8 @@ ROWS = (
     Row(3, ATARI, PACKED.name, "EnvPool"),
     Row(4, PYTHON, PACKED.name, LIMIT.name, 0.85),
     Row(5, (native_cartpoles(64),), NATIVE.name, "PufferLib", 1.1),
-    Row(6, FRAMES, REMOTE.name, "bare ZeroMQ", 0.8),
+    Row(6, FRAMES, REMOTE.name, BARE_ZEROMQ.name, 0.8),
+    Row(7, (ppo(),), BY_ID.name, "EnvPool"),
+    Row(7, (ppo(),), BY_ID.name, ASYNC.name),
 )
 TABLE = tuple({each.name: each for row in ROWS for each in row.workloads}.values())

@@ -53,8 +53,42 @@ class Straggler(Frames):
         return super().step(action)
 
 
+class Sleeper(Env):
+    """It has a real env's spaces, and repeats one of its observations and infos. The reward is the
+    time at which the step began. Of a worker's envs, only the first sleeps."""
+
+    _slept_in_step = 0  # shared by a worker's envs
+
+    def __init__(self, like: str, seconds: float) -> None:
+        self.observation_space, self.action_space, self._observation, self._info = one_step_of(like)
+        self._seconds = seconds
+        self._steps = 0
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        return self._observation, {}
+
+    def step(self, action: Any) -> Step:
+        began = time.perf_counter()
+        self._steps += 1
+        if Sleeper._slept_in_step != self._steps:
+            Sleeper._slept_in_step = self._steps
+            time.sleep(self._seconds)
+        return self._observation, began, False, False, dict(self._info)
+
+
+@functools.cache
+def one_step_of(env_id: str) -> tuple[Any, Any, Any, dict[str, Any]]:
+    with gymnasium.make(env_id) as env:
+        env.reset(seed=0)
+        observation, *_, info = env.step(env.action_space.sample())
+    return env.observation_space, env.action_space, observation, info
+
+
 def factory(task: Task) -> Callable[[], Env]:
-    toys: dict[str, Callable[..., Env]] = {"Frames": Frames, "Straggler": Straggler}
+    toys: dict[str, Callable[..., Env]] = {
+        own.__name__: own for own in (Frames, Straggler, Sleeper)
+    }
     make = toys.get(task.env) or functools.partial(gymnasium.make, task.env)
     make = functools.partial(make, **task.env_kwargs)
     if task.wrappers:

@@ -16,6 +16,7 @@ class Task:
     num_envs: int
     env_kwargs: Settings = field(default_factory=dict)
     reads_batch: bool = False
+    trains: bool = False  # PPO chooses the actions, and a batch is one of its iterations
     wrappers: str | None = None  # a function in usual_wrappers
 
 
@@ -56,6 +57,7 @@ EACH = Contender("vecenv, a process each", "vecenv.lock_step")
 PACKED = Contender("vecenv, packed", "vecenv.lock_step", ({"num_workers": "auto"},))
 NATIVE = Contender("vecenv, native", "vecenv.native")
 REMOTE = Contender("vecenv, remote", "network.through_a_server")
+BARE_ZEROMQ = Contender("bare ZeroMQ", "network.bare_zeromq")
 LIMIT = Contender("the limit", "limit.python_envs")
 IN_LOCK_STEP = Contender("the limit in lock-step", LIMIT.driver, ({"in_lock_step": True},))
 
@@ -164,8 +166,7 @@ def scaling() -> Workload:
 
 def over_loopback(name: str, task: Task, batch_bytes: int) -> Workload:
     with_keys = replace(given(REMOTE, has_keys=True), name="vecenv, remote with keys")
-    bare = Contender("bare ZeroMQ", "network.bare_zeromq", ({"size": batch_bytes},))
-    contenders = (ASYNC, PACKED, REMOTE, with_keys, bare)
+    contenders = (ASYNC, PACKED, REMOTE, with_keys, given(BARE_ZEROMQ, size=batch_bytes))
     return Workload(f"Over loopback: {name} x {task.num_envs}", "network", task, contenders)
 
 

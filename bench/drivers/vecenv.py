@@ -9,7 +9,7 @@ from typing import Any
 
 import vecenv
 from stepping import Runner, Stepper, Turn, random_actions, vector_stepper
-from toy_envs import factory
+from toy_envs import factory, one_step_of
 from workloads import Task
 
 
@@ -52,19 +52,27 @@ def first_ready(task: Task, batch_size: int) -> Runner:
 class LearnerWork:
     """Times the learner's CPU in a step. It sleeps while the workers work, or it would spin."""
 
-    def __init__(self, envs: Any) -> None:
+    def __init__(self, envs: Any, first_envs: list[int] | None = None) -> None:
+        """`first_envs` has each worker's first env, if the rewards are the steps' start times."""
+        envs.reset(seed=0)
         self._envs = envs
+        self._first_envs = first_envs
         self._actions = itertools.cycle(random_actions(envs.single_action_space, envs.num_envs))
+        self._pause = 0.0
 
-    def _step(self, pause: float) -> float:
+    def _step(self) -> dict[str, float]:
         actions = next(self._actions)
-        began = time.process_time()
+        called, began = time.perf_counter(), time.process_time()
         self._envs.step_async(actions)
         sending = time.process_time() - began
-        time.sleep(pause)
+        time.sleep(self._pause)
         began = time.process_time()
-        self._envs.step_wait()
-        return sending + time.process_time() - began
+        rewards = self._envs.step_wait()[1]
+        receiving = time.process_time() - began
+        figures = {"learner_seconds": sending + receiving, "sending_seconds": sending}
+        if self._first_envs:
+            figures["last_start_seconds"] = float(rewards[self._first_envs].max()) - called
+        return figures
 
     def _whole_step_seconds(self) -> float:
         began = time.perf_counter()
@@ -72,20 +80,27 @@ class LearnerWork:
         return time.perf_counter() - began
 
     def run(self, seconds: float) -> Turn:
-        # The floor gives most cases the same pause, and so equally cold caches.
-        pause = max(0.005, 3 * statistics.median(self._whole_step_seconds() for _ in range(5)))
+        if not self._pause:
+            # The floor gives most cases the same pause, and so equally cold caches.
+            whole_step = statistics.median(self._whole_step_seconds() for _ in range(7))
+            self._pause = max(0.005, 3 * whole_step)
         began = time.perf_counter()
-        costs = [self._step(pause)]
+        batches = [self._step()]
         while (elapsed := time.perf_counter() - began) < seconds:
-            costs.append(self._step(pause))
-        steps = len(costs) * self._envs.num_envs
-        return Turn(steps, elapsed, learner_seconds=statistics.median(costs))
+            batches.append(self._step())
+        medians = {name: statistics.median(own[name] for own in batches) for name in batches[0]}
+        return Turn(len(batches) * self._envs.num_envs, elapsed, figures=medians)
 
     def close(self) -> None:
         self._envs.close()
 
 
 def learner_work(task: Task, **settings: Any) -> Runner:
-    envs = _pool(task, **settings)
-    envs.reset(seed=0)
-    return LearnerWork(envs)
+    return LearnerWork(_pool(task, **settings))
+
+
+def sleeping_workers(task: Task, num_workers: int) -> Runner:
+    # Before the fork, so that hundreds of workers need not each build the real env.
+    one_step_of(task.env_kwargs["like"])
+    envs = _pool(task, num_workers=num_workers, context="fork")
+    return LearnerWork(envs, list(range(0, task.num_envs, task.num_envs // num_workers)))
