@@ -53,7 +53,8 @@ static bool run(session *self, relayed *worker, enum message_kind kind, fields *
                                 "the state was saved by a server with another --seal key, or "
                                 "another name for the env");
     } else if (verdict == VALID) {
-        /* The rows are copied out before the next command, so one slot is enough. */
+        /* Its last result is acknowledged, so one slot is enough. ZeroMQ may still hold a repeat of
+         * that result, but the client drops it unread. */
         job_start(worker->job, ops[kind], 0);
         timing_enter(self->pool->timing);
         link_send(worker->link, kind, command);

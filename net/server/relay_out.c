@@ -77,8 +77,12 @@ static void add_step_records(session *self, relayed *worker, container item,
 
 static container begin_result(session *self, relayed *worker, const char *state)
 {
+    /* A client sees only whole messages. Past this size, it pays to let it unpack one worker's
+     * rows while the next one's are on their way. */
+    enum { LONGEST_WORTH_JOINING = 1 << 20 };
+    uint64_t longest = self->server->options.max_message;
     channel_make_room(&self->channel, rows_frame_count(slots_observation(self->pool->slots)), 0,
-                      self->server->options.max_message);
+                      longest < LONGEST_WORTH_JOINING ? longest : LONGEST_WORTH_JOINING);
     worker->result_seq = self->channel.sent + 1;
     container item = begin_event(self, "result", worker);
     map_string(item, "state", state);
@@ -113,7 +117,7 @@ static void send_result(session *self, relayed *worker, const worker_reply *repl
                     slots_at(slots, job_slot(worker->job)),
                     span.first_env,
                     {job_tasks(worker->job), span.env_count}};
-        rows_pack(&own, &self->channel.outgoing);
+        rows_pack(&own, self->slots, &self->channel.outgoing);
     }
     buffer_clear(job_records(worker->job));
     job_set_state(worker->job, JOB_NONE);
@@ -205,8 +209,9 @@ static void announce(session *self, relayed *worker, bool has_error)
     self->unannounced -= pool->context.op == VECENV_OP_START && !has_error;
 }
 
-static bool lay_out(vecenv_pool *pool, vecenv_bytes records)
+static bool lay_out(session *self, vecenv_bytes records)
 {
+    vecenv_pool *pool = self->pool;
     vecenv_status status =
         slots_lay_out(pool->slots, find_part(records, VECENV_PART_VALUE, &(uint32_t){0}));
     if (status == VECENV_OK && (rows_frame_count(slots_observation(pool->slots)) >= MAX_FRAMES ||
@@ -216,8 +221,10 @@ static bool lay_out(vecenv_pool *pool, vecenv_bytes records)
     }
     if (status != VECENV_OK) {
         break_pool(&pool->context, status);
+        return false;
     }
-    return status == VECENV_OK;
+    self->slots = loan_new(slots_memory(pool->slots));
+    return true;
 }
 
 /* No worker is ready until the first has described the spaces. */
@@ -227,7 +234,7 @@ static void take_greeting(session *self, relayed *worker, const worker_reply *re
     buffer_append(job_records(worker->job), reply->step_records.data, reply->step_records.size);
     if (reply->error.size > 0 || is_laid_out(self)) {
         announce(self, worker, reply->error.size > 0);
-    } else if (worker == self->workers && lay_out(self->pool, reply->records)) {
+    } else if (worker == self->workers && lay_out(self, reply->records)) {
         for (relayed *each = worker; each < worker + vecenv_num_workers(self->pool); each++) {
             if (link_state_of(each->link) == LINK_GREETED && !each->is_announced) {
                 announce(self, each, false);
@@ -300,7 +307,8 @@ static void take_death(session *self, relayed *worker, const notice *death, vece
         timing_add_fault(pool->timing);
     }
     link_mark_dead(worker->link, death);
-    *worker = (relayed){.link = worker->link, .job = worker->job};
+    /* Its replacement must not write over a result that may have to be sent again. */
+    *worker = (relayed){.link = worker->link, .job = worker->job, .result_seq = worker->result_seq};
     buffer_clear(job_records(worker->job));
     notice_write(begin_event_of(self, "died", link_span(worker->link).worker, death->generation),
                  death, stack);

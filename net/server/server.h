@@ -52,7 +52,7 @@ typedef enum session_state {
 typedef struct relayed {
     worker_link *link;
     job *job;            /* holds the client's command, and any records that have yet to be sent */
-    uint64_t result_seq; /* of the message that holds its latest result */
+    uint64_t result_seq; /* of its latest result, which borrows its rows until acknowledged */
     bool is_foreign;     /* the replay log that it is being given was sealed elsewhere */
     bool is_announced;   /* its greeting has been dealt with */
 } relayed;
@@ -72,6 +72,7 @@ typedef struct session {
     bool is_lock_step;
 
     vecenv_pool *pool;
+    loan *slots; /* NULL if results must be copied */
     relayed *workers;
     uint32_t unannounced;
     bool replaces_lost_server;

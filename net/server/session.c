@@ -112,6 +112,7 @@ static void session_free(session *self)
 {
     vecenv_close(self->pool);
     channel_free(&self->channel);
+    loan_release(self->slots);
     free(self->workers);
     free(self);
 }

@@ -19,12 +19,16 @@ static size_t count_rows(vecenv_bytes tasks)
     return count;
 }
 
-void rows_pack(const rows *self, outgoing *out)
+void rows_pack(const rows *self, loan *slots, outgoing *out)
 {
     size_t count = count_rows(self->tasks);
     for (size_t index = 0; index < rows_frame_count(self->observation); index++) {
         slot_column column = column_in(self->slot, self->observation, index);
         const uint8_t *own = column.base + self->first_env * column.row_size;
+        if (count == self->tasks.size &&
+            outgoing_lend_frame(out, slots, (vecenv_bytes){own, count * column.row_size})) {
+            continue;
+        }
         uint8_t *frame = outgoing_add_frame(out, count * column.row_size);
         for (size_t env = 0, run; frame && env < self->tasks.size; env += run) {
             run = count == self->tasks.size ? count : run_from(self->tasks, env);

@@ -18,7 +18,8 @@ static inline size_t rows_frame_count(const space *observation)
     return observation->leaf_count + OUTCOME_COLUMNS;
 }
 
-void rows_pack(const rows *self, outgoing *out);
+/* Large frames are lent from `slots`, unless that is NULL or an env was skipped. */
+void rows_pack(const rows *self, loan *slots, outgoing *out);
 
 /* False if a frame is missing or has the wrong size. */
 bool rows_unpack(const rows *self, message *in);

@@ -106,7 +106,9 @@ static void outgoing_free(outgoing *self)
 {
     vecenv_buffer_free(&self->header);
     vecenv_buffer_free(&self->data);
-    vecenv_buffer_free(&self->frame_sizes);
+    vecenv_buffer_free(&self->frames);
+    loan_release(self->loan);
+    *self = (outgoing){0};
 }
 
 /* ZeroMQ also calls this, on a thread of its own. */
@@ -145,7 +147,7 @@ void zsocket_send_frames(zsocket *self, const vecenv_bytes *frames, size_t count
 
 static size_t frame_count(const outgoing *self)
 {
-    return self->frame_sizes.size / sizeof(size_t);
+    return self->frames.size / sizeof(vecenv_bytes);
 }
 
 static void send_outgoing(const peer *to, const outgoing *whole, sent_message *owner)
@@ -155,14 +157,15 @@ static void send_outgoing(const peer *to, const outgoing *whole, sent_message *o
         return;
     }
     size_t count = frame_count(whole);
-    const size_t *sizes = (const size_t *)whole->frame_sizes.data;
+    const vecenv_bytes *frames = (const vecenv_bytes *)whole->frames.data;
     vecenv_bytes data = buffer_bytes(&whole->data);
     bool is_going = (to->route_size == 0 ||
                      send_frame(out, (vecenv_bytes){to->route, to->route_size}, true, NULL)) &&
                     send_frame(out, buffer_bytes(&whole->header), count > 0, owner);
     for (size_t i = 0; is_going && i < count; i++) {
-        is_going = send_frame(out, (vecenv_bytes){bytes_take(&data, sizes[i]), sizes[i]},
-                              i + 1 < count, owner);
+        vecenv_bytes frame = frames[i];
+        frame.data = frame.data ? frame.data : bytes_take(&data, frame.size);
+        is_going = send_frame(out, frame, i + 1 < count, owner);
     }
     look_for_input(out);
 }
@@ -186,8 +189,20 @@ container outgoing_add_item(outgoing *self)
 
 uint8_t *outgoing_add_frame(outgoing *self, size_t size)
 {
-    buffer_append(&self->frame_sizes, &size, sizeof size);
+    buffer_append(&self->frames, &(vecenv_bytes){.size = size}, sizeof(vecenv_bytes));
     return size > 0 ? buffer_extend(&self->data, size) : NULL;
+}
+
+bool outgoing_lend_frame(outgoing *self, loan *from, vecenv_bytes bytes)
+{
+    if (!from || bytes.size < LEAST_WORTH_SHARING) {
+        return false;
+    }
+    self->loan = self->loan ? self->loan : loan_hold(from);
+    self->lent_size += bytes.size;
+    bytes.data = loan_address(from, bytes.data);
+    buffer_append(&self->frames, &bytes, sizeof bytes);
+    return true;
 }
 
 void channel_flush(channel *self)
@@ -200,7 +215,7 @@ void channel_flush(channel *self)
     map_integer(made->fields, "seq", (int64_t)self->sent + 1);
     map_integer(made->fields, "ack", (int64_t)self->received);
     sent_message *kept = malloc(sizeof *kept);
-    self->failed |= !kept || made->header.failed || made->data.failed || made->frame_sizes.failed;
+    self->failed |= !kept || made->header.failed || made->data.failed || made->frames.failed;
     if (!kept || self->failed) {
         free(kept);
         outgoing_free(made);
@@ -217,7 +232,8 @@ void channel_make_room(channel *self, size_t frames, size_t bytes, uint64_t long
 {
     const outgoing *made = &self->outgoing;
     if (1 + frame_count(made) + frames > MAX_FRAMES ||
-        made->header.size + made->data.size + bytes + ROOM_FOR_ENVELOPE > longest) {
+        made->header.size + made->data.size + made->lent_size + bytes + ROOM_FOR_ENVELOPE >
+            longest) {
         channel_flush(self);
     }
 }

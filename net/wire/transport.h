@@ -3,6 +3,7 @@
 #ifndef NET_WIRE_TRANSPORT_H
 #define NET_WIRE_TRANSPORT_H
 
+#include "net/wire/loan.h"
 #include "net/wire/wire.h"
 
 /* A ZeroMQ socket. Its descriptor signals only changes, and a send may use up such a signal, so
@@ -47,14 +48,20 @@ typedef struct outgoing {
     vecenv_buffer header;
     container fields;
     container items;
+    vecenv_buffer frames; /* of vecenv_bytes; one with no address is the next part of `data` */
     vecenv_buffer data;
-    vecenv_buffer frame_sizes;
+    loan *loan; /* holds the frames that have an address */
+    size_t lent_size;
 } outgoing;
 
 container outgoing_add_item(outgoing *self);
 
 /* Returns the frame's bytes, which last until the next frame is added; or NULL. */
 uint8_t *outgoing_add_frame(outgoing *self, size_t size);
+
+/* Adds a frame with no copy; false if it is too short for that to pay. Its bytes must not change
+ * until the peer has acknowledged the message. A message can borrow from only one loan. */
+bool outgoing_lend_frame(outgoing *self, loan *from, vecenv_bytes bytes);
 
 typedef struct sent_message sent_message;
 

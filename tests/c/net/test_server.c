@@ -14,6 +14,7 @@ enum { EPISODE = 5 };
 typedef struct server {
     pid_t pid;
     char endpoint[64];
+    bool has_large_frames; /* which it sends with no copy */
 } server;
 
 static bool read_endpoint(int log, server *self)
@@ -37,6 +38,7 @@ static void start(server *self)
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         dup2(log, STDERR_FILENO);
         execl(program, program, "--env=native/Synthetic-v0", "--option=episode_length=5",
+              self->has_large_frames ? "--option=obs_size=8192" : "--option=obs_size=4",
               "--allow-call=reward", "--allow-set=reward", "--max-envs=8", "--seal", seal, "--bind",
               *self->endpoint ? self->endpoint : "tcp://127.0.0.1:*", NULL);
         _exit(EXIT_FAILURE);
@@ -74,7 +76,7 @@ static model started(vecenv_config config)
 Test(server, two_servers_make_one_batch_through_kills_in_every_mode)
 {
     int descriptors = begin_leak_check();
-    server both[2] = {0};
+    server both[2] = {{.has_large_frames = true}, {.has_large_frames = true}};
     start(&both[0]);
     start(&both[1]);
     char endpoints[128];
@@ -104,7 +106,7 @@ Test(server, two_servers_make_one_batch_through_kills_in_every_mode)
 
 Test(server, first_ready_goes_on_through_a_restart)
 {
-    server only = {0};
+    server only = {.has_large_frames = true};
     start(&only);
     vecenv_config config = remote(only.endpoint, 4, 4);
     config.batch_size = 2;
