@@ -91,6 +91,8 @@ def _physics_loop(task: Task, rank: int, seeds: range) -> Loop:
     mujoco.mj_step = timed(mujoco.mj_step)
     mujoco.mj_rnePostConstraint = timed(mujoco.mj_rnePostConstraint)
     loop = _python_loop(task, None, rank, seeds)
+    # Each new MjData turns MuJoCo's profiler on. vecenv runs without it, so its limit must too.
+    ctypes.c_void_p.in_dll(ctypes.CDLL(mujoco._functions.__file__), "mjcb_time").value = None
 
     def run(seconds: float) -> Turn:
         before = inside
