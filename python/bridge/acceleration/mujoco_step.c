@@ -18,7 +18,7 @@ enum {
 enum { MAX_BODIES = 3, ROW_OF_XPOS = 3 };
 
 typedef struct physics {
-    const void *model; /* which the MjData keeps alive */
+    PyObject *model;
     PyObject *options; /* its MjOption */
     task *run;
     reals arrays[PHYSICS_ARRAYS];
@@ -43,6 +43,7 @@ static PyObject *from_context(const task_step *self, Py_ssize_t index)
 static void free_physics(PyObject *capsule)
 {
     physics *own = PyCapsule_GetPointer(capsule, NULL);
+    release(own->model);
     release(own->options);
     free(own);
 }
@@ -54,18 +55,16 @@ static bool find_arrays(const task_step *self, physics *own)
         "xpos",     "xipos",         "cinert",
         "cvel",     "qfrc_actuator", "qfrc_constraint",
         "cfrc_ext", "site_xpos",     "body_mass"};
-    PyObject *model = attribute_of(self->data, "model");
-    own->model = model;
-    own->options = attribute_of(model, "opt");
+    own->model = new_reference(self->model);
+    own->options = attribute_of(self->model, "opt");
     bool is_found = own->options != NULL;
     for (size_t i = 0; is_found && i < PHYSICS_ARRAYS; i++) {
-        PyObject *array = attribute_of(i == BODY_MASS ? model : self->data, names[i]);
+        PyObject *array = attribute_of(i == BODY_MASS ? self->model : self->data, names[i]);
         is_found =
             read_reals(array, &own->arrays[i], &(vecenv_value){0}) && !own->arrays[i].is_single;
         release(array);
     }
-    release(model);
-    return is_found;
+    return is_found && own->arrays[XIPOS].count == 3 * own->arrays[BODY_MASS].count;
 }
 
 /* Returns a borrowed capsule, which is dropped with the MjData. */
@@ -89,18 +88,20 @@ static PyObject *add_physics(const task_step *self, task_finder *find)
     return is_added ? capsule : NULL;
 }
 
-static physics *find_physics(const task_step *self, task_finder *find)
+/* Returns a new reference to the capsule, or NULL with no exception. */
+static PyObject *find_physics(const task_step *self, task_finder *find)
 {
     PyObject *key = self->data ? PyWeakref_NewRef(self->data, NULL) : NULL;
     PyObject *capsule = key ? PyDict_GetItem(from_context(self, KNOWN_PHYSICS), key) : NULL;
-    capsule = key && !capsule ? add_physics(self, find) : capsule;
+    physics *own = capsule ? PyCapsule_GetPointer(capsule, NULL) : NULL;
+    if (key && !(own && own->model == self->model)) {
+        capsule = add_physics(self, find);
+    }
     release(key);
     if (!capsule) {
         PyErr_Clear();
-        return NULL;
     }
-    physics *own = PyCapsule_GetPointer(capsule, NULL);
-    return own->model == self->model ? own : NULL;
+    return new_reference(capsule);
 }
 
 reals slice(const task_step *self, physics_array array, size_t from, size_t end)
@@ -415,7 +416,8 @@ task_step task_step_begin(method_call *call, task_finder *find)
                       .data = attribute_of(call->self, "data"),
                       .frame_skip = attribute_of(call->self, "frame_skip")};
     self.is_v4 = from_context(&self, IS_V4) == Py_True;
-    self.physics = find_physics(&self, find);
+    self.capsule = find_physics(&self, find);
+    self.physics = self.capsule ? PyCapsule_GetPointer(self.capsule, NULL) : NULL;
     PyObject *seconds = self.physics ? attribute_of(self.physics->options, "timestep") : NULL;
     number frames = checked_number(&self, self.frame_skip);
     self.timestep = checked_number(&self, seconds).value;
@@ -439,6 +441,7 @@ void task_step_end(task_step *self)
 {
     forget_info(self);
     free(self->observation.data);
+    release(self->capsule);
     release(self->model);
     release(self->data);
     release(self->frame_skip);

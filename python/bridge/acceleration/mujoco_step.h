@@ -42,6 +42,7 @@ enum { MAX_INFO_ITEMS = 12 };
 typedef struct task_step {
     method_call *call;
     struct physics *physics;
+    PyObject *capsule; /* which owns it */
     PyObject *model;
     PyObject *data;
     PyObject *frame_skip;

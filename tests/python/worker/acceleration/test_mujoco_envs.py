@@ -151,7 +151,7 @@ def test_a_model_that_is_loaded_anew_is_followed_and_the_old_one_is_let_go():
         for env in (ours, theirs):
             env.model = mujoco.MjModel.from_xml_path(env.fullpath)
             env.model.actuator_gear[:, 0] += turn
-            env.data = mujoco.MjData(env.model)
+            env.data = env.data if turn % 2 else mujoco.MjData(env.model)
         assert_identical(fast(ours, np.ones(2)), original(theirs, np.ones(2)))
     assert refusals == []
     gc.collect()
