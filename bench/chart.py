@@ -19,7 +19,7 @@ Record = dict[str, Any]
 TITLE = "Steps a second, and the ratio to Gymnasium"
 REAL_WORK = ("mujoco", "atari", "training")
 # Of vecenv's settings, only those in the table of targets. Every other library has its bar.
-IN_THE_TABLE = {row.ours for row in ROWS}
+IN_THE_TABLE = {(workload.name, row.ours) for row in ROWS for workload in row.workloads}
 COLUMNS = 3
 # Mid-tones on no background, which can be read on both light and dark pages.
 INK, OURS, OTHERS = "#767d87", "#2f81f7", "#a0a7b0"
@@ -50,7 +50,7 @@ def measured(workload: Record) -> list[Record]:
         for each in workload["contenders"]
         if each["summary"]
         and each["name"] != IN_LOCK_STEP.name
-        and (each["name"] in IN_THE_TABLE or not each["name"].startswith("vecenv"))
+        and ((workload["name"], each["name"]) in IN_THE_TABLE or "vecenv" not in each["name"])
     ]
 
 
@@ -86,7 +86,7 @@ def footer(results: Record) -> str:
     return (
         "{cpu}, {cores} cores. ".format(**results["machine"])
         + f"Medians of {results['plan']['rounds']} rounds. "
-        + "An outline is a bare loop that does only part of the work.\n"
+        + "Outlines are bare loops, with no vector env.\n"
         + ", ".join(f"{library} {version}" for library, version in versions.items() if version)
     )
 

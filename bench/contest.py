@@ -25,7 +25,7 @@ class Plan:
     turn_seconds: float = 0.15
     warm_up_seconds: float = 0.05
     first_warm_up_seconds: float = 0.3
-    trial_rounds: int = 3
+    trial_rounds: int = 5
     idle_seconds: float = 1.0
 
 

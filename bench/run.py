@@ -30,7 +30,7 @@ ROOT = Path(__file__).resolve().parent.parent
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--only", nargs="+", metavar="TEXT", help="table, row1 to row7, or a part of a name")
+    add("--only", nargs="+", metavar="TEXT", help="table, row1 to row7, a name or a part of one")
     add("--contenders", nargs="+", metavar="TEXT", help="those with any of these in their names")
     add("--lean", action="store_true", help="only the contenders that the table compares")
     add("--rounds", type=int, default=12, help="turns for each contender (default: 12)")
@@ -48,10 +48,18 @@ def matches(name: str, texts: list[str] | None) -> bool:
     return not texts or any(text.lower() in name.lower() for text in texts)
 
 
+def is_named(workload: Workload, texts: list[str] | None) -> bool:
+    """A whole name means that workload alone, though it may be a part of others' names."""
+    names = {each.name for each in WORKLOADS}
+    return not texts or any(
+        text == workload.name if text in names else matches(workload.name, [text]) for text in texts
+    )
+
+
 def entered(workload: Workload, arguments: argparse.Namespace) -> Workload:
     rows = [row for row in ROWS if workload in row.workloads]
     named = [row for row in rows if {"table", f"row{row.number}"} & {*(arguments.only or ())}]
-    is_chosen = bool(named) or matches(workload.name, arguments.only)
+    is_chosen = bool(named) or is_named(workload, arguments.only)
     compared = {name for row in named or rows for name in (row.ours, row.against)}
 
     def takes_part(contender: Contender) -> bool:

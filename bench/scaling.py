@@ -40,7 +40,8 @@ FIGURES = {
 CAVEATS = """\
 A prediction, not a measurement. It has a worker on each core, envs that take equally long, and
 no limit from memory, so a real machine may be slower. In brackets: with each batch's last worker
-as late as here, where the workers queue for the cores."""
+as late as here, where the workers queue for the cores. Serial: the share of a batch's time that the
+learner spends on the workers after the first."""
 
 
 class Fit(NamedTuple):
@@ -71,7 +72,7 @@ def predict(fits: dict[str, Fit], one_worker_seconds: float, cores: int, each: i
         "envs_per_core": each,
         "steps_per_second": cores * each / seconds,
         "with_late_starts": cores * each / (seconds + lateness),
-        "serial_share": fits["learner_seconds"].at(cores, cores * each) / seconds,
+        "serial_share": more["learner_seconds"] / seconds,
     }
 
 

@@ -165,6 +165,7 @@ def test_the_prediction_adds_the_fitted_serial_cost_to_one_worker(load):
     predicted = scaling.predict(fits, one_worker_seconds=100, cores=11, each=4)
     assert predicted["steps_per_second"] == pytest.approx(44 / (100 + 30 + 20))
     assert predicted["with_late_starts"] == pytest.approx(44 / (150 + 100))
+    assert predicted["serial_share"] == pytest.approx(50 / 150)
 
 
 @pytest.mark.long
