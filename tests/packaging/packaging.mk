@@ -28,7 +28,7 @@ test-dist: dist ## install from the wheel, the sdist and git, and run the README
 # The same wheel, under the oldest and the newest of all that it works with.
 
 STACK_TESTS ?= tests/python/learner/test_same_results.py tests/python/test_legacy.py \
-	tests/python/worker/acceleration
+	tests/python/worker/acceleration tests/python/learner/state/test_simulators.py
 
 make-stack-venv = python=$$(scripts/find-python $(1) $(abspath $(OTHERS))/python-$(1)) && \
 	"$$python" -m venv --clear $(@D)

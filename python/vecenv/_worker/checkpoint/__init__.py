@@ -27,6 +27,10 @@ sent restored textures or terrain.
 action, so `env.ale` becomes a stand-in that notes the last calls, and a restore repeats them: at
 most about 100 frames, or more if actions stick more often than by default.
 
+With a release of either that lacks something needed, the simulator counts as left out. So does an
+`MjData` of MuJoCo 2.3, which does not name its model, unless the env holds one model of its sizes,
+or one in the same object as the data.
+
 **Hooks** go on a layer, which is the env or one of its wrappers, or on an object in one:
 
 - `vecenv_save(self)` runs just before a reset, the first included, and returns anything that can be

@@ -37,6 +37,24 @@ class Adapter:
         """Called after a replay that lost the episode."""
 
 
+class Unsupported(Adapter):
+    """For a simulator whose release lacks something that its own adapter needs."""
+
+    holds_episode = False
+
+    def save(self, owner: Any, is_mid_episode: bool) -> tuple[Any, bool]:
+        return None, False
+
+    def restore(self, owner: Any, state: Any) -> bool:
+        return False
+
+
+def require(owner: Any, *names: str) -> None:
+    """For what only a restore uses, which would be too late to find it missing."""
+    for name in names:
+        getattr(owner, name)
+
+
 class Hooks(Adapter):
     def save(self, owner: Any, is_mid_episode: bool) -> tuple[Any, bool]:
         return owner.vecenv_save(), True

@@ -7,6 +7,7 @@ state from some frames earlier, the anchor, and the calls since, which a restore
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 import zlib
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from vecenv._worker.checkpoint.adapters import Adapter
+from vecenv._worker.checkpoint.adapters import Adapter, require
 
 # A call is one of these and two numbers.
 _ACT, _RESET, _SET_RAM = range(3)
@@ -34,7 +35,7 @@ _CALLED_OFTEN = (
 
 
 def is_emulator(kind: type) -> bool:
-    return hasattr(kind, "cloneState")
+    return hasattr(kind, "cloneState") or kind.__name__ == "ALEInterface"
 
 
 def _bytes_of(state: Any) -> bytes:
@@ -152,16 +153,19 @@ def start_recording(env: Any) -> None:
     layers: dict[int, Any] = {}
     while hasattr(env, "__dict__") and id(env) not in layers:
         layers[id(env)], innermost, env = env, env, vars(env).get("env")
-    emulator = vars(innermost).get("ale") if layers else None
+    emulator: Any = vars(innermost).get("ale") if layers else None
     if not type(emulator).__module__.startswith("ale_py"):
         return
-    recorder = Recorder(emulator)
-    for layer in layers.values():
-        vars(layer).update({key: recorder for key, own in vars(layer).items() if own is emulator})
-        if type(layer) is gymnasium.wrappers.AtariPreprocessing and not recorder.getFrameNumber():
-            # They start as uninitialised memory, which no restore could put back.
-            for screen in layer.obs_buffer:
-                screen.fill(0)
+    # A release that lacks what this needs gets no adapter either.
+    with contextlib.suppress(Exception):
+        recorder, is_new = Recorder(emulator), not emulator.getFrameNumber()
+        for layer in layers.values():
+            names = [name for name, own in vars(layer).items() if own is emulator]
+            vars(layer).update(dict.fromkeys(names, recorder))
+            if type(layer) is gymnasium.wrappers.AtariPreprocessing and is_new:
+                # They start as uninitialised memory, which no restore could put back.
+                for screen in layer.obs_buffer:
+                    screen.fill(0)
 
 
 def _pack(calls: list[Any]) -> bytes:
@@ -212,7 +216,10 @@ class Atari(Adapter):
         self._first = emulator.cloneState(include_rng=True)
         self._cartridge = _cartridge_of(_bytes_of(self._first))
         self._settings = _settings_of(emulator)
-        self.holds_episode = bool(self._recorder) and not has_outside_state(vars(owner))
+        self.holds_episode = not has_outside_state(vars(owner)) and bool(self._recorder)
+        require(emulator, "restoreState", "getFrameNumber")
+        if self.read(owner, self.save(owner, False)[0]).state != self._first:
+            raise ValueError("the emulator's state does not survive being saved")
 
     def _emulator_of(self, owner: Any) -> Any:
         return self._recorder.emulator if self._recorder else owner.ale

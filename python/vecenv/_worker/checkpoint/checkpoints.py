@@ -28,6 +28,7 @@ from vecenv._worker.checkpoint import atari, data_form, generators, mujoco_state
 from vecenv._worker.checkpoint.adapters import (
     Adapter,
     Hooks,
+    Unsupported,
     Video,
     allows_mid_episode,
     excluded_names,
@@ -37,26 +38,40 @@ from vecenv._worker.checkpoint.baseline import Baseline
 from vecenv._worker.checkpoint.builtin_envs import is_for_drawing
 from vecenv._worker.checkpoint.class_spaces import ClassSpaces
 from vecenv._worker.checkpoint.completeness import Completeness
-from vecenv._worker.checkpoint.nodes import ABSENT, Changes, Node, Object, Path, is_empty
+from vecenv._worker.checkpoint.nodes import ABSENT, Changes, Known, Node, Object, Path, is_empty
 from vecenv._worker.checkpoint.plain_data import NotPlain, TooLarge
 from vecenv._worker.checkpoint.restoration import Restoration
 from vecenv._worker.checkpoint.writer import Whole, Writer, write_nearest, write_states
 
 
-def _adapter_for(owner: Any, is_object: bool = False) -> Adapter | None:
-    """`is_object` is whether the baseline looks at its attributes."""
-    kind = type(owner)
-    if has_hooks(kind):
-        if not hasattr(kind, "vecenv_restore"):
-            raise TypeError(f"{kind.__name__} has `vecenv_save`, but no `vecenv_restore`.")
-        return Hooks()
+def _hooks_for(kind: type) -> Hooks:
+    if not hasattr(kind, "vecenv_restore"):
+        raise TypeError(f"{kind.__name__} has `vecenv_save`, but no `vecenv_restore`.")
+    return Hooks()
+
+
+def _simulator_for(node: Node, owner: Any, known: Known) -> Adapter | None:
+    kind = node.kind
     if mujoco_state.is_from_mujoco(kind, "MjModel"):
         return mujoco_state.Model(owner)
     if mujoco_state.is_from_mujoco(kind, "MjData"):
-        return mujoco_state.Data(owner)
-    if is_object and atari.is_emulator(type(vars(owner).get("ale"))) and "env" not in vars(owner):
+        return mujoco_state.Data(owner, mujoco_state.model_of(owner, known))
+    attributes = vars(owner) if type(node) is Object else {}
+    if atari.is_emulator(type(attributes.get("ale"))) and "env" not in attributes:
         return atari.Atari(owner)
-    return Video() if issubclass(kind, RecordVideo) else None
+    return None
+
+
+def _adapter_for(node: Node, owner: Any, known: Known) -> Adapter | None:
+    if has_hooks(node.kind):
+        return _hooks_for(node.kind)
+    if issubclass(node.kind, RecordVideo):
+        return Video()
+    try:
+        return _simulator_for(node, owner, known)
+    except Exception:
+        # Each adapter tries all that it will need as it is made.
+        return Unsupported()
 
 
 class Checkpoints:
@@ -70,7 +85,7 @@ class Checkpoints:
         self._adapters: dict[Node, Adapter] = {
             node: adapter
             for node, value in known.values()
-            if (adapter := _adapter_for(value, is_object=type(node) is Object))
+            if (adapter := _adapter_for(node, value, known))
         }
         self._has_atari = any(type(own) is atari.Atari for own in self._adapters.values())
         self.saves_every_reset = isinstance(env, EvaluatedOldGymEnv) or any(
@@ -93,13 +108,10 @@ class Checkpoints:
 
     def _adapted(self, changes: Changes) -> list[tuple[Path, bool, Any, Adapter]]:
         """The objects that have an adapter, innermost first."""
-        found = [
-            (path, False, value, adapter)
+        found: list[tuple[Path, bool, Any, Adapter]] = [
+            (path, False, value, _hooks_for(type(value)))
             for path, value, _, is_in_place in changes.found
-            if has_hooks(type(value))
-            and not is_in_place
-            and id(value) not in changes.known
-            and (adapter := _adapter_for(value))
+            if has_hooks(type(value)) and not is_in_place and id(value) not in changes.known
         ]
         return found + [
             (node.path, True, changes.known[node.id][1], adapter)

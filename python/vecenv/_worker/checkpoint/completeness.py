@@ -14,7 +14,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from vecenv._common import api_adapters
 from vecenv._worker.checkpoint import atari, builtin_envs, plain_data
-from vecenv._worker.checkpoint.adapters import Adapter, allows_mid_episode, has_hooks
+from vecenv._worker.checkpoint.adapters import Adapter, Unsupported, allows_mid_episode, has_hooks
 from vecenv._worker.checkpoint.baseline import Baseline
 from vecenv._worker.checkpoint.fingerprint import fingerprint
 from vecenv._worker.checkpoint.nodes import (
@@ -92,7 +92,7 @@ class Completeness:
             claim = vars(layer).get("vecenv_complete", vars(node.kind).get("vecenv_complete"))
             if node.kind in _TRANSPARENT:
                 continue
-            if claim is not False and builtin_envs.is_builtin(layer, self._parts_of(node)):
+            if claim is not False and self._is_builtin(node, layer):
                 self.builtin.append(node)
             else:
                 (self.declared if claim is True else self.unknown).append(node)
@@ -103,6 +103,11 @@ class Completeness:
             for node in self._opaque_in(own for own in self.declared if not has_hooks(own.kind))
             if node.kind is not types.FunctionType
         ]
+
+    def _is_builtin(self, node: Object, layer: Any) -> bool:
+        nodes = (part for part in self._parts_of(node) if isinstance(part, Node))
+        is_supported = all(type(self._adapters.get(own)) is not Unsupported for own in nodes)
+        return is_supported and builtin_envs.is_builtin(layer, self._parts_of(node))
 
     def _parts_of(self, start: Any, seen: set[Node] | None = None) -> Iterator[Any]:
         """The constants and nodes under `start`, but not inside other layers or hooked objects."""

@@ -18,7 +18,8 @@ from typing import Any
 import numpy as np
 
 from vecenv._worker.checkpoint import plain_data
-from vecenv._worker.checkpoint.adapters import Adapter
+from vecenv._worker.checkpoint.adapters import Adapter, require
+from vecenv._worker.checkpoint.nodes import Branch, Known
 
 _CALLBACKS = ("control", "passive", "sensor", "contactfilter", "act_dyn", "act_gain", "act_bias")
 # The model's integers that are neither an index nor a size.
@@ -184,6 +185,35 @@ def _has_hidden_state(model: Any) -> bool:
     return bool(has_extras or model.opt.enableflags & int(sleep) or has_callbacks())
 
 
+def _shapes_in(data: Any) -> dict[str, Any]:
+    """An array in the arena moves at every step, and is a new object at each access."""
+    return {
+        name: value.shape
+        for name, value, _ in _fields_of(data)
+        if type(value) is np.ndarray and value.size and value is getattr(data, name)
+    }
+
+
+def model_of(data: Any, known: Known) -> Any:
+    """In older releases the data cannot say. It is then the env's only model of those sizes, or
+    the only one of them that is kept beside the data."""
+    if hasattr(data, "model"):
+        return data.model
+    shapes, node = _shapes_in(data), known[id(data)][0]
+    models = {
+        own: value
+        for own, value in known.values()
+        if is_from_mujoco(own.kind, "MjModel") and _shapes_in(type(data)(value)) == shapes
+    }
+    if len(models) > 1:
+        groups = (own.content.values() for own, _ in known.values() if isinstance(own, Branch))
+        beside = {id(own) for group in groups if id(node) in map(id, group) for own in group}
+        models = {own: value for own, value in models.items() if id(own) in beside}
+    if len(models) != 1:
+        raise LookupError("the data's model is not known")
+    return models.popitem()[1]
+
+
 class Data(Adapter):
     """Saves (layout, the arrays' bytes, time, contact forces). The layout is "name:bytes,...".
 
@@ -193,23 +223,23 @@ class Data(Adapter):
 
     is_simulator = True
 
-    def __init__(self, data: Any) -> None:
-        # An array in the arena moves at every step, and is a new object at each access.
-        arrays = {
-            name: value
-            for name, value, _ in _fields_of(data)
-            if type(value) is np.ndarray and value.size and value.dtype.kind in "fb"
-            if value is getattr(data, name)
-        }
+    def __init__(self, data: Any, model: Any) -> None:
+        require(sys.modules["mujoco"], "mj_forward", "mj_collision", "mj_makeConstraint")
+        require(sys.modules["mujoco"], "FatalError")
+        require(data, "geom_xpos", "geom_xmat")
+        self._model = weakref.ref(model)
+        fields = ((name, getattr(data, name)) for name in _shapes_in(data))
+        arrays = {name: value for name, value in fields if value.dtype.kind in "fb"}
         self._layout = _shared(",".join(f"{name}:{own.nbytes}" for name, own in arrays.items()))
         self._views = list(map(_bytes_of, arrays.values()))
         self._watcher = _emptying_with(data, self._views)
-        _, first, *rest = self.save(data, False)[0]
+        _, first, *rest = self.save(data, True)[0]
         self._first = _shared(zlib.compress(first, 1)), *rest
 
     def save(self, owner: Any, is_mid_episode: bool) -> tuple[Any, bool]:
         state = self._layout, b"".join(self._views), owner.time, _contact_forces(owner).tobytes()
-        return state, not (is_mid_episode and _has_hidden_state(owner.model))
+        model = self._model()
+        return state, model is not None and not (is_mid_episode and _has_hidden_state(model))
 
     def read(self, owner: Any, state: Any) -> Any:
         if state is None:
@@ -229,7 +259,9 @@ class Data(Adapter):
 
     def restore(self, owner: Any, state: Any) -> bool:
         copies, time, forces, is_same_layout = state
-        mujoco, model = sys.modules["mujoco"], owner.model
+        mujoco, model = sys.modules["mujoco"], self._model()
+        if model is None:
+            return False
 
         def write() -> None:
             owner.time = time

@@ -1,6 +1,7 @@
 """Pools of MuJoCo and Atari envs are saved directly, at any step of an episode."""
 
 import functools
+import pkgutil
 
 import gymnasium
 import numpy as np
@@ -122,6 +123,25 @@ def test_a_worker_that_dies_after_a_load_comes_back_exactly(make, factory):
     for _ in range(40):
         actions = saving.action_space.sample()
         assert_same_step(loading.step(actions), saving.step(actions))
+
+
+@pytest.mark.parametrize(
+    "lacking",
+    [
+        *("mujoco.mj_saveModel", "mujoco.mj_makeConstraint", "mujoco.mjtEnableBit"),
+        *("mujoco.MjData.efc_type", "ale_py.ALEState.__setstate__", "ale_py.ALEState.__eq__"),
+        *(f"ale_py.ALEInterface.{name}" for name in ("cloneState", "restoreState", "getString")),
+    ],
+)
+def test_a_release_that_lacks_something_is_replayed_and_not_exact(make, monkeypatch, lacking):
+    factory = robot("Hopper-v5") if lacking.startswith("mujoco") else atari("Pong")
+    # Gymnasium's own modules need some of these as they are imported.
+    factory().close()
+    owner, _, name = lacking.rpartition(".")
+    monkeypatch.delattr(pkgutil.resolve_name(owner), name)
+    saving, loading = started(make(factory, 1), 5), make(factory, 1)
+    assert assert_resumes(saving, loading, 5) == [False]
+    assert not saving.faults + loading.faults
 
 
 @pytest.mark.parametrize("name", ["HalfCheetah", "Pong"])

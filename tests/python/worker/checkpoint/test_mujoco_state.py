@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import types
 import weakref
 
 import gymnasium
@@ -10,7 +11,7 @@ import pytest
 from gymnasium import wrappers
 
 from support import assert_identical, run_script
-from support.checkpointed import Player, assert_goes_on_from_any_step
+from support.checkpointed import Declared, Player, assert_goes_on_from_any_step
 from vecenv._worker.checkpoint.checkpoints import Checkpoints
 
 mujoco = pytest.importorskip("mujoco")
@@ -197,6 +198,57 @@ def test_a_simulator_that_the_env_replaces_is_freed_and_missing():
     assert [reference() for reference in old] == [None] * 4
     assert player.checkpoints.save_mid_episode() is None
     assert {"HopperEnv.model", "HopperEnv.data"} <= set(player.load(state))
+
+
+BALL = """
+    <mujoco><worldbody>
+      <geom type="plane" size="1 1 1"/><body pos="0 0 .05"><freejoint/><geom size="{}"/></body>
+    </worldbody></mujoco>
+"""
+
+
+def ball(radius):
+    return mujoco.MjModel.from_xml_string(BALL.format(radius))
+
+
+def holding(**attributes):
+    return types.SimpleNamespace(**attributes)
+
+
+# Each lays out a model and its data. The smaller ball would touch nothing.
+LAYOUTS = {
+    "apart": lambda model, data: {"a": holding(model=model), "b": holding(data=data)},
+    "beside one of other sizes": lambda model, data: {
+        "all": [mujoco.MjModel.from_xml_string(TERRAIN), data, model]
+    },
+    "nearer than its like": lambda model, data: {"a": ball(0.01), "b": holding(m=model, d=data)},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_data_that_does_not_name_its_model(monkeypatch, layout):
+    monkeypatch.delattr(mujoco.MjData, "model", raising=False)
+    models = ball(0.1), ball(0.1)
+    old, new = map(mujoco.MjData, models)
+    saver, loader = (
+        Checkpoints(Declared(**LAYOUTS[layout](*pair)), pickles=False)
+        for pair in zip(models, (old, new))
+    )
+    mujoco.mj_step(models[0], old, 3)
+    checkpoint, is_complete = saver.save()
+    assert is_complete and loader.restore(checkpoint) == []
+    assert new.ncon == old.ncon == 1
+    assert_identical(new.qpos, old.qpos)
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_data_whose_model_cannot_be_told_is_missing(monkeypatch, count):
+    monkeypatch.delattr(mujoco.MjData, "model", raising=False)
+    models = {"model": ball(0.1), "other": ball(0.01)}
+    env = Declared(data=mujoco.MjData(models["model"]), **(models if count else {}))
+    own = Checkpoints(env, pickles=False)
+    checkpoint, is_complete = own.save()
+    assert not is_complete and own.restore(checkpoint) == ["Declared.data"]
 
 
 def test_the_size_does_not_grow_with_the_episode():
