@@ -10,8 +10,8 @@ and their objects that is plain data. The last value of each `set_attr` is appli
 from before the checkpoint are not.
 
 **Plain data** is numbers, strings, dates, NumPy and JAX arrays, enums, generators, importable
-functions, the standard containers, and objects that are only attributes holding those. Closures,
-arrays over shared or foreign memory, and objects with `close`, `__del__` or `__slots__` are not.
+functions, the standard containers, and objects that are only attributes or slots holding those.
+Closures, arrays over shared or foreign memory, and objects with `close` or `__del__` are not.
 
 **Limits.** A changed attribute is left out beyond 16 levels or 4 MiB (at 32 bytes an item), or 16
 MiB for the env, so a leak is not carried over. Changes are not seen within what the factory put in

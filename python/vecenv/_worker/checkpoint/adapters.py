@@ -6,7 +6,7 @@ from typing import Any
 
 from gymnasium.wrappers import RecordVideo
 
-from vecenv._worker.checkpoint.plain_data import cached_by_class
+from vecenv._worker.checkpoint.attributes import cached_by_class
 
 
 class Adapter:

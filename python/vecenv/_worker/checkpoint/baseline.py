@@ -18,6 +18,7 @@ from typing import Any
 import gymnasium
 
 from vecenv._worker.checkpoint import plain_data
+from vecenv._worker.checkpoint.attributes import dict_of
 from vecenv._worker.checkpoint.contents import content_of, copy_of_table
 from vecenv._worker.checkpoint.fingerprint import fingerprint
 from vecenv._worker.checkpoint.generators import source_of
@@ -281,6 +282,6 @@ class Baseline:
             # So that it stays alive: its node knows too little to build it again.
             node.spare = value
         else:
-            _keep_attributes_fast(attributes)
-        self._pending.append((node, dict(attributes), None if is_layer else self._budget))
+            _keep_attributes_fast(dict_of(value))
+        self._pending.append((node, attributes, None if is_layer else self._budget))
         return node

@@ -13,7 +13,7 @@ data_form.py gives.
 4. What hooks and adapters saved: (path, whether it is the factory's object, state), or None.
 5. From version 2: whether it is complete.
 6. From version 2: digests of what the factory gave the built-in layers. From version 3, those of
-   the other layers follow.
+   the other layers follow, and from version 4 they cover slots.
 """
 
 from __future__ import annotations
@@ -34,6 +34,7 @@ from vecenv._worker.checkpoint.adapters import (
     excluded_names,
     has_hooks,
 )
+from vecenv._worker.checkpoint.attributes import attributes_of
 from vecenv._worker.checkpoint.baseline import Baseline
 from vecenv._worker.checkpoint.builtin_envs import is_for_drawing
 from vecenv._worker.checkpoint.class_spaces import ClassSpaces
@@ -56,7 +57,7 @@ def _simulator_for(node: Node, owner: Any, known: Known) -> Adapter | None:
         return mujoco_state.Model(owner)
     if mujoco_state.is_from_mujoco(kind, "MjData"):
         return mujoco_state.Data(owner, mujoco_state.model_of(owner, known))
-    attributes = vars(owner) if type(node) is Object else {}
+    attributes = attributes_of(owner) if type(node) is Object else {}
     if atari.is_emulator(type(attributes.get("ale"))) and "env" not in attributes:
         return atari.Atari(owner)
     return None
@@ -215,7 +216,7 @@ class Checkpoints:
         held = [
             generators.source_of(value)
             for layer in self._restored_layers
-            for name, value in vars(layer).items()
+            for name, value in attributes_of(layer).items()
             if issubclass(type(value), plain_data.GENERATORS) and name not in excluded_names(layer)
         ]
         spared = set(map(id, self._restored_sources + held)) if only_unrestored else set()

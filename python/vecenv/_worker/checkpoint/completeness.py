@@ -15,7 +15,9 @@ from gymnasium.envs.registration import EnvSpec
 from vecenv._common import api_adapters
 from vecenv._worker.checkpoint import atari, builtin_envs, plain_data
 from vecenv._worker.checkpoint.adapters import Adapter, Unsupported, allows_mid_episode, has_hooks
+from vecenv._worker.checkpoint.attributes import attributes_of, has_fields_in_c, slots_of
 from vecenv._worker.checkpoint.baseline import Baseline
+from vecenv._worker.checkpoint.data_form import VERSION
 from vecenv._worker.checkpoint.fingerprint import fingerprint
 from vecenv._worker.checkpoint.nodes import (
     Array,
@@ -55,7 +57,7 @@ def _is_opaque(node: Node) -> bool:
         return False
     if node.kind.__name__ == _RENDERER:
         return False
-    return type(node) is Node or (type(node) is Object and plain_data.has_hidden_fields(node.kind))
+    return type(node) is Node or (type(node) is Object and has_fields_in_c(node.kind))
 
 
 def _in_one_order(value: Any) -> Any:
@@ -79,6 +81,12 @@ def _settings_in(function: Node) -> list[Any]:
         return []
 
 
+def _content_of(node: Branch, version: int) -> dict[Any, Any]:
+    """What checkpoints of that version see of it."""
+    unseen = slots_of(node.kind) if version < 4 and isinstance(node, Object) else {}
+    return {key: part for key, part in node.content.items() if key not in unseen}
+
+
 class Completeness:
     """Sorts an env's layers into built-in, `declared` by `vecenv_complete`, and unknown."""
 
@@ -89,7 +97,8 @@ class Completeness:
         self.unknown: list[Object] = []
         for node in baseline.layers.values():
             layer = known[node.id][1]
-            claim = vars(layer).get("vecenv_complete", vars(node.kind).get("vecenv_complete"))
+            of_class = vars(node.kind).get("vecenv_complete")
+            claim = attributes_of(layer).get("vecenv_complete", of_class)
             if node.kind in _TRANSPARENT:
                 continue
             if claim is not False and self._is_builtin(node, layer):
@@ -109,7 +118,9 @@ class Completeness:
         is_supported = all(type(self._adapters.get(own)) is not Unsupported for own in nodes)
         return is_supported and builtin_envs.is_builtin(layer, self._parts_of(node))
 
-    def _parts_of(self, start: Any, seen: set[Node] | None = None) -> Iterator[Any]:
+    def _parts_of(
+        self, start: Any, seen: set[Node] | None = None, version: int = VERSION
+    ) -> Iterator[Any]:
         """The constants and nodes under `start`, but not inside other layers or hooked objects."""
         queue, seen = [start], set() if seen is None else seen
         for part in queue:
@@ -119,7 +130,7 @@ class Completeness:
                 seen.add(part)
                 yield part
                 if isinstance(part, Branch) and (part is start or not has_hooks(part.kind)):
-                    queue += part.content.values()
+                    queue += _content_of(part, version).values()
 
     def _opaque_in(self, layers: Iterable[Node]) -> list[Node]:
         parts = (part for layer in layers for part in self._parts_of(layer))
@@ -177,11 +188,11 @@ class Completeness:
             elif isinstance(part, Container) and not is_builtin:
                 yield list(part.content)
 
-    def _settings(self, layers: list[Object]) -> list[tuple[Path, Any]]:
+    def _settings(self, layers: list[Object], version: int) -> list[tuple[Path, Any]]:
         return [
             ((*layer.path, key), part)
             for layer in layers
-            for key, part in layer.content.items()
+            for key, part in _content_of(layer, version).items()
             if key not in _INCIDENTAL and not self._is_layer(part)
         ]
 
@@ -189,28 +200,32 @@ class Completeness:
     def digests(self) -> bytes:
         """A checksum of each attribute that the factory gave a layer. A checkpoint holds only
         changes, so it is incomplete if the next factory draws another map or gravity."""
+        return self._digests_in(VERSION)
+
+    def _digests_in(self, version: int) -> bytes:
         values = [
             list(self._values_in(self._parts_of(part), is_builtin=True))
-            for _, part in self._settings(self.builtin)
+            for _, part in self._settings(self.builtin, version)
         ]
         # An object that many attributes lead to counts for the first.
         seen: set[Node] = set()
-        values += [
-            _in_one_order([path, *self._values_in(self._parts_of(part, seen), is_builtin=False)])
-            for path, part in self._settings(self.declared + self.unknown)
-        ]
+        for path, part in self._settings(self.declared + self.unknown, version):
+            parts = self._parts_of(part, seen, version)
+            values.append(_in_one_order([path, *self._values_in(parts, is_builtin=False)]))
         return b"".join(zlib.crc32(fingerprint(own)[0]).to_bytes(4, "big") for own in values)
 
     def differing_paths(self, digests: bytes, version: int) -> list[Path]:
-        if digests == self.digests:
+        own = self.digests if version == VERSION else self._digests_in(version)
+        if digests == own:
             return []
-        settings = self._settings(self.builtin + (self.declared + self.unknown) * (version > 2))
+        layers = self.builtin + (self.declared + self.unknown) * (version > 2)
+        settings = self._settings(layers, version)
         if len(digests) != 4 * len(settings):
             return [()]
         return [
             path
             for index, (path, _) in enumerate(settings)
-            if digests[4 * index : 4 * index + 4] != self.digests[4 * index : 4 * index + 4]
+            if digests[4 * index : 4 * index + 4] != own[4 * index : 4 * index + 4]
         ]
 
     def names_of(self, paths: Iterable[Path]) -> list[str]:

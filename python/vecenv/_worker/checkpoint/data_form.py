@@ -28,10 +28,11 @@ from numpy.lib.format import descr_to_dtype
 
 from vecenv._common.pickling import all_classes
 from vecenv._worker.checkpoint import plain_data
+from vecenv._worker.checkpoint.attributes import attributes_of
 from vecenv._worker.checkpoint.contents import fill
 
-# Version 2 only added tags, and version 3 only changed what the checkpoint holds.
-VERSION = 3
+# Version 2 only added tags, and versions 3 and 4 only changed what the checkpoint holds.
+VERSION = 4
 
 _NUMBERS = [np.dtype(code).type for code in "?bhilBHILefd"]
 SMALL = frozenset({type(None), bool, float, *_NUMBERS})
@@ -284,6 +285,7 @@ class Reader:
     def _make_object(self, kind: Any, number: int, parts: Any) -> Any:
         is_namespace = kind is types.SimpleNamespace
         made = self._made[number] = kind() if is_namespace else object.__new__(kind)
+        attributes = attributes_of(made)
         for key in parts:
-            vars(made)[key] = next(parts)
+            attributes[key] = next(parts)
         return made

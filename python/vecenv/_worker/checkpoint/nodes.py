@@ -14,6 +14,7 @@ import zlib
 from typing import Any, NamedTuple
 
 from vecenv._worker.checkpoint.adapters import excluded_names
+from vecenv._worker.checkpoint.attributes import attributes_of
 from vecenv._worker.checkpoint.fingerprint import fingerprint
 from vecenv._worker.checkpoint.generators import source_of
 
@@ -177,6 +178,10 @@ class Branch(Node):
     __slots__ = ()
 
 
+def _is_still(old: Any, item: Any) -> bool:
+    return old.is_same(item) if isinstance(old, Node) else old is item
+
+
 def option_of(container: Any) -> Any:
     """What a deque or a defaultdict was made with."""
     if isinstance(container, collections.deque):
@@ -192,10 +197,7 @@ class Container(Branch):
     def could_be(self, value: Any) -> bool:
         if not isinstance(value, tuple):
             return bool(option_of(value) == self.spare)
-        return len(value) == len(self.content) and all(
-            old.is_same(item) if isinstance(old, Node) else old is item
-            for old, item in zip(self.content.values(), value)
-        )
+        return len(value) == len(self.content) and all(map(_is_still, self.content.values(), value))
 
     def compare(self, value: Any, changes: Changes) -> None:
         before = self.content
@@ -223,11 +225,19 @@ class Object(Branch):
         self.excluded = excluded_names(value)
 
     def attributes_of(self, value: Any) -> dict[str, Any]:
-        attributes: dict[str, Any] = value.__dict__
-        return attributes
+        """A copy, since the env's threads may be running."""
+        return attributes_of(value).copy()
+
+    def could_be(self, value: Any) -> bool:
+        """One that is hashed by value may be a key, which filling it would misplace."""
+        kind: Any = self.kind
+        if kind.__hash__ in (None, object.__hash__):
+            return True
+        now = self.attributes_of(value)
+        return all(_is_still(old, now.get(key, ABSENT)) for key, old in self.content.items())
 
     def compare(self, value: Any, changes: Changes) -> None:
-        before, now = self.content, self.attributes_of(value).copy()
+        before, now = self.content, self.attributes_of(value)
         for key, item in now.items():
             if (old := before.get(key, ABSENT)) is item:
                 continue

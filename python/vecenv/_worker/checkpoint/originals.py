@@ -14,6 +14,7 @@ import numpy as np
 
 from vecenv._worker.checkpoint import data_form, plain_data
 from vecenv._worker.checkpoint.adapters import has_hooks
+from vecenv._worker.checkpoint.attributes import attributes_of
 from vecenv._worker.checkpoint.baseline import Baseline
 from vecenv._worker.checkpoint.contents import copy_of_table, fill
 from vecenv._worker.checkpoint.nodes import (
@@ -134,7 +135,8 @@ class Originals:
         for node in dropped:
             made = self._objects[node]
             if type(node) is Object:
-                vars(made).update(zip(node.content, map(self.object_of, node.content.values())))
+                values = map(self.object_of, node.content.values())
+                attributes_of(made).update(zip(node.content, values))
             elif (type(node) is Container and not isinstance(made, tuple)) or (
                 type(node) in (Array, Generator) and self._has_content(node)
             ):

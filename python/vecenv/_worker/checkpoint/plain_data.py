@@ -6,17 +6,18 @@ import collections
 import dataclasses
 import datetime
 import enum
-import functools
 import numbers
 import pathlib
 import random
 import sys
 import sysconfig
 import types
-from typing import Any, Callable
+from typing import Any
 
 import gymnasium
 import numpy as np
+
+from vecenv._worker.checkpoint.attributes import cached_by_class, has_fields_in_c, slots_of
 
 # The most that a checkpoint holds of one attribute and of one env, and what an item counts as.
 ATTRIBUTE_BYTES = 4 << 20
@@ -31,11 +32,9 @@ _CONSTANTS = (
     *(datetime.date, datetime.time, datetime.timedelta, pathlib.PurePath),
 )
 _NAMESPACES = ("SimpleNamespace", "Namespace")
+# They give classes with slots a `__getstate__` and a `__setstate__` that only copy the fields.
+_CLASS_BUILDERS = ("dataclasses", "attr._make")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-
-
-def cached_by_class(question: Callable[[type], bool]) -> Callable[[type], bool]:
-    return functools.lru_cache(maxsize=1024)(question)
 
 
 class _Empty:
@@ -105,7 +104,12 @@ def _is_from_standard_library(kind: type) -> bool:
 def has_plain_attributes(kind: type) -> bool:
     """Whether to look inside its instances. What can be closed owns something outside Python, and
     its attributes describe that."""
-    if not kind.__dictoffset__ or issubclass(kind, (type, gymnasium.envs.registration.EnvSpec)):
+    is_all_python = "__slots__" in vars(kind) and not has_fields_in_c(kind)
+    has_attributes = kind.__dictoffset__ or slots_of(kind) or is_all_python
+    if not has_attributes or issubclass(kind, (type, gymnasium.envs.registration.EnvSpec)):
+        return False
+    # Such as the stand-in for Atari's emulator, whose adapter saves it.
+    if str(kind.__module__).startswith("vecenv._worker.checkpoint."):
         return False
     if hasattr(kind, "vecenv_save"):
         return True
@@ -114,13 +118,10 @@ def has_plain_attributes(kind: type) -> bool:
     return not any(hasattr(kind, name) for name in ("close", "__del__", "__enter__"))
 
 
-@cached_by_class
-def has_hidden_fields(kind: type) -> bool:
-    """Whether its instances have slots, or fields in C."""
-    is_larger = kind.__basicsize__ > _Empty.__basicsize__ and kind is not types.SimpleNamespace
-    return bool(
-        is_larger or kind.__itemsize__ or any(vars(b).get("__slots__") for b in kind.__mro__)
-    )
+def _is_default(kind: type, name: str) -> bool:
+    method = getattr(kind, name, None)
+    is_generated = getattr(method, "__globals__", {}).get("__name__") in _CLASS_BUILDERS
+    return is_generated or method is getattr(_Empty, name, None)
 
 
 @cached_by_class
@@ -131,8 +132,8 @@ def is_only_attributes(kind: type) -> bool:
     return (
         has_plain_attributes(kind)
         and not hasattr(kind, "close")
-        and not has_hidden_fields(kind)
-        and all(getattr(kind, name, None) is getattr(_Empty, name, None) for name in ways)
+        and not has_fields_in_c(kind)
+        and all(_is_default(kind, name) for name in ways)
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from vecenv._worker.checkpoint import data_form, format_1
 from vecenv._worker.checkpoint.adapters import Adapter, Hooks
+from vecenv._worker.checkpoint.attributes import attributes_of, can_have
 from vecenv._worker.checkpoint.baseline import Baseline
 from vecenv._worker.checkpoint.contents import content_of, fill
 from vecenv._worker.checkpoint.data_form import Reader
@@ -81,7 +82,7 @@ class Restoration:
 
     def _attribute_at(self, path: Path) -> Any:
         owner, value = (self._originals.found(self._nodes.get(own)) for own in (path[:-1], path))
-        return getattr(owner, "__dict__", {}).get(path[-1], value)
+        return attributes_of(owner).get(path[-1], value)
 
     def _layer_of(self, path: Path) -> Path:
         owners = (layer for layer in self._baseline.layers if path[: len(layer)] == layer)
@@ -120,7 +121,9 @@ class Restoration:
     def _can_take(self, path: Path, is_in_place: bool, value: Any) -> bool:
         """A checkpoint from the network must not place anything where restoring would call it."""
         if not is_in_place:
-            return isinstance(self._nodes[path[:-1]], Object) and path[-1] != "vecenv_restore"
+            owner, name = self._nodes[path[:-1]], path[-1]
+            has_place = isinstance(owner, Object) and can_have(owner.kind, name)
+            return has_place and name != "vecenv_restore"
         node = self._nodes[path]
         if type(node) in (Table, Container):
             return type(value) is (node.kind if node.kind is bytearray else _plain_kind(node))
@@ -196,9 +199,9 @@ class Restoration:
             if type(self._nodes[path]) is Generator:
                 self.restored_sources.append(source_of(target))
         elif value is ABSENT:
-            vars(self._object_at(path[:-1])).pop(path[-1], None)
+            attributes_of(self._object_at(path[:-1])).pop(path[-1], None)
         else:
-            vars(self._object_at(path[:-1]))[path[-1]] = value
+            attributes_of(self._object_at(path[:-1]))[path[-1]] = value
 
     def _apply_states(self, states: list[State]) -> None:
         for path, is_original, adapter, state in states:

@@ -18,6 +18,7 @@ from numpy.lib.format import dtype_to_descr
 
 from vecenv._common.pickling import dumps_for_worker
 from vecenv._worker.checkpoint import data_form, plain_data
+from vecenv._worker.checkpoint.attributes import attributes_of
 from vecenv._worker.checkpoint.contents import content_of
 from vecenv._worker.checkpoint.data_form import SMALL
 from vecenv._worker.checkpoint.plain_data import NotPlain, TooLarge
@@ -90,7 +91,7 @@ def _take_apart_by_name(value: Any) -> tuple[str, Any]:
     if tag == "number":
         return tag, [*name, str(value)]
     if tag == "object":
-        return tag, [*name, *_flattened(vars(value))]
+        return tag, [*name, *_flattened(attributes_of(value))]
     if tag == "namedtuple" and not getattr(value, "__dict__", None):
         return tag, [*name, *value]
     if tag == "flag" or (tag == "enum" and value._name_ in kind.__members__):
@@ -110,7 +111,7 @@ def _take_apart_for_pickle(value: Any) -> tuple[str, Any]:
     that they stay shared with other values."""
     kind = type(value)
     if plain_data.is_only_attributes(kind):
-        return "instance", [kind, *_flattened(vars(value))]
+        return "instance", [kind, *_flattened(attributes_of(value))]
     if kind is types.MethodType:
         return "call", [types.MethodType, (Whole(value.__func__), value.__self__)]
     is_constant = plain_data.is_constant(value)
@@ -283,9 +284,8 @@ class Writer:
         fallback = _take_apart_for_pickle if self._pickles else _take_apart_by_name
         tag, parts = apart or fallback(value)
         if tag in ("object", "instance", "objects"):
-            self._charge(
-                plain_data.ITEM_BYTES * (value.size if tag == "objects" else len(vars(value)))
-            )
+            items = value.size if tag == "objects" else len(attributes_of(value))
+            self._charge(plain_data.ITEM_BYTES * items)
         elif tag == "Random":
             # Its words are four bytes each, and are about to be charged as items.
             self._bytes_left += (plain_data.ITEM_BYTES - 4) * len(parts[0][1])

@@ -80,20 +80,20 @@ def test_a_hook_covers_a_simulator_but_not_a_change_that_is_left_out():
 
 
 def test_the_names_of_what_is_missing():
-    class Slotted:
-        __slots__ = ("__dict__", "hidden")
+    class InC(itertools.count):
+        __slots__ = ("shown",)
 
     def make_env():
         counter = itertools.count()
         tools = {"count": counter, 2: [Card(Handle())]}
-        hidden = {"tools": tools, "next": lambda: next(counter), "slotted": Slotted()}
+        hidden = {"tools": tools, "next": lambda: next(counter), "in_c": InC()}
         env = Holder(**hidden, large=np.zeros(1 << 20), seen=[Card(1)], rule=lambda: 1)
         return gymnasium.wrappers.TimeLimit(env, 5)
 
     def change(env):
         env.env._task, env.env.frames = Handle(), [0] * 1_000_000
 
-    names = ["_task", "frames", "next", "slotted", "large", "tools['count']", "tools[2][0].rank"]
+    names = ["_task", "frames", "next", "in_c", "large", "tools['count']", "tools[2][0].rank"]
     missing = restored(make_env, change)[1]
     assert sorted(missing) == sorted(f"TimeLimit.env.{name}" for name in names)
     assert missing[0] == "TimeLimit.env._task"

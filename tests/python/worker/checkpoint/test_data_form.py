@@ -229,7 +229,7 @@ TRAP = ("object", 1, "types", "SimpleNamespace", "items", ("path", 2, "explode")
 HOSTILE = {
     "a pickle": ([pickle.dumps(Bomb()), [], [], None], "it is a pickle"),
     "pickled hooks": ([*setting(1)[:3], pickle.dumps(Bomb())], "unpack"),
-    "a later version": ([(4, []), [], [], None], "version is 4"),
+    "a later version": ([(5, []), [], [], None], "version is 5"),
     "a pickle leaf": (setting(("pickle", 0, pickle.dumps(Bomb()))), "takes only data"),
     "a call": (setting(("call", 0, ("path", 1, "explode"), ("tuple", 2))), "takes only data"),
     "a pickle in a path": (

@@ -79,4 +79,4 @@ def test_reseeding_can_spare_what_was_restored():
     own.restore(checkpoints.save()[0], False, True)
     own.reseed(1, only_unrestored=True)
     same = [name for name, draw in places.items() if draw() == expected[name]()]
-    assert same == ["plain", "children", "hook", "made"]
+    assert same == ["plain", "children", "slots", "hook", "made"]
