@@ -73,6 +73,7 @@ nav:
       - reference/recovery.md
       - reference/saving.md
       - reference/supervision.md
+      - reference/acceleration.md
       - reference/gpus.md
       - reference/native-envs.md
       - reference/c-api.md

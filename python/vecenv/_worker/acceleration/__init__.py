@@ -11,6 +11,10 @@ your own wrappers work as before. Each process first compares C with Python on a
 Python is used for a subclass, a patched method, `render_mode="human"`, an attribute or an action of
 an unusual type, and a release that is not known: Gymnasium other than 1.0 to 1.4 or with edited
 files, NumPy after 2, MuJoCo after 4, or ale-py after 0.12. `envs.stats()` then says why.
+`accelerate=False` leaves everything to Python.
+
+One thing differs. In a worker with such a MuJoCo env, MuJoCo's profiler is off, so the durations in
+`data.timer` stay 0, unless you have given it a clock of your own with `mujoco.set_mjcb_time`.
 """
 
 from __future__ import annotations
