@@ -2,8 +2,11 @@
  * A key whose values are all numbers of one kind never becomes a Python object per env. */
 #include "bridge.h"
 
+#include <endian.h>
+
 typedef struct cell {
     uint32_t env;
+    bool is_like_first; /* its value has the same header as the column's first */
     vecenv_bytes value;
 } cell;
 
@@ -12,6 +15,10 @@ typedef struct column {
     cell *cells;
     size_t count;
     size_t capacity;
+    /* If the first value ends in its numbers: their size, and the key and header before them.
+     * Another env's entry that begins with the same bytes need not be parsed. */
+    size_t numbers_size;
+    vecenv_bytes pattern;
 } column;
 
 typedef struct table {
@@ -36,12 +43,13 @@ static bool same_bytes(vecenv_bytes a, vecenv_bytes b)
 /* Returns the items with room for one more, or NULL. */
 static void *make_room(void *items, size_t count, size_t *capacity, size_t item_size)
 {
+    enum { LEAST = 32 };
     if (count < *capacity) {
         return items;
     }
-    void *larger = realloc(items, (2 * count + 16) * item_size);
+    void *larger = realloc(items, (2 * count + LEAST) * item_size);
     if (larger) {
-        *capacity = 2 * count + 16;
+        *capacity = 2 * count + LEAST;
     } else {
         PyErr_NoMemory();
     }
@@ -87,37 +95,75 @@ static column *find_column(table *self, vecenv_bytes key)
     return &columns[self->count++];
 }
 
-static bool add_cell(table *self, vecenv_bytes key, uint32_t env, vecenv_bytes value)
-{
-    column *own = find_column(self, key);
-    cell *cells = own ? make_room(own->cells, own->count, &own->capacity, sizeof *cells) : NULL;
-    if (cells) {
-        own->cells = cells;
-        cells[own->count++] = (cell){env, value};
-    }
-    return cells != NULL;
-}
-
-static bool add_map(table *self, uint32_t env, vecenv_bytes map)
-{
-    vecenv_value header;
-    vecenv_bytes key;
-    vecenv_bytes value;
-    bool is_good = true;
-    if (vecenv_read(&map, &header) && header.type == VECENV_MAP) {
-        while (is_good && vecenv_take(&map, &key) && vecenv_take(&map, &value)) {
-            is_good = add_cell(self, key, env, value);
-        }
-    }
-    return is_good;
-}
-
 static vecenv_value token_of(const cell *own)
 {
     vecenv_bytes in = own->value;
     vecenv_value token = {0};
     vecenv_read(&in, &token);
     return token;
+}
+
+static bool append_cell(column *own, cell next)
+{
+    cell *cells = make_room(own->cells, own->count, &own->capacity, sizeof *cells);
+    if (cells) {
+        own->cells = cells;
+        cells[own->count++] = next;
+    }
+    return cells != NULL;
+}
+
+static bool add_cell(table *self, vecenv_bytes key, uint32_t env, vecenv_bytes value)
+{
+    column *own = find_column(self, key);
+    if (!own || !append_cell(own, (cell){.env = env, .value = value})) {
+        return false;
+    }
+    if (own->count == 1 && value.data == key.data + key.size) {
+        vecenv_value first = token_of(own->cells);
+        if (first.type == VECENV_ARRAY || first.type == VECENV_SCALAR) {
+            own->numbers_size = first.size;
+        } else if (first.type == VECENV_REAL && value.size == 1 + sizeof(double)) {
+            own->numbers_size = sizeof(double);
+        }
+        own->pattern = (vecenv_bytes){key.data, key.size + value.size - own->numbers_size};
+    }
+    return true;
+}
+
+/* Returns the likely column if the map goes on with its pattern. */
+static column *match_pattern(table *self, vecenv_bytes map)
+{
+    self->likely = self->likely < self->count ? self->likely : 0;
+    column *own = self->count > 0 ? &self->columns[self->likely] : NULL;
+    bool is_match = own && own->numbers_size > 0 &&
+                    map.size >= own->pattern.size + own->numbers_size &&
+                    memcmp(map.data, own->pattern.data, own->pattern.size) == 0;
+    self->likely += is_match;
+    return is_match ? own : NULL;
+}
+
+static bool add_map(table *self, uint32_t env, vecenv_bytes map)
+{
+    vecenv_value header;
+    bool is_good = true;
+    if (!vecenv_read(&map, &header) || header.type != VECENV_MAP) {
+        return true;
+    }
+    for (vecenv_bytes key, value; is_good;) {
+        column *own = match_pattern(self, map);
+        if (own) {
+            size_t size = own->pattern.size + own->numbers_size;
+            value = (vecenv_bytes){map.data + own->key.size, size - own->key.size};
+            map = (vecenv_bytes){map.data + size, map.size - size};
+            is_good = append_cell(own, (cell){env, true, value});
+        } else if (vecenv_take(&map, &key) && vecenv_take(&map, &value)) {
+            is_good = add_cell(self, key, env, value);
+        } else {
+            break;
+        }
+    }
+    return is_good;
 }
 
 /* Restates a number as an array token. False for what Gymnasium keeps in an object array, which
@@ -175,6 +221,20 @@ static bool has_every_env(const table *self, const column *own)
     return all;
 }
 
+static void copy_numbers(const column *own, const cell *from, const vecenv_value *first, void *rows)
+{
+    size_t size = own->numbers_size;
+    const uint8_t *numbers = from->value.data + from->value.size - size;
+    uint64_t word;
+    if (size == sizeof word) {
+        memcpy(&word, numbers, sizeof word);
+        /* MessagePack's own floats are big-endian. */
+        ((uint64_t *)rows)[from->env] = first->type == VECENV_REAL ? be64toh(word) : word;
+    } else {
+        memcpy((char *)rows + from->env * size, numbers, size);
+    }
+}
+
 static PyObject *build_numbers(const table *self, const column *own, const vecenv_value *first)
 {
     void *data;
@@ -183,6 +243,10 @@ static PyObject *build_numbers(const table *self, const column *own, const vecen
         memset(data, 0, self->num_envs * first->size);
     }
     for (size_t i = 0; array && i < own->count; i++) {
+        if (own->cells[i].is_like_first) {
+            copy_numbers(own, &own->cells[i], first, data);
+            continue;
+        }
         int64_t storage;
         vecenv_value token = token_of(&own->cells[i]);
         if (!as_numbers(&token, &storage) || token.dtype != first->dtype ||
@@ -266,16 +330,43 @@ static bool set_new(PyObject *dict, PyObject *key, PyObject *value)
     return is_set;
 }
 
-static bool put_column(PyObject *dict, const table *self, const column *own)
+/* Returns a tuple of the key and its mask's key. The same few come at every step. */
+static PyObject *names_for(vecenv_bytes encoded)
 {
-    PyObject *key = decode(own->key);
+    enum { SLOTS = 127, LONGEST = 47 };
+    static struct {
+        PyObject *names;
+        uint8_t size; /* 0 for a key that is not to be used again */
+        uint8_t bytes[LONGEST];
+    } recent[SLOTS];
+    size_t hash = 0;
+    for (size_t i = 0; i < encoded.size && i < LONGEST; i++) {
+        hash = hash * 31 + encoded.data[i];
+    }
+    size_t at = hash % SLOTS;
+    if (same_bytes(encoded, (vecenv_bytes){recent[at].bytes, recent[at].size})) {
+        return new_reference(recent[at].names);
+    }
+    PyObject *key = decode(encoded);
     PyObject *text = key ? PyObject_Format(key, NULL) : NULL;
-    PyObject *mask_key = text ? PyUnicode_FromFormat("_%U", text) : NULL;
-    bool is_put = mask_key && set_new(dict, key, build_column(self, own)) &&
-                  set_new(dict, mask_key, build_mask(self, own));
+    PyObject *names = text ? Py_BuildValue("ON", key, PyUnicode_FromFormat("_%U", text)) : NULL;
+    bool is_kept = names && PyUnicode_CheckExact(key) && encoded.size <= LONGEST;
     release(key);
     release(text);
-    release(mask_key);
+    PyObject *old = recent[at].names;
+    recent[at].names = new_reference(names);
+    recent[at].size = is_kept ? (uint8_t)encoded.size : 0;
+    memcpy(recent[at].bytes, encoded.data, recent[at].size);
+    release(old);
+    return names;
+}
+
+static bool put_column(PyObject *dict, const table *self, const column *own)
+{
+    PyObject *names = names_for(own->key);
+    bool is_put = names && set_new(dict, PyTuple_GetItem(names, 0), build_column(self, own)) &&
+                  set_new(dict, PyTuple_GetItem(names, 1), build_mask(self, own));
+    release(names);
     return is_put;
 }
 

@@ -300,3 +300,22 @@ test_over_the_network = over_the_network(
     case(test_copy, copy=False),
     case(test_a_final_observation_is_not_spoilt_by_the_reset),
 )
+
+
+def test_infos_that_look_alike_but_for_a_dtype_a_shape_or_a_long_key(make):
+    long = "k" * 60
+    infos = [
+        {"a": np.float32(1), "b": np.ones((2, 3)), "c": 0.5, long + "1": 1.0},
+        {"a": np.float32(2), "b": np.zeros((2, 3)), "c": -0.25, long + "2": 2.0},
+        {"c": 0.75, "a": np.int32(3)},
+        {"a": np.float32(4), "b": np.ones((3, 2)), "c": 1e300, long + "1": 4.0},
+    ]
+    envs = make([lambda own=own: Fixed(spaces.Discrete(2), 0, info=own) for own in infos])
+    envs.reset()
+    for _ in range(2):
+        merged = envs.step(ZEROS)[4]
+        assert_identical(merged["a"], np.array([1, 2, 3, 4], np.float32))
+        assert_identical(list(merged["b"]), [own.get("b") for own in infos])
+        assert merged["c"].tolist() == [0.5, -0.25, 0.75, 1e300]
+        assert merged[long + "1"].tolist() == [1, 0, 0, 4]
+        assert merged[f"_{long}2"].tolist() == [False, True, False, False]
