@@ -23,6 +23,8 @@ _NOWHERE = (0, 0)
 _MAX_WORKERS = 1 << 14
 # Whether `random.gauss` has a number left from its last pair, and that number.
 _spare = (ctypes.c_double * 2)()
+# The state of torch's generator as the factories left it, or True once it is known to have moved.
+_undrawn_torch: list[int] | bool | None = None
 
 
 class _GlobalRandom(random.Random):
@@ -82,6 +84,7 @@ def after_factories(plan: Plan, spec: WorkerSpec, entropy: int) -> None:
     """Gives each worker a stream of its own, unless a factory called `np.random.seed`."""
     if _bit_generator()._seed_seq is not None:
         np.random.seed(_seed(plan, spec, 1, entropy))
+    _note_torch(has_moved=False)
 
 
 def reseed(plan: Plan, spec: WorkerSpec, stream: int) -> None:
@@ -90,7 +93,9 @@ def reseed(plan: Plan, spec: WorkerSpec, stream: int) -> None:
     random.seed(_seed(plan, spec, 2, stream))
     _set_entropy(plan, spec, stream)
     if _torch_generator():
+        has_moved = has_torch_moved()
         _torch_generator().manual_seed(_seed(plan, spec, 2, stream))
+        _note_torch(has_moved)
 
 
 def _region_holding(owner: Any, expected: bytes, before: int = 0) -> Region:
@@ -131,13 +136,34 @@ def _torch_generator() -> Any:
     return getattr(sys.modules.get("torch"), "default_generator", None)
 
 
+def _torch_state() -> Any:
+    """Not through NumPy, which torch may have been built without."""
+    return _torch_generator() and _torch_generator().get_state().tolist()
+
+
+def _note_torch(has_moved: bool) -> None:
+    global _undrawn_torch
+    _undrawn_torch = has_moved or _torch_state()
+
+
+def has_torch_moved() -> bool:
+    """Since the factories. A later import of torch counts, since its first state was never seen."""
+    if _undrawn_torch is not True and _torch_state() != _undrawn_torch:
+        _note_torch(has_moved=True)
+    return _undrawn_torch is True
+
+
 def save_extras() -> list[Any]:
     """Torch's state is in no region. The spare is here too, since stored checkpoints have it."""
     torch = _torch_generator()
     return [random._inst.gauss_next, torch and torch.get_state().numpy()]  # type: ignore[attr-defined]
 
 
-def restore_extras(extras: list[Any]) -> None:
+def restore_extras(extras: list[Any], had_torch_moved: bool) -> bool:
+    """Returns whether torch's generator was restored."""
     random._inst.gauss_next, torch_state = extras  # type: ignore[attr-defined]
-    if torch_state is not None and _torch_generator():
-        _torch_generator().set_state(sys.modules["torch"].from_numpy(torch_state))
+    if torch_state is None or not _torch_generator():
+        return False
+    _torch_generator().set_state(sys.modules["torch"].from_numpy(torch_state))
+    _note_torch(had_torch_moved)
+    return True

@@ -245,21 +245,29 @@ class EnvHost:
         if not saved:
             return None
         # A worker's envs are saved at different times, so global state is saved only if it has one.
-        has_extras = self._spec.env_count == 1 and not (own.is_builtin and saved[1])
-        return [saved[0], global_generators.save_extras() if has_extras else None], saved[1]
+        is_alone = self._spec.env_count == 1
+        has_extras = is_alone and not (own.is_builtin and saved[1])
+        extras = global_generators.save_extras() if has_extras else None
+        needs_torch = not own.is_builtin and global_generators.has_torch_moved()
+        return [saved[0], extras, needs_torch], saved[1] and (is_alone or not needs_torch)
 
     def restore(
         self, env: int, state: Any, only_wrappers: bool, may_warm_up: bool
     ) -> tuple[list[bytes], bool]:
         """Returns the names of what is missing, and whether the env is known to have all else."""
-        checkpoint, extras = state or (None, None)
+        # Older states lack the last.
+        checkpoint, extras, needs_torch = (*(state or (None, None)), False)[:3]
         own = self._checkpoints[env]
         self._replayed.add(env)
         self._lost.discard(env)
         missing = own.restore(checkpoint, only_wrappers, may_warm_up)
-        if extras and self._spec.env_count == 1:
-            global_generators.restore_extras(extras)
-        return [name.encode(errors="replace") for name in missing], own.is_complete(checkpoint)
+        is_complete = own.is_complete(checkpoint)
+        is_alone = self._spec.env_count == 1
+        has_torch = extras and is_alone and global_generators.restore_extras(extras, needs_torch)
+        needs_torch |= not own.is_builtin and global_generators.has_torch_moved()
+        if needs_torch and not has_torch:
+            missing, is_complete = [*missing, "torch.default_generator"], False
+        return [name.encode(errors="replace") for name in missing], is_complete
 
     def resume(self, restarts: int) -> None:
         self._spec = self._spec._replace(restarts=restarts)

@@ -67,8 +67,8 @@ and stepped if need be. A restore can still bring back an id without what it sta
 exception in the first episode counts as a crash, and the env is built again with only its wrappers'
 state.
 
-In a packed worker, a checkpoint lacks what siblings did to a shared object. With `RecordVideo`
-there is one at every reset, and a clip from an earlier episode is lost. So that unseeded envs can
-be replayed, NumPy's unseeded generators take their entropy from a secret that the pool drew from
-the system.
+In a packed worker, a checkpoint lacks what siblings did to a shared object. It also lacks torch's
+generator, so once that has moved, only a known env's is complete. With `RecordVideo` there is one
+at every reset, and a clip from an earlier episode is lost. So that unseeded envs can be replayed,
+NumPy's unseeded generators take their entropy from a secret that the pool drew from the system.
 """
