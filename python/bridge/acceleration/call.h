@@ -5,7 +5,7 @@
 
 #include "python/bridge/bridge.h"
 
-/* One call of a method that takes one argument. */
+/* One call of a method that takes one argument, or none. */
 typedef struct method_call {
     PyObject *self;
     PyObject *argument;

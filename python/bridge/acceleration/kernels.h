@@ -11,6 +11,9 @@ task *task_named(const char *class_name);
 PyObject *normalize_observation(method_call *call);
 PyObject *normalize_reward(method_call *call);
 
+/* atari.c */
+PyObject *atari_observation(method_call *call);
+
 /* wrappers.c */
 PyObject *clip_action(method_call *call);
 PyObject *stack_frames(method_call *call);

@@ -20,6 +20,7 @@ typedef struct method {
     /* For a wrapper's step whose kernel takes the inner env's result: has the original go on from
      * that result. Otherwise None. */
     PyObject *finish;
+    Py_ssize_t arity; /* with the instance */
     kernel *run;
     const char *last_refusal;
 } method;
@@ -89,12 +90,13 @@ static PyObject *run_after_step(method *self, method_call *call)
 static PyObject *call_method(PyObject *object, PyObject *arguments, PyObject *keywords)
 {
     method *self = (method *)object;
-    if (keywords || PyTuple_Size(arguments) != 2 ||
+    if (keywords || PyTuple_Size(arguments) != self->arity ||
         (PyObject *)Py_TYPE(PyTuple_GetItem(arguments, 0)) != self->owner) {
         return PyObject_Call(self->original, arguments, keywords);
     }
-    method_call call = {PyTuple_GetItem(arguments, 0), PyTuple_GetItem(arguments, 1), self->context,
-                        NULL};
+    method_call call = {.self = PyTuple_GetItem(arguments, 0),
+                        .argument = self->arity > 1 ? PyTuple_GetItem(arguments, 1) : NULL,
+                        .context = self->context};
     if (is_patched(self, call.self)) {
         call.refusal = "something that it calls has been patched";
     } else if (self->finish != Py_None) {
@@ -153,10 +155,13 @@ static kernel *kernel_named(const char *name)
     static const struct {
         const char *name;
         kernel *run;
-    } kernels[] = {
-        {"mujoco_step", mujoco_step},           {"normalize_observation", normalize_observation},
-        {"normalize_reward", normalize_reward}, {"clip_action", clip_action},
-        {"stack_frames", stack_frames},         {"call_python", call_python}};
+    } kernels[] = {{"mujoco_step", mujoco_step},
+                   {"normalize_observation", normalize_observation},
+                   {"normalize_reward", normalize_reward},
+                   {"clip_action", clip_action},
+                   {"stack_frames", stack_frames},
+                   {"atari_observation", atari_observation},
+                   {"call_python", call_python}};
     for (size_t i = 0; i < sizeof kernels / sizeof kernels[0]; i++) {
         if (strcmp(kernels[i].name, name) == 0) {
             return kernels[i].run;
@@ -166,7 +171,7 @@ static kernel *kernel_named(const char *name)
     return NULL;
 }
 
-/* Takes a tuple of the kernel's name and the fields of `method`, from `owner` to `finish`. */
+/* Takes a tuple of the kernel's name and the fields of `method`, from `owner` to `arity`. */
 EXPORT PyObject *bridge_accelerated_method(PyObject *parts)
 {
     static PyType_Slot slots[] = {{Py_tp_call, call_method},
@@ -184,9 +189,10 @@ EXPORT PyObject *bridge_accelerated_method(PyObject *parts)
     }
     const char *name;
     self->parts = new_reference(parts);
-    if (!PyArg_ParseTuple(parts, "sOOO!O!O!OO", &name, &self->owner, &self->original, &PyTuple_Type,
-                          &self->context, &PyTuple_Type, &self->members, &PyTuple_Type,
-                          &self->shadowed, &self->on_refusal, &self->finish) ||
+    if (!PyArg_ParseTuple(parts, "sOOO!O!O!OOn", &name, &self->owner, &self->original,
+                          &PyTuple_Type, &self->context, &PyTuple_Type, &self->members,
+                          &PyTuple_Type, &self->shadowed, &self->on_refusal, &self->finish,
+                          &self->arity) ||
         !(self->run = kernel_named(name))) {
         release(&self->base);
         return NULL;

@@ -10,7 +10,7 @@ typedef struct shortcut {
     PyObject *time_limit;
     number elapsed;
     number limit;
-    method_call call;
+    method_call call; /* its context is NULL unless the env is MuJoCo's */
     option_memory memory;
     task_step step;
 } shortcut;
@@ -52,14 +52,17 @@ static shortcut *shortcut_open(PyObject *way)
     }
     self->way = new_reference(way);
     self->call.self = PyTuple_GetItem(way, 1);
-    self->call.context = context_unless_patched(PyTuple_GetItem(way, 0), self->call.self);
     self->time_limit = PyTuple_GetItem(way, 2);
-    if (!self->call.context ||
-        (self->time_limit != Py_None &&
-         !(read_count(self->time_limit, "_elapsed_steps", &self->elapsed) &&
-           read_count(self->time_limit, "_max_episode_steps", &self->limit)))) {
+    if (self->time_limit != Py_None &&
+        !(read_count(self->time_limit, "_elapsed_steps", &self->elapsed) &&
+          read_count(self->time_limit, "_max_episode_steps", &self->limit))) {
         shortcut_close(self);
         return NULL;
+    }
+    PyObject *stand_in = PyTuple_GetItem(way, 0);
+    if (stand_in == Py_None ||
+        !(self->call.context = context_unless_patched(stand_in, self->call.self))) {
+        return self;
     }
     self->step = task_step_begin(&self->call, task_named);
     self->step.memory = &self->memory;
@@ -96,21 +99,27 @@ static bool write_info(const task_step *step, vecenv_buffer *out)
     return !out->failed;
 }
 
-static shortcut_outcome shortcut_step(shortcut *self, vecenv_worker *worker,
-                                      const vecenv_work *work, const vecenv_leaf *leaf,
-                                      uint32_t env, PyObject **result)
+/* False with an exception. */
+static bool count_step(shortcut *self, bool *is_truncated)
+{
+    *is_truncated = self->time_limit != Py_None && ++self->elapsed.value >= self->limit.value;
+    return self->time_limit == Py_None ||
+           set_attribute(self->time_limit, "_elapsed_steps", number_object(self->elapsed));
+}
+
+static bool write_step(shortcut *self, vecenv_worker *worker, const vecenv_work *work,
+                       const vecenv_leaf *leaf, uint32_t env, PyObject **result)
 {
     task_step *step = &self->step;
     double room[MAX_ACTUATORS];
     reals action = {.data = room};
+    bool is_truncated;
     if (!take_action(work->actions, env, &action) || !task_step_run(step, action)) {
-        return step->has_failed ? SHORTCUT_STEPPED : SHORTCUT_REFUSED;
+        return step->has_failed;
     }
     self->memory.is_filled = true;
-    bool is_truncated = self->time_limit != Py_None && ++self->elapsed.value >= self->limit.value;
-    if (self->time_limit != Py_None &&
-        !set_attribute(self->time_limit, "_elapsed_steps", number_object(self->elapsed))) {
-        return SHORTCUT_STEPPED;
+    if (!count_step(self, &is_truncated)) {
+        return true;
     }
     bool is_plain = !(work->keep_final && (step->is_terminated || is_truncated)) &&
                     leaf->dtype == VECENV_FLOAT64 && leaf->ndim == 1 &&
@@ -123,14 +132,14 @@ static shortcut_outcome shortcut_step(shortcut *self, vecenv_worker *worker,
     }
     if (!is_plain) {
         *result = task_step_result(step, is_truncated);
-        return SHORTCUT_STEPPED;
+        return true;
     }
     vecenv_worker_copy_row(worker, env, 0, (char *)work->observations[0] + env * leaf->row_size,
                            step->observation.data);
     work->rewards[env] = step->reward.value;
     write_flag(&work->terminated[env], step->is_terminated);
     write_flag(&work->truncated[env], is_truncated);
-    return SHORTCUT_WRITTEN;
+    return true;
 }
 
 shortcut_set *shortcuts_new(vecenv_worker *worker, const vecenv_leaf *observation,
@@ -167,23 +176,42 @@ static void open_again(shortcut_set *self, uint32_t env)
     release(way);
 }
 
-shortcut_outcome shortcuts_step(shortcut_set *self, const vecenv_work *work, uint32_t env,
-                                PyObject **result)
+static shortcut *shortcut_of(shortcut_set *self, uint32_t env)
 {
-    if (!self) {
-        return SHORTCUT_REFUSED;
-    }
-    if (self->envs[env].epoch != self->epoch) {
+    if (self && self->envs[env].epoch != self->epoch) {
         open_again(self, env);
     }
-    shortcut *own = self->envs[env].open;
-    shortcut_outcome outcome =
-        own && work->action_count == 1
-            ? shortcut_step(own, self->worker, work, self->observation, env, result)
-            : SHORTCUT_REFUSED;
-    /* Python's step counts the time limit on, and an error leaves the shortcut failed. */
-    if (own && outcome != SHORTCUT_WRITTEN) {
+    return self ? self->envs[env].open : NULL;
+}
+
+bool shortcuts_write_step(shortcut_set *self, const vecenv_work *work, uint32_t env,
+                          PyObject **result)
+{
+    shortcut *own = shortcut_of(self, env);
+    if (!own || !own->call.context || !self->observation || work->action_count != 1) {
+        return false;
+    }
+    bool is_stepped = write_step(own, self->worker, work, self->observation, env, result);
+    if (own->call.refusal || own->step.has_failed) {
         shortcuts_close(self, env);
     }
-    return outcome;
+    return is_stepped;
+}
+
+PyObject *shortcuts_call_step(shortcut_set *self, uint32_t env, PyObject *wrapped, PyObject *action)
+{
+    shortcut *own = shortcut_of(self, env);
+    PyObject *result =
+        PyObject_CallMethodObjArgs(own ? own->call.self : wrapped, name_of("step"), action, NULL);
+    bool is_truncated = false;
+    /* The driver raises an error for any other result. */
+    if (!own || !result || !(PyTuple_Check(result) || PyList_Check(result)) ||
+        PySequence_Size(result) != 5 || (count_step(own, &is_truncated) && !is_truncated)) {
+        return result;
+    }
+    PyObject *tuple = PyErr_Occurred() ? NULL : PySequence_Tuple(result);
+    release(result);
+    result = tuple ? with_item(tuple, 3, new_reference(Py_True)) : NULL;
+    release(tuple);
+    return result;
 }

@@ -17,7 +17,6 @@ typedef struct python_driver {
     PyObject *split;
     PyObject *join;
     PyObject *dumps;
-    PyObject *step_name;
     shortcut_set *shortcuts; /* NULL unless some env may have one */
 } python_driver;
 
@@ -255,15 +254,12 @@ static bool step_env(python_driver *self, const vecenv_work *work, uint32_t env,
 {
     PyObject *action = NULL;
     PyObject *result = NULL;
-    shortcut_outcome outcome = shortcuts_step(self->shortcuts, work, env, &result);
-    if (outcome == SHORTCUT_WRITTEN) {
-        return true;
-    }
-    if (outcome == SHORTCUT_REFUSED) {
+    if (!shortcuts_write_step(self->shortcuts, work, env, &result)) {
         action = rows ? PySequence_GetItem(rows, env) : decode(work->arguments[env]);
-        result = action ? PyObject_CallMethodObjArgs(PyList_GetItem(self->envs, env),
-                                                     self->step_name, action, NULL)
-                        : NULL;
+        PyObject *wrapped = PyList_GetItem(self->envs, env);
+        result = action ? shortcuts_call_step(self->shortcuts, env, wrapped, action) : NULL;
+    } else if (!result) {
+        return !PyErr_Occurred();
     }
     result = unpack(self, result, 5);
     bool is_good = result && write_outcome(self, work, env, result);
@@ -315,8 +311,10 @@ static bool adopt_configuration(python_driver *self)
                            &self->join, &regions, &replay_settings, &find_way)) {
         return false;
     }
-    if (find_way != Py_None && self->split == Py_None && self->join == Py_None) {
-        self->shortcuts = shortcuts_new(self->worker, self->leaves, self->env_count, find_way);
+    if (find_way != Py_None) {
+        const vecenv_leaf *only =
+            self->split == Py_None && self->join == Py_None ? self->leaves : NULL;
+        self->shortcuts = shortcuts_new(self->worker, only, self->env_count, find_way);
     }
     for (Py_ssize_t i = 0; i < PyList_Size(regions); i++) {
         PyObject *region = PyList_GetItem(regions, i);
@@ -489,7 +487,6 @@ const vecenv_driver *python_driver_for(vecenv_worker *worker, uint32_t env_count
                            .env_count = env_count,
                            .host = host,
                            .thread = PyThreadState_Get(),
-                           .dumps = dumps,
-                           .step_name = PyUnicode_InternFromString("step")};
-    return self.step_name ? &driver : NULL;
+                           .dumps = dumps};
+    return &driver;
 }

@@ -26,10 +26,10 @@ if not (find_spec("mujoco") and importlib.metadata.version("mujoco").startswith(
     TASKS.remove("Pusher-v4")  # Gymnasium refuses it
 
 
-def stand_in_for(layer):
+def stand_in_for(layer, index=-1):
     """The C method, which is not installed; its original; and a list that gets its refusals."""
     refusals = []
-    recipe = acceleration._recipe_maker(type(layer))(layer)
+    recipe = acceleration._recipes_for(type(layer))[index](layer)
     method = methods.stand_in(type(layer), recipe, refusals.append)
     return method, method.__wrapped__, refusals
 

@@ -3,7 +3,9 @@
 - Gymnasium's MuJoCo envs, v5 and v4, over your own MuJoCo;
 - `NormalizeObservation`, `NormalizeReward`, `ClipAction` and `FrameStackObservation`, on arrays.
 
-Under `AtariPreprocessing`, the frames that it discards are not converted to RGB.
+Under `AtariPreprocessing`, the frames that it discards are not converted to RGB, and at the usual
+settings only the rows of the screen that have changed are resized. Around any
+[known](recovery.md#checkpoints) env, C also does the work of `gymnasium.make`'s default wrappers.
 
 The objects stay Gymnasium's, with the same attributes, so resets, rendering, calls, checkpoints and
 your own wrappers work as before. Each process first compares C with Python on a copy.
@@ -21,11 +23,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Callable
 
 from vecenv._common import bridge
 from vecenv._worker.acceleration import atari, mujoco_envs, releases, wrappers
-from vecenv._worker.acceleration.methods import PATCHED, Recipe, Unfit, is_stand_in, stand_in
+from vecenv._worker.acceleration.methods import PATCHED, Recipe, Unfit, stand_in
 from vecenv._worker.acceleration.shortcuts import Shortcuts
 
 # By name, so that looking imports nothing.
@@ -40,14 +42,11 @@ def _note(kind: type, reason: str) -> None:
     bridge.report_acceleration("".join(lines).encode(errors="replace"))
 
 
-def _recipe_maker(kind: type) -> Any:
-    return _RECIPES.get((kind.__module__, kind.__qualname__))
+def _recipes_for(kind: type) -> tuple[Callable[[Any], Recipe], ...]:
+    return _RECIPES.get((kind.__module__, kind.__qualname__), ())
 
 
-def _replace_method(layer: Any) -> None:
-    kind = type(layer)
-    releases.require_known()
-    recipe: Recipe = _recipe_maker(kind)(layer)
+def _replace_method(kind: type, recipe: Recipe) -> None:
     refusals: list[str] = []
     trial = stand_in(kind, recipe, refusals.append)
     try:
@@ -66,22 +65,27 @@ def install(layers: Iterable[Any]) -> None:
     seen = set()
     for layer in layers:
         kind = type(layer)
-        if kind not in seen and _recipe_maker(kind):
+        if kind not in seen and _recipes_for(kind):
             try:
-                _replace_method(layer)
+                releases.require_known()
+                for make_recipe in _recipes_for(kind):
+                    _replace_method(kind, make_recipe(layer))
                 _note(kind, "")
             except Unfit as reason:
                 _note(kind, str(reason))
         elif kind not in seen:
             with contextlib.suppress(StopIteration):
-                base = next(filter(_recipe_maker, kind.__mro__))
+                base = next(filter(_recipes_for, kind.__mro__))
                 _note(kind, f"it is a subclass of {base.__name__}")
-        if _recipe_maker(kind) and "step" in vars(layer):
+        if _recipes_for(kind) and "step" in vars(layer):
             _note(kind, PATCHED)
         seen.add(kind)
 
 
 def way_finder(envs: list[Any]) -> Any:
     """For built-in envs, after `install`. None if no env could have a shortcut."""
-    has_any = any(is_stand_in(type(getattr(env, "unwrapped", env)).step) for env in envs)
-    return Shortcuts(envs).way_of if has_any else None
+    try:
+        releases.require_known()
+    except Unfit:
+        return None
+    return Shortcuts(envs).way_of

@@ -108,6 +108,7 @@ def stand_in(kind: type, recipe: Recipe, on_refusal: Callable[[str], Any]) -> An
     for owner, name in recipe.others:
         reached += [(owner, name), *(_reached_from(owner, name) if isinstance(owner, type) else ())]
     members = tuple((owner, name, getattr(owner, name)) for owner, name in dict.fromkeys(reached))
-    parts = (recipe.kernel, kind, function_of(kind, recipe.method), recipe.context, members)
+    original = function_of(kind, recipe.method)
+    parts = (recipe.kernel, kind, original, recipe.context, members, tuple(shadowed), on_refusal)
     finish = _finish_step if recipe.takes_step_result else None
-    return bridge.accelerated_method((*parts, tuple(shadowed), on_refusal, finish))
+    return bridge.accelerated_method((*parts, finish, original.__code__.co_argcount))

@@ -71,4 +71,4 @@ def _recipe(env: Any) -> Recipe:
     )
 
 
-RECIPES = {key: _recipe for key in builtin_envs.CLASSES if ".mujoco." in key[0]}
+RECIPES = {key: (_recipe,) for key in builtin_envs.CLASSES if ".mujoco." in key[0]}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gymnasium import Wrapper
+from gymnasium import Env, Wrapper
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from vecenv._worker.acceleration.methods import is_stand_in
@@ -25,8 +25,8 @@ class Shortcuts:
         self._steps = {kind: kind.step for kind in (Wrapper, *_FLAGS)}
 
     def way_of(self, index: int) -> Any:
-        """The stand-in for `step`, the env, and its TimeLimit or None. Otherwise None, or
-        NotImplemented if it is too early to tell."""
+        """The stand-in for a MuJoCo env's `step` or None, the env, and its TimeLimit or None.
+        Otherwise None, or NotImplemented if it is too early to tell."""
         layer, limit = self._envs[index], None
         while (kind := type(layer)) in _FLAGS:
             own = vars(layer)
@@ -36,6 +36,7 @@ class Shortcuts:
                 if own.get(flag, True) is not True:
                     return NotImplemented
             layer, limit = layer.env, layer if kind is TimeLimit else limit
-        if isinstance(layer, Wrapper) or "step" in vars(layer) or not is_stand_in(kind.step):
+        if not isinstance(layer, Env) or isinstance(layer, Wrapper):
             return None
-        return (kind.step, layer, limit) if Wrapper.step is self._steps[Wrapper] else None
+        stand_in = kind.step if is_stand_in(kind.step) and "step" not in vars(layer) else None
+        return (stand_in, layer, limit) if Wrapper.step is self._steps[Wrapper] else None

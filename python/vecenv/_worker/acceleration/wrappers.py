@@ -1,5 +1,5 @@
 """Gymnasium's costly wrappers. The time limit, the order check and the episode statistics take
-under 0.2 µs each, which C would not better."""
+about 0.1 µs each, which a stand-in would not better."""
 
 from __future__ import annotations
 
@@ -77,8 +77,8 @@ def _stack_frames(layer: Any) -> Recipe:
 
 
 RECIPES = {
-    ("gymnasium.wrappers.stateful_observation", "NormalizeObservation"): _normalize_observation,
-    ("gymnasium.wrappers.stateful_observation", "FrameStackObservation"): _stack_frames,
-    ("gymnasium.wrappers.stateful_reward", "NormalizeReward"): _normalize_reward,
-    ("gymnasium.wrappers.transform_action", "ClipAction"): _clip_action,
+    ("gymnasium.wrappers.stateful_observation", "NormalizeObservation"): (_normalize_observation,),
+    ("gymnasium.wrappers.stateful_observation", "FrameStackObservation"): (_stack_frames,),
+    ("gymnasium.wrappers.stateful_reward", "NormalizeReward"): (_normalize_reward,),
+    ("gymnasium.wrappers.transform_action", "ClipAction"): (_clip_action,),
 }

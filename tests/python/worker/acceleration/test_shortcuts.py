@@ -1,4 +1,4 @@
-"""A MuJoCo env with only the default wrappers is stepped around them."""
+"""A known env with only the default wrappers is stepped around them."""
 
 import functools
 import sys
@@ -26,15 +26,29 @@ def test_every_task(make, task):
     assert assert_same_run(make(factory, 2, num_workers=1), plain_twin(factory, 2), 100) > 0
 
 
-def test_no_wrapper_is_called(make):
+@pytest.mark.parametrize("task", ["CartPole-v1", "Blackjack-v1", "FrozenLake-v1", "Pendulum-v1"])
+def test_other_known_envs(make, task, mode):
+    factory = functools.partial(gymnasium.make, task, max_episode_steps=12)
+    ours, theirs = (make(factory, autoreset_mode=mode, accelerate=own) for own in (True, False))
+    assert assert_same_run(ours, theirs, 50) > 0
+    assert ours.get_attr("_elapsed_steps") == theirs.get_attr("_elapsed_steps")
+
+
+def test_a_step_before_the_first_reset_is_still_refused(make):
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        make(lambda: gymnasium.make("CartPole-v1"), 1).step(np.zeros(1, int))
+
+
+@pytest.mark.parametrize("task", ["HalfCheetah-v5", "Pendulum-v1"])
+def test_no_wrapper_is_called(make, task):
     def factory():
         def count(frame, event, _):
-            if event == "call" and frame.f_code.co_name == "step":
+            if event == "call" and "wrappers" in frame.f_code.co_filename:
                 with open("calls", "a") as file:
                     file.write(".")
 
         sys.setprofile(count)
-        return gymnasium.make("HalfCheetah-v5")
+        return gymnasium.make(task)
 
     envs = make(factory, 1)
     envs.reset(seed=0)

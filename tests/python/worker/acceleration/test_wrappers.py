@@ -196,14 +196,20 @@ def test_a_pool_with_the_usual_wrappers_among_the_users_own(make, task, mode):
     assert ours.stats().accelerated[:4] == names and not ours.stats().not_accelerated
 
 
-def game(inner=lambda env: env, **options):
-    env = gymnasium.make("ale_py:ALE/Breakout-v5", frameskip=1, max_episode_steps=333)
+def game(inner=lambda env: env, name="Breakout", frames=333, **options):
+    env = gymnasium.make(f"ale_py:ALE/{name}-v5", frameskip=1, max_episode_steps=frames)
     return Spy(stack_of_three(wrappers.AtariPreprocessing(inner(env), **options)))
 
 
 @needs("ale_py")
 @pytest.mark.parametrize(
-    "options", [{}, {"terminal_on_life_loss": True, "grayscale_obs": False, "scale_obs": True}]
+    "options",
+    [
+        {},
+        {"name": "Qbert", "frames": None, "terminal_on_life_loss": True},
+        {"name": "Riverraid", "screen_size": 64},
+        {"terminal_on_life_loss": True, "grayscale_obs": False, "scale_obs": True},
+    ],
 )
 def test_atari(make, options):
     factory = functools.partial(game, **options)
@@ -236,3 +242,20 @@ def test_atari_makes_no_rgb_frame_unless_something_could_see_it(make):
     assert [own[0].shape for own in env.env.seen] == [(210, 160, 3)] * 4
     reasons = make(lambda: game(Spy), 1).stats().not_accelerated
     assert reasons == {"AtariPreprocessing": "the Spy inside it may read every frame"}
+
+
+@needs("ale_py")
+def test_screens_that_change_in_any_rows():
+    ours, theirs = (game().env.env for _ in range(2))
+    for env in (ours, theirs):
+        env.reset(seed=0)
+    fast, original, _ = stand_in_for(ours, 0)
+    generator = np.random.default_rng(0)
+    for _ in range(300):
+        rows = generator.random(210) < generator.choice([0, 0.005, 0.05, 0.5])
+        screens = generator.integers(0, 256, (2, rows.sum(), 160))
+        for env in (ours, theirs):
+            for screen, new in zip(env.obs_buffer, screens):
+                screen[rows] = new
+        assert_identical(fast(ours), original(theirs))
+        assert_identical(ours.obs_buffer, theirs.obs_buffer)
