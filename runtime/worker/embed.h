@@ -77,6 +77,8 @@ typedef struct vecenv_driver {
     void (*reseed)(void *self, uint32_t env, int64_t seed, bool is_lost);
     /* Optional. Puts the generators that all envs share on the stream of this number. */
     void (*reseed_shared)(void *self, uint32_t stream);
+    /* Optional. Whether a shared generator that is not among the worker's has been drawn from. */
+    bool (*has_unrecorded_draws)(void *self);
     /* Optional. Writes out what the language's own file objects have buffered. */
     void (*flush_files)(void *self);
 } vecenv_driver;

@@ -282,6 +282,21 @@ static void settle_generators(const loader *self, vecenv_bytes before)
     }
 }
 
+/* A replay can make the first draw from a generator that no state holds. */
+static void doubt_unrecorded_draws(const loader *self)
+{
+    const vecenv_worker *worker = self->worker;
+    const vecenv_driver *driver = worker->driver;
+    for (loaded_env *own = self->envs; own < self->envs + worker->env_count; own++) {
+        if (own->is_exact && own->command_count > 0 &&
+            (worker->env_count > 1 || own->state.env_count > 1) && driver->has_unrecorded_draws &&
+            driver->has_unrecorded_draws(driver->self)) {
+            own->is_exact = false;
+            own->has_other_draws = true;
+        }
+    }
+}
+
 static void add_verdict(const loader *self, uint32_t env)
 {
     vecenv_worker *worker = self->worker;
@@ -364,6 +379,7 @@ static void load(vecenv_worker *worker, const command *cmd, bool is_nested)
     }
     load_guarded(&self, is_nested);
     settle_generators(&self, buffer_bytes(&generators_before));
+    doubt_unrecorded_draws(&self);
     conclude(&self, step_records_size);
     if (!is_nested && worker->keeps_journal) {
         add_step_records(&self);

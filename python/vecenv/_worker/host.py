@@ -191,6 +191,7 @@ class EnvHost:
         return coerce(value, leaf.dtype, leaf.shape, name_of(self._subject(env), leaf.path))
 
     coerce_reward = staticmethod(coerce_reward)
+    has_torch_moved = staticmethod(global_generators.has_torch_moved)
 
     def unpack(self, result: Any, size: int) -> tuple[Any, ...]:
         is_sequence = isinstance(result, (tuple, list))

@@ -105,3 +105,10 @@ def test_a_fault_that_starts_from_a_checkpoint_names_it(make):
     play(envs, 200)
     fault = kill_worker(envs, 0)
     assert not fault.exact and NAME in fault.lost_state
+
+
+@pytest.mark.parametrize("steps", [2, 8])
+def test_a_replay_that_makes_the_first_draw_is_not_exact(make, steps):
+    saving, loading = (make(lambda: Replayed(draw), 2, num_workers=1) for _ in range(2))
+    state = started(saving, steps).state_dict()
+    assert not loading.load_state_dict(state, strict=False)[1]["exact"].any()
