@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "ipc/prefetch.h"
+
 ring ring_writer(ring_shared *shared, uint8_t *data, size_t capacity)
 {
     return (ring){&shared->written, &shared->read, data, capacity, 0, 0};
@@ -55,4 +57,11 @@ ssize_t ring_read(ring *reader, void *bytes, size_t size)
         reader->position += (size_t)count;
     }
     return count;
+}
+
+void ring_prepare(const ring *writer, size_t size)
+{
+    /* Past the line that the reader is about to fetch. */
+    size_t offset = ((writer->position | (PREFETCH_LINE - 1)) + 1) & (writer->capacity - 1);
+    prefetch_short(writer->data + offset, smaller(size, writer->capacity - offset), true);
 }

@@ -37,6 +37,9 @@ ring ring_reader(ring_shared *shared, uint8_t *data, size_t capacity);
 ssize_t ring_write(ring *writer, const void *bytes, size_t size);
 ssize_t ring_read(ring *reader, void *bytes, size_t size);
 
+/* For a writer whose next message is likely to have this size. */
+void ring_prepare(const ring *writer, size_t size);
+
 /* Shows the peer what has been written or read. */
 static inline void ring_publish(ring *side)
 {

@@ -46,6 +46,7 @@ stream_state stream_send(stream *self, uint32_t kind, vecenv_bytes body)
         return STREAM_NO_MEMORY;
     }
     ring_publish(&self->out);
+    ring_prepare(&self->out, sizeof frame + body.size);
     return stream_has_backlog(self) ? STREAM_MOVED : STREAM_DONE;
 }
 

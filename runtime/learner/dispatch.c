@@ -146,6 +146,10 @@ static void take_reply(vecenv_pool *pool, uint32_t worker, const worker_reply *r
 {
     worker_link *link = links_at(pool->links, worker);
     job *work = jobs_at(pool->jobs, worker);
+    if (is_wanted && link_sent(link) == COMMAND_STEP) {
+        slots_prefetch(pool->slots, job_slot(work), job_span(work).first_env,
+                       job_span(work).env_count);
+    }
     if (reply->kind != REPLY_STEPPED) {
         vecenv_bytes command =
             is_wanted ? buffer_bytes(job_command(work)) : job_command_set_aside(work);

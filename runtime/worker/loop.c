@@ -2,6 +2,7 @@
  */
 #include <stdlib.h>
 
+#include "ipc/prefetch.h"
 #include "runtime/worker/worker.h"
 
 static bool reply(vecenv_worker *worker, enum message_kind kind)
@@ -104,6 +105,8 @@ static enum message_kind execute(vecenv_worker *worker, enum message_kind kind, 
     } else if (kind == COMMAND_LOAD) {
         load_envs(worker, &cmd);
     } else {
+        worker->recent_slots[1] = worker->recent_slots[0];
+        worker->recent_slots[0] = cmd.out;
         answer = step_and_reset(worker, &cmd);
     }
     step_records_end(worker, &cmd);
@@ -122,6 +125,17 @@ static void prepare_greeting(vecenv_worker *worker, enum origin_kind kind)
     worker_enter_phase(worker, VECENV_PHASE_IDLE);
 }
 
+/* Steps usually take turns between two slots. */
+static void prepare_slot(const vecenv_worker *worker, const slot *rows)
+{
+    for (size_t i = 0; rows && i < worker->observation.leaf_count + OUTCOME_COLUMNS; i++) {
+        slot_column column = column_in(rows, &worker->observation, i);
+        size_t size = worker->env_count * column.row_size;
+        /* A shorter column shares its line with other workers. */
+        prefetch_short(column.base, size < PREFETCH_LINE ? 0 : size, true);
+    }
+}
+
 /* Answers commands. False once the pool closes; true in a standby that has been woken. */
 static bool serve(vecenv_worker *worker)
 {
@@ -137,6 +151,7 @@ static bool serve(vecenv_worker *worker)
         if (!reply(worker, answer)) {
             return false;
         }
+        prepare_slot(worker, worker->recent_slots[1]);
         if (is_fit_to_copy && standby_after_reply(worker)) {
             return true;
         }

@@ -60,6 +60,7 @@ struct vecenv_worker {
 
     space observation;
     slot slots[MAX_SLOTS];
+    const slot *recent_slots[2]; /* the latest first */
     size_t action_capacity;
 
     /* One of each for every env */

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "ipc/prefetch.h"
+
 #include "runtime/cuda/buffer_pool.h"
 
 /* Below this size, a copy is as quick as a view. */
@@ -239,6 +241,14 @@ void slots_write_row(const slot_set *self, uint32_t env, uint32_t to_slot, vecen
     for (size_t column = 0; column < column_count(self); column++) {
         slot_column to = column_of(self, to_slot, column);
         memcpy(to.base + env * to.row_size, bytes_take(&row, to.row_size), to.row_size);
+    }
+}
+
+void slots_prefetch(const slot_set *self, uint32_t slot_index, uint32_t first_env, uint32_t count)
+{
+    for (size_t column = column_count(self); column-- > 0;) {
+        slot_column own = column_of(self, slot_index, column);
+        prefetch_short(own.base + first_env * own.row_size, count * own.row_size, false);
     }
 }
 

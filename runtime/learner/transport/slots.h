@@ -63,4 +63,7 @@ vecenv_view *slots_take_view(slot_set *self);
 /* Where a leaf's column is in a view. False for one that is better copied. */
 bool slots_view_offset(const slot_set *self, size_t leaf, size_t *offset);
 
+/* For rows that a worker has just written, and that are about to be read. */
+void slots_prefetch(const slot_set *self, uint32_t slot_index, uint32_t first_env, uint32_t count);
+
 #endif
