@@ -49,7 +49,8 @@ static bool is_patched(const method *self, PyObject *instance)
 PyObject *context_unless_patched(PyObject *stand_in, PyObject *instance)
 {
     const method *self = (const method *)stand_in;
-    return is_patched(self, instance) ? NULL : self->context;
+    bool is_exact = (PyObject *)Py_TYPE(instance) == self->owner;
+    return is_exact && !is_patched(self, instance) ? self->context : NULL;
 }
 
 static bool report_refusal(method *self, const char *reason)

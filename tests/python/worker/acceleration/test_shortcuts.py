@@ -93,6 +93,20 @@ def test_an_attribute_that_is_set_in_mid_episode(make, name, value):
     go_on_alike(ours, theirs, 40)
 
 
+def test_an_env_that_is_replaced_by_a_subclass(make):
+    from gymnasium.envs.mujoco.hopper_v5 import HopperEnv
+
+    class Heavy(HopperEnv):
+        def control_cost(self, action):
+            return 7.0
+
+    ours, theirs = pools(make, "Hopper-v5")
+    assert_same_run(ours, theirs, 4)
+    for envs in (ours, theirs):
+        envs.set_attr("env", [Heavy() for _ in range(3)])
+    assert_same_run(ours, theirs, 4)
+
+
 def test_unusual_actions_between_usual_ones_count_toward_the_time_limit(make):
     ours, theirs = pools(make, "HalfCheetah-v5")
     assert_same_run(ours, theirs, 4)
