@@ -13,18 +13,16 @@ typedef struct statistics {
     PyObject *holder;
     PyObject *mean;
     PyObject *variance;
-    double count;
-    double epsilon;
+    number count;
+    number epsilon;
     bool is_updating;
 } statistics;
 
 /* A NumPy scalar would widen a float32 array under one version of NumPy, and not under another. */
-static bool read_plain(PyObject *object, const char *name, double *out)
+static bool read_plain(PyObject *object, const char *name, number *out)
 {
     PyObject *value = attribute_of(object, name);
-    number own = {0};
-    bool is_plain = read_number(value, &own) && own.type <= PLAIN_FLOAT && own.value >= 0;
-    *out = own.value;
+    bool is_plain = read_number(value, out) && out->type <= PLAIN_FLOAT && out->value >= 0;
     release(value);
     return is_plain;
 }
@@ -80,7 +78,8 @@ static bool store_statistics(const statistics *own, PyObject *mean, PyObject *va
     }
     bool is_stored = set_attribute(own->holder, "mean", mean);
     is_stored &= set_attribute(own->holder, "var", variance);
-    return is_stored && set_attribute(own->holder, "count", PyFloat_FromDouble(own->count + 1));
+    return is_stored &&
+           set_attribute(own->holder, "count", number_object(add(own->count, plain_int(1))));
 }
 
 static PyObject *array_like(const vecenv_value *form, vecenv_dtype dtype, reals *out)
@@ -98,7 +97,7 @@ static bool update_arrays(const statistics *own, const vecenv_value *form, reals
     PyObject *variance = mean ? array_like(form, form->dtype, variances) : NULL;
     for (size_t i = 0; variance && i < samples.count; i++) {
         moments old = {real_at(old_means, i), real_at(old_variances, i)};
-        moments now = with_sample(samples, old, own->count, real_at(samples, i));
+        moments now = with_sample(samples, old, own->count.value, real_at(samples, i));
         set_real(*means, i, now.mean);
         set_real(*variances, i, now.variance);
     }
@@ -117,7 +116,7 @@ static PyObject *normalized_observation(method_call *call, const statistics *own
     }
     if (!read_reals(own->mean, &means, &other) || !have_same_form(&form, &other) ||
         !read_reals(own->variance, &variances, &other) || !have_same_form(&form, &other)) {
-        return refuse(call, own->count < 1 && own->is_updating ? "" : unusual);
+        return refuse(call, own->count.value < 1 && own->is_updating ? "" : unusual);
     }
     if (!are_moderate(samples)) {
         return refuse(call, "");
@@ -128,7 +127,7 @@ static PyObject *normalized_observation(method_call *call, const statistics *own
         release(result);
         return NULL;
     }
-    double epsilon = rounded_for(samples, own->epsilon);
+    double epsilon = rounded_for(samples, own->epsilon.value);
     for (size_t i = 0; i < samples.count; i++) {
         double offset = rounded_for(samples, real_at(samples, i) - real_at(means, i));
         double scale = sqrt(rounded_for(samples, real_at(variances, i) + epsilon));
@@ -158,10 +157,10 @@ static bool read_return(const method_call *call, vecenv_value *form, double *dis
 {
     PyObject *array = attribute_of(call->self, "discounted_reward");
     reals own;
-    double gamma;
+    number gamma;
     bool is_read = read_reals(array, &own, form) && !own.is_single && form->ndim == 1 &&
                    own.count == 1 && read_plain(call->self, "gamma", &gamma);
-    *discounted = is_read ? real_at(own, 0) * gamma : 0;
+    *discounted = is_read ? real_at(own, 0) * gamma.value : 0;
     release(array);
     return is_read;
 }
@@ -179,7 +178,7 @@ static PyObject *normalized_reward(method_call *call, const statistics *own)
     double discounted;
     if (!read_float64(own->mean, &now.mean) || !read_float64(own->variance, &now.variance) ||
         !read_return(call, &form, &discounted)) {
-        return refuse(call, own->count < 1 && own->is_updating ? "" : unusual);
+        return refuse(call, own->count.value < 1 && own->is_updating ? "" : unusual);
     }
     discounted = discounted * (1 - PyObject_IsTrue(flag)) + reward.value;
     reals sample = {&discounted, 1, false};
@@ -191,14 +190,15 @@ static PyObject *normalized_reward(method_call *call, const statistics *own)
         return NULL;
     }
     if (own->is_updating) {
-        now = with_sample(sample, now, own->count, discounted);
+        now = with_sample(sample, now, own->count.value, discounted);
         if (!store_statistics(own, number_object(float64(now.mean)),
                               number_object(float64(now.variance)))) {
             return NULL;
         }
     }
-    return with_item(call->argument, 1,
-                     number_object(float64(reward.value / sqrt(now.variance + own->epsilon))));
+    return with_item(
+        call->argument, 1,
+        number_object(float64(reward.value / sqrt(now.variance + own->epsilon.value))));
 }
 
 PyObject *normalize_reward(method_call *call)

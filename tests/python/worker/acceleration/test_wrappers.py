@@ -88,6 +88,15 @@ def test_float32_statistics_after_more_samples_than_a_float32_counts():
     assert compare(wrap, draws((5,), np.float32), age) == []
 
 
+def test_a_count_that_is_an_int_stays_one():
+    def wrap():
+        wrapper = wrappers.NormalizeObservation(Echo())
+        wrapper.obs_rms.count = 100
+        return wrapper
+
+    assert compare(wrap, draws((5,), np.float32, 5)) == []
+
+
 @pytest.mark.parametrize(
     "odd", [np.full(5, np.nan), np.full(5, 1e200), np.ones(10)[::2], np.ones(5, int), [1.0] * 5]
 )
