@@ -126,9 +126,17 @@ static PyObject *get_attribute(PyObject *object, PyObject *name)
         return new_reference(original);
     }
     return PyUnicode_CompareWithASCIIString(name, "__class__") == 0 ||
+                   PyUnicode_CompareWithASCIIString(name, "__reduce_ex__") == 0 ||
                    PyUnicode_CompareWithASCIIString(name, "__get__") == 0
                ? PyObject_GenericGetAttr(object, name)
                : PyObject_GetAttr(original, name);
+}
+
+/* Like a function, it is pickled by its name, and is its own copy. */
+static PyObject *reduce_method(PyObject *self, PyObject *protocol)
+{
+    (void)protocol;
+    return PyObject_GetAttr(((method *)self)->original, name_of("__qualname__"));
 }
 
 static void free_method(PyObject *self)
@@ -175,11 +183,10 @@ static kernel *kernel_named(const char *name)
 /* Takes a tuple of the kernel's name and the fields of `method`, from `owner` to `arity`. */
 EXPORT PyObject *bridge_accelerated_method(PyObject *parts)
 {
-    static PyType_Slot slots[] = {{Py_tp_call, call_method},
-                                  {Py_tp_descr_get, bind_method},
-                                  {Py_tp_getattro, get_attribute},
-                                  {Py_tp_dealloc, free_method},
-                                  {0}};
+    static PyMethodDef methods[] = {{"__reduce_ex__", reduce_method, METH_O, NULL}, {0}};
+    static PyType_Slot slots[] = {{Py_tp_call, call_method},      {Py_tp_methods, methods},
+                                  {Py_tp_descr_get, bind_method}, {Py_tp_getattro, get_attribute},
+                                  {Py_tp_dealloc, free_method},   {0}};
     static PyType_Spec spec = {"vecenv.AcceleratedMethod", sizeof(method), 0,
                                Py_TPFLAGS_DEFAULT | IS_METHOD_DESCRIPTOR, slots};
     static PyObject *type;

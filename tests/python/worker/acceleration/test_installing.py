@@ -7,6 +7,7 @@ import shutil
 import types
 from pathlib import Path
 
+import cloudpickle
 import gymnasium
 import numpy as np
 import pytest
@@ -178,6 +179,16 @@ def test_the_env_looks_and_copies_as_before_and_the_learners_class_is_untouched(
     assert_same_run(ours, theirs, 3)
     assert ours.call("inspect") == theirs.call("inspect")
     assert ours.stats().accelerated and inspect.isfunction(HalfCheetahEnv.step)
+
+
+def test_a_method_can_be_sent_to_the_learner(make):
+    class Sender(gymnasium.Wrapper):
+        def send(self):
+            step = type(self.unwrapped).step
+            return step, copy.deepcopy(step) is step, cloudpickle.dumps(self.unwrapped.step)
+
+    ((function, is_own_copy, bound),) = make(lambda: Sender(cheetah()), 1).call("send")
+    assert function is pickle.loads(bound).__func__ is HalfCheetahEnv.step and is_own_copy
 
 
 def test_a_pool_inside_a_worker(make):
