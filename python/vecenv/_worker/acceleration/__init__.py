@@ -22,24 +22,27 @@ One thing differs. In a worker with such a MuJoCo env, MuJoCo's profiler is off,
 from __future__ import annotations
 
 import contextlib
+import types
 from collections.abc import Iterable
 from typing import Any, Callable
 
 from vecenv._common import bridge
 from vecenv._worker.acceleration import atari, mujoco_envs, releases, wrappers
-from vecenv._worker.acceleration.methods import PATCHED, Recipe, Unfit, stand_in
+from vecenv._worker.acceleration.methods import PATCHED, Recipe, Unfit, is_stand_in, stand_in
 from vecenv._worker.acceleration.shortcuts import Shortcuts
 
 # By name, so that looking imports nothing.
 _RECIPES = {**mujoco_envs.RECIPES, **wrappers.RECIPES, **atari.RECIPES}
 # For each class, why it has been left to Python, or "".
 _reasons: dict[str, str] = {}
+_REPORT_SIZE = 767  # ACCELERATION_TEXT_SIZE in runtime/protocol/segment_layout.h, less its NUL
 
 
 def _note(kind: type, reason: str) -> None:
     _reasons[kind.__name__] = _reasons.get(kind.__name__) or " ".join(reason.split())
-    lines = (f"{name}: {why}\n" for name, why in _reasons.items())
-    bridge.report_acceleration("".join(lines).encode(errors="replace"))
+    text = "".join(f"{name}: {why}\n" for name, why in _reasons.items()).encode(errors="replace")
+    # A line that was cut before its reason would read as an accelerated class.
+    bridge.report_acceleration(text[: text.rfind(b"\n", 0, _REPORT_SIZE) + 1])
 
 
 def _recipes_for(kind: type) -> tuple[Callable[[Any], Recipe], ...]:
@@ -59,10 +62,23 @@ def _replace_method(kind: type, recipe: Recipe) -> None:
     recipe.on_install()
 
 
+def _note_bypasses(layer: Any) -> None:
+    """An attribute may hide a stand-in, or hold a method that was bound before there was one."""
+    kind = type(layer)
+    for name, value in getattr(layer, "__dict__", {}).items():
+        if is_stand_in(vars(kind).get(name)):
+            _note(kind, PATCHED)
+        elif type(value) is types.MethodType:
+            owner = type(value.__self__)
+            stand_ins = filter(is_stand_in, vars(owner).values())
+            if any(own.__wrapped__ is value.__func__ for own in stand_ins):
+                _note(owner, f"{kind.__name__}.{name} holds its Python method")
+
+
 def install(layers: Iterable[Any]) -> None:
     """Takes the worker's envs and wrappers. It changes their classes, and none of the objects."""
     _reasons.clear()
-    seen = set()
+    layers, seen = list(layers), set()
     for layer in layers:
         kind = type(layer)
         if kind not in seen and _recipes_for(kind):
@@ -77,9 +93,9 @@ def install(layers: Iterable[Any]) -> None:
             with contextlib.suppress(StopIteration):
                 base = next(filter(_recipes_for, kind.__mro__))
                 _note(kind, f"it is a subclass of {base.__name__}")
-        if _recipes_for(kind) and "step" in vars(layer):
-            _note(kind, PATCHED)
         seen.add(kind)
+    for layer in layers:
+        _note_bypasses(layer)
 
 
 def way_finder(envs: list[Any]) -> Any:

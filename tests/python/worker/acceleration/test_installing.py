@@ -80,6 +80,40 @@ def test_a_patched_step(make):
     assert reasons_after_the_same_run(make, factory) == {"HalfCheetahEnv": PATCHED}
 
 
+def test_a_step_that_a_wrapper_bound_in_the_factory(make):
+    def factory():
+        env = gymnasium.Wrapper(HalfCheetahEnv())
+        env.step = env.env.step
+        return env
+
+    reason = "Wrapper.step holds its Python method"
+    assert reasons_after_the_same_run(make, factory) == {"HalfCheetahEnv": reason}
+
+
+@pytest.mark.parametrize(
+    ("name", "reasons"), [("observation", {"NormalizeObservation": PATCHED}), ("step", {})]
+)
+def test_only_a_patch_of_the_accelerated_method_is_reported(make, name, reasons):
+    def factory():
+        env = wrappers.NormalizeObservation(cheetah())
+        setattr(env, name, lambda value: getattr(type(env), name)(env, value / 2))
+        return env
+
+    assert reasons_after_the_same_run(make, factory) == reasons
+
+
+def test_more_reasons_than_there_is_room_for(make):
+    def factory():
+        env = gymnasium.make("Pendulum-v1")
+        for index in range(9):
+            env = type(f"Clip{index}".ljust(70, "x"), (wrappers.ClipAction,), {})(env)
+        return env
+
+    stats = make(factory, 1).stats()
+    assert not stats.accelerated
+    assert set(stats.not_accelerated.values()) == {"it is a subclass of ClipAction"}
+
+
 def test_patched_statistics(make):
     def factory():
         env = wrappers.NormalizeObservation(cheetah())
