@@ -13,7 +13,8 @@ PyObject *name_of(const char *literal)
     }
     if (!known[at].literal) {
         known[at].literal = literal;
-        if (!(known[at].name = PyUnicode_InternFromString(literal))) {
+        known[at].name = PyUnicode_InternFromString(literal);
+        if (!known[at].name) {
             abort();
         }
     }

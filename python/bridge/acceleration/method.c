@@ -74,7 +74,8 @@ static PyObject *step_inner_env(PyObject *wrapper, PyObject *action)
 
 static PyObject *run_after_step(method *self, method_call *call)
 {
-    if (!(call->argument = step_inner_env(call->self, call->argument))) {
+    call->argument = step_inner_env(call->self, call->argument);
+    if (!call->argument) {
         return NULL;
     }
     PyObject *result = PyTuple_CheckExact(call->argument) && PyTuple_Size(call->argument) == 5
@@ -197,11 +198,12 @@ EXPORT PyObject *bridge_accelerated_method(PyObject *parts)
     }
     const char *name;
     self->parts = new_reference(parts);
-    if (!PyArg_ParseTuple(parts, "sOOO!O!O!OOn", &name, &self->owner, &self->original,
-                          &PyTuple_Type, &self->context, &PyTuple_Type, &self->members,
-                          &PyTuple_Type, &self->shadowed, &self->on_refusal, &self->finish,
-                          &self->arity) ||
-        !(self->run = kernel_named(name))) {
+    if (PyArg_ParseTuple(parts, "sOOO!O!O!OOn", &name, &self->owner, &self->original, &PyTuple_Type,
+                         &self->context, &PyTuple_Type, &self->members, &PyTuple_Type,
+                         &self->shadowed, &self->on_refusal, &self->finish, &self->arity)) {
+        self->run = kernel_named(name);
+    }
+    if (!self->run) {
         release(&self->base);
         return NULL;
     }

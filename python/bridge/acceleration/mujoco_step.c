@@ -175,7 +175,8 @@ static inline void through_memory(task_step *self, void *value, size_t size)
         return;
     }
     uint8_t *place = self->memory->bytes + self->memory_used;
-    if ((self->memory_used += size) > sizeof self->memory->bytes) {
+    self->memory_used += size;
+    if (self->memory_used > sizeof self->memory->bytes) {
         abort();
     }
     memcpy(is_remembered(self) ? value : place, is_remembered(self) ? place : value, size);

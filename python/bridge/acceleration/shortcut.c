@@ -60,8 +60,9 @@ static shortcut *shortcut_open(PyObject *way)
         return NULL;
     }
     PyObject *stand_in = PyTuple_GetItem(way, 0);
-    if (stand_in == Py_None ||
-        !(self->call.context = context_unless_patched(stand_in, self->call.self))) {
+    self->call.context =
+        stand_in == Py_None ? NULL : context_unless_patched(stand_in, self->call.self);
+    if (!self->call.context) {
         return self;
     }
     self->step = task_step_begin(&self->call, task_named);
