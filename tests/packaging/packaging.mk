@@ -44,13 +44,16 @@ $(OTHERS)/newest/installed: tests/packaging/newest.txt tests/packaging/packaging
 	$(@D)/bin/python $(PIP_INSTALL) --requirement $<
 	@touch $@
 
+# The oldest has another MuJoCo, so only it runs the long comparisons of every bit too.
+test-newest: STACK_MARKS := not long
+
 test-oldest: ## test the wheel with Python 3.9, Gymnasium 1.0, NumPy 1.23 and gym 0.21
 test-newest: ## test the wheel with the newest of each
 test-oldest test-newest: test-%: dist $(OTHERS)/%/installed
 	$(OTHERS)/$*/bin/python -m pip uninstall --quiet --quiet --yes vecenv
 	$(OTHERS)/$*/bin/python $(PIP_INSTALL) dist/vecenv-*.whl --requirement tests/packaging/$*.txt
 	$(OTHERS)/$*/bin/python tests/packaging/remote_use.py $(abspath $(OTHERS))/$*/bin/vecenv-server
-	$(OTHERS)/$*/bin/python -m pytest $(STACK_TESTS) $(PYTEST)
+	$(OTHERS)/$*/bin/python -m pytest -m '$(STACK_MARKS)' $(STACK_TESTS) $(PYTEST)
 
 # tests/integrations/NAME.txt lists what test_NAME.py needs.
 

@@ -44,7 +44,7 @@ class WorkerStats:
             test double.
         restarts: Counted from the pool's start.
         accelerated: The names of its envs' and wrappers' classes that are accelerated.
-        not_accelerated: For each class that could be, but was left to Python at least once, why.
+        not_accelerated: For each class that could be, but was found to need Python, why.
     """
 
     pid: int | None

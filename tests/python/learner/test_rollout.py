@@ -1,7 +1,9 @@
 """Rollout, on the host and on a double of a GPU."""
 
+import ctypes
 import gc
 import json
+import mmap
 import os
 import pickle
 import resource
@@ -12,7 +14,6 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
-import psutil
 import pytest
 from gymnasium import spaces
 
@@ -276,10 +277,13 @@ def test_what_will_not_fit_is_refused_at_once(synthetic):
 
 
 def test_the_room_is_taken_when_it_is_made(synthetic):
-    envs, process = synthetic(obs_size=1 << 18), psutil.Process()
-    before = process.memory_info().rss
-    rollout = vecenv.Rollout(envs, 15)
-    assert process.memory_info().rss - before > 0.9 * rollout.observations.nbytes
+    envs = synthetic(obs_size=1 << 18)
+    observations = vecenv.Rollout(envs, 15).observations
+    first_page = observations.ctypes.data // mmap.PAGESIZE * mmap.PAGESIZE
+    resident = np.zeros(observations.nbytes // mmap.PAGESIZE, np.uint8)
+    span = ctypes.c_void_p(first_page), ctypes.c_size_t(len(resident) * mmap.PAGESIZE)
+    assert ctypes.CDLL(None).mincore(*span, ctypes.c_void_p(resident.ctypes.data)) == 0
+    assert (resident & 1).all()
     vecenv.Rollout(envs, 1, directory="run")
     assert os.stat("run/observations.npy").st_blocks * 512 >= 8 << 20
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Callable
 
 import numpy as np
-from gymnasium.error import NoAsyncCallError
+from gymnasium.error import NoAsyncCallError, ResetNeeded
 
 from vecenv._common import bridge
 from vecenv._common.errors import FaultError, VecEnvError
@@ -119,11 +119,14 @@ class Runner:
         except Exception as error:
             if self._pool.failed_env is not None:
                 raise _Interruption(error, self._suspects_of(self._pool.failed_env)) from None
+            # A death among the resets that answer a raised fault is only logged.
+            is_logged = isinstance(error, ResetNeeded) and self._envs.faults
+            fault = self._envs.faults[-1] if is_logged else error
             # A pool that has lost its servers raises the same fault for ever.
-            if not isinstance(error, FaultError) or not error.env_ids or error is self._last_raised:
+            if not isinstance(fault, FaultError) or not fault.env_ids or fault is self._last_raised:
                 raise
-            self._last_raised = error
-            raise _Interruption(error, error.env_ids) from None
+            self._last_raised = fault
+            raise _Interruption(fault, fault.env_ids) from None
 
     def _suspects_of(self, failed_env: int) -> list[int]:
         """A native worker has one call for all its envs, and may report an error as its first's."""

@@ -10,7 +10,17 @@ from pathlib import Path
 import pytest
 
 import vecenv
-from support import Dial, be_killed, block_until, forever, kill_worker, make_from, once, segfault
+from support import (
+    Dial,
+    be_killed,
+    block_until,
+    forever,
+    kill_worker,
+    make_from,
+    once,
+    segfault,
+    wait_until,
+)
 from support.conformance import case, over_the_network
 from support.evaluations import Walk, Watcher, plain_loop, policy
 
@@ -143,11 +153,15 @@ def test_a_second_death_that_the_pool_does_not_raise(make):
     def hook(seed, step):
         if seed == 0 and step == 1:
             once("killed", be_killed)()
-        if seed == 0 and step == 0 and os.path.exists("killed"):
+        if seed == 0 and step == 0 and os.path.exists("killed") and not vecenv.is_replaying():
             block_until("go")
+        if seed == 1 and step == 0:
+            wait_until(Path("killed").exists)
 
     def kill_again(turn):
-        if envs.faults and not os.path.exists("go"):
+        if os.path.exists("killed") and not envs.faults:
+            wait_until(lambda: envs.faults)
+        elif envs.faults and not os.path.exists("go"):
             kill_worker(envs, 0)
             Path("go").touch()
 
