@@ -63,12 +63,13 @@ def restore_generators(spaces: Sequence[Any], extra: bytes) -> None:
     for space, state in zip(_with_subspaces(spaces), json.loads(extra.partition(b"\n")[0] or "[]")):
         if not state:
             continue
+        # Old gym's composite spaces may have none even when they are asked for one.
+        own = space.np_random
         if "has_gauss" in state:
-            # gym 0.21's, whose composite spaces may have none even when they are asked for one.
-            space._np_random = np.random.RandomState()
+            space._np_random = own if own is not None else np.random.RandomState()
             space._np_random.set_state(state)
             continue
-        if space.np_random.bit_generator.state["bit_generator"] != state["bit_generator"]:
+        if own is None or own.bit_generator.state["bit_generator"] != state["bit_generator"]:
             space._np_random = np.random.Generator(getattr(np.random, state["bit_generator"])())
         space.np_random.bit_generator.state = state
 
