@@ -7,6 +7,7 @@ import gc
 import io
 import os
 import pickle
+import threading
 import warnings
 from os import _exit  # the real one, since `describe_error` writes the stack itself
 from typing import Any, Callable
@@ -91,7 +92,7 @@ class EnvHost:
         self._around_first = around_first
         self._envs: list[Any] = []
         self._checkpoints: list[Checkpoints] = []
-        self._has_warned = False
+        self._has_warned = self._is_untouched = False
         # The envs whose episode was lost. They must be reset before they can render.
         self._lost: set[int] = set()
         self._replayed: set[int] = set()  # the envs that the replay under way has restored or set
@@ -115,9 +116,17 @@ class EnvHost:
             global_generators.after_factories(plan, spec, entropy)
             # Only now, since a factory may change an object that it shares with earlier ones.
             self._checkpoints = [Checkpoints(own, self.takes_pickles) for own in self._envs]
+            is_builtin = all(own.is_builtin for own in self._checkpoints)
+            self._set_untouched(is_builtin and threading.active_count() == 1)
             if plan.accelerate:
                 acceleration.install(layer for own in self._envs for layer in _layers_of(own))
         return {**self._describe(spec.first_env + env, made), "name": _name_of(made)}
+
+    def _set_untouched(self, is_untouched: bool) -> None:
+        if is_untouched != self._is_untouched:
+            self._is_untouched = is_untouched
+            for own in self._checkpoints:
+                own.set_untouched(is_untouched)
 
     def _describe(self, env_in_pool: int, made: Any) -> Description:
         traits = {"observation_space": made.observation_space, "action_space": made.action_space}
@@ -217,11 +226,13 @@ class EnvHost:
             raise
 
     def call(self, env: int, method: Any, arguments: Any) -> Any:
+        self._set_untouched(False)
         args, kwargs = arguments or ((), {})
         value = method(*args, **kwargs)
         return None if _is_replaying else value
 
     def set_attr(self, env: int, name: str, value: Any) -> None:
+        self._set_untouched(False)
         if not _is_replaying:
             self._envs[env].set_wrapper_attr(name, value)
             return

@@ -18,6 +18,8 @@ class Adapter:
     # Whether an env that has one can be taken to keep the rest of its state in attributes.
     is_simulator = False
     is_restored_first = False
+    # Whether only Gymnasium's own code has run since the factory, which spares some checks.
+    is_untouched = False
     # A checksum of what the factory gave the owner, if a state holds only the changes to that.
     digest: int | None = None
 

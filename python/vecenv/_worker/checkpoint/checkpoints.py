@@ -107,6 +107,11 @@ class Checkpoints:
         self._restored_sources: list[Any] = []
         self._restored_layers: list[Any] = []
 
+    def set_untouched(self, is_untouched: bool) -> None:
+        """Whether none of the user's code has run in this process since the factories."""
+        for adapter in self._adapters.values():
+            adapter.is_untouched = is_untouched
+
     def _adapted(self, changes: Changes) -> list[tuple[Path, bool, Any, Adapter]]:
         """The objects that have an adapter, innermost first."""
         found: list[tuple[Path, bool, Any, Adapter]] = [

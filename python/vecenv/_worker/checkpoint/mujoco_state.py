@@ -116,6 +116,9 @@ class Model(Adapter):
 
     def _changes(self, model: Any) -> Iterator[tuple[str, Any, Any]]:
         """Each changed field's name, its value, and the factory's, which is None if it is lost."""
+        if self.is_untouched:
+            # Gymnasium's steps and resets never write to the model, and a look costs eight steps.
+            return
         if (now := b"".join(self._small)) != self._spare:
             end = 0
             for name, array in self._arrays.items():
@@ -165,6 +168,7 @@ class Model(Adapter):
     def restore(self, owner: Any, state: Any) -> bool:
         if state is None:
             return False
+        self.is_untouched &= not state
         values = {**{name: first for name, _, first in self._changes(owner)}, **state}
         for name, value in values.items():
             if name not in self._arrays:

@@ -1,6 +1,7 @@
 """Pools of MuJoCo and Atari envs are saved directly, at any step of an episode."""
 
 import functools
+import gc
 import pkgutil
 
 import gymnasium
@@ -154,3 +155,26 @@ def test_the_state_does_not_grow_within_a_long_episode(make, name):
         assert not np.any([result[2:4] for result in results])
     # Atari's last calls take up to 2 KiB. A journal of these steps would take several times that.
     assert max(sizes) - min(sizes) < 4000
+
+
+class Heavier:
+    """As a value of `set_attr`, it changes the models of the worker that unpickles it."""
+
+    def __reduce__(self):
+        return triple_gravity, ()
+
+
+def triple_gravity():
+    for own in gc.get_objects():
+        if type(own).__name__ == "HopperEnv":
+            own.model.opt.gravity[2] = -30
+
+
+def test_a_model_that_the_users_code_changed_is_saved_and_undone(make):
+    first, second = (started(make(robot("Hopper-v5"), 1), 3) for _ in range(2))
+    unchanged = second.state_dict()
+    first.set_attr("note", Heavier())
+    first.set_attr("note", None)
+    for state, gravity in ((first.state_dict(), -30), (unchanged, -9.81)):
+        second.load_state_dict(state)
+        assert second.get_attr("model")[0].opt.gravity[2] == gravity
