@@ -14,7 +14,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from vecenv._common import registrations
+from vecenv._common import bridge, registrations
 from vecenv._common.api_adapters import OldGymEnv, require_env
 from vecenv._common.coerce import coerce, coerce_reward
 from vecenv._common.layout import Layout, name_of
@@ -166,6 +166,8 @@ class EnvHost:
         self._observation = Layout(description["observation_space"])
         self._action = Layout(description["action_space"])
         is_builtin = all(own.is_builtin for own in self._checkpoints)
+        # Describing the envs and checking acceleration free a megabyte, which glibc would keep.
+        bridge.trim_heap()
         return (
             self._envs,
             None if self._observation.is_one_leaf else self._split_observation,

@@ -17,6 +17,7 @@ from gymnasium.envs.registration import EnvSpec
 from vecenv._common.pickling import pack_traits
 from vecenv._common.plan import Plan
 from vecenv._worker import global_generators
+from vecenv._worker.acceleration import releases
 from vecenv._worker.checkpoint.checkpoints import Checkpoints
 
 # Python specializes a function, by writing to it, only after several calls.
@@ -57,3 +58,4 @@ def warm_up_libraries() -> None:
         if "mujoco" in sys.modules:
             mujoco = sys.modules["mujoco"]
             mujoco.MjData(mujoco.MjModel.from_xml_string("<mujoco/>"))
+        releases.require_known()
