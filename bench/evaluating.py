@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import os
 import statistics
-import sys
-import tempfile
 import time
 from typing import Any, Callable, NamedTuple
 
@@ -14,6 +11,7 @@ import gymnasium
 import numpy as np
 
 import vecenv
+from quietly import run_quietly
 
 Array = np.ndarray[Any, Any]
 Policy = Callable[[Array, Any], Array]
@@ -123,9 +121,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    # MuJoCo prints warnings for each env, and leaves a log in the current folder.
-    sys.stderr = os.fdopen(os.dup(2), "w")
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        main()
+    run_quietly(main)

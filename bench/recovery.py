@@ -10,8 +10,6 @@ import os
 import random
 import signal
 import statistics
-import sys
-import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, Callable
@@ -21,6 +19,7 @@ import psutil
 
 import vecenv
 from entrant import summed_pss
+from quietly import run_quietly
 
 # An env in a wrapper of the user's has a standby, which a bare one with a process to itself lacks.
 WRAPPED = ", wrapped"
@@ -176,9 +175,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    # MuJoCo prints warnings for each env, and leaves a log in the current folder.
-    sys.stderr = os.fdopen(os.dup(2), "w")
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        main()
+    run_quietly(main)

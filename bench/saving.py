@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import os
 import statistics
-import sys
-import tempfile
 import time
 from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
 import vecenv
+from quietly import run_quietly
 
 EARLY_STEPS = 20
 STEPS_PER_TURN = 10
@@ -101,9 +99,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    # MuJoCo prints warnings for each env, and leaves a log in the current folder.
-    sys.stderr = os.fdopen(os.dup(2), "w")
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        main()
+    run_quietly(main)

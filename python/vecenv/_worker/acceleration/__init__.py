@@ -21,7 +21,6 @@ One thing differs. In a worker with such a MuJoCo env, MuJoCo's profiler is off,
 
 from __future__ import annotations
 
-import contextlib
 import types
 from collections.abc import Iterable
 from typing import Any, Callable
@@ -89,17 +88,15 @@ def install(layers: Iterable[Any]) -> None:
                 _note(kind, "")
             except Unfit as reason:
                 _note(kind, str(reason))
-        elif kind not in seen:
-            with contextlib.suppress(StopIteration):
-                base = next(filter(_recipes_for, kind.__mro__))
-                _note(kind, f"it is a subclass of {base.__name__}")
+        elif kind not in seen and (base := next(filter(_recipes_for, kind.__mro__), None)):
+            _note(kind, f"it is a subclass of {base.__name__}")
         seen.add(kind)
     for layer in layers:
         _note_bypasses(layer)
 
 
 def way_finder(envs: list[Any]) -> Any:
-    """For built-in envs, after `install`. None if no env could have a shortcut."""
+    """For built-in envs, after `install`. None under a release that is not known."""
     try:
         releases.require_known()
     except Unfit:
