@@ -60,23 +60,36 @@ def _is_opaque(node: Node) -> bool:
     return type(node) is Node or (type(node) is Object and has_fields_in_c(node.kind))
 
 
-def _in_one_order(value: Any) -> Any:
-    """The order of a set of strings differs between processes."""
-    if type(value) in (set, frozenset):
-        return sorted(fingerprint(_in_one_order(item))[0] for item in value)
-    if type(value) is dict:
-        return list(map(_in_one_order, value.items()))
-    if type(value) in plain_data.SEQUENCES:
-        return list(map(_in_one_order, value))
-    is_array = plain_data.is_own_array(value) or plain_data.is_jax_array(value)
-    return np.asarray(value).tobytes() if is_array else value
+def _digest_of(root: Any) -> bytes:
+    """The same in every process, though a set of strings is ordered differently in each. It is
+    empty for a large value, such as a data set in a closure, which is never copied or walked."""
+    left = plain_data.ATTRIBUTE_BYTES
+
+    def in_one_order(value: Any) -> Any:
+        nonlocal left
+        is_array = plain_data.is_own_array(value) or plain_data.is_jax_array(value)
+        left -= value.nbytes if is_array else plain_data.ITEM_BYTES
+        if left < 0:
+            raise plain_data.TooLarge
+        if type(value) in (set, frozenset):
+            return sorted(fingerprint(in_one_order(item))[0] for item in value)
+        if type(value) is dict:
+            return list(map(in_one_order, value.items()))
+        if type(value) in plain_data.SEQUENCES:
+            return list(map(in_one_order, value))
+        return np.asarray(value).tobytes() if is_array else value
+
+    try:
+        return fingerprint(in_one_order(root))[0]
+    except plain_data.TooLarge:
+        return b""
 
 
 def _settings_in(function: Node) -> list[Any]:
     """Digests of the values that a function keeps, such as the factor in a scaled reward."""
     try:
         kept = function.content or bound_values(function.reference())
-        return [fingerprint(_in_one_order(own))[0] for own in kept]
+        return list(map(_digest_of, kept))
     except Exception:
         return []
 
@@ -203,16 +216,16 @@ class Completeness:
         return self._digests_in(VERSION)
 
     def _digests_in(self, version: int) -> bytes:
-        values = [
-            list(self._values_in(self._parts_of(part), is_builtin=True))
+        digests = [
+            fingerprint(list(self._values_in(self._parts_of(part), is_builtin=True)))[0]
             for _, part in self._settings(self.builtin, version)
         ]
         # An object that many attributes lead to counts for the first.
         seen: set[Node] = set()
         for path, part in self._settings(self.declared + self.unknown, version):
             parts = self._parts_of(part, seen, version)
-            values.append(_in_one_order([path, *self._values_in(parts, is_builtin=False)]))
-        return b"".join(zlib.crc32(fingerprint(own)[0]).to_bytes(4, "big") for own in values)
+            digests.append(_digest_of([path, *self._values_in(parts, is_builtin=False)]))
+        return b"".join(zlib.crc32(own).to_bytes(4, "big") for own in digests)
 
     def differing_paths(self, digests: bytes, version: int) -> list[Path]:
         own = self.digests if version == VERSION else self._digests_in(version)
