@@ -99,13 +99,12 @@ static void add_costs(vecenv_stats_reader *self, measured_worker *own,
                       const process_counters *process, gpu_processes *gpus, container map)
 {
     double now = clock_now();
-    list_descendants(process->pid, &self->descendants);
-    uint64_t anonymous =
-        memory_anonymous(process->pid) + memory_anonymous_of_all(&self->descendants);
+    uint64_t anonymous = memory_anonymous(process->pid) +
+                         memory_anonymous_of_descendants(process->pid, &self->descendants);
     if (anonymous == 0) {
         return;
     }
-    if (own->pid != process->pid || now >= own->last.due) {
+    if (own->pid != process->pid || memory_is_due(&own->last, &self->descendants)) {
         own->pid = process->pid;
         memory_measure(&own->last, process->pid, process->inherited, &self->descendants, anonymous,
                        self->num_workers);

@@ -135,13 +135,31 @@ uint64_t memory_held(pid_t pid, uint64_t inherited)
     return anonymous > inherited && anonymous - inherited > own ? anonymous - inherited : own;
 }
 
-uint64_t memory_anonymous_of_all(const vecenv_buffer *pids)
+/* A child of vfork runs in its parent's memory, so the kernel gives the same figures for both. One
+ * that is exiting has none. Each standby is forked by such a child, and so is many a subprocess. */
+static bool has_own_memory(pid_t parent, pid_t child)
 {
+    char own[128];
+    char parents[128];
+    read_text(parents, sizeof parents, "/proc/%d/statm", (int)parent);
+    read_text(own, sizeof own, "/proc/%d/statm", (int)child);
+    return strtoull(own, NULL, 10) > 0 && strcmp(own, parents) != 0;
+}
+
+uint64_t memory_anonymous_of_descendants(pid_t pid, vecenv_buffer *descendants)
+{
+    list_descendants_if(pid, has_own_memory, descendants);
     uint64_t sum = 0;
-    for (size_t i = 0; i < pid_count(pids); i++) {
-        sum += memory_anonymous(pid_at(pids, i));
+    for (size_t i = 0; i < pid_count(descendants); i++) {
+        sum += memory_anonymous(pid_at(descendants, i));
     }
     return sum;
+}
+
+bool memory_is_due(const memory_measurement *last, const vecenv_buffer *descendants)
+{
+    /* A new fork's anonymous memory is mostly its parent's, so no estimate spans its birth. */
+    return clock_now() >= last->due || pid_count(descendants) != last->descendant_count;
 }
 
 void memory_measure(memory_measurement *last, pid_t pid, uint64_t inherited,
@@ -149,6 +167,7 @@ void memory_measure(memory_measurement *last, pid_t pid, uint64_t inherited,
 {
     double began = clock_now();
     last->anonymous = anonymous;
+    last->descendant_count = pid_count(descendants);
     last->held = memory_held(pid, inherited);
     for (size_t i = 0; i < pid_count(descendants); i++) {
         last->held += memory_held(pid_at(descendants, i), UINT64_MAX);

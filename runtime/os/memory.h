@@ -49,11 +49,15 @@ uint64_t memory_held(pid_t pid, uint64_t inherited);
 typedef struct memory_measurement {
     uint64_t held;
     uint64_t anonymous;
+    size_t descendant_count;
     double duration;
     double due; /* when to measure again */
 } memory_measurement;
 
-uint64_t memory_anonymous_of_all(const vecenv_buffer *pids);
+/* Also lists those that have memory of their own, for the functions below. */
+uint64_t memory_anonymous_of_descendants(pid_t pid, vecenv_buffer *descendants);
+
+bool memory_is_due(const memory_measurement *last, const vecenv_buffer *descendants);
 
 /* Updates `last`, and sets its `due` so that measuring `peers` such processes takes a small share
  * of the time. */

@@ -232,25 +232,44 @@ void list_children(vecenv_buffer *pids)
     }
 }
 
-void list_descendants(pid_t pid, vecenv_buffer *pids)
+static void add_children_of_threads(pid_t pid, vecenv_buffer *pids)
+{
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/task", (int)pid);
+    DIR *threads = opendir(path);
+    for (const struct dirent *entry; threads && (entry = readdir(threads));) {
+        if (entry->d_name[0] != '.') {
+            add_children(pid, (pid_t)strtol(entry->d_name, NULL, 10), pids);
+        }
+    }
+    if (threads) {
+        closedir(threads);
+    }
+}
+
+void list_descendants_if(pid_t pid, bool (*is_wanted)(pid_t parent, pid_t child),
+                         vecenv_buffer *pids)
 {
     buffer_clear(pids);
     for (size_t next = 0; next < MAX_DESCENDANTS; pid = pid_at(pids, next++)) {
-        char path[64];
-        snprintf(path, sizeof path, "/proc/%d/task", (int)pid);
-        DIR *threads = opendir(path);
-        for (const struct dirent *entry; threads && (entry = readdir(threads));) {
-            if (entry->d_name[0] != '.') {
-                add_children(pid, (pid_t)strtol(entry->d_name, NULL, 10), pids);
+        size_t kept = pid_count(pids);
+        add_children_of_threads(pid, pids);
+        for (size_t i = kept; i < pid_count(pids); i++) {
+            pid_t child = pid_at(pids, i);
+            if (!is_wanted || is_wanted(pid, child)) {
+                memcpy(pids->data + kept++ * sizeof child, &child, sizeof child);
             }
         }
-        if (threads) {
-            closedir(threads);
-        }
-        if (next >= pid_count(pids)) {
+        pids->size = kept * sizeof(pid_t);
+        if (next >= kept) {
             return;
         }
     }
+}
+
+void list_descendants(pid_t pid, vecenv_buffer *pids)
+{
+    list_descendants_if(pid, NULL, pids);
 }
 
 int process_descriptor(pid_t pid, const char *part)

@@ -57,6 +57,9 @@ bool process_is_being_killed(pid_t pid);
 /* Replaces `pids` with an array of the caller's children. */
 void list_children(vecenv_buffer *pids);
 void list_descendants(pid_t pid, vecenv_buffer *pids);
+/* A child that is not wanted is left out together with its own descendants. */
+void list_descendants_if(pid_t pid, bool (*is_wanted)(pid_t parent, pid_t child),
+                         vecenv_buffer *pids);
 
 static inline size_t pid_count(const vecenv_buffer *pids)
 {

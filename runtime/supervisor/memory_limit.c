@@ -15,7 +15,7 @@ static void enforce_limit(supervisor *self, worker_entry *worker)
     uint64_t held = memory_estimate(own->measured, own->anonymous);
     uint64_t drift =
         held > own->measured.held ? held - own->measured.held : own->measured.held - held;
-    if (held > limit || drift > limit / 16 || clock_now() >= own->measured.due) {
+    if (held > limit || drift > limit / 16 || memory_is_due(&own->measured, &self->descendants)) {
         held = memory_use_measure(self, worker);
     }
     worker->death.memory.held = held;

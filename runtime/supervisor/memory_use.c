@@ -6,9 +6,9 @@
 void memory_use_sample(supervisor *self, worker_entry *worker)
 {
     memory_use *own = &worker->memory;
-    list_descendants(worker->pid, &self->descendants);
     own->worker_anonymous = memory_anonymous(worker->pid);
-    own->anonymous = own->worker_anonymous + memory_anonymous_of_all(&self->descendants);
+    own->anonymous =
+        own->worker_anonymous + memory_anonymous_of_descendants(worker->pid, &self->descendants);
     double now = clock_now();
     if (own->settled_at > 0 && own->anonymous > own->settled_anonymous) {
         worker->death.memory.growth =

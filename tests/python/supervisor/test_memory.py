@@ -188,6 +188,44 @@ def test_pages_of_the_learner_and_of_files_do_not_count(make, caplog):
     assert [fault.phase for fault in envs.faults] == ["call"] and not recycles(caplog)
 
 
+def peak_bytes(pid):
+    with open(f"/proc/{pid}/status") as status:
+        return next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
+
+
+@pytest.mark.parametrize("pieces", [1, 100])
+def test_a_data_set_in_a_closure_is_never_copied(make, pieces):
+    dataset = [np.ones(200 * MIB // pieces, np.uint8) for _ in range(pieces)]
+    envs = make(counters(0, 2, step=lambda: len(dataset)))
+    envs.reset()
+    envs.state_dict()
+    holder, other = map(peak_bytes, envs.worker_pids[:2])
+    assert holder - other < 50 * MIB
+
+
+def test_a_child_of_vfork_does_not_count_twice(make):
+    def spawn_slowly():
+        HOARD.append(fresh_memory(100 * MIB))
+        # The child waits to open the pipe, and does so in its parent's memory.
+        opening = [(os.POSIX_SPAWN_OPEN, 0, "pipe", os.O_RDONLY, 0)]
+        os.waitpid(os.posix_spawnp("true", ["true"], {}, file_actions=opening), 0)
+
+    os.mkfifo("pipe")
+    envs = make(counters(0, poke=spawn_slowly), memory_limit="180MiB")
+    envs.reset()
+    worker = psutil.Process(envs.worker_pids[0])
+    envs.call_async("poke")
+    try:
+        wait_until(lambda: worker.children() and peak_bytes(worker.pid) > 100 * MIB)
+        wait_until(lambda: envs.stats().workers[0].private_bytes > 90 * MIB)
+        assert envs.stats().workers[0].private_bytes < 150 * MIB
+    finally:
+        writer = os.open("pipe", os.O_RDWR)
+    envs.call_wait()
+    os.close(writer)
+    assert not envs.faults
+
+
 def test_a_limit_below_what_a_worker_needs_fails_the_start(make):
     def hoard():
         HOARD.append(np.ones(100 * MIB, np.uint8))
