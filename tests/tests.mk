@@ -53,6 +53,7 @@ soak: venv ## run every case of the tests, and survive 10,000 random faults
 include tests/fuzz/fuzz.mk
 include tests/oom/oom.mk
 include tests/packaging/packaging.mk
+include tests/integrations/integrations.mk
 include tests/zoo/zoo.mk
 include tests/gpu/gpu.mk
 include bench/bench.mk

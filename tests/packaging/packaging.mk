@@ -1,6 +1,6 @@
-# The distributions, and the tests that need virtual environments of their own.
+# The distributions, and the tests of the wheel under other versions.
 
-.PHONY: dist test-dist test-oldest test-newest test-integrations
+.PHONY: dist test-dist test-oldest test-newest
 
 OLDEST_PYTHON := 3.9
 NEWEST_PYTHON := 3.15
@@ -54,25 +54,3 @@ test-oldest test-newest: test-%: dist $(OTHERS)/%/installed
 	$(OTHERS)/$*/bin/python $(PIP_INSTALL) dist/vecenv-*.whl --requirement tests/packaging/$*.txt
 	$(OTHERS)/$*/bin/python tests/packaging/remote_use.py $(abspath $(OTHERS))/$*/bin/vecenv-server
 	$(OTHERS)/$*/bin/python -m pytest -m '$(STACK_MARKS)' $(STACK_TESTS) $(PYTEST)
-
-# tests/integrations/NAME.txt lists what test_NAME.py needs.
-
-INTEGRATIONS := dlpack examples ray sb3
-INTEGRATION_TARGETS := $(addprefix test-integration-,$(INTEGRATIONS))
-.PHONY: $(INTEGRATION_TARGETS)
-
-test-integrations: ## test with torch, Stable-Baselines3 and other heavy packages; ONLY=NAME picks
-	$(if $(filter-out $(INTEGRATIONS),$(ONLY)),$(error ONLY takes any of: $(INTEGRATIONS)))
-	@$(MAKE) --no-print-directory -k $(addprefix test-integration-,$(or $(ONLY),$(INTEGRATIONS)))
-
-$(INTEGRATIONS:%=$(OTHERS)/with-%/installed): $(OTHERS)/with-%/installed: \
-		tests/integrations/%.txt pyproject.toml | zeromq
-	@scripts/system-packages --for $(PYTHON) python3-dev python3-venv iproute2
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(PIP_INSTALL) --editable . --requirement $< \
-		hypothesis psutil pytest pytest-timeout
-	@touch $@
-
-$(INTEGRATION_TARGETS): test-integration-%: $(OTHERS)/with-%/installed
-	@$(MAKE) --no-print-directory -s -j$(JOBS) package
-	$(<D)/bin/python -m pytest $(PYTEST) tests/$(if $(filter sb3,$*),python,integrations)/test_$*.py
