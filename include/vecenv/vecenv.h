@@ -268,8 +268,9 @@ typedef struct vecenv_request {
     vecenv_op op;
     const uint8_t *mask; /* reset, call, set_attr: the envs to include; NULL for all */
     const char *name;    /* call, set_attr */
-    /* One encoded value for all envs, or one for each. Reset: the seed. Call: a list of the
-     * positional arguments and a map of the named ones, in a list. Set_attr: the value. */
+    /* One encoded value for all envs, or one for each. Reset: the seed, or a map of "seed" and the
+     * env's own "options". Call: a list of the positional arguments and a map of the named ones, in
+     * a list. Set_attr: the value. */
     const vecenv_bytes *arguments;
     size_t argument_count;
     vecenv_bytes options; /* reset: an encoded map */
@@ -288,6 +289,11 @@ typedef struct vecenv_request {
     vecenv_bytes state;
     bool allows_loss;
 } vecenv_request;
+
+/* A Python env's reward or flags may have a shape. The columns of a result then hold the reward's
+ * sum and whether any flag is set, and the step's info has the arrays in a map under this key:
+ * "reward", "terminated" and "truncated". */
+#define VECENV_SHAPED_KEY "vecenv.shaped"
 
 /* Valid until the next request or vecenv_recv. Every array has `count` rows. An array of
  * vecenv_bytes is NULL when no env has such a value. */
@@ -313,6 +319,8 @@ typedef struct vecenv_result {
     size_t count;
     /* Load: whether each env is known to have all of its saved state; 1 for those left alone. */
     const uint8_t *exact;
+    /* Step: whether a row's truncation is a fault's, and not the env's own; NULL if none is. */
+    const uint8_t *fault_truncated;
 } vecenv_result;
 
 /* Sends a request and returns at once. One request is under way at a time, but a shutdown overrides

@@ -31,6 +31,11 @@ static PyObject *new_vector(const void *column, size_t rows, vecenv_dtype dtype)
     return array;
 }
 
+static PyObject *vector_or_none(const void *column, size_t rows, vecenv_dtype dtype)
+{
+    return column ? new_vector(column, rows, dtype) : new_reference(Py_None);
+}
+
 static PyObject *fill_target(PyObject *array, const void *column, size_t size, vecenv_dtype dtype)
 {
     vecenv_value target;
@@ -98,7 +103,7 @@ enum {
     TERMINATED,
     TRUNCATED,
     ENV_IDS,
-    FAULT_IDS,
+    FAULTS,
     HAS_EVENTS,
     INFOS,
     OBJECTS,
@@ -119,11 +124,12 @@ static PyObject *batch_part(const learner *self, const vecenv_result *result, si
     case TRUNCATED:
         return new_vector(result->truncated, count, VECENV_BOOL);
     case ENV_IDS:
-        return result->env_ids ? new_vector(result->env_ids, count, VECENV_INT32)
-                               : new_reference(Py_None);
-    case FAULT_IDS:
-        return result->fault_ids ? new_vector(result->fault_ids, count, VECENV_UINT64)
-                                 : new_reference(Py_None);
+        return vector_or_none(result->env_ids, count, VECENV_INT32);
+    case FAULTS:
+        return result->fault_ids || result->fault_truncated
+                   ? Py_BuildValue("NN", vector_or_none(result->fault_ids, count, VECENV_UINT64),
+                                   vector_or_none(result->fault_truncated, count, VECENV_BOOL))
+                   : new_reference(Py_None);
     case HAS_EVENTS:
         return PyBool_FromLong(self->events.size > 0);
     case INFOS:

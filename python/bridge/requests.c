@@ -87,17 +87,34 @@ EXPORT PyObject *bridge_shut_down(PyObject *capsule, PyObject *grace)
     return PyLong_FromLong(vecenv_submit(pool, &request));
 }
 
-/* Encodes the arguments and then the options, back to back, and splits them up again. */
+static bool encode_seed_with_options(const learner *self, PyObject *seed, PyObject *options,
+                                     vecenv_buffer *out)
+{
+    /* One by one, so that the worker can take them apart even if one had to be pickled. */
+    vecenv_write(out, &(vecenv_value){.type = VECENV_MAP, .size = 2});
+    vecenv_write(out, &(vecenv_value){.type = VECENV_STRING, .data = "seed", .size = 4});
+    if (!encode(seed, self->dumps, out)) {
+        return false;
+    }
+    vecenv_write(out, &(vecenv_value){.type = VECENV_STRING, .data = "options", .size = 7});
+    return encode(options, self->dumps, out);
+}
+
+/* Encodes the arguments and then the options, back to back, and splits them up again. A list of
+ * options has one for each argument. */
 static vecenv_bytes *encode_all(const learner *self, PyObject *arguments, PyObject *options,
                                 vecenv_buffer *encoded)
 {
     Py_ssize_t count = PyList_Size(arguments);
+    bool has_each = PyList_Check(options);
     for (Py_ssize_t i = 0; i < count; i++) {
-        if (!encode(PyList_GetItem(arguments, i), self->dumps, encoded)) {
+        PyObject *own = PyList_GetItem(arguments, i);
+        if (has_each ? !encode_seed_with_options(self, own, PyList_GetItem(options, i), encoded)
+                     : !encode(own, self->dumps, encoded)) {
             return NULL;
         }
     }
-    if (!encode(options, self->dumps, encoded)) {
+    if (!encode(has_each ? Py_None : options, self->dumps, encoded)) {
         return NULL;
     }
     vecenv_bytes *values = calloc((size_t)count + 1, sizeof *values);

@@ -6,6 +6,7 @@
 #include "runtime/learner/first_ready.h"
 #include "runtime/learner/lifecycle.h"
 #include "runtime/learner/remote.h"
+#include "runtime/protocol/replay_log.h"
 
 static const char *op_name(vecenv_op op)
 {
@@ -160,8 +161,9 @@ static void keep_seeds(vecenv_pool *pool, const vecenv_request *request)
         if (!request->mask || request->mask[env]) {
             const recovery *own =
                 pool->recoveries[worker_of(env, config->num_workers, config->num_envs)];
+            vecenv_bytes argument = request->arguments[request->argument_count > 1 ? row : 0];
             journal_add_seed(recovery_journal(own), env,
-                             request->arguments[request->argument_count > 1 ? row : 0]);
+                             split_reset_argument(argument, &(vecenv_bytes){0}));
         }
     }
 }

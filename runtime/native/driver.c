@@ -79,6 +79,7 @@ static void open_block(void *argument, uint32_t entropy)
     self->plugin = is_builtin ? find_builtin(self) : load_plugin(self);
     self->infos = allocate(self, count, sizeof *self->infos);
     self->started = allocate(self, count, sizeof *self->started);
+    self->only_active = allocate(self, count, sizeof *self->only_active);
     self->seeds = allocate(self, count, sizeof *self->seeds);
     self->unstarted = count;
     if (self->failed) {
@@ -152,25 +153,53 @@ static void mark_started(native *self, uint32_t env)
     self->started[env] = 1;
 }
 
+static void check_reset_options(native *self, uint32_t env, vecenv_bytes options)
+{
+    vecenv_value header;
+    if (vecenv_read(&options, &header) && header.type != VECENV_NONE && header.type != VECENV_MAP) {
+        native_fail(self, env, "TypeError",
+                    "a native env's options must be a dict of plain values");
+    }
+}
+
+/* A plug-in sees one set of options in a call. */
+static void reset_one_by_one(native *self, const vecenv_work *work)
+{
+    vecenv_io io = io_for(self, work);
+    io.active = self->only_active;
+    for (size_t i = 0; i < work->reset_count && !self->failed; i++) {
+        uint32_t env = work->resets[i];
+        self->options = work->options[env];
+        self->only_active[env] = 1;
+        self->plugin->reset(self->block, &io);
+        self->only_active[env] = 0;
+    }
+}
+
 static void reset(void *argument, const vecenv_work *work)
 {
     native *self = argument;
     self->failed = false;
+    vecenv_bytes shared = work->options ? work->options[work->resets[0]] : (vecenv_bytes){0};
+    bool is_shared = true;
     for (size_t i = 0; i < work->reset_count; i++) {
         uint32_t env = work->resets[i];
         self->seeds[env] = seed_for(self, env, work->arguments[env]);
-    }
-    vecenv_bytes options = work->options;
-    vecenv_value header;
-    if (vecenv_read(&options, &header) && header.type != VECENV_NONE && header.type != VECENV_MAP) {
-        native_fail(self, 0, "TypeError", "a native env's options must be a dict of plain values");
+        if (work->options) {
+            check_reset_options(self, env, work->options[env]);
+            is_shared &= work->options[env].data == shared.data;
+        }
     }
     if (self->failed) {
         return;
     }
-    vecenv_io io = io_for(self, work);
-    self->options = work->options;
-    self->plugin->reset(self->block, &io);
+    if (is_shared) {
+        vecenv_io io = io_for(self, work);
+        self->options = shared;
+        self->plugin->reset(self->block, &io);
+    } else {
+        reset_one_by_one(self, work);
+    }
     self->options = (vecenv_bytes){0};
     flush_infos(self);
     for (size_t i = 0; self->unstarted > 0 && !self->failed && i < work->reset_count; i++) {

@@ -40,7 +40,8 @@ typedef struct native {
     uint32_t unstarted;
     vecenv_buffer snapshot;
     int64_t *seeds;
-    void **actions; /* aligned copies of the columns */
+    uint8_t *only_active; /* zeros, but for the env that is being reset by itself */
+    void **actions;       /* aligned copies of the columns */
 } native;
 
 /* `type` is the name of the exception that Python raises for it. */

@@ -137,6 +137,17 @@ bool plan_take(vecenv_bytes *in, replay_plan *plan, bool *has_plan)
     return is_whole && plan->source <= SOURCE_PARTIAL;
 }
 
+vecenv_bytes split_reset_argument(vecenv_bytes argument, vecenv_bytes *options)
+{
+    vecenv_bytes seed;
+    vecenv_bytes own;
+    if (!vecenv_find(argument, "seed", &seed) || !vecenv_find(argument, "options", &own)) {
+        return argument;
+    }
+    *options = own;
+    return seed;
+}
+
 void write_seed(vecenv_buffer *out, int64_t seed)
 {
     if (seed == VECENV_NO_SEED) {

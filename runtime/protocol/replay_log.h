@@ -83,6 +83,9 @@ bool entry_take(vecenv_bytes *in, journal_entry *entry, vecenv_buffer *room);
 bool entry_of_command(enum message_kind kind, vecenv_bytes command, uint32_t env_count,
                       journal_entry *entry);
 
+/* Returns the seed in an env's argument to a reset. Sets `options` only if it has its own. */
+vecenv_bytes split_reset_argument(vecenv_bytes argument, vecenv_bytes *options);
+
 /* As an integer, or none for VECENV_NO_SEED. */
 void write_seed(vecenv_buffer *out, int64_t seed);
 

@@ -25,6 +25,13 @@ command worker_read_command(vecenv_worker *worker, const journal_entry *entry)
     for (uint32_t env = 0; self.head.has_arguments && env < worker->env_count; env++) {
         worker->arguments[env] = take_value(&in);
     }
+    for (uint32_t env = 0; self.kind == COMMAND_RESET && env < worker->env_count; env++) {
+        worker->reset_options[env] = self.options;
+        if (self.head.has_arguments) {
+            worker->arguments[env] =
+                split_reset_argument(worker->arguments[env], &worker->reset_options[env]);
+        }
+    }
     return self;
 }
 
@@ -96,7 +103,7 @@ size_t worker_reset(vecenv_worker *worker, const command *cmd)
     bool is_explicit = cmd->kind == COMMAND_RESET;
     vecenv_work work = work_on(worker, cmd);
     work.arguments = worker->arguments;
-    work.options = is_explicit ? cmd->options : (vecenv_bytes){0};
+    work.options = is_explicit ? worker->reset_options : NULL;
     work.resets = worker->resets;
     work.reset_count = list_resets(worker);
     for (size_t i = 0; i < work.reset_count; i++) {

@@ -11,7 +11,7 @@ typedef struct vecenv_work {
     const uint32_t *resets; /* in a reset, the active envs as a list */
     size_t reset_count;
     const vecenv_bytes *arguments; /* each env's seed or action; NULL with action columns */
-    vecenv_bytes options;
+    const vecenv_bytes *options;   /* each env's; NULL in an autoreset */
     const vecenv_value *actions;
     size_t action_count;
     bool keep_final; /* an env that finishes reports the two final parts in place of its info */

@@ -86,6 +86,18 @@ void step_records_time_resets(vecenv_worker *worker, const command *cmd)
     }
 }
 
+/* Infos may differ by a clock, so only the reward and the flags in one count. They come first. */
+static uint32_t digest_shaped(uint32_t digest, vecenv_bytes info)
+{
+    vecenv_value token;
+    vecenv_bytes shaped;
+    bool is_shaped =
+        read_typed(&info, VECENV_MAP, &token) && read_typed(&info, VECENV_STRING, &token) &&
+        token.size == strlen(VECENV_SHAPED_KEY) &&
+        memcmp(token.data, VECENV_SHAPED_KEY, token.size) == 0 && vecenv_take(&info, &shaped);
+    return is_shaped ? digest_bytes(digest, shaped.data, shaped.size) : digest;
+}
+
 void step_records_digest_records(vecenv_worker *worker)
 {
     vecenv_bytes in = buffer_bytes(&worker->reply);
@@ -98,6 +110,8 @@ void step_records_digest_records(vecenv_worker *worker)
             own->outcome = digest_bytes(own->outcome, next.value.data, next.value.size);
         } else if (next.part == VECENV_PART_ERROR) {
             worker->units[unit].has_raised = true;
+        } else if (next.part == VECENV_PART_INFO || next.part == VECENV_PART_FINAL_INFO) {
+            own->outcome = digest_shaped(own->outcome, next.value);
         }
     }
 }

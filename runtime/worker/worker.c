@@ -20,6 +20,7 @@ static vecenv_worker *new_worker(uint32_t env_count)
     worker->active = worker_allocate(round_up(env_count, sizeof(uint64_t)), sizeof *worker->active);
     worker->resets = worker_allocate(env_count, sizeof *worker->resets);
     worker->arguments = worker_allocate(env_count, sizeof *worker->arguments);
+    worker->reset_options = worker_allocate(env_count, sizeof *worker->reset_options);
     worker->pending_seeds = worker_allocate(env_count, sizeof *worker->pending_seeds);
     worker->encoded_seeds = worker_allocate(env_count, sizeof *worker->encoded_seeds);
     return worker;

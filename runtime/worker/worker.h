@@ -67,6 +67,7 @@ struct vecenv_worker {
     uint8_t *active;
     uint32_t *resets;
     vecenv_bytes *arguments;
+    vecenv_bytes *reset_options;
     /* The seed for its next reset that is given none; or VECENV_NO_SEED. */
     int64_t *pending_seeds;
     uint8_t (*encoded_seeds)[SEED_SIZE];

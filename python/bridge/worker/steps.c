@@ -131,9 +131,10 @@ static bool reset_env(python_driver *self, const vecenv_work *work, uint32_t env
     shortcuts_close(self->shortcuts, env);
     /* An autoreset has no options at all, as opposed to options of None. */
     PyObject *result;
-    if (work->options.size > 0 || work->arguments[env].size > 0) {
+    vecenv_bytes options = work->options ? work->options[env] : (vecenv_bytes){0};
+    if (options.size > 0 || work->arguments[env].size > 0) {
         result = PyObject_CallMethod(self->host, "reset", "INN", env, decode(work->arguments[env]),
-                                     decode(work->options));
+                                     decode(options));
     } else {
         result = PyObject_CallMethod(PyList_GetItem(self->envs, env), "reset", NULL);
     }
@@ -157,14 +158,27 @@ void reset_python_envs(void *argument, const vecenv_work *work)
     release_gil(self);
 }
 
-static bool read_reward(python_driver *self, PyObject *reward, double *out)
+static bool is_plain_flag(PyObject *flag)
 {
+    return PyLong_Check(flag) || (PyObject *)Py_TYPE(flag) == package.scalar_types[VECENV_BOOL];
+}
+
+/* Takes over a step's result, and returns one whose reward and flags are single numbers. */
+static PyObject *with_plain_outcome(python_driver *self, PyObject *result)
+{
+    PyObject *reward = PyTuple_GetItem(result, 1);
     bool is_plain = PyFloat_Check(reward) || PyLong_Check(reward) ||
                     (PyObject *)Py_TYPE(reward) == package.scalar_types[VECENV_FLOAT32];
-    PyObject *number = is_plain ? new_reference(reward)
-                                : PyObject_CallMethod(self->host, "coerce_reward", "(O)", reward);
-    *out = number ? PyFloat_AsDouble(number) : 0;
-    release(number);
+    if (is_plain && is_plain_flag(PyTuple_GetItem(result, 2)) &&
+        is_plain_flag(PyTuple_GetItem(result, 3))) {
+        return result;
+    }
+    return PyObject_CallMethod(self->host, "with_plain_outcome", "N", result);
+}
+
+static bool read_reward(PyObject *reward, double *out)
+{
+    *out = PyFloat_AsDouble(reward);
     return !PyErr_Occurred();
 }
 
@@ -180,7 +194,7 @@ static bool write_outcome(python_driver *self, const vecenv_work *work, uint32_t
 {
     PyObject *observation = PyTuple_GetItem(result, 0);
     PyObject *info = PyTuple_GetItem(result, 4);
-    if (!read_reward(self, PyTuple_GetItem(result, 1), &work->rewards[env]) ||
+    if (!read_reward(PyTuple_GetItem(result, 1), &work->rewards[env]) ||
         !read_flag(PyTuple_GetItem(result, 2), &work->terminated[env]) ||
         !read_flag(PyTuple_GetItem(result, 3), &work->truncated[env])) {
         return false;
@@ -218,6 +232,7 @@ static bool step_env(python_driver *self, const vecenv_work *work, uint32_t env,
         return !PyErr_Occurred();
     }
     result = unpack(self, result, 5);
+    result = result ? with_plain_outcome(self, result) : NULL;
     bool is_good = result && write_outcome(self, work, env, result);
     release(action);
     release(result);

@@ -8,7 +8,7 @@ import numbers
 import operator
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -124,6 +124,23 @@ def seeds(seed: Any, envs: Sequence[int]) -> list[Any]:
     if not hasattr(seed, "__len__"):
         raise TypeError(f"`seed` must be a Python int, a list or None, not {type(seed)}.")
     return one_for_each("seeds", seed, len(envs))
+
+
+def reset(seed: Any, options: Any, envs: Sequence[int]) -> tuple[list[Any], Any, bytes | None]:
+    """The seeds, the options and the mask. With a list of options, there is a seed for each."""
+    each_seed = seeds(seed, envs)
+    if isinstance(options, (list, tuple)):
+        each = one_for_each("options", options, len(envs))
+        for env, own in zip(envs, each):
+            if own is not None and (not isinstance(own, Mapping) or "reset_mask" in own):
+                raise ValueError(
+                    f"Env {env}'s options must be None, or a dict with no `reset_mask`: {own!r}"
+                )
+        return each_seed or [None] * len(envs), each, None
+    if options is None or "reset_mask" not in options:
+        return each_seed, options, None
+    rest = {key: value for key, value in options.items() if key != "reset_mask"}
+    return each_seed, rest, reset_mask(options["reset_mask"], len(envs))
 
 
 def env_ids(ids: Any, num_envs: int) -> np.ndarray[Any, Any]:

@@ -41,9 +41,10 @@ class FaultError(VecEnvError):
 class WorkerError(FaultError):
     """A worker process died, or had to be killed.
 
-    It is set in `infos["fault"]` for each of the worker's envs, with the mask `infos["_fault"]`. An
-    autoreset has the phase "reset". `rss_bytes` includes shared pages. The stack is Python's, or
-    C's for a native env, and there is none for a worker that was killed or frozen.
+    It is set in `infos["fault"]` for each of the worker's envs, with the mask `infos["_fault"]`.
+    Gymnasium's array conversions pass it on as it is. An autoreset has the phase "reset".
+    `rss_bytes` includes shared pages. The stack is Python's, or C's for a native env, and there is
+    none for a worker that was killed or frozen.
 
     Attributes:
         env_ids: The envs that it held.

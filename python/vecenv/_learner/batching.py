@@ -20,7 +20,10 @@ from vecenv._common.spaces import Description, space_from
 
 def described_traits(description: Description) -> dict[str, Any]:
     """Of a plug-in, or of a server's env. No pickle is read."""
+    reward_space = description.get("reward_space")
     return {
+        "reward_space": reward_space and space_from(reward_space),
+        "reward_shape": description.get("reward_shape", ()),
         "observation_space": space_from(description["observation_space"]),
         "action_space": space_from(description["action_space"]),
         "metadata": dict(description.get("metadata", {"render_modes": []})),

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from typing import Any
 
 import numpy as np
 
 from vecenv._common import bridge
+from vecenv._learner.faults import FaultLog
 
 
 def _is_numeric(value: Any) -> bool:
@@ -86,13 +88,44 @@ def add_env_ids(infos: dict[str, Any], env_ids: np.ndarray[Any, Any]) -> None:
     add_column(infos, "env_id", env_ids, env_ids >= 0)
 
 
-def add_faults(infos: dict[str, Any], faults: dict[int, Any], num_envs: int) -> None:
-    """Sets infos["fault"] and its mask, keeping what other envs put under that key."""
-    column = np.full(num_envs, None, object)
-    mask = infos.get("_fault", np.zeros(num_envs, bool))
+class FaultColumn(np.ndarray):  # type: ignore[type-arg,unused-ignore]
+    """`infos["fault"]`. It has its own type so that conversions of arrays can leave it alone."""
+
+
+# Gymnasium's functions that convert infos, and raise for any object that is not a number.
+_CONVERSIONS = {
+    "array_conversion": ("array_conversion",),
+    "numpy_to_torch": ("numpy_to_torch",),
+    "jax_to_numpy": ("jax_to_numpy", "numpy_to_jax"),
+    "jax_to_torch": ("jax_to_torch",),
+}
+
+
+def _unchanged(value: Any, *_: Any, **__: Any) -> Any:
+    return value
+
+
+def _exempt_faults_from_conversion() -> None:
+    for module, names in _CONVERSIONS.items():
+        for name in names:
+            function = getattr(sys.modules.get(f"gymnasium.wrappers.{module}"), name, None)
+            # In newer releases, all but the first are partials of it.
+            if function and hasattr(function, "registry") and FaultColumn not in function.registry:
+                function.register(FaultColumn, _unchanged)
+
+
+def add_faults(infos: dict[str, Any], log: FaultLog, fault_ids: Any, cuts: Any) -> None:
+    """Either may be None. What other envs put under "fault" is kept."""
+    if cuts is not None:
+        add_column(infos, "fault_truncated", cuts, cuts.copy())
+    if fault_ids is None:
+        return
+    _exempt_faults_from_conversion()
+    column = np.full(len(fault_ids), None, object)
+    mask = infos.get("_fault", np.zeros(len(column), bool))
     own = infos.get("fault")
-    for env in np.flatnonzero(mask).tolist():
-        column[env] = own if isinstance(own, dict) or own is None else own[env]
-    for env, fault in faults.items():
-        column[env], mask[env] = fault, True
-    infos["fault"], infos["_fault"] = column, mask
+    for row in np.flatnonzero(mask).tolist():
+        column[row] = own if isinstance(own, dict) or own is None else own[row]
+    for row in np.flatnonzero(fault_ids).tolist():
+        column[row], mask[row] = log[int(fault_ids[row])], True
+    infos["fault"], infos["_fault"] = column.view(FaultColumn), mask

@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,8 @@ import numpy as np
 from vecenv._common import arguments, bridge
 from vecenv._common.arguments import AutoresetMode
 from vecenv._common.coerce import coerce
-from vecenv._common.errors import FaultError
 from vecenv._common.layout import Layout, Leaf, name_of
+from vecenv._common.outcomes import any_in_rows
 from vecenv._common.spaces import describe
 from vecenv._learner import storage
 from vecenv._learner.dlpack import to_host
@@ -84,11 +84,10 @@ def _autoreset_mode_of(envs: Any) -> AutoresetMode:
     return AutoresetMode(getattr(envs.unwrapped, "autoreset_mode", fallback))
 
 
-def _faults_in(infos: Any) -> Any:
+def _cut_by_faults(infos: Any) -> Any:
     if isinstance(infos, list):  # from Gymnasium's DictInfoToList
-        return [info.get("fault") for info in infos]
-    faults = infos.get("fault")
-    return faults if isinstance(faults, np.ndarray) else ()
+        return np.array([bool(info.get("fault_truncated")) for info in infos])
+    return to_host(infos.get("fault_truncated", np.False_))
 
 
 class Rollout:
@@ -120,6 +119,8 @@ class Rollout:
         directory: Keep the arrays there, in new `.npy` files that `rollout.json` lists.
         resume: Open the rollout in `directory`, if there is one, with each step that was recorded
             whole. Then call `load_state_dict`, or `reset` to go on with new episodes.
+        reward_shape: That of one env's reward. By default it is that of the envs' `reward_space`,
+            if no wrapper may have changed it. Of flags with a shape, it keeps whether any is set.
 
     Attributes:
         observations: What each action was chosen from, with axes for the step and the env. It has
@@ -145,6 +146,7 @@ class Rollout:
         extras: Mapping[str, Any] | None = None,
         directory: str | os.PathLike[str] | None = None,
         resume: bool = False,
+        reward_shape: Sequence[int] | None = None,
     ) -> None:
         if not isinstance(envs, gymnasium.vector.VectorEnv):
             raise TypeError(f"`envs` must be a vector env, not {envs!r}.")
@@ -163,10 +165,14 @@ class Rollout:
         for name in extras:
             if not isinstance(name, str) or name in _OWN_NAMES:
                 raise ValueError(f"`extras` cannot have a column named {name!r}.")
+        if reward_shape is None:
+            is_bare = isinstance(envs, AsyncVectorEnv)
+            reward_shape = self._envs._outcomes.shapes.get("reward", ()) if is_bare else ()
+        columns = {**_OUTCOMES, "rewards": (np.float64, tuple(reward_shape)), **extras}
         self._layouts = {
             "observations": _layout_of(envs.single_observation_space, "observations"),
             "actions": _layout_of(envs.single_action_space, "actions"),
-            **{name: _plain_layout(name, kind) for name, kind in {**_OUTCOMES, **extras}.items()},
+            **{name: _plain_layout(name, kind) for name, kind in columns.items()},
         }
         self._leaves = [
             leaf._replace(path=(name, *leaf.path))
@@ -311,8 +317,9 @@ class Rollout:
         observations, *outcomes, infos = self._envs.step(actions)
         self._latest = _OUT_OF_STEP
         self._record("observations", step + 1, observations)
-        for name, outcome in zip(_OUTCOMES, outcomes):
-            self._record(name, step, outcome)
+        self._record("rewards", step, outcomes[0])
+        self._record("terminated", step, any_in_rows(to_host(outcomes[1])))
+        self._record("truncated", step, any_in_rows(to_host(outcomes[2])))
         self._mark(step, infos)
         self._set_length(step + 1)
         self._latest = self._latest_batch()
@@ -325,10 +332,7 @@ class Rollout:
             self._is_finished = has_ended
         elif self._mode == AutoresetMode.DISABLED:
             self._is_finished |= has_ended
-        for env, fault in enumerate(_faults_in(infos)):
-            if isinstance(fault, FaultError) and env in fault.truncated_env_ids:
-                skip[env] = True
-        self.skip[step] = skip
+        self.skip[step] = skip | _cut_by_faults(infos)
 
     def clear(self) -> None:
         """Forgets the recorded steps. The episodes go on, from the latest observations."""

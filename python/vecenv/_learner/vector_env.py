@@ -8,7 +8,7 @@ import types
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, Callable, Literal
+from typing import Any, Callable, Literal, Optional, Union
 
 import gymnasium
 import numpy as np
@@ -20,6 +20,7 @@ from vecenv._common import arguments, bridge
 from vecenv._common.bridge import Op
 from vecenv._common.errors import FaultError
 from vecenv._common.options import OPTIONS, Settings, check_options, documents_options
+from vecenv._common.outcomes import OutcomeShapes
 from vecenv._learner import batching, launch
 from vecenv._learner import state as saved_state
 from vecenv._learner.device import Device
@@ -29,6 +30,7 @@ from vecenv._learner.pool import Pool, interruptible
 from vecenv._learner.stats import Stats, stats_from
 
 Infos = dict[str, Any]
+Options = Union[Infos, Sequence[Optional[Infos]], None]
 Step = tuple[Any, Any, Any, Any, Infos]
 
 
@@ -154,6 +156,9 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         traits, is_native = self._read_traits(descriptions)
         self.metadata = {**traits[0]["metadata"], "autoreset_mode": self.autoreset_mode}
         self.render_mode = traits[0]["render_mode"]
+        if traits[0].get("reward_space") is not None:
+            self.reward_space = traits[0]["reward_space"]
+        self._outcomes = OutcomeShapes(traits[0].get("reward_shape", ()))
         self.observation_space, self.single_observation_space = batching.observation_spaces_of(
             traits, self.observation_mode
         )
@@ -216,22 +221,20 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         return AsyncState(self._pool.pending() or "default")
 
     @interruptible
-    def reset(self, *, seed: Any = None, options: Infos | None = None) -> tuple[Any, Infos]:
-        """Resets the envs: all, or those in `options["reset_mask"]`."""
+    def reset(self, *, seed: Any = None, options: Options = None) -> tuple[Any, Infos]:
+        """Resets the envs: all, or those in `options["reset_mask"]`.
+
+        `options` may also be a list, with a dict or None for each env.
+        """
         self.reset_async(seed=seed, options=options)
         return self.reset_wait()
 
-    def reset_async(self, seed: Any = None, options: Infos | None = None) -> None:
+    def reset_async(self, seed: Any = None, options: Options = None) -> None:
         """Starts a reset. It discards a call whose wait timed out or was interrupted."""
         self._assert_is_running()
         self._require_room()
-        seeds = arguments.seeds(seed, range(self.num_envs))
-        if options is None or "reset_mask" not in options:
-            self._pool.submit(Op.RESET, seeds, options=options)
-            return
-        mask = arguments.reset_mask(options["reset_mask"], self.num_envs)
-        rest = {key: value for key, value in options.items() if key != "reset_mask"}
-        self._pool.submit(Op.RESET, seeds, options=rest, mask=mask)
+        seeds, options, mask = arguments.reset(seed, options, range(self.num_envs))
+        self._pool.submit(Op.RESET, seeds, options=options, mask=mask)
 
     @interruptible
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, Infos]:
@@ -279,22 +282,22 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         """Waits for the step. After a timeout it is still pending."""
         return self._deliver(self._wait_for("step", timeout))
 
-    def async_reset(
-        self, seed: Any = None, options: Infos | None = None, env_ids: Any = None
-    ) -> None:
+    def async_reset(self, seed: Any = None, options: Options = None, env_ids: Any = None) -> None:
         """Starts a reset whose results come from `recv`: of all envs, or of those in `env_ids`.
 
-        With an int for a seed, env i gets `seed + i`. A list has a seed for each env that is reset.
+        With an int for a seed, env i gets `seed + i`. A list of seeds or of options has one for
+        each env that is reset.
 
         The rows that it gives have a reward of 0 and no flag set.
         """
         self._assert_is_running()
-        if options is not None and "reset_mask" in options:
+        if isinstance(options, Mapping) and "reset_mask" in options:
             raise ValueError("`async_reset` takes `env_ids` in place of a `reset_mask`.")
         if self._device:
             env_ids = to_host(env_ids)
         ids = None if env_ids is None else arguments.env_ids(env_ids, self.num_envs)
-        seeds = arguments.seeds(seed, range(self.num_envs) if ids is None else ids.tolist())
+        envs = range(self.num_envs) if ids is None else ids.tolist()
+        seeds, options, _ = arguments.reset(seed, options, envs)
         packed_ids = None if ids is None else ids.tobytes()
         self._pool.submit(Op.ASYNC_RESET, seeds, options=options, env_ids=packed_ids)
 
@@ -352,7 +355,11 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
                 self._device.require_room(self._pool.handle, "observations")
 
     def _deliver(self, batch: tuple[Any, ...]) -> Step:
-        columns, rewards, terminated, truncated, ids, fault_ids, has_events, infos, objects = batch
+        columns, rewards, terminated, truncated, ids, faults, has_events, infos, objects = batch
+        if infos or self._outcomes.shapes:
+            rewards, terminated, truncated = self._outcomes.restore(
+                (rewards, terminated, truncated), infos, ids
+            )
         if self._gives_one_column:
             observations = columns[0]
         else:
@@ -363,12 +370,10 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
             self.observations = observations
         else:
             add_env_ids(infos, ids)
-        if has_events or fault_ids is not None:
+        if has_events or faults:
             self._pool.update_faults()
-        if fault_ids is not None:
-            log = self._pool.faults
-            faults = {row: log[id_] for row, id_ in enumerate(fault_ids.tolist()) if id_}
-            add_faults(infos, faults, len(rewards))
+        if faults:
+            add_faults(infos, self._pool.faults, *faults)
         return observations, rewards, terminated, truncated, infos
 
     @interruptible

@@ -14,9 +14,9 @@ from typing import Any, Callable
 
 import numpy as np
 
-from vecenv._common import bridge, registrations
+from vecenv._common import bridge, outcomes, registrations
 from vecenv._common.api_adapters import OldGymEnv, require_env
-from vecenv._common.coerce import coerce, coerce_reward
+from vecenv._common.coerce import coerce
 from vecenv._common.layout import Layout, name_of
 from vecenv._common.pickling import describe_error, dumps_for_learner, format_error, pack_traits
 from vecenv._common.plan import Plan, WorkerSpec
@@ -136,7 +136,11 @@ class EnvHost:
                 key: describe(space, key == "action_space") for key, space in traits.items()
             }
             traits.update(metadata=self._portable_metadata(made), render_mode=made.render_mode)
+            traits.update(self._reward_traits(made))
         return {**description, "python": pack_traits(traits)}
+
+    def _reward_traits(self, made: Any) -> dict[str, Any]:
+        return outcomes.reward_traits(_layers_of(made))
 
     def _portable_metadata(self, made: Any) -> dict[str, Any]:
         kept = {}
@@ -201,7 +205,7 @@ class EnvHost:
         leaf = self._observation.leaves[index]
         return coerce(value, leaf.dtype, leaf.shape, name_of(self._subject(env), leaf.path))
 
-    coerce_reward = staticmethod(coerce_reward)
+    with_plain_outcome = staticmethod(outcomes.with_plain_outcome)
     has_torch_moved = staticmethod(global_generators.has_torch_moved)
 
     def unpack(self, result: Any, size: int) -> tuple[Any, ...]:

@@ -25,7 +25,11 @@ class ServedHost(EnvHost):
     def _describe(self, env_in_pool: int, made: Any) -> Description:
         """In full for every env, since the server compares their spaces."""
         self._load_restart_on()
+        rewards = self._reward_traits(made)
+        if rewards:
+            rewards["reward_space"] = describe_in_full(rewards["reward_space"], is_action=False)
         return {
+            **rewards,
             "observation_space": describe_in_full(made.observation_space, is_action=False),
             "action_space": describe_in_full(made.action_space, is_action=True),
             "metadata": self._portable_metadata(made),

@@ -5,7 +5,7 @@
 struct episode_table {
     pool_context *context;
     const slot_set *slots;
-    const result_builder *result;
+    result_builder *result;
     const uint8_t *selected;
     /* For each worker: whether an env of its may be cut, ended or stepped. Steps without any have
      * loops of their own, which the compiler turns into vector code. */
@@ -14,7 +14,7 @@ struct episode_table {
 };
 
 episode_table *episodes_new(pool_context *context, const slot_set *slots, const job_set *jobs,
-                            const result_builder *result)
+                            result_builder *result)
 {
     episode_table *self = calloc(1, sizeof *self + context->config.num_envs);
     bool *is_irregular = self ? calloc(context->config.num_workers, sizeof(bool)) : NULL;
@@ -154,6 +154,7 @@ static void add_final_records(const episode_table *self, job *work, uint32_t env
 static episode_state report_cut(const episode_table *self, job *work, uint32_t env)
 {
     carry_over(self, work, env, !resets_same_step(self), true);
+    result_add_cut(self->result, env);
     if (resets_same_step(self)) {
         add_final_records(self, work, env);
         return ENV_RUNNING;

@@ -20,7 +20,7 @@ typedef struct episode_table episode_table;
 
 /* NULL without memory. */
 episode_table *episodes_new(pool_context *context, const slot_set *slots, const job_set *jobs,
-                            const result_builder *result);
+                            result_builder *result);
 void episodes_free(episode_table *self);
 
 /* The second is for a load, just before episodes_advance. */

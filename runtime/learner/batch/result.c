@@ -7,6 +7,7 @@
 /* What an env's row needs besides its columns in a slot. */
 typedef struct env_extras {
     uint64_t fault_id;
+    bool is_cut;
     vecenv_buffer objects;
     vecenv_buffer records; /* that came with its latest row, unless `are_latest_in_jobs` */
 } env_extras;
@@ -20,11 +21,13 @@ struct result_builder {
     /* Each has a cell for every env. */
     env_extras *extras;
     uint64_t *fault_ids;
+    uint8_t *cuts;
     vecenv_bytes *parts[VECENV_PART_COUNT];
 
     uint32_t parts_used; /* a bit for each */
     size_t part_rows;
     uint32_t faults_waiting; /* envs with a fault_id */
+    uint32_t cuts_waiting;
     bool has_kept_records;
     bool are_latest_in_jobs;
 
@@ -45,8 +48,9 @@ result_builder *result_new(pool_context *context, slot_set *slots, job_set *jobs
                              .jobs = jobs,
                              .shown = shown,
                              .extras = calloc(count, sizeof *self->extras),
-                             .fault_ids = calloc(count, sizeof *self->fault_ids)};
-    bool is_whole = self->extras && self->fault_ids;
+                             .fault_ids = calloc(count, sizeof *self->fault_ids),
+                             .cuts = calloc(count, sizeof *self->cuts)};
+    bool is_whole = self->extras && self->fault_ids && self->cuts;
     for (size_t part = 0; part < VECENV_PART_COUNT; part++) {
         self->parts[part] = calloc(count, sizeof(vecenv_bytes));
         is_whole &= self->parts[part] != NULL;
@@ -74,6 +78,7 @@ void result_free(result_builder *self)
     free(self->row_memory);
     free(self->extras);
     free(self->fault_ids);
+    free(self->cuts);
     free(self);
 }
 
@@ -120,6 +125,25 @@ static void show_faults(result_builder *self)
         self->fault_ids[row] = take_fault(self, env_of_row(self->shown, row));
     }
     self->shown->fault_ids = self->faults_waiting < before ? self->fault_ids : NULL;
+}
+
+void result_add_cut(result_builder *self, uint32_t env)
+{
+    self->cuts_waiting += !self->extras[env].is_cut;
+    self->extras[env].is_cut = true;
+}
+
+static void show_cuts(result_builder *self)
+{
+    vecenv_result *result = self->shown;
+    for (size_t row = 0, count = self->cuts_waiting ? result->count : 0; row < count; row++) {
+        env_extras *own = &self->extras[env_of_row(result, row)];
+        /* If the cut's row was discarded, this one is a reset's. */
+        self->cuts[row] = own->is_cut && result->truncated[row];
+        result->fault_truncated = self->cuts[row] ? self->cuts : result->fault_truncated;
+        self->cuts_waiting -= own->is_cut;
+        own->is_cut = false;
+    }
 }
 
 void result_set_failed_by(result_builder *self, uint64_t fault_id)
@@ -198,6 +222,7 @@ static void show_rows(result_builder *self, const slot *rows)
     self->shown->terminated = rows->terminated;
     self->shown->truncated = rows->truncated;
     show_faults(self);
+    show_cuts(self);
     if (slots_observation(self->slots)->object_count > 0) {
         show_objects(self);
     }
@@ -333,6 +358,11 @@ void result_take_back(result_builder *self)
     const vecenv_result *result = self->shown;
     for (size_t row = 0; result->fault_ids && row < result->count; row++) {
         result_add_fault(self, result->env_ids[row], result->fault_ids[row]);
+    }
+    for (size_t row = 0; result->fault_truncated && row < result->count; row++) {
+        if (result->fault_truncated[row]) {
+            result_add_cut(self, result->env_ids[row]);
+        }
     }
     result_clear(self);
 }

@@ -54,6 +54,9 @@ void result_commit_load(result_builder *self, const uint8_t *exact);
 /* The env's next row is to carry this fault. */
 void result_add_fault(result_builder *self, uint32_t env, uint64_t fault_id);
 
+/* The env's next row is to say that its truncation is a fault's. */
+void result_add_cut(result_builder *self, uint32_t env);
+
 /* For rows that will never be delivered. */
 void result_drop_faults(result_builder *self);
 void result_set_failed_by(result_builder *self, uint64_t fault_id);

@@ -117,7 +117,7 @@ def test_a_reward_is_any_one_number(make, reward):
     assert_identical(make(lambda: Fixed(reward=reward)).step(ZEROS)[1], np.full(4, 2.0))
 
 
-@pytest.mark.parametrize("reward", [None, "2", np.ones(2)])
+@pytest.mark.parametrize("reward", [None, "2", [1, None], [[1], [1, 2]]])
 def test_any_other_reward_is_an_error(make, reward):
     with pytest.raises(ValueError, match="the reward"):
         make(lambda: Fixed(reward=reward)).step(ZEROS)

@@ -16,8 +16,11 @@ from vecenv._learner.evaluation.json_values import readable
 Result = dict[str, Any]
 
 
-def score(total: float, length: int, terminated: bool, info: dict[str, Any]) -> Result:
+def score(returns: Any, length: int, terminated: bool, info: dict[str, Any]) -> Result:
+    total = float(returns.sum())
     outcome = {"return": total, "length": length, "terminated": terminated, "info": readable(info)}
+    if returns.ndim:
+        outcome["returns"] = returns.tolist()
     # Every NaN from the parser is one object, so this equals the result that a file gives back.
     return dict(json.loads(json.dumps(outcome)))
 
@@ -81,6 +84,7 @@ class Results(list[Result]):
     |---|---|
     | "seed", "options" | As you gave them |
     | "return", "length" | The sum of the rewards, and the number of steps |
+    | "returns" | Only for rewards with a shape: a list with each entry's sum. "return" adds them. |
     | "terminated" | False if the episode was truncated, or reached `max_steps` |
     | "info" | The last step's, as JSON holds it: arrays are lists, and odd objects their repr |
     | "video" | The path of its video, if it was recorded |

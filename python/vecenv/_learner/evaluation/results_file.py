@@ -165,7 +165,7 @@ class ResultsFile:
         for key, types in _SCORE_TYPES.items():
             if type(record.get(key)) not in types:
                 raise self._refusal(line, f'has {record.get(key)!r} for "{key}"')
-        outcome = {key: record[key] for key in (*_SCORE_TYPES, "video") if key in record}
+        outcome = {key: record[key] for key in (*_SCORE_TYPES, "returns", "video") if key in record}
         outcome["return"] = float(outcome["return"])
         earlier = self._outcomes.get(index, outcome)
         if "error" not in earlier and earlier != outcome:

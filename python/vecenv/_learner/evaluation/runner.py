@@ -11,6 +11,7 @@ from gymnasium.error import NoAsyncCallError, ResetNeeded
 
 from vecenv._common import bridge
 from vecenv._common.errors import FaultError, VecEnvError
+from vecenv._common.outcomes import any_in_rows
 from vecenv._learner.evaluation import results
 from vecenv._learner.evaluation.episodes import Episode
 from vecenv._learner.evaluation.rows import Rows, info_of, info_rows, observation_rows
@@ -168,8 +169,11 @@ class Runner:
         observations, rewards, terminated, truncated, infos = self._guard(self._envs.recv)
         ids = infos["env_id"].astype(np.intp)
         self._lengths[ids] = lengths = self._lengths[ids] + 1
+        if rewards.shape[1:] != self._returns.shape[1:]:
+            self._adopt_reward_shape(rewards.shape[1:])
         with np.errstate(all="ignore"):
             self._returns[ids] += rewards
+        terminated, truncated = any_in_rows(terminated), any_in_rows(truncated)
         is_over = terminated | truncated
         if self._max_steps:
             is_over |= lengths >= self._max_steps
@@ -192,6 +196,14 @@ class Runner:
         add_column(infos, "episode_index", self._indices[ids], ids >= 0)
         add_column(infos, "episode_start", lengths == 0, ids >= 0)
         self._guard(self._envs.send, self._policy(observations, infos), ids.astype(np.int32))
+
+    def _adopt_reward_shape(self, shape: tuple[int, ...]) -> None:
+        """It may be unknown until the first step."""
+        if self._returns.any():
+            raise ValueError(
+                f"The rewards' shape changed from {self._returns.shape[1:]} to {shape}."
+            )
+        self._returns = np.zeros((self._envs.num_envs, *shape))
 
     def _spoilers(self, ids: Rows, infos: Infos) -> dict[int, FaultError]:
         """The faults that were not exact, by the rows whose episodes they spoil."""
@@ -240,8 +252,7 @@ class Runner:
             info["env_id"] = info.pop("own_env_id")
         if isinstance(info.get("fault"), FaultError):
             del info["fault"]
-        total, length = float(self._returns[env]), int(self._lengths[env])
-        outcome = results.score(total, length, terminated, info)
+        outcome = results.score(self._returns[env], int(self._lengths[env]), terminated, info)
         if env in self._videos.env_ids:
             outcome["video"] = self._videos.finish(env)
         self._report(self._release(env), outcome)
