@@ -46,6 +46,7 @@ nav:
       - guides/installing.md
       - guides/switching.md
       - guides/other-stacks.md
+      - guides/agents.md
       - guides/unedited-scripts.md
       - guides/evaluation.md
       - guides/branching.md

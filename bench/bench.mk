@@ -64,3 +64,11 @@ $(PEERS)/pufferlib/installed: bench/peers/pufferlib.txt bench/peers/envs.txt
 		raylib-5.5_linux_amd64/lib/libraylib.a -lm -o pufferlib/ocean/cartpole/binding.so \
 		>>../install.log 2>&1
 	@touch $@
+
+.PHONY: bench-agents
+
+$(PEERS)/supersuit:
+	$(VENV_PYTHON) -m pip install --quiet --no-deps --target $@ supersuit==3.11.0
+
+bench-agents: venv | $(PEERS)/supersuit ## compare ParallelVectorEnv with bare loops and SuperSuit
+	PYTHONPATH=$(abspath $(PEERS))/supersuit $(VENV_PYTHON) bench/agents.py $(BENCH)

@@ -59,12 +59,13 @@ del _name
 
 if _typing.TYPE_CHECKING:
     from vecenv import legacy as legacy
+    from vecenv import pettingzoo as pettingzoo
     from vecenv import ray as ray
     from vecenv import sb3 as sb3
 else:
 
     def __getattr__(name: str) -> object:
         """These import heavy packages, so they wait until they are asked for."""
-        if name not in ("legacy", "ray", "sb3"):
+        if name not in ("legacy", "pettingzoo", "ray", "sb3"):
             raise AttributeError(f"module 'vecenv' has no attribute {name!r}")
         return __import__(f"vecenv.{name}", fromlist=["_"])

@@ -7,7 +7,7 @@ import operator
 from typing import Any
 
 import numpy as np
-from gymnasium import Space
+from gymnasium import Space, spaces
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector import utils
 
@@ -41,11 +41,21 @@ def read_traits(descriptions: list[Description | None]) -> list[dict[str, Any]]:
     return [load(description["python"]) for description in descriptions if description]
 
 
+def _differing_key(space: Any, first: Any) -> str:
+    """Names it, since a Dict of many agents or sensors is long."""
+    if isinstance(space, spaces.Dict) and isinstance(first, spaces.Dict):
+        for key in (*first.spaces, *space.spaces):
+            if space.spaces.get(key) != first.spaces.get(key):
+                return f" They differ at {key!r}."
+    return ""
+
+
 def _check_all(traits: list[dict[str, Any]], key: str, matches: Any, advice: str) -> None:
     checked = set()
     for env, own in enumerate(traits):
         if id(own) not in checked and not matches(own[key]):
-            raise RuntimeError(f"Env {env}'s {key} is {own[key]}, {advice}")
+            where = _differing_key(own[key], traits[0][key])
+            raise RuntimeError(f"Env {env}'s {key} is {own[key]}, {advice}{where}")
         checked.add(id(own))
 
 

@@ -77,7 +77,7 @@ def merge_mixed(cells: list[tuple[int, Any]], num_envs: int) -> np.ndarray[Any, 
 bridge.set_info_merger(merge_mixed)
 
 
-def add_column(infos: dict[str, Any], key: str, column: np.ndarray[Any, Any], mask: Any) -> None:
+def add_column(infos: dict[str, Any], key: str, column: Any, mask: Any) -> None:
     """What the envs put under that key moves to "own_" and the key."""
     if key in infos:
         infos[f"own_{key}"], infos[f"_own_{key}"] = infos[key], infos[f"_{key}"]

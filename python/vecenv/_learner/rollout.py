@@ -166,8 +166,8 @@ class Rollout:
             if not isinstance(name, str) or name in _OWN_NAMES:
                 raise ValueError(f"`extras` cannot have a column named {name!r}.")
         if reward_shape is None:
-            is_bare = isinstance(envs, AsyncVectorEnv)
-            reward_shape = self._envs._outcomes.shapes.get("reward", ()) if is_bare else ()
+            core = self._core if envs.unwrapped is envs else None
+            reward_shape = core._outcomes.shapes.get("reward", ()) if core else ()
         columns = {**_OUTCOMES, "rewards": (np.float64, tuple(reward_shape)), **extras}
         self._layouts = {
             "observations": _layout_of(envs.single_observation_space, "observations"),

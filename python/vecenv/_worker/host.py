@@ -22,8 +22,9 @@ from vecenv._common.pickling import describe_error, dumps_for_learner, format_er
 from vecenv._common.plan import Plan, WorkerSpec
 from vecenv._common.processes import flush_streams
 from vecenv._common.spaces import Description, describe
-from vecenv._worker import acceleration, global_generators, numpy_entropy
+from vecenv._worker import acceleration, agent_adapters, global_generators, numpy_entropy
 from vecenv._worker.bare_factories import is_bare
+from vecenv._worker.checkpoint.attributes import layers_of
 from vecenv._worker.checkpoint.checkpoints import Checkpoints
 from vecenv._worker.gpu_errors import name_the_gpu
 
@@ -43,20 +44,11 @@ def is_replaying() -> bool:
     return _is_replaying
 
 
-def _layers_of(env: Any) -> list[Any]:
-    """Its wrappers and then the env itself. It runs no `__getattr__`."""
-    layers: list[Any] = []
-    while env is not None and not any(env is layer for layer in layers):
-        layers.append(env)
-        env = getattr(env, "__dict__", {}).get("env")
-    return layers
-
-
 def _replay_choice(env: Any) -> bool | None:
     """The `vecenv_replay` of an env and its wrappers, where False wins; None if none has one."""
     choices = [
         getattr(own, "__dict__", {}).get("vecenv_replay", getattr(type(own), "vecenv_replay", None))
-        for own in _layers_of(env)
+        for own in layers_of(env)
     ]
     choices = [choice for choice in choices if choice is not None]
     return all(choices) if choices else None
@@ -64,7 +56,7 @@ def _replay_choice(env: Any) -> bool | None:
 
 def _name_of(env: Any) -> str:
     """Such as "TimeLimit<CartPoleEnv<CartPole-v1>>". A saved state fits only an env of its name."""
-    layers = _layers_of(env)
+    layers = layers_of(env)
     names = [type(layer).__name__ for layer in layers]
     spec_id = getattr(getattr(layers[-1], "__dict__", {}).get("spec"), "id", None)
     names += [spec_id] if type(spec_id) is str else []
@@ -110,7 +102,7 @@ class EnvHost:
                 global_generators.before_factories(plan, spec, entropy)
                 registrations.adopt(plan.registrations)
             self._factory = self._load(plan.factories[spec.first_env + env])
-            made = self._factory()
+            made = agent_adapters.adapted(self._factory())
         self._adopt(require_env(made))
         if env == spec.env_count - 1:
             global_generators.after_factories(plan, spec, entropy)
@@ -119,8 +111,11 @@ class EnvHost:
             is_builtin = all(own.is_builtin for own in self._checkpoints)
             self._set_untouched(is_builtin and threading.active_count() == 1)
             if plan.accelerate:
-                acceleration.install(layer for own in self._envs for layer in _layers_of(own))
-        return {**self._describe(spec.first_env + env, made), "name": _name_of(made)}
+                acceleration.install(layer for own in self._envs for layer in layers_of(own))
+        description = {**self._describe(spec.first_env + env, made), "name": _name_of(made)}
+        if isinstance(made, agent_adapters.AgentAdapter):
+            description["agents"] = made.agent_keys
+        return description
 
     def _set_untouched(self, is_untouched: bool) -> None:
         if is_untouched != self._is_untouched:
@@ -140,7 +135,7 @@ class EnvHost:
         return {**description, "python": pack_traits(traits)}
 
     def _reward_traits(self, made: Any) -> dict[str, Any]:
-        return outcomes.reward_traits(_layers_of(made))
+        return outcomes.reward_traits(layers_of(made))
 
     def _portable_metadata(self, made: Any) -> dict[str, Any]:
         kept = {}
@@ -166,6 +161,8 @@ class EnvHost:
         return () if self.is_reproducing else self._load(self._plan.restart_on)
 
     def configure(self, description: Description) -> tuple[Any, ...]:
+        for env, made in enumerate(self._envs, self._plan.first_env + self._spec.first_env):
+            agent_adapters.require_same_agents(env, made, description.get("agents", []))
         self._restart_on = self._load_restart_on()
         self._observation = Layout(description["observation_space"])
         self._action = Layout(description["action_space"])
@@ -224,7 +221,8 @@ class EnvHost:
         try:
             if name in _NOT_FOR_CALL:
                 raise ValueError(f"`call` cannot run `{name}`. Use the vector env's own `{name}`.")
-            if name == "render" and env in self._lost:
+            is_game = isinstance(self._envs[env], agent_adapters.AgentAdapter)
+            if env in self._lost and (name == "render" or (name == "state" and is_game)):
                 self.reset(env, None, None)
             return self._envs[env].get_wrapper_attr(name)
         except (AttributeError, ValueError) as error:

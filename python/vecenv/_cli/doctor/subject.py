@@ -16,6 +16,7 @@ from vecenv._cli.doctor import machine
 from vecenv._cli.doctor.capture import Capture
 from vecenv._cli.doctor.failures import NoActionsError, stack_of
 from vecenv._common import named_envs
+from vecenv._common.outcomes import any_in_rows
 from vecenv._learner.make import make_vec, native_name
 from vecenv._learner.vector_env import AsyncVectorEnv, Infos, Step
 
@@ -108,6 +109,5 @@ class RandomAgent:
         actions = next(self._batches)
         if self._is_discrete and "action_mask" in self._infos:
             actions = self._within_masks(actions)
-        result = self.envs.step(actions)
-        self._infos = result[4]
-        return result
+        observations, rewards, terminated, truncated, self._infos = self.envs.step(actions)
+        return observations, rewards, any_in_rows(terminated), any_in_rows(truncated), self._infos

@@ -109,3 +109,19 @@ def attributes_of(value: Any) -> dict[str, Any] | _WithSlots:
     kind = type(value)
     is_only_dict = kind.__dictoffset__ and not slots_of(kind)
     return value.__dict__ if is_only_dict else _WithSlots(value)
+
+
+# Where a wrapper keeps its env. The second is in PettingZoo's from one of its APIs to the other.
+WRAPPED_NAMES = ("env", "aec_env")
+
+
+def wrapped_in(attributes: dict[Any, Any]) -> Any:
+    return next((attributes[name] for name in WRAPPED_NAMES if name in attributes), None)
+
+
+def layers_of(env: Any) -> list[Any]:
+    """Its wrappers and then the env itself."""
+    layers: dict[int, Any] = {}
+    while env is not None and id(env) not in layers:
+        layers[id(env)], env = env, wrapped_in(dict_of(env))
+    return list(layers.values())

@@ -18,7 +18,7 @@ from typing import Any
 import gymnasium
 
 from vecenv._worker.checkpoint import plain_data
-from vecenv._worker.checkpoint.attributes import dict_of
+from vecenv._worker.checkpoint.attributes import WRAPPED_NAMES, dict_of
 from vecenv._worker.checkpoint.contents import content_of, copy_of_table
 from vecenv._worker.checkpoint.fingerprint import fingerprint
 from vecenv._worker.checkpoint.generators import source_of
@@ -134,8 +134,9 @@ class Baseline:
     def stack(self) -> list[Object]:
         """The outermost layer, the one that it wraps, and so on."""
         stack = [self.layers[()]]
-        while inner := self.layers.get((*stack[-1].path, "env")):
-            stack.append(inner)
+        for layer in stack:
+            paths = [(*layer.path, name) for name in WRAPPED_NAMES]
+            stack += [self.layers[path] for path in paths if path in self.layers][:1]
         return stack
 
     def _charge(self, size: int, depth: int) -> None:
@@ -153,7 +154,7 @@ class Baseline:
         self, node: Object, attributes: dict[str, Any], budget: _Budget | None
     ) -> None:
         # The wrapped env comes first, so that its path is the plain one.
-        for key, item in sorted(attributes.items(), key=lambda pair: pair[0] != "env"):
+        for key, item in sorted(attributes.items(), key=lambda pair: pair[0] not in WRAPPED_NAMES):
             if key in node.excluded:
                 continue
             if type(item) in plain_data.SCALARS:
@@ -258,7 +259,8 @@ class Baseline:
 
     def _is_wrapped(self, value: Any, path: Path) -> bool:
         """For envs that do not derive from Gymnasium's class."""
-        return path[-1] == "env" and path[:-1] in self.layers and hasattr(type(value), "step")
+        is_in_wrapper = path[-1] in WRAPPED_NAMES and path[:-1] in self.layers
+        return is_in_wrapper and hasattr(type(value), "step")
 
     def _describe_container(self, value: Any, path: Path, depth: int) -> Any:
         self._charge(_NODE_BYTES * len(value), depth)

@@ -15,7 +15,12 @@ from gymnasium.envs.registration import EnvSpec
 from vecenv._common import api_adapters
 from vecenv._worker.checkpoint import atari, builtin_envs, plain_data
 from vecenv._worker.checkpoint.adapters import Adapter, Unsupported, allows_mid_episode, has_hooks
-from vecenv._worker.checkpoint.attributes import attributes_of, has_fields_in_c, slots_of
+from vecenv._worker.checkpoint.attributes import (
+    attributes_of,
+    has_fields_in_c,
+    slots_of,
+    wrapped_in,
+)
 from vecenv._worker.checkpoint.baseline import Baseline
 from vecenv._worker.checkpoint.data_form import VERSION
 from vecenv._worker.checkpoint.fingerprint import fingerprint
@@ -157,7 +162,7 @@ class Completeness:
         """A wrapper's state is taken to be in its attributes, and so is what an env adds to a known
         simulator. Any other env may hold an episode anywhere, such as behind a client's id."""
         return (
-            self._is_layer(layer.content.get("env"))
+            self._is_layer(wrapped_in(layer.content))
             or getattr(layer.kind, "vecenv_mid_episode", None) is True
             or any(
                 isinstance(part, Node) and self._adapters.get(part, Adapter).is_simulator
