@@ -68,7 +68,7 @@ $(PEERS)/pufferlib/installed: bench/peers/pufferlib.txt bench/peers/envs.txt
 .PHONY: bench-agents
 
 $(PEERS)/supersuit:
-	$(VENV_PYTHON) -m pip install --quiet --no-deps --target $@ supersuit==3.11.0
+	$(VENV_PYTHON) -m pip install --quiet --no-deps --target $@ supersuit==3.11.0 tinyscaler
 
 bench-agents: venv | $(PEERS)/supersuit ## compare ParallelVectorEnv with bare loops and SuperSuit
 	PYTHONPATH=$(abspath $(PEERS))/supersuit $(VENV_PYTHON) bench/agents.py $(BENCH)
