@@ -119,6 +119,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
     def _adopt_settings(self, settings: Settings, copy: bool) -> None:
         """For local and remote pools. Also resolves `batch_size` and `num_workers` in place."""
         self.copy = copy
+        self._goes_on_after_faults = OPTIONS["on_fault"].choices[settings["on_fault"]] == "restart"
         self.num_envs = num_envs = settings["num_envs"]
         mode = OPTIONS["autoreset_mode"].choices[settings["autoreset_mode"]]
         self.autoreset_mode = arguments.AutoresetMode(mode)
@@ -409,8 +410,16 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         return self.call_wait()
 
     def render(self) -> tuple[Any, ...]:
-        """Each env's frame."""
-        return self.call("render")
+        """Each env's frame. One whose episode a fault has cut short shows a new episode."""
+        forgiven: set[tuple[int, ...]] = set()
+        while True:
+            try:
+                return self.call("render")
+            except FaultError as fault:
+                # Unlike other calls, it is safe to ask the replacement, unless that dies too.
+                if not self._goes_on_after_faults or fault.env_ids in forgiven:
+                    raise
+                forgiven.add(fault.env_ids)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """Each env's attribute."""

@@ -6,7 +6,7 @@ import pytest
 from gymnasium.wrappers import vector
 
 import vecenv
-from support import ZEROS, Counter, kill_worker
+from support import ZEROS, Counter, kill_worker, segfault
 
 
 def converted(envs):
@@ -73,3 +73,30 @@ def test_the_mask_follows_the_rows_of_recv(make):
     kill_worker(envs, 0)
     infos = envs.step([0, 0], env_ids=[3, 0])[4]
     assert dict(zip(infos["env_id"], infos["fault_truncated"])) == {3: False, 0: True}
+
+
+def test_a_video_goes_on_through_lost_episodes(make, tmp_path):
+    core = make(lambda: gymnasium.make("CartPole-v1", render_mode="rgb_array"), 2, replay=False)
+    envs = vector.RecordVideo(core, "videos", step_trigger=lambda step: step == 0, video_length=4)
+    envs.reset(seed=0)
+    envs.step(ZEROS[:2])
+    faults = [kill_worker(core, env) for env in range(2)]
+    assert len(core.render()) == 2
+    *_, truncated, infos = envs.step(ZEROS[:2])
+    assert truncated.all() and infos["fault"].tolist() == faults
+    for _ in range(4):
+        envs.step(ZEROS[:2])
+    assert list(tmp_path.glob("videos/*.mp4"))
+
+
+@pytest.mark.parametrize(("on_fault", "deaths"), [("restart", 2), ("raise", 1)])
+def test_a_render_that_always_crashes_is_raised(make, on_fault, deaths):
+    class Crashing(Counter):
+        def render(self):
+            segfault()
+
+    envs = make(Crashing, 1, replay=False, on_fault=on_fault)
+    envs.reset()
+    with pytest.raises(vecenv.WorkerCrashError):
+        envs.render()
+    assert len(envs.faults) == deaths
