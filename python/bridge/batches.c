@@ -131,7 +131,7 @@ static PyObject *batch_part(const learner *self, const vecenv_result *result, si
                                    vector_or_none(result->fault_truncated, count, VECENV_BOOL))
                    : new_reference(Py_None);
     case HAS_EVENTS:
-        return PyBool_FromLong(self->events.size > 0);
+        return PyBool_FromLong(self->events.size > 0 || vecenv_has_reports(self->pool));
     case INFOS:
         return result->exact ? infos_of_load(result) : merge_infos(result, (uint32_t)count);
     default:

@@ -9,7 +9,8 @@ static void keep_event(void *context, const vecenv_event *event)
     vecenv_buffer *events = &((learner *)context)->events;
     const char *texts[] = {event->message, event->stack};
     if (events->size < MAX_EVENT_BYTES) {
-        vecenv_write(events, &(vecenv_value){.type = VECENV_TUPLE, .size = 2});
+        vecenv_write(events, &(vecenv_value){.type = VECENV_TUPLE, .size = 3});
+        vecenv_write(events, &(vecenv_value){.type = VECENV_INTEGER, .integer = event->kind});
         for (size_t i = 0; i < 2; i++) {
             vecenv_write(
                 events,
@@ -25,6 +26,7 @@ static void destroy(PyObject *capsule)
     release(self->dumps);
     release(self->submissions);
     release(self->targets);
+    release(self->watched);
     vecenv_buffer_free(&self->events);
     free(self);
 }

@@ -15,7 +15,8 @@ typedef struct learner {
     bool is_native;
     bool has_device;
     PyObject *targets;    /* with copy=False, the arrays that every batch is written to */
-    vecenv_buffer events; /* the message and the stack of each that is yet to be logged */
+    vecenv_buffer events; /* the kind, message and stack of each that is yet to be logged */
+    PyObject *watched;    /* reports.c's; NULL unless the workers are local Python ones */
 } learner;
 
 static inline learner *learner_of(PyObject *capsule)
@@ -31,6 +32,12 @@ PyObject *build_batch(learner *self, const vecenv_result *result);
 
 /* A capsule that holds the result's observations on the device. */
 PyObject *deliver_to_device(vecenv_pool *pool);
+
+/* reports.c */
+
+/* Gives the workers the learner's log levels and warnings filters, if those have changed. False
+ * with an exception. */
+bool update_settings(learner *self);
 
 /* views.c */
 

@@ -138,7 +138,8 @@ EXPORT PyObject *bridge_submit(PyObject *capsule, PyObject *fields)
         return NULL;
     }
     vecenv_buffer encoded = {0};
-    vecenv_bytes *values = encode_all(self, arguments, options, &encoded);
+    vecenv_bytes *values =
+        update_settings(self) ? encode_all(self, arguments, options, &encoded) : NULL;
     PyObject *status = NULL;
     if (values) {
         request.arguments = values;
@@ -228,6 +229,9 @@ static PyObject *step(PyObject *module, PyObject *const *arguments, Py_ssize_t c
     learner *self = learner_of(arguments[0]);
     PyObject *timeout = arguments[2];
     vecenv_status status;
+    if (!update_settings(self)) {
+        return NULL;
+    }
     if (!submit_columns(self, VECENV_OP_STEP, arguments[1], Py_None, &status)) {
         return new_reference(Py_None);
     }
@@ -240,6 +244,9 @@ static PyObject *send(PyObject *module, PyObject *const *arguments, Py_ssize_t c
 {
     (void)module, (void)count;
     vecenv_status status;
+    if (!update_settings(learner_of(arguments[0]))) {
+        return NULL;
+    }
     return submit_columns(learner_of(arguments[0]), VECENV_OP_SEND, arguments[1], arguments[2],
                           &status)
                ? PyLong_FromLong(status)

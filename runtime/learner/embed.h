@@ -61,6 +61,19 @@ void vecenv_mark_delivered(vecenv_pool *pool);
 /* It belongs to the pool. NULL while that has no shared memory. */
 vecenv_stats_reader *vecenv_pool_stats(vecenv_pool *pool);
 
+/* Reports are what a binding's workers write beside their replies, such as log records. They are in
+ * a file in memory, so they outlive a crash, and no worker waits for the learner to read them. */
+
+/* Before the launch. The caller closes it. -1 with errno set on failure. */
+int vecenv_open_reports(vecenv_pool *pool);
+
+/* Whether one has been written since the mark. No system call. */
+bool vecenv_has_reports(const vecenv_pool *pool);
+void vecenv_mark_reports_seen(vecenv_pool *pool);
+
+/* Each worker's vecenv_reporter gets these before its next command. False if they are too long. */
+bool vecenv_set_report_settings(vecenv_pool *pool, vecenv_bytes settings);
+
 /* A view is a batch's observations, in memory that stays as it is until the view is released. Its
  * holder may write to it, fork, and close the pool. */
 

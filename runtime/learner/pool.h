@@ -44,6 +44,7 @@ struct vecenv_pool {
 
     vecenv_result shown;
     uint32_t remote_seed;
+    uint32_t reports_seen;
 
     /* dispatch.c's */
     uint32_t next_turn; /* the worker that is served first */

@@ -167,11 +167,36 @@ sched_times process_sched_times(pid_t pid)
     return (sched_times){running * 1e-9, (double)strtoull(rest, NULL, 10) * 1e-9};
 }
 
+static pthread_mutex_t uncounted_lock = PTHREAD_MUTEX_INITIALIZER;
+
+/* Under that lock. The kernel's count starts over in a fork, so this does too. */
+static uint64_t *uncounted_bytes(void)
+{
+    static pid_t writer;
+    static uint64_t bytes;
+    bytes = writer == own_pid() ? bytes : 0;
+    writer = own_pid();
+    return &bytes;
+}
+
+ssize_t write_uncounted(int file, const void *data, size_t size)
+{
+    pthread_mutex_lock(&uncounted_lock);
+    ssize_t written = write(file, data, size);
+    *uncounted_bytes() += written > 0 ? (uint64_t)written : 0;
+    pthread_mutex_unlock(&uncounted_lock);
+    return written;
+}
+
 uint64_t own_bytes_written(void)
 {
     char content[STAT_SIZE];
+    pthread_mutex_lock(&uncounted_lock);
     read_text(content, sizeof content, "/proc/self/io");
-    return number_in(content, "wchar:");
+    uint64_t all = number_in(content, "wchar:");
+    uint64_t uncounted = *uncounted_bytes();
+    pthread_mutex_unlock(&uncounted_lock);
+    return all > uncounted ? all - uncounted : 0;
 }
 
 bool process_is_being_killed(pid_t pid)

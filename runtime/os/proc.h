@@ -50,6 +50,9 @@ sched_times process_sched_times(pid_t pid);
  * and terminals. 0 where the kernel does not count them. */
 uint64_t own_bytes_written(void);
 
+/* A write that own_bytes_written leaves out. */
+ssize_t write_uncounted(int file, const void *data, size_t size);
+
 /* The number of its first descriptor whose path contains `part`, or -1. */
 int process_descriptor(pid_t pid, const char *part);
 bool process_is_being_killed(pid_t pid);

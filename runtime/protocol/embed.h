@@ -22,6 +22,8 @@ typedef struct vecenv_supervisor_fds {
 
 /* Where a supervisor started by vecenv_launch_program finds them. */
 #define VECENV_PROGRAM_FDS ((vecenv_supervisor_fds){.socket = 3, .segment = 4})
+/* And the file of vecenv_open_reports, if there is one. */
+enum { VECENV_PROGRAM_REPORTS = 5 };
 
 /* All that a new worker needs. It holds no pointer, so it can be carried across exec. */
 typedef struct vecenv_worker_spec {

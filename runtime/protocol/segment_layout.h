@@ -19,7 +19,7 @@
 /* Not just 1, so that a stray write is unlikely to set a flag. */
 #define FLAG_IS_SET 0x6f726472U
 
-enum { SEGMENT_HEADER_SIZE = SEGMENT_ALIGNMENT, NO_ENV = -1 };
+enum { SEGMENT_HEADER_SIZE = SEGMENT_ALIGNMENT, NO_ENV = -1, REPORT_SETTINGS_SIZE = 32 << 10 };
 
 typedef struct segment_header {
     /* Written once by the learner, for a process that finds the segment and wants its counters. */
@@ -44,11 +44,16 @@ typedef struct segment_header {
 
     /* Bumped by the supervisor, so that the learner need not poll its socket on every step. */
     alignas(CACHE_LINE) _Atomic uint32_t notices;
-    _Atomic int32_t learner_core; /* written by the learner */
+    _Atomic int32_t learner_core;      /* written by the learner */
+    _Atomic uint32_t reports;          /* bumped by a worker that has written one */
+    _Atomic uint32_t settings_version; /* bumped by the learner once it has written `settings` */
 
     alignas(CACHE_LINE) pool_counters counters;
     alignas(CACHE_LINE) fault_history faults;
+    uint8_t settings[REPORT_SETTINGS_SIZE]; /* see vecenv_set_report_settings */
 } segment_header;
+
+_Static_assert(sizeof(segment_header) <= SEGMENT_HEADER_SIZE, "the channels follow the header");
 
 /* Written by the worker alone, once the supervisor has cleared it for a new process. */
 typedef struct shared_status {
@@ -62,11 +67,24 @@ typedef struct shared_status {
     _Atomic int32_t beat_thread;
     _Atomic uint64_t steps;
     _Atomic uint32_t stack_copies; /* odd while a forked copy is writing the stack */
+    _Atomic uint32_t paused;       /* FLAG_IS_SET while it waits for a person at a debugger */
+    _Atomic double pause_changed_at;
 } shared_status;
 
 static inline vecenv_phase current_phase(const shared_status *status)
 {
     return atomic_load(&status->replaying) ? VECENV_PHASE_REPLAY : atomic_load(&status->phase);
+}
+
+/* The seconds that count against a deadline, of `seconds` that have passed: none from before the
+ * end of a pause. */
+static inline double unpaused(const shared_status *status, double seconds)
+{
+    if (atomic_load(&status->paused) == FLAG_IS_SET) {
+        return 0;
+    }
+    double since = clock_now() - atomic_load(&status->pause_changed_at);
+    return since >= 0 && since < seconds ? since : seconds;
 }
 
 enum { MAX_OFFSETS = 16, ACCELERATION_TEXT_SIZE = 768 };

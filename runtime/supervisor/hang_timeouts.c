@@ -102,7 +102,10 @@ static bool silence_is_excused(const worker_entry *worker)
 
 void hang_check(supervisor *self, worker_entry *worker, double elapsed)
 {
-    worker->stuck += worker->state == WORKER_RECYCLING ? elapsed : 0;
+    const shared_status *status = status_of(self, worker);
+    if (worker->state == WORKER_RECYCLING) {
+        worker->stuck = unpaused(status, worker->stuck + elapsed);
+    }
     if ((worker->state == WORKER_DUMPING_STACK && stack_is_complete(self, worker)) ||
         (worker->state == WORKER_RECYCLING && worker->stuck >= self->close_grace)) {
         kill_now(worker);
@@ -112,12 +115,11 @@ void hang_check(supervisor *self, worker_entry *worker, double elapsed)
     if (worker->state != WORKER_RUNNING) {
         return;
     }
-    const shared_status *status = status_of(self, worker);
     /* Pairs with port_enter. */
     uint32_t phase = atomic_load_explicit(&status->phase, memory_order_acquire);
     uint32_t activity = atomic_load_explicit(&status->activity, memory_order_relaxed);
     uint32_t beat = atomic_load_explicit(&status->beat, memory_order_relaxed);
-    worker->stuck = activity == worker->activity ? worker->stuck + elapsed : 0;
+    worker->stuck = activity == worker->activity ? unpaused(status, worker->stuck + elapsed) : 0;
     worker->stuck_before_closing = activity == worker->activity ? worker->stuck_before_closing : 0;
     worker->silent = beat == worker->beat ? worker->silent + elapsed : 0;
     worker->activity = activity;

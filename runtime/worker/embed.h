@@ -127,6 +127,27 @@ _Noreturn void vecenv_worker_crash(vecenv_worker *worker);
 /* What is written to this descriptor becomes the `stack` of the worker's fault. */
 int vecenv_worker_stack_file(const vecenv_worker *worker);
 
+/* The worker's end of vecenv_open_reports. Any of its threads may call the last three functions. */
+typedef struct vecenv_reporter {
+    void *self;
+    /* Other bytes follow the settings. They may be torn, and then they are given again. */
+    void (*take_settings)(void *self, vecenv_bytes settings);
+    void (*before_reply)(void *self); /* optional */
+} vecenv_reporter;
+
+typedef struct vecenv_activity {
+    int32_t env; /* negative for none */
+    vecenv_phase phase;
+    uint32_t restarts;
+} vecenv_activity;
+
+void vecenv_worker_set_reporter(vecenv_worker *worker, vecenv_reporter reporter);
+bool vecenv_worker_report(vecenv_worker *worker, int file, vecenv_bytes report);
+vecenv_activity vecenv_worker_activity(const vecenv_worker *worker);
+
+/* While it waits for a person, no deadline runs and no stall is reported. Then they start over. */
+void vecenv_worker_pause(vecenv_worker *worker, bool is_paused);
+
 /* A worker with no pool, for vecenv_worker_reproduce. */
 vecenv_worker *vecenv_worker_alone(const vecenv_worker_spec *spec);
 

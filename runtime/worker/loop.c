@@ -13,6 +13,9 @@ static bool reply(vecenv_worker *worker, enum message_kind kind)
         require(!worker->reply.failed && !worker->step_records.failed, EXIT_NO_RESOURCES);
         worker->step_records.size = 0;
     }
+    if (worker->port.reporter.before_reply) {
+        worker->port.reporter.before_reply(worker->port.reporter.self);
+    }
     /* No deadline applies to a wait for the learner, which may be in no hurry. */
     worker_enter_phase(worker, VECENV_PHASE_IDLE);
     bool sent = port_send(&worker->port, kind, buffer_bytes(&worker->reply));
@@ -42,6 +45,8 @@ static void configure(vecenv_worker *worker, vecenv_bytes in)
     size_t slot_count = (size_t)take_typed(&in, VECENV_INTEGER).integer;
     require(slot_count <= MAX_SLOTS, EXIT_CORRUPT);
     replay_from_log(worker, description, in);
+    /* The envs' imports may have overridden the learner's settings, so give those again. */
+    worker->port.settings_version = 0;
     if (!worker->has_error && !worker->port.slots.base) {
         map_slots(worker, slot_count);
     }
@@ -94,6 +99,7 @@ static enum message_kind execute(vecenv_worker *worker, enum message_kind kind, 
     require(entry_of_command(kind, body, worker->env_count, &entry), EXIT_CORRUPT);
     command cmd = worker_read_command(worker, &entry);
     enum message_kind answer = REPLY_DONE;
+    reports_take_settings(&worker->port);
     if (kind == COMMAND_SAVE) {
         save_envs(worker, &cmd);
         return answer;

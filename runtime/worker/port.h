@@ -5,6 +5,7 @@
 
 #include "runtime/protocol/segment_layout.h"
 #include "runtime/worker/affinity.h"
+#include "runtime/worker/embed.h"
 
 typedef struct worker_port {
     vecenv_worker_spec spec;
@@ -16,6 +17,8 @@ typedef struct worker_port {
     affinity affinity;
     uint32_t activity;
     int stack_file;
+    vecenv_reporter reporter;
+    uint32_t settings_version;
 } worker_port;
 
 /* Maps the channel and starts the heartbeat. */

@@ -231,6 +231,11 @@ void checkpoints_after_command(vecenv_worker *worker, bool is_wanted);
  * saved its envs for a replacement to go on from. */
 bool checkpoints_retire(vecenv_worker *worker, bool has_resets);
 
+/* reports.c */
+
+/* Gives the reporter the learner's settings, if they have changed. */
+void reports_take_settings(worker_port *port);
+
 /* save.c */
 
 void save_envs(vecenv_worker *worker, const command *cmd);

@@ -106,6 +106,53 @@ EXPORT PyObject *bridge_report_acceleration(PyObject *text)
     return new_reference(Py_None);
 }
 
+/* Its callers have released the GIL. */
+static void call_reporter(PyObject *reporter, const char *method, const vecenv_bytes *argument)
+{
+    PyGILState_STATE gil = PyGILState_Ensure();
+    truth_of(argument ? PyObject_CallMethod(reporter, method, "y#", argument->data,
+                                            (Py_ssize_t)argument->size)
+                      : PyObject_CallMethod(reporter, method, NULL),
+             false);
+    PyGILState_Release(gil);
+}
+
+static void take_settings(void *reporter, vecenv_bytes settings)
+{
+    call_reporter(reporter, "take_settings", &settings);
+}
+
+static void before_reply(void *reporter)
+{
+    call_reporter(reporter, "before_reply", NULL);
+}
+
+EXPORT PyObject *bridge_set_reporter(PyObject *reporter, PyObject *wants_replies)
+{
+    vecenv_worker_set_reporter(this_worker,
+                               (vecenv_reporter){new_reference(reporter), take_settings,
+                                                 wants_replies == Py_True ? before_reply : NULL});
+    return new_reference(Py_None);
+}
+
+EXPORT PyObject *bridge_report(PyObject *file, PyObject *report)
+{
+    vecenv_bytes bytes = {(const uint8_t *)PyBytes_AsString(report), (size_t)PyBytes_Size(report)};
+    return PyBool_FromLong(vecenv_worker_report(this_worker, (int)PyLong_AsLong(file), bytes));
+}
+
+EXPORT PyObject *bridge_activity(void)
+{
+    vecenv_activity now = vecenv_worker_activity(this_worker);
+    return Py_BuildValue("isI", now.env, vecenv_phase_name(now.phase), now.restarts);
+}
+
+EXPORT PyObject *bridge_pause(PyObject *is_paused)
+{
+    vecenv_worker_pause(this_worker, is_paused == Py_True);
+    return new_reference(Py_None);
+}
+
 /* A process reproduces one record at most. */
 static vecenv_record this_record;
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecenv._common.environment import Variables
+from vecenv._common.processes import Lineage
 
 
 @dataclasses.dataclass
@@ -34,6 +35,9 @@ class Plan:
     forked_state: Any = None  # in a crash record, NumPy's global state at the fork
     is_served: bool = False  # under a vecenv-server, which neither sends nor loads pickles
     first_env: int = 0  # under a server, the place of these envs in the client's batch
+    lineage: Lineage | None = None  # None under a server
+    reports: int | None = None  # the descriptor of the file for the workers' reports
+    coverage: bytes | None = None  # the configuration of coverage.py, if the learner runs under it
 
 
 class WorkerSpec(NamedTuple):

@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import signal
+import threading
 import time
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ _log = logging.getLogger("vecenv")
 
 _KEPT = 1000
 _FRESH_SECONDS = 2.0
+_NAMED_THREADS = 5
+_STALL = 0  # VECENV_EVENT_STALL
 _RECOVERIES: dict[int, str] = {Recovery.REPLAYED: "replayed", Recovery.TRUNCATED: "truncated"}
 CLASSES: dict[int, type[errors.FaultError]] = {
     Status.WORKER_CRASH: errors.WorkerCrashError,
@@ -61,14 +64,24 @@ def _readable(stack: bytes) -> str:
     return _OUR_FRAMES.sub("", stack.decode(errors="replace")).strip()
 
 
-def log_event(message: bytes, stack: bytes) -> None:
-    _log.warning("%s", f"{message.decode(errors='replace')}\n{_readable(stack)}".strip())
+def threads_left_by_fork() -> str:
+    """A hint for when a worker hangs that is forked now. Empty if there is no other thread."""
+    names = [repr(own.name) for own in threading.enumerate() if own != threading.current_thread()]
+    if not names:
+        return ""
+    listed = ", ".join(names[:_NAMED_THREADS]) + (" and more" * (len(names) > _NAMED_THREADS))
+    return (
+        f" The worker is a fork of the learner, and lacks its thread{'s' * (len(names) > 1)} "
+        f"{listed}. If the env waits for what such a thread serves, such as an event loop or a "
+        'queue, pass context="spawn".'
+    )
 
 
 class FaultLog:
     """The latest faults. Each is logged or raised once, when its recovery is over."""
 
     def __init__(self, num_workers: int) -> None:
+        self.hang_hint = ""
         self._last_id = 0
         self._capacity = max(_KEPT, 8 * num_workers)
         self._by_id: collections.OrderedDict[int, errors.FaultError] = collections.OrderedDict()
@@ -78,6 +91,10 @@ class FaultLog:
 
     def __getitem__(self, fault_id: int) -> errors.FaultError:
         return self._by_id.get(fault_id) or self._by_id[self._last_id]
+
+    def log_event(self, kind: int, message: bytes, stack: bytes) -> None:
+        text = message.decode(errors="replace") + self.hang_hint * (kind == _STALL)
+        _log.warning("%s", f"{text}\n{_readable(stack)}".strip())
 
     def to_raise(self, fault_id: int) -> errors.FaultError:
         """Of one worker's deaths in a row only one is raised, so this logs the others."""
@@ -106,7 +123,8 @@ class FaultLog:
         elif fault.id not in self._pending_since:
             return
         error = self._by_id[fault.id]
-        error.args = (fault.message.decode(errors="replace"),)
+        hint = self.hang_hint * (fault.status == Status.WORKER_TIMEOUT)
+        error.args = (fault.message.decode(errors="replace") + hint,)
         error.recovery = _RECOVERIES.get(fault.recovery)
         error.truncated_env_ids = tuple(memoryview(fault.truncated_envs).cast("I"))
         error.steps_compared = fault.steps_compared

@@ -17,7 +17,10 @@ that holds a pipe, a queue or shared memory needs "fork". In every context:
   imported only under "spawn", or as a dict under "forkserver".
 - Unless its factories called `np.random.seed`, a worker then gets its own global NumPy stream. That
   follows from the learner's, which does not advance.
-- Workers have no standard input, and get neither Ctrl-C nor the learner's signal handlers.
+- Workers have no standard input, and get neither Ctrl-C nor the learner's signal handlers. Their
+  breakpoints, log records and warnings go to the learner.
+
+With `num_workers=0` there is no worker, and none of this applies: the envs are the learner's own.
 
 In `ps`, a worker's title is `vecenv-worker 0 of pid 4100, envs 0 to 31`, with the learner's pid.
 The others are `vecenv-super`, `vecenv-standby` and, during a replay, `vecenv-guard`. A kernel
@@ -33,18 +36,29 @@ import multiprocessing.connection
 import os
 import pickle
 import sys
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any, Callable, Optional, Union
 
 import cloudpickle
 
-from vecenv._common import bridge, crash_records, environment, placement, registrations
+from vecenv._common import (
+    bridge,
+    crash_records,
+    environment,
+    line_coverage,
+    placement,
+    registrations,
+    reports,
+)
 from vecenv._common.environment import Variables
 from vecenv._common.options import Settings
 from vecenv._common.pickling import learner_id
 from vecenv._common.plan import Plan, learner_entropy
-from vecenv._common.processes import as_if_spawning, flush_streams, python_command
+from vecenv._common.processes import as_if_spawning, flush_streams, new_lineage, python_command
+from vecenv._learner.faults import threads_left_by_fork
 from vecenv._learner.pool import Pool
+from vecenv._learner.reports import Reports
 from vecenv._supervisor import main as supervisor
 
 WorkerEnv = Optional[Union[Mapping[str, Any], Callable[[int], Mapping[str, Any]]]]
@@ -77,6 +91,10 @@ class _FactoryPickler(cloudpickle.Pickler):  # type: ignore[misc]
         # It would be pickled as its descriptor's number, which is something else in a worker.
         if isinstance(obj, multiprocessing.connection.Connection):
             raise TypeError('A factory that holds a pipe or a queue needs context="fork".')
+        # cloudpickle drops the file's name, by which pdb, coverage.py and tracebacks find a line.
+        if isinstance(obj, types.CodeType):
+            make, fields = self.dispatch_table[types.CodeType](obj)
+            return make, tuple(obj.co_filename if f == "<dynamic-code>" else f for f in fields)
         reduced = super().reducer_override(obj)
         # cloudpickle's copy of a class lacks what its base has too, but a subclass must say these
         # again.
@@ -133,6 +151,7 @@ def launch_program(pool: Pool, command: list[str], *variables: Variables) -> Poo
 
 def _launch_fork(pool: Pool, plan: Plan) -> Pool:
     flush_streams()
+    pool.faults.hang_hint = threads_left_by_fork()
     learner = os.getpid()
     try:
         outcome = bridge.launch_fork(pool.handle)
@@ -146,8 +165,8 @@ def _launch_fork(pool: Pool, plan: Plan) -> Pool:
     return pool
 
 
-def launch(settings: Settings, env_fns: Sequence[Any]) -> Pool:
-    """Returns a pool whose start is under way."""
+def launch(settings: Settings, env_fns: Sequence[Any], class_name: str, daemon: bool) -> Pool:
+    """Returns a pool whose start is under way. The last two are for what its workers are called."""
     context, gpus, restart_on = settings["context"], settings["gpus"], settings["restart_on"]
     method = _start_method(context)
     variables = _each_workers_variables(settings["worker_env"], settings["num_workers"])
@@ -155,6 +174,7 @@ def launch(settings: Settings, env_fns: Sequence[Any]) -> Pool:
     if isinstance(env_fns, NativeEnvs):
         return launch_program(Pool(settings, env_fns.options), [], *variables)
 
+    lineage = new_lineage(class_name, bool(daemon), method, settings["num_workers"])
     method = method if gpus is None else placement.start_method(context, method)
     common = variables[0] if all(own == variables[0] for own in variables) else None
     check_factories(env_fns)
@@ -174,9 +194,16 @@ def launch(settings: Settings, env_fns: Sequence[Any]) -> Pool:
         secret=os.urandom(8),
         accelerate=settings["accelerate"],
         learner=learner_id(),
+        lineage=lineage,
+        reports=reports.PROGRAM_DESCRIPTOR,
+        coverage=line_coverage.worker_config(),
     )
     recipe = _recipe(plan) if settings["crash_dir"] else None
     if method == "fork":
-        return _launch_fork(Pool(settings, {}, recipe), plan)
+        pool = Pool(settings, {}, recipe)
+        pool.lifetime.reports = Reports(pool.handle)
+        plan.reports = pool.lifetime.reports.descriptor
+        return _launch_fork(pool, plan)
     pool = Pool(settings, {"plan": pickle.dumps(plan)}, recipe)
+    pool.lifetime.reports = Reports(pool.handle)
     return launch_program(pool, python_command("_supervisor.main"), common or {})

@@ -17,8 +17,9 @@ from vecenv._common import bridge, errors, wire_values
 from vecenv._common.bridge import Op, Status
 from vecenv._common.options import Settings, config_fields
 from vecenv._common.pickling import dumps_for_worker, rebuild_error
-from vecenv._learner.faults import Fault, FaultLog, log_event
+from vecenv._learner.faults import Fault, FaultLog
 from vecenv._learner.progress import StartProgress
+from vecenv._learner.reports import Reports
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -53,6 +54,7 @@ class _Lifetime:
         # Reentrant, because a signal handler may close the pool.
         self.lock = threading.RLock()
         self.is_closing = False
+        self.reports: Reports | None = None  # only local Python workers make any
         self._handle = handle
         self._owner = os.getpid()
 
@@ -66,6 +68,9 @@ class _Lifetime:
         except BaseException:
             self._shut_down(-1.0)
             raise
+        finally:
+            if self.reports:
+                self.reports.close()
 
     def replace_server(self, gone: str, added: str) -> None:
         """For a remote pool, from any thread. Either may be ""."""
@@ -76,8 +81,11 @@ class _Lifetime:
     def _shut_down(self, grace: float) -> None:
         with self.lock:
             bridge.shut_down(self._handle, grace)
-            while bridge.wait(self._handle, _SLICE) == Status.PENDING:
-                pass
+            is_pending = True
+            while is_pending:
+                is_pending = bridge.wait(self._handle, _SLICE) == Status.PENDING
+                if self.reports and not (is_pending and grace < 0):
+                    self.reports.deliver()
 
 
 class Pool:
@@ -128,13 +136,18 @@ class Pool:
             return self.faults.to_raise(fault_id)
         return _PLAIN_ERRORS.get(status, errors.VecEnvError)(message)
 
-    def update_faults(self) -> None:
-        """Fetches new and changed faults from C, and logs them and any events."""
+    def update_faults(self) -> bool:
+        """Fetches new and changed faults from C, and logs them, any events and the envs' reports.
+        True if an env was at a breakpoint, and a person has been at its prompt."""
+        with self._lock:
+            bridge.mark_reports_seen(self.handle)
+        has_prompted = bool(self.lifetime.reports and self.lifetime.reports.deliver())
         with self._lock:
             for fields in bridge.faults(self.handle, self.faults.last_settled_id()):
                 self.faults.update(Fault(*fields))
-            for message, stack in bridge.events(self.handle):
-                log_event(message, stack)
+            for event in bridge.events(self.handle):
+                self.faults.log_event(*event)
+        return has_prompted
 
     def await_recoveries(self) -> None:
         """Drives recent recoveries on. They advance only while the learner calls into C."""
@@ -266,8 +279,9 @@ class Pool:
                 return outcome
             if outcome != Status.PENDING:
                 raise self._error_for(outcome)
-            self.update_faults()
-            if left <= _SLICE:
+            if self.update_faults() and timeout is not None:
+                deadline = time.monotonic() + timeout
+            elif left <= _SLICE:
                 raise multiprocessing.TimeoutError(self._timeout_message(timeout))
         raise gym_error.ClosedEnvironmentError("The vector env was closed during this call.")
 

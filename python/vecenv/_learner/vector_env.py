@@ -114,7 +114,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
             settings["num_workers"] = bridge.auto_workers((settings["env"], settings["num_envs"]))
         self._adopt_settings(settings, copy)
         self.num_workers: int = settings["num_workers"]
-        self._await_start(launch.launch(settings, env_fns))
+        self._await_start(launch.launch(settings, env_fns, type(self).__name__, daemon))
 
     def _adopt_settings(self, settings: Settings, copy: bool) -> None:
         """For local and remote pools. Also resolves `batch_size` and `num_workers` in place."""

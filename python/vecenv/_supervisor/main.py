@@ -16,7 +16,7 @@ from vecenv._common import bridge, environment, job_signals
 from vecenv._common.plan import Plan, WorkerSpec
 from vecenv._common.processes import flush_streams, python_command, run_as_child
 from vecenv._supervisor.shared_imports import ImportReport
-from vecenv._worker.main import PLAN_VARIABLE, run_worker
+from vecenv._worker.main import PLAN_VARIABLE, Inheritance, run_worker
 from vecenv._worker.warm_up import warm_up_generators, warm_up_libraries
 
 # Makes the plan from the options that C hands to the supervisor.
@@ -38,6 +38,7 @@ class _Hooks:
 
     def prepare(self, options: dict[str, Any]) -> bool:
         self.plan: Plan = self._make_plan(options)
+        self.inherited = Inheritance()
         self.report = ImportReport() if self.plan.shares_imports else None
         environment.adopt(self.plan.environment, self.plan.variables[0])
         if self.plan.method == "fork":
@@ -60,8 +61,9 @@ def _exec_worker(spec: WorkerSpec, plan: Plan) -> NoReturn:
     with tempfile.TemporaryFile() as file:
         pickle.dump((spec, dataclasses.replace(plan, factories=factories)), file)
         file.seek(0)
-        for descriptor in (file.fileno(), spec.segment, spec.stacks):
-            os.set_inheritable(descriptor, True)
+        for descriptor in (file.fileno(), spec.segment, spec.stacks, plan.reports):
+            if descriptor is not None:
+                os.set_inheritable(descriptor, True)
         environment.adopt(plan.environment, plan.variables[spec.worker])
         os.environ[PLAN_VARIABLE] = str(file.fileno())
         command = python_command("_worker.main")
@@ -83,7 +85,7 @@ def _supervise(descriptors: tuple[int, ...], make_plan: PlanMaker) -> None:
         environment.adopt(plan.environment, plan.variables[spec.worker])
         if environment.thread_limits() != limits:
             environment.limit_loaded_libraries()
-    run_worker(spec, plan, hooks.report.recording if hooks.report else None)
+    run_worker(spec, plan, hooks.inherited, hooks.report.recording if hooks.report else None)
 
 
 def run_forked(descriptors: tuple[int, ...], plan: Plan) -> NoReturn:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import logging
 import os
 import random
 import sys
@@ -103,12 +104,15 @@ class ImportReport:
         if not report.endswith(b"\n"):
             return False
         os.close(self._file)
-        # The first worker has shown any warning, and a worker that needs a module that fails
-        # here will import it, or fail, by itself.
-        show = warnings.showwarning
+        # The first worker has shown any warning or log record, and a worker that needs a module
+        # that fails here will import it, or fail, by itself.
+        show, disabled = warnings.showwarning, logging.root.manager.disable
+        logging.disable()
         warnings.showwarning = lambda *args, **kwargs: None
         for name in report.decode().split():
             with contextlib.suppress(Exception, SystemExit):
                 importlib.import_module(name)
         warnings.showwarning = show
+        if logging.root.manager.disable == logging.CRITICAL:
+            logging.disable(disabled)
         return True

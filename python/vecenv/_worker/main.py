@@ -7,31 +7,60 @@ import os
 import pickle
 import signal
 import sys
+import warnings
 from typing import Any, Callable, NoReturn
 
 from vecenv._common import bridge, job_signals, pickling, processes
 from vecenv._common.plan import Plan, WorkerSpec
-from vecenv._worker import stack_dumps
+from vecenv._worker import debugger, logs, stack_dumps
 from vecenv._worker.host import EnvHost
+from vecenv._worker.reporter import Reporter
 from vecenv._worker.served_host import ServedHost
+from vecenv._worker.warning_filters import WarningForwarder
 
 PLAN_VARIABLE = "VECENV_PLAN_DESCRIPTOR"
 
 
-def run_worker(spec: WorkerSpec, plan: Plan, around_first: Callable[[], Any] | None) -> None:
+class Inheritance:
+    """Make it before any env's module is imported, so as to tell what the envs have set up."""
+
+    def __init__(self) -> None:
+        self.logging = logs.Inheritance()
+        self.warning_filters = list(warnings.filters)
+
+
+def _start_reporting(spec: WorkerSpec, plan: Plan, inherited: Inheritance) -> Reporter:
+    reporter = Reporter(spec, plan)
+    debugger.install(reporter, plan.lineage.parent_pid if plan.lineage else 0)
+    if plan.reports is not None:
+        os.set_inheritable(plan.reports, False)
+        reporter.start(
+            logs.LogForwarder(reporter, inherited.logging).follow,
+            WarningForwarder(reporter, inherited.warning_filters).follow,
+        )
+    return reporter
+
+
+def run_worker(
+    spec: WorkerSpec, plan: Plan, inherited: Inheritance, around_first: Callable[[], Any] | None
+) -> None:
     """`around_first` gives a context manager for the first env's factory to run in.
 
     _learner/faults.py cuts a stack off at this function's name.
     """
+    # First, so that its descriptor counts as inherited, and so is no obstacle to a standby.
+    processes.identify_as_worker(spec.worker, plan.authkey, plan.lineage)
     stack_file, stack_signal = bridge.attach(tuple(spec))
     stack_dumps.install(stack_file, stack_signal)
     job_signals.restore_defaults_in_forks()
     sys.argv = plan.argv
-    processes.identify_as_worker(spec.worker, plan.authkey)
+    processes.renew_inherited_objects()
     pickling.work_for(plan.learner)
+    reporter = _start_reporting(spec, plan, inherited)
     kind = ServedHost if plan.is_served else EnvHost
     host = kind(spec, plan, stack_file, around_first or contextlib.nullcontext)
     bridge.work(host, host.dumps)
+    reporter.before_reply()
 
 
 def main() -> NoReturn:
@@ -40,4 +69,4 @@ def main() -> NoReturn:
     job_signals.catch()
     with open(int(os.environ.pop(PLAN_VARIABLE)), "rb") as file:
         spec, plan = pickle.load(file)
-    processes.run_as_child(lambda: run_worker(spec, plan, None))
+    processes.run_as_child(lambda: run_worker(spec, plan, Inheritance(), None))

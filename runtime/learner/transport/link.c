@@ -320,7 +320,8 @@ void link_discard(worker_link *self)
 
 double link_discarded_at(const worker_link *self)
 {
-    return self->discarded_at;
+    double now = clock_now();
+    return now - unpaused(&self->channel->status, now - self->discarded_at);
 }
 
 /* Receiving */

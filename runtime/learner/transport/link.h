@@ -83,6 +83,8 @@ void link_send(worker_link *self, enum message_kind kind, const vecenv_buffer *c
 
 /* For a busy link: nobody wants the result of the command in hand. */
 void link_discard(worker_link *self);
+
+/* When that was, or if later, when its worker last waited for a person. */
 double link_discarded_at(const worker_link *self);
 
 typedef enum link_event { LINK_QUIET, LINK_MOVED, LINK_ANSWERED } link_event;

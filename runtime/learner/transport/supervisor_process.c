@@ -19,6 +19,7 @@ struct supervisor_process {
     pid_t pid;
     mailbox mailbox;
     int its_socket; /* the other end, until it has started */
+    int reports;
     uint32_t notices_seen;
 
     /* In a shutdown. Time is added in capped ticks, since the whole job may be suspended. */
@@ -33,8 +34,11 @@ supervisor_process *supervisor_process_new(pool_context *context, pool_segment *
         break_out_of_memory(context);
         return NULL;
     }
-    *self = (supervisor_process){
-        .context = context, .segment = segment, .mailbox.socket = -1, .its_socket = -1};
+    *self = (supervisor_process){.context = context,
+                                 .segment = segment,
+                                 .mailbox.socket = -1,
+                                 .its_socket = -1,
+                                 .reports = -1};
     int error = mailbox_pair(&self->mailbox.socket, &self->its_socket);
     if (error) {
         break_pool(context, fail(context, VECENV_E_SYSTEM,
@@ -60,6 +64,11 @@ void supervisor_process_free(supervisor_process *self)
 }
 
 /* Starting */
+
+void supervisor_pass_reports(supervisor_process *self, int file)
+{
+    self->reports = file;
+}
 
 static vecenv_status adopt(supervisor_process *self, pid_t pid, int error, const char *what)
 {
@@ -97,10 +106,14 @@ vecenv_status supervisor_spawn(supervisor_process *self, char *const *argv, char
         error = posix_spawn_file_actions_adddup2(&files, pool_segment_descriptor(self->segment),
                                                  fds.segment);
     }
+    int last = self->reports < 0 ? fds.segment : VECENV_PROGRAM_REPORTS;
+    if (!error && self->reports >= 0) {
+        error = posix_spawn_file_actions_adddup2(&files, self->reports, last);
+    }
 #if defined(__GLIBC__) && (__GLIBC__ > 2 || __GLIBC_MINOR__ >= 34)
     /* The pool must not hold the learner's pipes, ports and locks open. */
     if (!error) {
-        error = posix_spawn_file_actions_addclosefrom_np(&files, fds.segment + 1);
+        error = posix_spawn_file_actions_addclosefrom_np(&files, last + 1);
     }
 #endif
     if (!error) {

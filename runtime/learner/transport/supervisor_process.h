@@ -12,6 +12,9 @@ typedef struct supervisor_process supervisor_process;
 supervisor_process *supervisor_process_new(pool_context *context, pool_segment *segment);
 void supervisor_process_free(supervisor_process *self);
 
+/* Before supervisor_spawn. The descriptor stays the caller's. */
+void supervisor_pass_reports(supervisor_process *self, int file);
+
 /* Both break the pool if they fail. The second is as vecenv_launch_fork. */
 vecenv_status supervisor_spawn(supervisor_process *self, char *const *argv, char *const *envp);
 vecenv_status supervisor_fork(supervisor_process *self, pid_t (*fork_process)(void),

@@ -11,7 +11,17 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support import ZEROS, Counter, be_killed, block_until, counters, once, segfault, wait_until
+from support import (
+    ZEROS,
+    Counter,
+    be_killed,
+    block_until,
+    counters,
+    once,
+    run_script,
+    segfault,
+    wait_until,
+)
 
 
 @pytest.fixture
@@ -118,3 +128,36 @@ def test_a_deadline_or_none_turns_the_warning_off(make, caplog):
     for envs in (*quiet, loud):
         envs.step_wait()
     assert not re.search(r"env 2\) has been busy .* in step", caplog.text)
+
+
+def test_an_event_loop_whose_thread_stayed_in_the_learner():
+    Path("service.py").write_text(
+        "import asyncio, threading\n"
+        "loop = asyncio.new_event_loop()\n"
+        "threading.Thread(target=loop.run_forever, name='service-loop', daemon=True).start()\n"
+        "def ask():\n"
+        "    asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()\n"
+    )
+    stall, fault, cured = run_script("""
+        import logging, re, service, vecenv
+        from support import Counter, wait_until
+        factories = [lambda: Counter(reset=service.ask)]
+        heard = []
+        logging.getLogger("vecenv").addFilter(lambda record: heard.append(record.getMessage()))
+        envs = vecenv.AsyncVectorEnv(factories, context="fork", stall_warning=0.2)
+        envs.reset_async()
+        stalls = wait_until(lambda: envs.faults or [text for text in heard if "in ask" in text])
+        print(stalls[0].split("\\n")[0])
+        envs.close(terminate=True)
+        try:
+            vecenv.AsyncVectorEnv(
+                factories, context="fork", reset_timeout=0.2, on_fault="raise"
+            ).reset()
+        except vecenv.WorkerTimeoutError as error:
+            print(str(error).split("\\n")[0])
+        advised = re.search('context="(.*?)"', heard[0])[1]
+        print(len(vecenv.AsyncVectorEnv(factories, context=advised).reset()[0]))
+    """).splitlines()
+    for message in (stall, fault):
+        assert "fork of the learner" in message and "thread 'service-loop'" in message
+    assert cured == "1"

@@ -1,0 +1,101 @@
+"""What a worker tells its learner beside its replies, and the settings that it gets in return.
+
+All of a pool's workers append their reports to one file in memory. Each is a line of base64, so
+one that a death has cut short spoils no other.
+"""
+
+from __future__ import annotations
+
+import binascii
+import contextlib
+import logging
+import pickle
+import socket
+import struct
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+# VECENV_PROGRAM_REPORTS: where a supervisor that is no fork of the learner finds the file.
+PROGRAM_DESCRIPTOR = 5
+ROOT = "root"
+
+
+class Report(NamedTuple):
+    kind: str  # "log", "warning", "breakpoint" or "coverage"
+    envs: range  # one env; or all of its worker's, if it is not known which
+    content: Any
+    is_from_start: bool
+    is_from_replacement: bool
+
+    @property
+    def env_id(self) -> int | None:
+        return self.envs[0] if len(self.envs) == 1 else None
+
+    @property
+    def origin(self) -> str:
+        first, last = self.envs[0], self.envs[-1]
+        return f"env {first}" if first == last else f"envs {first} to {last}"
+
+    def encode(self) -> bytes:
+        return b"\n" + binascii.b2a_base64(pickle.dumps(tuple(self)))
+
+    @classmethod
+    def decode(cls, line: bytes) -> Report | None:
+        with contextlib.suppress(Exception):
+            return cls(*pickle.loads(binascii.a2b_base64(line)))
+        return None
+
+
+class LogSettings(NamedTuple):
+    """The learner's, with loggers by name."""
+
+    levels: dict[str, int]  # those that are set
+    disabled_level: int  # of `logging.disable`
+    destinations: dict[str, set[str | None]]  # of the loggers that have handlers
+    filters: list[tuple[Any, ...]]  # of `warnings`, each as `plain_filter` gives it
+
+
+def class_name(kind: type) -> tuple[str, str]:
+    return kind.__module__, kind.__qualname__
+
+
+def plain_filter(item: tuple[Any, ...]) -> tuple[Any, ...]:
+    """With its categories by name, so that a worker need import nothing for it."""
+    action, message, category, module, line = item
+    categories = category if isinstance(category, tuple) else (category,)
+    return action, message, tuple(map(class_name, categories)), module, line
+
+
+def all_loggers() -> list[logging.Logger]:
+    named = list(logging.root.manager.loggerDict.values())
+    return [logging.root, *(own for own in named if isinstance(own, logging.Logger))]
+
+
+def find_logger(name: str) -> logging.Logger | None:
+    """It makes none, since a library that is imported later may want one of its own class."""
+    found = logging.root if name == ROOT else logging.root.manager.loggerDict.get(name)
+    return found if isinstance(found, logging.Logger) else None
+
+
+def lineage(name: str) -> Iterator[str]:
+    """A logger's name and its ancestors'."""
+    while name and name != ROOT:
+        yield name
+        name = name.rpartition(".")[0]
+    yield ROOT
+
+
+def destination_of(handler: logging.Handler) -> str | None:
+    """The console or a file's path. None for all else, of which each process has its own."""
+    if isinstance(handler, logging.FileHandler):
+        return handler.baseFilename
+    consoles = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+    is_console = isinstance(handler, logging.StreamHandler) and handler.stream in consoles
+    return "console" if is_console else None
+
+
+def peer_pid(connection: socket.socket) -> int:
+    """Anybody on the machine can connect to an abstract address, or take one that is free."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return int(struct.unpack("3i", credentials)[0])
