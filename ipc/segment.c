@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
@@ -35,7 +36,7 @@ void descriptor_close(int *descriptor)
 static int create_in_dev_shm(const char *label)
 {
     char name[96];
-    snprintf(name, sizeof name, "/%s.%d-%.9f", label, (int)gettid(), clock_now());
+    snprintf(name, sizeof name, "/%s.%d-%.9f", label, (int)syscall(SYS_gettid), clock_now());
     int segment = shm_open(name, O_RDWR | O_CREAT | O_EXCL, 0600);
     if (segment >= 0) {
         shm_unlink(name);

@@ -25,11 +25,11 @@ $(VENV)/develops: $(VENV)/runs
 $(VENV)/peers: | $(VENV)/develops
 	$(VENV_PYTHON) -m pip install --quiet --no-deps --target $@ stable-baselines3==2.9.2
 
-# Without these, the build leaves out the network's programs.
+# The C tests load the system's libzmq, and check our declarations against its headers.
 zeromq:
 	@scripts/system-packages gcc libzmq3-dev libsodium-dev
 
-venv: zeromq $(VENV)/develops $(VENV)/peers ## make the virtual environment for development
+venv: $(VENV)/develops $(VENV)/peers ## make the virtual environment for development
 	@$(MAKE) --no-print-directory -s -j$(JOBS) package
 
 demo: $(VENV)/runs ## step real envs, kill a worker, and compare speeds
@@ -63,21 +63,21 @@ include bench/bench.mk
 SABOTAGE := $(foreach name,malloc calloc realloc free strdup strndup mmap fork memfd_create \
 	socketpair posix_fallocate pthread_create posix_spawnp list_shared_ranges,-Wl,--wrap=$(name))
 TEST_SOURCES := $(filter-out $(addprefix tests/c/,plugins/% doubles/% programs/%), \
-	$(call sources,tests/c envs)) net/wire/keys.c net/server/validation.c net/wire/wire.c
+	$(call sources,tests/c envs)) net/server/validation.c $(addprefix net/wire/,keys.c libzmq.c wire.c)
 TEST_PLUGINS := $(patsubst tests/c/plugins/%.c,$(BUILD)/%.so,$(call sources,tests/c/plugins))
 # The kill sweep ends a worker at each entry to and exit from a function of these.
 WATCHED_SOURCES := $(addprefix runtime/worker/,loop.c commands.c worker.c port.c replay.c \
 	catch_up.c checkpoints.c standby_policy.c standby_fork.c standby_resources.c guard/guard.c) \
 	runtime/native/driver.c ipc/ring.c ipc/stream.c envs/synthetic.c
 
-$(BUILD)/watched/%.o: %.c Makefile
+$(BUILD)/watched/%.o: %.c Makefile products.mk
 	@mkdir -p $(@D)
 	$(COMPILE) -O1 -finstrument-functions -c $< -o $@
 
 $(BUILD)/sabotaged-worker: $(call objects,$(addprefix watched/,$(WATCHED_SOURCES)) \
-		$(filter-out $(WATCHED_SOURCES),$(PROGRAM_SOURCES) $(LIBRARY_SOURCES)) \
+		$(filter-out $(WATCHED_SOURCES),$(call sources_of,vecenv-worker)) \
 		tests/c/support/saboteur.c) | $(WATCHED_SOURCES)
-	$(LINK) $(PROGRAM_EXPORTS) $(SABOTAGE) $^ $(LIBC) -lm -o $@
+	$(LINK) $(vecenv-worker.flags) $(SABOTAGE) $^ $(LIBC) -o $@
 
 $(TEST_PLUGINS): $(BUILD)/%.so: $(BUILD)/tests/c/plugins/%.o
 	$(LINK) -shared $^ -o $@
@@ -86,7 +86,7 @@ $(BUILD)/worldly.so: $(BUILD)/envs/options.o
 
 $(BUILD)/c-tests: $(call objects,$(TEST_SOURCES)) $(LIBRARY_OBJECTS) | $(BUILD)/vecenv-worker \
 		$(BUILD)/sabotaged-worker $(TEST_PLUGINS) $(BUILD)/vecenv-server $(BUILD)/vecenv-gateway
-	$(LINK) $(SABOTAGE) $^ $(LIBC) $(NET_LIBRARIES) -lm -lcriterion -o $@
+	$(LINK) $(SABOTAGE) $^ $(LIBC) -lcriterion -o $@
 
 criterion: zeromq
 	@scripts/system-packages gcc libcriterion-dev

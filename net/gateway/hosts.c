@@ -2,10 +2,10 @@
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <zmq.h>
 
 #include "ipc/clock.h"
 #include "net/gateway/gateway.h"
+#include "net/wire/libzmq.h"
 
 #define TCP "tcp://"
 

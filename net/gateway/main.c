@@ -1,15 +1,14 @@
 /* vecenv-gateway's start, its main loop, and the learner's notices. */
 #include <poll.h>
 #include <signal.h>
-#include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
-#include <zmq.h>
 
 #include "ipc/clock.h"
 #include "net/gateway/gateway.h"
+#include "net/wire/libzmq.h"
 
 static const double tick = 0.02;
 /* The clock runs on while the gateway is stopped, which must not count as its servers' silence. */
@@ -188,11 +187,20 @@ static void read_keys(gateway *self, const char *own_file, const char *servers_f
     }
 }
 
-static bool set_up(gateway *self)
+static bool set_up(gateway *self, const char *libzmq)
 {
     vecenv_config *settings = &self->settings;
     if (!config_receive(&self->mailbox, getppid(), &self->launch, settings,
                         &self->settings_storage)) {
+        return false;
+    }
+    text problem = {0};
+    if (!libzmq_load(libzmq, &problem)) {
+        gateway_fail(self, VECENV_E_SYSTEM, "%s", problem.data);
+        return false;
+    }
+    self->context = transport_start();
+    if (!self->context || zmq_ctx_set(self->context, ZMQ_MAX_SOCKETS, 4 * MAX_HOSTS) != 0) {
         return false;
     }
     self->env = strdup(settings->env ? settings->env : "");
@@ -208,9 +216,10 @@ static bool set_up(gateway *self)
     return self->env != NULL;
 }
 
+/* Usage: vecenv-gateway --supervise [LIBZMQ] */
 int main(int argc, char **argv)
 {
-    if (argc != 2 || strcmp(argv[1], "--supervise") != 0) {
+    if (argc < 2 || argc > 3 || strcmp(argv[1], "--supervise") != 0) {
         fputs(
             "vecenv-gateway connects libvecenv to its servers. The library starts it by itself.\n",
             stderr);
@@ -224,12 +233,9 @@ int main(int argc, char **argv)
     self.mailbox.socket = VECENV_PROGRAM_FDS.socket;
     self.segment = VECENV_PROGRAM_FDS.segment;
     self.wakeup_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
-    self.context = transport_start();
     /* It is held to the end, which keeps the other thread off the sockets as they close. */
     pthread_mutex_lock(&self.lock);
-    if (sodium_init() < 0 || !self.context ||
-        zmq_ctx_set(self.context, ZMQ_MAX_SOCKETS, 4 * MAX_HOSTS) != 0 || self.wakeup_fd < 0 ||
-        !set_up(&self)) {
+    if (self.wakeup_fd < 0 || !set_up(&self, argc == 3 ? argv[2] : SYSTEM_LIBZMQ)) {
         return EXIT_NO_RESOURCES;
     }
     read_learner(&self);

@@ -1,9 +1,9 @@
 /* Keeps each shard on some server: opens its pool there, pings it, and moves it after a loss. */
-#include <sodium.h>
 #include <stdlib.h>
 
 #include "ipc/clock.h"
 #include "net/gateway/gateway.h"
+#include "net/wire/libzmq.h"
 
 static const double longest_ping_period = 1;
 /* Seconds to wait for the servers' hellos, so that the least busy is chosen and not the nearest. */

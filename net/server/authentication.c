@@ -1,11 +1,10 @@
 /* Who may connect: the address that is bound, and CURVE with its list of clients. */
 #include <arpa/inet.h>
 #include <errno.h>
-#include <sodium.h>
 #include <stdio.h>
-#include <zmq.h>
 
 #include "net/server/server.h"
+#include "net/wire/libzmq.h"
 
 #define TCP "tcp://"
 #define LOCALHOST "localhost"

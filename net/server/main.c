@@ -15,16 +15,15 @@
  */
 #include <poll.h>
 #include <signal.h>
-#include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <sys/signalfd.h>
 #include <unistd.h>
-#include <zmq.h>
 
 #include "ipc/clock.h"
 #include "net/server/server.h"
+#include "net/wire/libzmq.h"
 
 static const double busy_tick = 0.02;
 static const double idle_tick = 1;
@@ -183,30 +182,48 @@ static void serve(server *self, int signals)
     pthread_mutex_unlock(&self->lock);
 }
 
+static int fail_over(const text *problem)
+{
+    fprintf(stderr, "vecenv-server: %s\n", problem->data);
+    return EXIT_FAILURE;
+}
+
+static int generate_keys(const char *name)
+{
+    text problem = {0};
+    if (!keys_generate(name, &problem)) {
+        return fail_over(&problem);
+    }
+    printf("Wrote %s.key, which must stay secret, and %s.pub.\n", name, name);
+    return EXIT_SUCCESS;
+}
+
 int main(int argc, char **argv)
 {
     static server self = {.lock = PTHREAD_MUTEX_INITIALIZER, .auth = {.descriptor = -1}};
-    if (sodium_init() < 0) {
-        fputs("vecenv-server: libsodium could not start\n", stderr);
-        return EXIT_FAILURE;
-    }
     int outcome = options_read(&self.options, argc, argv);
     if (outcome != EXIT_GO_ON) {
         return outcome;
     }
+    text problem = {0};
+    if (!libzmq_load(self.options.libzmq, &problem)) {
+        return fail_over(&problem);
+    }
+    if (self.options.new_keys) {
+        return generate_keys(self.options.new_keys);
+    }
     int signals = watch_signals();
     void *context = transport_start();
     self.wakeup_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
-    text problem = {0};
-    bool is_started = start(&self, context, signals, &problem);
-    if (is_started) {
+    if (start(&self, context, signals, &problem)) {
         serve(&self, signals);
         log_line("stopped");
+        outcome = EXIT_SUCCESS;
     } else {
-        fprintf(stderr, "vecenv-server: %s\n", problem.data);
+        outcome = fail_over(&problem);
     }
     zsocket_close(&self.auth);
     zsocket_close(&self.router);
     zmq_ctx_term(context);
-    return is_started ? EXIT_SUCCESS : EXIT_FAILURE;
+    return outcome;
 }

@@ -8,6 +8,7 @@
 #include <strings.h>
 
 #include "net/server/server.h"
+#include "net/wire/libzmq.h"
 #include "runtime/protocol/options.h"
 
 enum { MIN_MESSAGE = 64 << 10, MAX_FLAGS = 128, HELP_INDENT = 30, HELP_WIDTH = 100 };
@@ -24,7 +25,6 @@ typedef enum flag_type {
     FLAG_SIZE,
     FLAG_ON,
     FLAG_OFF,
-    FLAG_KEYGEN,
     FLAG_HELP,
     FLAG_VERSION,
 } flag_type;
@@ -62,7 +62,7 @@ static const flag own_flags[] = {
     {"insecure", FLAG_ON, AT(is_insecure), NULL, "leave loopback with no keys and no encryption"},
     {"seal", FLAG_TEXT, AT(seal_file), "FILE",
      "a secret key; servers that share it replay each other's envs"},
-    {"keygen", FLAG_KEYGEN, 0, "NAME", "make NAME.key and NAME.pub, and exit"},
+    {"keygen", FLAG_TEXT, AT(new_keys), "NAME", "make NAME.key and NAME.pub, and exit"},
     {"", FLAG_HEADING, 0, NULL, "Workers"},
     {"num-workers", FLAG_COUNT, AT(pool.num_workers), "N",
      "for a client that does not choose (one a core)"},
@@ -76,6 +76,8 @@ static const flag own_flags[] = {
     {"metrics", FLAG_METRICS, AT(metrics), "[ADDRESS]",
      "serve counters to Prometheus (" DEFAULT_METRICS ")"},
     {"until-eof", FLAG_ON, AT(stops_at_eof), NULL, "also stop when standard input ends"},
+    {"libzmq", FLAG_TEXT, AT(libzmq), "[SODIUM:]FILE",
+     "the library to load (" SYSTEM_LIBZMQ "; after pip, pyzmq's)"},
     {"help", FLAG_HELP, 0, NULL, "show this"},
     {"version", FLAG_VERSION, 0, NULL, "show its release and the protocol's version"},
     {"", FLAG_HEADING, 0, NULL, "Each client's pool (a timeout of 0 is none)"},
@@ -95,6 +97,7 @@ static server_options default_options(void)
 {
     return (server_options){.bind = DEFAULT_BIND,
                             .python = "python3",
+                            .libzmq = SYSTEM_LIBZMQ,
                             .max_envs = 4096,
                             .max_clients = 16,
                             .max_message = 256 << 20,
@@ -279,22 +282,8 @@ static bool store(const flag *own, void *field, const char *given)
     }
 }
 
-static int generate_keys(const char *name)
-{
-    text problem = {0};
-    if (!keys_generate(name, &problem)) {
-        fprintf(stderr, "vecenv-server: %s\n", problem.data);
-        return EXIT_FAILURE;
-    }
-    printf("Wrote %s.key, which must stay secret, and %s.pub.\n", name, name);
-    return EXIT_SUCCESS;
-}
-
 static int apply(server_options *self, const flag *flags, const flag *own, const char *given)
 {
-    if (own->type == FLAG_KEYGEN) {
-        return generate_keys(given);
-    }
     if (own->type == FLAG_HELP) {
         print_help(flags);
         return EXIT_SUCCESS;
@@ -376,5 +365,5 @@ int options_read(server_options *self, int argc, char **argv)
     if (outcome == EXIT_GO_ON && optind < argc) {
         return misuse("%s is not a flag", argv[optind]);
     }
-    return outcome == EXIT_GO_ON ? check(self) : outcome;
+    return outcome == EXIT_GO_ON && !self->new_keys ? check(self) : outcome;
 }

@@ -26,7 +26,9 @@ typedef struct server_options {
     const char *bind;
     const char *metrics;
     const char *python;
-    const char *gpus; /* indices with commas between them, or NULL */
+    const char *libzmq;
+    const char *new_keys; /* the name for --keygen */
+    const char *gpus;     /* indices with commas between them, or NULL */
     const char *key_file;
     const char *clients_file;
     const char *seal_file;

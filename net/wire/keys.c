@@ -3,12 +3,12 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
-#include <zmq.h>
+
+#include "net/wire/libzmq.h"
 
 /* A key is a line: its label, which ends in the format's version, the key in Z85, and any comment.
  */

@@ -2,7 +2,8 @@
 
 #include <malloc.h>
 #include <stdlib.h>
-#include <zmq.h>
+
+#include "net/wire/libzmq.h"
 
 /* Below this, a copy is cheaper than a reference that another thread must drop. */
 enum { LEAST_WORTH_SHARING = 8192, ROOM_FOR_ENVELOPE = 256 };

@@ -1,14 +1,24 @@
 /* For libFuzzer: all that reads a message from the network. The input is frames, each after two
  * bytes of its length. */
-#include <sodium.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "net/server/validation.h"
+#include "net/wire/libzmq.h"
 #include "tests/fuzz/notes.h"
 
 enum { MOST = 8, ENVS = 2 };
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
+
+__attribute__((constructor)) static void load_libraries(void)
+{
+    text problem = {0};
+    if (!libzmq_load(SYSTEM_LIBZMQ, &problem)) {
+        fprintf(stderr, "%s\n", problem.data);
+        exit(EXIT_FAILURE);
+    }
+}
 
 /* Whatever is let through must be what a worker can read, with no pickle in it. */
 static void check_command(enum message_kind kind, vecenv_bytes command)
@@ -98,7 +108,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     }
     message given;
     text problem = {0};
-    if (sodium_init() >= 0 && !message_read(&given, frames, count, UINT16_MAX, &problem)) {
+    if (!message_read(&given, frames, count, UINT16_MAX, &problem)) {
         vecenv_bytes items;
         fields item;
         settings_read(&given.header, &(vecenv_config){0});

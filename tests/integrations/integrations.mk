@@ -9,7 +9,7 @@ test-integrations: ## test with torch, Stable-Baselines3 and other heavy package
 	@$(MAKE) --no-print-directory -k $(addprefix test-integration-,$(or $(ONLY),$(INTEGRATIONS)))
 
 $(INTEGRATIONS:%=$(OTHERS)/with-%/installed): $(OTHERS)/with-%/installed: \
-		tests/integrations/%.txt pyproject.toml | zeromq
+		tests/integrations/%.txt pyproject.toml
 	@scripts/system-packages --for $(PYTHON) python3-dev python3-venv iproute2
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP_INSTALL) --editable . --requirement $< \

@@ -23,7 +23,7 @@ ZOO_UNSHARE = unshare --net $(if $(filter 0,$(shell id -u)),,--map-root-user)
 ZOO_OFFLINE = $(shell $(ZOO_UNSHARE) true 2>/dev/null && echo $(ZOO_UNSHARE))
 
 test-zoo-light: ## kill the workers of Box2D, a text game and Push-T, and compare with twins
-test-zoo-light test-zoo-heavy: test-zoo-%: zoo-%-venv zeromq
+test-zoo-light test-zoo-heavy: test-zoo-%: zoo-%-venv
 	@$(MAKE) --no-print-directory -s -j$(JOBS) package
 	$(ZOO_OFFLINE) $(ZOO_VENVS)/$*/bin/python -m pytest tests/zoo -m $* $(ZOO_TABLES) $(PYTEST)
 

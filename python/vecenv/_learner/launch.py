@@ -139,7 +139,7 @@ def _each_workers_variables(worker_env: WorkerEnv, num_workers: int) -> list[Var
 
 
 def launch_program(pool: Pool, command: list[str], *variables: Variables) -> Pool:
-    """Runs `command` as the supervisor; if it is empty, vecenv-worker or vecenv-gateway.
+    """Runs `command` as the supervisor; if it is empty, vecenv-worker.
 
     `variables` is one set for the whole program, or one for each native worker.
     """

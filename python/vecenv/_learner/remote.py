@@ -10,7 +10,7 @@ from vecenv._common import bridge
 from vecenv._common.errors import VecEnvError
 from vecenv._common.options import check_options, documents_options
 from vecenv._common.plan import learner_entropy
-from vecenv._learner import batching, launch
+from vecenv._learner import batching, launch, libzmq
 from vecenv._learner.pool import Pool
 from vecenv._learner.vector_env import AsyncVectorEnv
 
@@ -66,9 +66,10 @@ class RemoteVectorEnv(AsyncVectorEnv):
         settings = check_options(locals())
         self.observation_mode = "same"
         self._adopt_settings(settings, copy)
+        gateway = [str(bridge.BUILT / "vecenv-gateway"), "--supervise", libzmq.files()]
         pool = Pool(settings, {})
         bridge.set_remote_seed(pool.handle, learner_entropy())
-        self._await_start(launch.launch_program(pool, [], {}))
+        self._await_start(launch.launch_program(pool, gateway, {}))
 
     def _read_traits(self, descriptions: list[Any]) -> tuple[list[dict[str, Any]], bool]:
         is_native = "metadata" not in descriptions[0]

@@ -8,17 +8,13 @@ from typing import Any, NoReturn
 
 from vecenv._common import bridge
 from vecenv._common.options import OPTIONS, Kind, Option, check_options
+from vecenv._learner import libzmq
 
 
 def command() -> list[str]:
     """It runs Python envs in this interpreter, unless a later --python names another."""
-    program = bridge.BUILT / "vecenv-server"
-    if not program.exists():
-        raise FileNotFoundError(
-            "vecenv was built without its network programs. Install libzmq3-dev and "
-            "libsodium-dev, and then vecenv again."
-        )
-    return [str(program), "--python", sys.executable]
+    program = str(bridge.BUILT / "vecenv-server")
+    return [program, "--python", sys.executable, "--libzmq", libzmq.files()]
 
 
 def _importable_name(kind: type) -> str:
@@ -48,8 +44,5 @@ def flags_for(options: dict[str, Any]) -> list[str]:
 
 
 def main() -> NoReturn:
-    try:
-        arguments = command()
-    except FileNotFoundError as error:
-        sys.exit(f"vecenv-server: {error}")
+    arguments = command()
     os.execv(arguments[0], [*arguments, *sys.argv[1:]])

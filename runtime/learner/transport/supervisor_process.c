@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "runtime/os/job_signals.h"
+#include "runtime/os/resources.h"
 
 static const double shutdown_tick = 0.02;
 static const double longest_silence = 5;
@@ -74,17 +75,29 @@ static vecenv_status adopt(supervisor_process *self, pid_t pid, int error, const
 {
     pool_context *context = self->context;
     descriptor_close(&self->its_socket);
-    if (error == ENOENT && context->is_remote) {
-        return break_pool(context, fail(context, VECENV_E_SYSTEM,
-                                        "vecenv was built without its network programs. Install "
-                                        "libzmq3-dev and libsodium-dev, and then vecenv again."));
-    }
     if (error) {
         return break_pool(context, fail(context, VECENV_E_SYSTEM, "could not start %s: %s", what,
                                         strerror(error)));
     }
     self->pid = pid;
     return VECENV_OK;
+}
+
+/* The pool must not hold the learner's pipes, ports and locks open. glibc has one call for this,
+ * but only from 2.34 on. Returns an errno. */
+static int close_above(int highest_kept, posix_spawn_file_actions_t *files)
+{
+    vecenv_buffer all = {0};
+    int error = list_descriptors(getpid(), &all) ? 0 : all.failed ? ENOMEM : errno;
+    FOR_EACH (const descriptor, own, &all) {
+        /* EBADF is no reason to fail: it means only that the limit was lowered below this one. */
+        if (own->number > highest_kept &&
+            posix_spawn_file_actions_addclose(files, own->number) == ENOMEM) {
+            error = ENOMEM;
+        }
+    }
+    vecenv_buffer_free(&all);
+    return error;
 }
 
 vecenv_status supervisor_spawn(supervisor_process *self, char *const *argv, char *const *envp)
@@ -110,12 +123,9 @@ vecenv_status supervisor_spawn(supervisor_process *self, char *const *argv, char
     if (!error && self->reports >= 0) {
         error = posix_spawn_file_actions_adddup2(&files, self->reports, last);
     }
-#if defined(__GLIBC__) && (__GLIBC__ > 2 || __GLIBC_MINOR__ >= 34)
-    /* The pool must not hold the learner's pipes, ports and locks open. */
     if (!error) {
-        error = posix_spawn_file_actions_addclosefrom_np(&files, last + 1);
+        error = close_above(last, &files);
     }
-#endif
     if (!error) {
         error = posix_spawnp(&pid, argv[0], &files, &attributes, argv, envp ? envp : environ);
     }

@@ -72,9 +72,8 @@ static const struct path_call {
     {SYS_newfstatat, LOOK, 0, 1},
     {SYS_statx, LOOK, 0, 1},
     {SYS_faccessat, LOOK, 0, 1},
-#ifdef SYS_faccessat2
-    {SYS_faccessat2, LOOK, 0, 1},
-#endif
+    {CALL_FACCESSAT2, LOOK, 0, 1},
+    {CALL_FCHMODAT2, CHANGE_MODE, 0, 1},
 #ifdef SYS_open
     {SYS_stat, LOOK, NO_ARGUMENT, 0},
     {SYS_lstat, LOOK, NO_ARGUMENT, 0},

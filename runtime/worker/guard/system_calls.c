@@ -292,9 +292,7 @@ static void enter_in_replay(tracer *self, task *own)
     case SYS_msgsnd:
     case SYS_msgrcv:
     case SYS_io_submit:
-#ifdef SYS_io_uring_enter
-    case SYS_io_uring_enter:
-#endif
+    case CALL_IO_URING_ENTER:
         if (!self->page->may_talk) {
             tracer_stop(self, "talked through a message queue or asynchronous I/O");
         }

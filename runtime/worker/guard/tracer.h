@@ -9,6 +9,10 @@
 #include "runtime/protocol/segment_layout.h"
 #include "runtime/worker/guard/page.h"
 
+/* The headers of a build may be older than the kernel that runs it. Calls this recent have the same
+ * numbers on x86-64 and arm64. */
+enum { CALL_IO_URING_ENTER = 426, CALL_FACCESSAT2 = 439, CALL_FCHMODAT2 = 452 };
+
 /* A traced thread, of the worker or of a descendant. */
 typedef struct task {
     pid_t id;

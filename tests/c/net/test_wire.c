@@ -1,7 +1,6 @@
 /* What the server makes of a client's bytes, before any worker sees them. */
-#include <sodium.h>
-
 #include "net/server/validation.h"
+#include "net/wire/libzmq.h"
 #include "tests/c/support.h"
 
 TestSuite(wire, .timeout = TIME_LIMIT);
@@ -85,7 +84,7 @@ static bool opens(seal with, seal_purpose purpose, vecenv_value sealed)
 
 Test(wire, a_seal_opens_only_unchanged_and_for_its_key_env_and_purpose)
 {
-    cr_assert(sodium_init() >= 0);
+    cr_assert(libzmq_load(SYSTEM_LIBZMQ, &(text){0}));
     const key_bytes secret = {{1}};
     seal own = seal_for(&secret, "a");
     vecenv_buffer out = {0};

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector import utils
+from numpy.typing import NDArray
 
-Rows = np.ndarray[Any, Any]
+Rows = NDArray[Any]
 
 
 def observation_rows(space: Space[Any], batch: Any, rows: Rows) -> Any:
