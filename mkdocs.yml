@@ -53,6 +53,7 @@ nav:
       - guides/examples.md
       - guides/recovery.md
       - guides/preemption.md
+      - guides/debugging.md
       - guides/hangs.md
       - guides/memory.md
       - guides/doctor.md

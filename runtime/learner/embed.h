@@ -20,6 +20,13 @@ vecenv_status vecenv_launch_native(vecenv_pool *pool, const char *program, char 
 vecenv_status vecenv_launch_fork(vecenv_pool *pool, pid_t (*fork_process)(void),
                                  vecenv_supervisor_fds *fds);
 
+/* For a pool of one worker, which is to be vecenv_worker_in_learner. There is no supervisor. Before
+ * each wait, which must have a timeout of 0, call the second function and vecenv_worker_serve. */
+vecenv_status vecenv_launch_in_learner(vecenv_pool *pool, vecenv_worker_spec *spec);
+
+/* Until the next wait, the time counts as the envs' and not as the learner's own. */
+void vecenv_lend_thread(vecenv_pool *pool);
+
 /* What a crash record needs to build the binding's envs again: one encoded value. */
 void vecenv_set_recipe(vecenv_pool *pool, vecenv_bytes recipe);
 

@@ -1,6 +1,8 @@
 #include "runtime/learner/lifecycle.h"
 
 #include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -29,6 +31,32 @@ vecenv_status vecenv_launch_fork(vecenv_pool *pool, pid_t (*fork_process)(void),
 {
     vecenv_status status = supervisor_fork(pool->supervisor, fork_process, fds);
     return fds->socket >= 0 ? status : begin_start(pool, status);
+}
+
+vecenv_status vecenv_launch_in_learner(vecenv_pool *pool, vecenv_worker_spec *spec)
+{
+    pool_context *context = &pool->context;
+    *spec = (vecenv_worker_spec){
+        .segment = fcntl(pool_segment_descriptor(pool->segment), F_DUPFD_CLOEXEC, 0),
+        .stacks = -1,
+        .num_workers = 1,
+        .env_count = context->config.num_envs};
+    if (spec->segment < 0) {
+        return break_pool(context,
+                          fail(context, VECENV_E_SYSTEM,
+                               "could not create the pool's descriptors: %s", strerror(errno)));
+    }
+    notice spawned = {.kind = NOTICE_SPAWNED, .pid = context->owner};
+    counters_take_notice(pool_segment_control(pool->segment), 1, &spawned);
+    link_admit(links_at(pool->links, 0), &spawned, (vecenv_bytes){0});
+    return begin_start(pool, VECENV_OK);
+}
+
+void vecenv_lend_thread(vecenv_pool *pool)
+{
+    if (pool->context.op != VECENV_OP_NONE) {
+        timing_enter(pool->timing);
+    }
 }
 
 /* Beside the library, as in a wheel; or in the bin beside its lib; or else on the PATH. */

@@ -148,6 +148,16 @@ vecenv_activity vecenv_worker_activity(const vecenv_worker *worker);
 /* While it waits for a person, no deadline runs and no stall is reported. Then they start over. */
 void vecenv_worker_pause(vecenv_worker *worker, bool is_paused);
 
+/* A worker in the learner's own process, from vecenv_launch_in_learner. It has no heartbeat, no
+ * standby and no guard, and changes nothing about the process. NULL on failure. */
+vecenv_worker *vecenv_worker_in_learner(const vecenv_worker_spec *spec);
+
+/* Does all that it can without waiting for the learner. The first call builds the envs. */
+void vecenv_worker_serve(vecenv_worker *worker, const vecenv_driver *driver);
+
+/* It does not close the envs. */
+void vecenv_worker_free(vecenv_worker *worker);
+
 /* A worker with no pool, for vecenv_worker_reproduce. */
 vecenv_worker *vecenv_worker_alone(const vecenv_worker_spec *spec);
 

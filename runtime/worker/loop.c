@@ -88,7 +88,9 @@ static enum message_kind step_and_reset(vecenv_worker *worker, const command *cm
         checkpoints_before_resets(worker, cmd);
         step_records_time_resets(worker, cmd);
     }
-    end_if_broken_by_restore(worker);
+    if (!worker->port.is_in_learner) {
+        end_if_broken_by_restore(worker);
+    }
     return REPLY_DONE;
 }
 
@@ -171,6 +173,24 @@ static bool serve(vecenv_worker *worker)
         if (standby_before_reply(worker, body)) {
             return true;
         }
+    }
+}
+
+void vecenv_worker_serve(vecenv_worker *worker, const vecenv_driver *driver)
+{
+    const stream *in = &worker->port.stream;
+    if (!worker->is_built) {
+        worker_adopt_driver(worker, driver);
+        worker_run_factories(worker, 0);
+        reply(worker, REPLY_DONE);
+    } else if (!port_poll(&worker->port)) {
+        return;
+    } else if (in->frame.kind == COMMAND_CONFIGURE) {
+        configure(worker, buffer_bytes(&in->message));
+        reply(worker, REPLY_DONE);
+    } else {
+        reply(worker,
+              execute(worker, (enum message_kind)in->frame.kind, buffer_bytes(&in->message)));
     }
 }
 

@@ -111,14 +111,15 @@ static void take_title(const worker_port *port)
               spec->first_env + spec->env_count - 1);
 }
 
-bool port_attach(worker_port *port, const vecenv_worker_spec *spec)
+static bool map_channel(worker_port *port, const vecenv_worker_spec *spec)
 {
-    mapping header;
+    mapping header = {0};
     mapping channel;
     fcntl(spec->segment, F_SETFD, FD_CLOEXEC);
     if (segment_map(spec->segment, 0, SEGMENT_HEADER_SIZE, &header) != 0 ||
         segment_map(spec->segment, channel_offset(spec->worker, spec->num_workers),
                     channel_size(spec->num_workers), &channel) != 0) {
+        segment_unmap(&header);
         return false;
     }
     *port = (worker_port){.spec = *spec,
@@ -126,10 +127,52 @@ bool port_attach(worker_port *port, const vecenv_worker_spec *spec)
                           .channel = (shared_channel *)channel.base,
                           .spinner = spinner_for(((segment_header *)header.base)->spin),
                           .affinity = affinity_for(spec->worker, spec->num_workers),
-                          .stack_file = open_stack_file(spec)};
+                          .stack_file = -1};
+    return true;
+}
+
+bool port_attach(worker_port *port, const vecenv_worker_spec *spec)
+{
+    if (!map_channel(port, spec)) {
+        return false;
+    }
+    port->stack_file = open_stack_file(spec);
     bool is_attached = port_resume(port, spec->restarts);
     job_signals_mask(SIG_UNBLOCK);
     return is_attached;
+}
+
+bool port_attach_in_learner(worker_port *port, const vecenv_worker_spec *spec)
+{
+    port->spec = *spec;
+    if (!map_channel(port, spec)) {
+        return false;
+    }
+    port->is_in_learner = true;
+    /* Nobody could kill it, so it must never count as overdue. */
+    atomic_store(&port->channel->status.paused, FLAG_IS_SET);
+    return channel_join(port->channel, spec->num_workers, spec->restarts, &port->stream);
+}
+
+void port_detach(worker_port *port)
+{
+    stream_free(&port->stream);
+    segment_unmap(&port->slots);
+    segment_unmap(&(mapping){(uint8_t *)port->header, SEGMENT_HEADER_SIZE});
+    segment_unmap(&(mapping){(uint8_t *)port->channel, channel_size(port->spec.num_workers)});
+    descriptor_close(&port->spec.segment);
+}
+
+bool port_poll(worker_port *port)
+{
+    stream_state state = stream_flush(&port->stream);
+    if (state == STREAM_DONE) {
+        state = stream_receive(&port->stream);
+    }
+    if (state == STREAM_CORRUPT || state == STREAM_NO_MEMORY) {
+        _exit(state == STREAM_CORRUPT ? EXIT_CORRUPT : EXIT_NO_RESOURCES);
+    }
+    return state == STREAM_DONE;
 }
 
 bool port_resume(worker_port *port, uint32_t restarts)
@@ -243,6 +286,9 @@ bool port_send(worker_port *port, enum message_kind kind, vecenv_bytes body)
         raise(SIGKILL);
     }
     stream_state state = stream_send(&port->stream, kind, body);
+    if (port->is_in_learner && state == STREAM_MOVED) {
+        return true;
+    }
     if (state != STREAM_DONE && !repeat_until_done(port, try_flush, state)) {
         return false;
     }

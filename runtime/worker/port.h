@@ -17,12 +17,20 @@ typedef struct worker_port {
     affinity affinity;
     uint32_t activity;
     int stack_file;
+    bool is_in_learner;
     vecenv_reporter reporter;
     uint32_t settings_version;
 } worker_port;
 
 /* Maps the channel and starts the heartbeat. */
 bool port_attach(worker_port *port, const vecenv_worker_spec *spec);
+
+/* Only maps the channel, which the learner has made ready. Then port_send never blocks. */
+bool port_attach_in_learner(worker_port *port, const vecenv_worker_spec *spec);
+void port_detach(worker_port *port);
+
+/* Sends more of the last reply, or receives more of a command. True once a whole command is in. */
+bool port_poll(worker_port *port);
 
 /* In a standby that has become the worker. */
 bool port_resume(worker_port *port, uint32_t restarts);

@@ -11,7 +11,7 @@ void *worker_allocate(size_t count, size_t size)
     return memory;
 }
 
-/* Never freed: the heartbeat reads it until the process ends. */
+/* In a process of its own it is never freed: the heartbeat reads it until the end. */
 static vecenv_worker *new_worker(uint32_t env_count)
 {
     vecenv_worker *worker = worker_allocate(0, sizeof *worker);
@@ -36,6 +36,35 @@ vecenv_worker *vecenv_worker_attach(const vecenv_worker_spec *spec)
                        port_attach(&worker->port, spec) &&
                        list_descriptors(getpid(), &worker->inherited.descriptors);
     return is_attached ? worker : NULL;
+}
+
+vecenv_worker *vecenv_worker_in_learner(const vecenv_worker_spec *spec)
+{
+    vecenv_worker *worker = new_worker(spec->env_count);
+    if (!port_attach_in_learner(&worker->port, spec)) {
+        vecenv_worker_free(worker);
+        return NULL;
+    }
+    return worker;
+}
+
+void vecenv_worker_free(vecenv_worker *worker)
+{
+    void *arrays[] = {worker->active,        worker->resets,        worker->arguments,
+                      worker->reset_options, worker->pending_seeds, worker->encoded_seeds,
+                      worker->actions,       worker->units,         worker->digests,
+                      worker->copied_rows};
+    for (size_t i = 0; i < sizeof arrays / sizeof arrays[0]; i++) {
+        free(arrays[i]);
+    }
+    vecenv_buffer_free(&worker->reply);
+    vecenv_buffer_free(&worker->step_records);
+    vecenv_buffer_free(&worker->draws);
+    generators_free(&worker->generators);
+    slots_free(worker->slots, MAX_SLOTS);
+    space_free(&worker->observation);
+    port_detach(&worker->port);
+    free(worker);
 }
 
 vecenv_worker *vecenv_worker_alone(const vecenv_worker_spec *spec)
@@ -136,7 +165,7 @@ vecenv_bytes worker_error_of(const vecenv_worker *worker, uint32_t unit)
 void worker_begin_guard(vecenv_worker *worker, bool is_live)
 {
     worker_port *port = &worker->port;
-    if (!worker->guard.page && !worker->guard.error && port->header &&
+    if (!worker->guard.page && !worker->guard.error && port->header && !port->is_in_learner &&
         (is_live || port->spec.restarts > 0)) {
         port_share_with_forks(port, true);
         guard_begin(&worker->guard, &worker->inherited, port->channel, port->stack_file, is_live);

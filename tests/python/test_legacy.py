@@ -469,3 +469,12 @@ def test_a_state_of_the_other_mode_is_refused(closing):
     saving, loading = (closing(AsyncVectorEnv([Pusher], autoreset=own)) for own in (False, True))
     with pytest.raises(ValueError, match="autoreset"):
         loading.load_state_dict(saving.state_dict())
+
+
+def test_with_no_workers(closing):
+    def use(num_workers):
+        envs = closing(AsyncVectorEnv([Pusher] * 4, num_workers=num_workers))
+        envs.seed(3)
+        return envs.reset(), [envs.step(actions)[0] for actions in ACTIONS], envs.get_attr("start")
+
+    assert_identical(use(0), use(None))

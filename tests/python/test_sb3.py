@@ -296,3 +296,9 @@ def test_ppo_goes_on_to_the_same_weights_from_a_checkpoint(pair):
     np.random.set_state(generators[1])
     model.learn(768, reset_num_timesteps=False)
     assert_identical(model.policy.parameters_to_vector(), expected)
+
+
+def test_with_no_workers(pair):
+    ours, theirs = pair("CartPole-v1", options={"num_workers": 0})
+    assert_same_steps(ours, theirs, 40)
+    assert ours.worker_pids == [os.getpid()] * 3

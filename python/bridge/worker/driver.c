@@ -199,27 +199,32 @@ static void close_envs(void *argument)
 const vecenv_driver *python_driver_for(vecenv_worker *worker, uint32_t env_count, PyObject *host,
                                        PyObject *dumps)
 {
-    static python_driver self;
-    static const vecenv_driver driver = {.self = &self,
-                                         .open = open_envs,
-                                         .configure = configure,
-                                         .reset = reset_python_envs,
-                                         .step = step_python_envs,
-                                         .call = call,
-                                         .set_attr = set_attr,
-                                         .close = close_envs,
-                                         .save = save,
-                                         .restore = restore,
-                                         .set_replaying = set_replaying,
-                                         .resume = resume,
-                                         .reseed = reseed,
-                                         .reseed_shared = reseed_shared,
-                                         .has_unrecorded_draws = has_unrecorded_draws,
-                                         .flush_files = flush_files};
-    self = (python_driver){.worker = worker,
-                           .env_count = env_count,
-                           .host = host,
-                           .thread = PyThreadState_Get(),
-                           .dumps = dumps};
-    return &driver;
+    python_driver *self = malloc(sizeof *self);
+    if (!self) {
+        PyErr_NoMemory();
+        return NULL;
+    }
+    const vecenv_driver driver = {.self = self,
+                                  .open = open_envs,
+                                  .configure = configure,
+                                  .reset = reset_python_envs,
+                                  .step = step_python_envs,
+                                  .call = call,
+                                  .set_attr = set_attr,
+                                  .close = close_envs,
+                                  .save = save,
+                                  .restore = restore,
+                                  .set_replaying = set_replaying,
+                                  .resume = resume,
+                                  .reseed = reseed,
+                                  .reseed_shared = reseed_shared,
+                                  .has_unrecorded_draws = has_unrecorded_draws,
+                                  .flush_files = flush_files};
+    *self = (python_driver){.functions = driver,
+                            .worker = worker,
+                            .env_count = env_count,
+                            .host = host,
+                            .thread = PyThreadState_Get(),
+                            .dumps = dumps};
+    return &self->functions;
 }

@@ -6,6 +6,7 @@
 #include "python/bridge/acceleration/shortcut.h"
 
 typedef struct python_driver {
+    vecenv_driver functions;
     vecenv_worker *worker;
     uint32_t env_count;
     PyObject *host;

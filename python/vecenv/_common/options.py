@@ -69,8 +69,8 @@ OPTIONS = {row["name"]: Option(**row) for row in bridge.option_table()}
 def _num_workers(name: str, value: Any) -> int | str | None:
     if value is None or (isinstance(value, str) and value == "auto"):
         return value
-    if not (isinstance(value, (int, np.integer)) and value >= 1):
-        raise ValueError(f'`{name}` must be None, "auto" or a positive integer, not {value!r}.')
+    if not (isinstance(value, (int, np.integer)) and value >= 0) or value is False:
+        raise ValueError(f'`{name}` must be None, "auto" or a count, not {value!r}.')
     return int(value)
 
 
@@ -142,7 +142,10 @@ def _checked(option: Option, value: Any) -> Any:
 
 def check_options(given: Mapping[str, Any]) -> Settings:
     """Leaves out names that are not in the table, so a constructor can pass its `locals()`."""
-    return {name: _checked(OPTIONS[name], given[name]) for name in given if name in OPTIONS}
+    settings = {name: _checked(OPTIONS[name], given[name]) for name in given if name in OPTIONS}
+    if settings.get("num_workers") == 0 and "context" not in settings:
+        raise ValueError("num_workers=0 runs envs in the learner, so it is not for remote envs.")
+    return settings
 
 
 def config_fields(settings: Settings) -> dict[str, Any]:

@@ -56,6 +56,7 @@ from vecenv._common.options import Settings
 from vecenv._common.pickling import learner_id
 from vecenv._common.plan import Plan, learner_entropy
 from vecenv._common.processes import as_if_spawning, flush_streams, new_lineage, python_command
+from vecenv._learner import own_pool
 from vecenv._learner.faults import threads_left_by_fork
 from vecenv._learner.pool import Pool
 from vecenv._learner.reports import Reports
@@ -169,6 +170,10 @@ def launch(settings: Settings, env_fns: Sequence[Any], class_name: str, daemon: 
     """Returns a pool whose start is under way. The last two are for what its workers are called."""
     context, gpus, restart_on = settings["context"], settings["gpus"], settings["restart_on"]
     method = _start_method(context)
+    if settings["num_workers"] == 0:
+        own_pool.check_settings(settings)
+        check_factories(env_fns)
+        return own_pool.OwnPool(settings, list(env_fns))
     variables = _each_workers_variables(settings["worker_env"], settings["num_workers"])
     variables = variables if gpus is None else placement.place(gpus, variables)
     if isinstance(env_fns, NativeEnvs):

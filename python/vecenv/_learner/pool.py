@@ -55,6 +55,8 @@ class _Lifetime:
         self.lock = threading.RLock()
         self.is_closing = False
         self.reports: Reports | None = None  # only local Python workers make any
+        # For envs that are in the learner. It takes whether to close them.
+        self.end_envs: Callable[[bool], None] | None = None
         self._handle = handle
         self._owner = os.getpid()
 
@@ -71,6 +73,8 @@ class _Lifetime:
         finally:
             if self.reports:
                 self.reports.close()
+            if self.end_envs:
+                self.end_envs(grace >= 0)
 
     def replace_server(self, gone: str, added: str) -> None:
         """For a remote pool, from any thread. Either may be ""."""
@@ -95,6 +99,7 @@ class Pool:
         self.submissions = bytearray(1)
         is_remote = "endpoints" in settings
         dumps = wire_values.dumps if is_remote else dumps_for_worker
+        self._rebuild_error: Callable[..., BaseException]
         self._rebuild_error = wire_values.rebuild_error if is_remote else rebuild_error
         self.handle, status = bridge.create(
             config_fields(settings), env_options, recipe, dumps, self.submissions

@@ -129,7 +129,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
                 f"`batch_size` is {self.batch_size}, but there are only {num_envs} envs."
             )
         settings["batch_size"] = self.batch_size
-        workers = settings["num_workers"] or num_envs
+        workers = num_envs if settings["num_workers"] is None else settings["num_workers"]
         # With 0, a remote pool takes the workers that its servers offer.
         settings["num_workers"] = 0 if workers == "auto" else min(workers, num_envs)
         self._device = Device.named(settings["device"], settings["device_buffers"])

@@ -110,8 +110,7 @@ def _spare_region() -> Region:
     return ctypes.addressof(_spare), ctypes.sizeof(_spare)
 
 
-@functools.lru_cache(maxsize=1)
-def _regions(bits: Any) -> list[Region]:
+def _library_regions(bits: Any) -> list[Region]:
     *words, index = random.getstate()[1]
     python = _region_holding(random._inst, struct.pack("i624I", index, *words))
     twister = cached_gauss = _NOWHERE
@@ -122,8 +121,12 @@ def _regions(bits: Any) -> list[Region]:
         np.random.set_state((*state[:3], 1, marker))
         cached_gauss = _region_holding(np.random.mtrand._rand, struct.pack("d", marker), 8)
         np.random.set_state(state)
-    entropy = ctypes.addressof(numpy_entropy.state), 16
-    return [twister, cached_gauss, python, entropy, _spare_region()]
+    return [twister, cached_gauss, python]
+
+
+@functools.lru_cache(maxsize=1)
+def _regions(bits: Any) -> list[Region]:
+    return [*_library_regions(bits), (ctypes.addressof(numpy_entropy.state), 16), _spare_region()]
 
 
 def regions() -> list[Region]:
@@ -167,3 +170,50 @@ def restore_extras(extras: list[Any], had_torch_moved: bool) -> bool:
     _torch_generator().set_state(sys.modules["torch"].from_numpy(torch_state))
     _note_torch(had_torch_moved)
     return True
+
+
+class InLearner:
+    """This module's functions for envs that run in the learner, where nothing may be patched.
+
+    C exchanges the states in `regions` with the envs' own while those run. What is in no region,
+    such as torch's generator, stays the learner's, and is neither seeded nor saved.
+    """
+
+    def __init__(self) -> None:
+        self._bits = _bit_generator()  # it owns the memory of a region
+        self._regions = [*_library_regions(self._bits), _NOWHERE, _NOWHERE]
+        twister, _, python, *_ = self._regions
+        self._has_numpy, self._has_python = twister != _NOWHERE, python != _NOWHERE
+        self._spare: float | None = None
+
+    def regions(self) -> list[Region]:
+        return self._regions
+
+    def exchange_spare(self) -> None:
+        own: Any = random._inst
+        own.gauss_next, self._spare = self._spare, own.gauss_next
+
+    def before_factories(self, plan: Plan, spec: WorkerSpec, entropy: int) -> None:
+        if self._has_numpy:
+            mark_unseeded()
+        if self._has_python:
+            random.seed()
+
+    def after_factories(self, plan: Plan, spec: WorkerSpec, entropy: int) -> None:
+        if self._has_numpy and self._bits._seed_seq is not None:
+            np.random.seed(_seed(plan, spec, 1, entropy))
+
+    def reseed(self, plan: Plan, spec: WorkerSpec, stream: int) -> None:
+        if self._has_numpy and self._bits is _bit_generator():
+            np.random.seed(_seed(plan, spec, 1, stream))
+        if self._has_python:
+            random.seed(_seed(plan, spec, 2, stream))
+
+    def has_torch_moved(self) -> bool:
+        return False
+
+    def save_extras(self) -> list[Any]:
+        return [random._inst.gauss_next, None]  # type: ignore[attr-defined]
+
+    def restore_extras(self, extras: list[Any], had_torch_moved: bool) -> bool:
+        return restore_extras([extras[0], None], had_torch_moved)

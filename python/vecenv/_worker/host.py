@@ -68,6 +68,7 @@ class EnvHost:
 
     is_reproducing = False  # under `vecenv replay`
     takes_pickles = True
+    _generators: Any = global_generators
     dumps: Callable[[Any], Any] = staticmethod(dumps_for_learner)
     _description_of: Callable[[BaseException], dict[str, Any]] = staticmethod(describe_error)
 
@@ -99,13 +100,13 @@ class EnvHost:
         plan, spec = self._plan, self._spec
         with self._around_first() if env == 0 else contextlib.nullcontext():
             if env == 0:
-                global_generators.before_factories(plan, spec, entropy)
+                self._generators.before_factories(plan, spec, entropy)
                 registrations.adopt(plan.registrations)
             self._factory = self._load(plan.factories[spec.first_env + env])
             made = agent_adapters.adapted(self._factory())
         self._adopt(require_env(made))
         if env == spec.env_count - 1:
-            global_generators.after_factories(plan, spec, entropy)
+            self._generators.after_factories(plan, spec, entropy)
             # Only now, since a factory may change an object that it shares with earlier ones.
             self._checkpoints = [Checkpoints(own, self.takes_pickles) for own in self._envs]
             is_builtin = all(own.is_builtin for own in self._checkpoints)
@@ -173,7 +174,7 @@ class EnvHost:
             self._envs,
             None if self._observation.is_one_leaf else self._split_observation,
             None if self._action.is_one_leaf else self._join_actions,
-            global_generators.regions(),
+            self._generators.regions(),
             [self._replay_settings(env) for env in range(len(self._envs))],
             acceleration.way_finder(self._envs) if is_builtin and self._plan.accelerate else None,
         )
@@ -203,7 +204,9 @@ class EnvHost:
         return coerce(value, leaf.dtype, leaf.shape, name_of(self._subject(env), leaf.path))
 
     with_plain_outcome = staticmethod(outcomes.with_plain_outcome)
-    has_torch_moved = staticmethod(global_generators.has_torch_moved)
+
+    def has_torch_moved(self) -> bool:
+        return bool(self._generators.has_torch_moved())
 
     def unpack(self, result: Any, size: int) -> tuple[Any, ...]:
         is_sequence = isinstance(result, (tuple, list))
@@ -263,8 +266,8 @@ class EnvHost:
         # A worker's envs are saved at different times, so global state is saved only if it has one.
         is_alone = self._spec.env_count == 1
         has_extras = is_alone and not (own.is_builtin and saved[1])
-        extras = global_generators.save_extras() if has_extras else None
-        needs_torch = not own.is_builtin and global_generators.has_torch_moved()
+        extras = self._generators.save_extras() if has_extras else None
+        needs_torch = not own.is_builtin and self._generators.has_torch_moved()
         return [saved[0], extras, needs_torch], saved[1] and (is_alone or not needs_torch)
 
     def restore(
@@ -279,8 +282,8 @@ class EnvHost:
         missing = own.restore(checkpoint, only_wrappers, may_warm_up)
         is_complete = own.is_complete(checkpoint)
         is_alone = self._spec.env_count == 1
-        has_torch = extras and is_alone and global_generators.restore_extras(extras, needs_torch)
-        needs_torch |= not own.is_builtin and global_generators.has_torch_moved()
+        has_torch = extras and is_alone and self._generators.restore_extras(extras, needs_torch)
+        needs_torch |= not own.is_builtin and self._generators.has_torch_moved()
         if needs_torch and not has_torch:
             missing, is_complete = [*missing, "torch.default_generator"], False
         return [name.encode(errors="replace") for name in missing], is_complete
@@ -299,7 +302,7 @@ class EnvHost:
                 self._envs[env].reseed(seed)
 
     def reseed_shared(self, stream: int) -> None:
-        global_generators.reseed(self._plan, self._spec, stream)
+        self._generators.reseed(self._plan, self._spec, stream)
 
     def flush_files(self) -> None:
         for own in gc.get_objects():

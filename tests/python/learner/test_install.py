@@ -138,7 +138,7 @@ def test_the_class_takes_type_arguments():
     [
         ({"num_worker": 2}, "`num_worker` is no option.* Did you mean `num_workers`"),
         ({"env_fns": []}, "`env_fns` is no option"),
-        ({"num_workers": 0}, "`num_workers` must be"),
+        ({"num_workers": -1}, "`num_workers` must be"),
         ({"batch_size": 0}, "`batch_size` must be"),
         ({"memory_limit": "lots"}, "`memory_limit` must be"),
         ({"context": "thread"}, "thread"),

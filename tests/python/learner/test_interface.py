@@ -34,7 +34,7 @@ def test_it_is_gymnasiums_class_with_none_of_its_code(make):
         ({"observation_mode": (1, 2)}, TypeError, "observation_mode"),
         ({"autoreset_mode": "Never"}, ValueError, "Never"),
         ({"max_concurrency": 0}, ValueError, "max_concurrency"),
-        ({"num_workers": 0}, ValueError, "num_workers"),
+        ({"num_workers": -1}, ValueError, "num_workers"),
         ({"num_workers": "all"}, ValueError, "num_workers"),
         ({"on_fault": "ignore"}, ValueError, "on_fault"),
         ({"restart_on": "OSError"}, TypeError, "restart_on"),

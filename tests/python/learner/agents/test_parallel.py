@@ -244,3 +244,9 @@ def test_the_doctor_examines_a_game(capfd, closing):
 
 def test_it_is_a_name_of_the_package():
     assert vecenv.pettingzoo.ParallelVectorEnv is ParallelVectorEnv
+
+
+def test_with_no_workers(play):
+    loop = PlainLoop(play(Relay, num_workers=0), Relay)
+    loop.reset(seed=0)
+    loop.step(10)
