@@ -70,7 +70,10 @@ void hosts_add(gateway *self, const char *endpoint, size_t size)
     memcpy(server->endpoint, endpoint, size);
     self->hosts[place] = server;
     self->host_count += place == self->host_count;
-    if (!connect_to(self, server)) {
+    if (!is_port(strrchr(server->endpoint, ':') + 1)) {
+        gateway_fail(self, VECENV_E_INVALID, "cannot connect to %s: it needs a port up to 65535",
+                     server->endpoint);
+    } else if (!connect_to(self, server)) {
         gateway_fail(self, errno == EINVAL ? VECENV_E_INVALID : VECENV_E_SYSTEM,
                      "cannot connect to %s: %s", server->endpoint, zmq_strerror(errno));
     }

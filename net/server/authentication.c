@@ -43,6 +43,10 @@ static bool choose_endpoint(const server_options *options, text *endpoint, text 
         say(problem, "--bind takes an endpoint such as " DEFAULT_BIND ", not %s", given);
         return false;
     }
+    if (strcmp(port, ":*") != 0 && !is_port(port + 1)) {
+        say(problem, "--bind takes a port up to 65535, or * for any free one, not %s", port + 1);
+        return false;
+    }
     size_t size = (size_t)(port - host);
     bool is_named = size == strlen(LOCALHOST) && memcmp(host, LOCALHOST, size) == 0;
     if (!is_named && !is_loopback(host, size) && !options->key_file && !options->is_insecure) {

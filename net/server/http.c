@@ -131,11 +131,9 @@ bool http_start(server *self, text *problem)
         snprintf(host, sizeof host, "%.*s", (int)(colon - given) - 2 * brackets, given + brackets);
     }
     const char *digits = colon ? colon + 1 : given;
-    size_t count = strspn(digits, "0123456789");
     struct addrinfo *address;
     struct addrinfo hints = {.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
-    if (count == 0 || digits[count] || count > 5 || (count == 5 && strcmp(digits, "65535") > 0) ||
-        getaddrinfo(host, digits, &hints, &address) != 0) {
+    if (!is_port(digits) || getaddrinfo(host, digits, &hints, &address) != 0) {
         say(problem, "--metrics takes a port, or an address such as 0.0.0.0:9464, not %s", given);
         return false;
     }

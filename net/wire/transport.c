@@ -20,6 +20,12 @@ static zmq_msg_t received[MAX_FRAMES + 1];
 static vecenv_bytes received_frames[MAX_FRAMES + 1];
 static size_t received_count;
 
+bool is_port(const char *digits)
+{
+    size_t count = strspn(digits, "0123456789");
+    return count > 0 && !digits[count] && strtoull(digits, NULL, 10) <= UINT16_MAX;
+}
+
 void *transport_start(void)
 {
 #ifdef M_MMAP_THRESHOLD

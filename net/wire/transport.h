@@ -23,6 +23,9 @@ typedef struct peer {
     size_t route_size;
 } peer;
 
+/* Whether it is a number from 0 to 65535. ZeroMQ and libc would take any other modulo 65536. */
+bool is_port(const char *digits);
+
 /* For a program's start. NULL on failure. */
 void *transport_start(void);
 

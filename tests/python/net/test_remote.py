@@ -195,6 +195,12 @@ def test_no_server_is_an_error_in_the_stated_time():
             vecenv.RemoteVectorEnv(f"tcp://127.0.0.1:{silent.getsockname()[1]}", server_timeout=0.3)
 
 
+def test_a_port_past_65535_does_not_reach_another(serve):
+    host, _, port = serve().endpoint.rpartition(":")
+    with pytest.raises(ValueError, match="a port up to 65535"):
+        vecenv.RemoteVectorEnv(f"{host}:{int(port) + 65536}")
+
+
 @pytest.mark.parametrize("endpoints", ["", [], "127.0.0.1:5555", "tcp://", [5555], "ipc://a"])
 def test_a_bad_endpoint_is_named(endpoints):
     with pytest.raises(ValueError, match="tcp://"):
