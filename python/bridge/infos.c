@@ -12,6 +12,7 @@ typedef struct cell {
 
 typedef struct column {
     vecenv_bytes key;
+    PyObject *names; /* from names_for */
     cell *cells;
     size_t count;
     size_t capacity;
@@ -28,7 +29,9 @@ typedef struct table {
     size_t likely; /* envs tend to give the same keys in the same order */
     uint32_t num_envs;
     int depth;
-    bool has_odd_keys; /* not plain strings, so equal ones may be encoded differently */
+    /* A dict from each key to its column's index. Equal keys, such as 1 and 1.0, may be encoded
+     * differently. */
+    PyObject *places;
 } table;
 
 /* The two keys as encoded strings. */
@@ -56,43 +59,74 @@ static void *make_room(void *items, size_t count, size_t *capacity, size_t item_
     return larger;
 }
 
-static column *find_equal_key(const table *self, vecenv_bytes key)
+static bool set_new(PyObject *dict, PyObject *key, PyObject *value)
 {
-    PyObject *wanted = decode(key);
-    column *found = NULL;
-    for (size_t i = 0; !found && !PyErr_Occurred() && i < self->count; i++) {
-        PyObject *known = decode(self->columns[i].key);
-        found =
-            known && PyObject_RichCompareBool(known, wanted, Py_EQ) > 0 ? &self->columns[i] : NULL;
-        release(known);
+    bool is_set = value && PyDict_SetItem(dict, key, value) == 0;
+    release(value);
+    return is_set;
+}
+
+/* Returns a tuple of the key and its mask's key. The same few come at every step. */
+static PyObject *names_for(vecenv_bytes encoded)
+{
+    enum { SLOTS = 127, LONGEST = 47 };
+    static struct {
+        PyObject *names;
+        uint8_t size; /* 0 for a key that is not to be used again */
+        uint8_t bytes[LONGEST];
+    } recent[SLOTS];
+    size_t hash = 0;
+    for (size_t i = 0; i < encoded.size && i < LONGEST; i++) {
+        hash = hash * 31 + encoded.data[i];
     }
-    release(wanted);
-    return found;
+    size_t at = hash % SLOTS;
+    if (same_bytes(encoded, (vecenv_bytes){recent[at].bytes, recent[at].size})) {
+        return new_reference(recent[at].names);
+    }
+    PyObject *key = decode(encoded);
+    PyObject *text = key ? PyObject_Format(key, NULL) : NULL;
+    PyObject *names = text ? Py_BuildValue("ON", key, PyUnicode_FromFormat("_%U", text)) : NULL;
+    bool is_kept = names && PyUnicode_CheckExact(key) && encoded.size <= LONGEST;
+    release(key);
+    release(text);
+    PyObject *old = recent[at].names;
+    recent[at].names = new_reference(names);
+    recent[at].size = is_kept ? (uint8_t)encoded.size : 0;
+    memcpy(recent[at].bytes, encoded.data, recent[at].size);
+    release(old);
+    return names;
+}
+
+static column *add_column(table *self, vecenv_bytes key, PyObject *names)
+{
+    column *columns = make_room(self->columns, self->count, &self->capacity, sizeof *columns);
+    self->columns = columns ? columns : self->columns;
+    if (!columns ||
+        !set_new(self->places, PyTuple_GetItem(names, 0), PyLong_FromSize_t(self->count))) {
+        return NULL;
+    }
+    columns[self->count] = (column){.key = key, .names = new_reference(names)};
+    return &columns[self->count++];
 }
 
 static column *find_column(table *self, vecenv_bytes key)
 {
-    for (size_t tried = 0; tried < self->count; tried++) {
-        self->likely = self->likely < self->count ? self->likely : 0;
-        column *candidate = &self->columns[self->likely++];
-        if (same_bytes(candidate->key, key)) {
-            return candidate;
-        }
+    if (self->likely < self->count && same_bytes(self->columns[self->likely].key, key)) {
+        return &self->columns[self->likely++];
     }
-    vecenv_bytes in = key;
-    vecenv_value token;
-    self->has_odd_keys |= !vecenv_read(&in, &token) || token.type != VECENV_STRING;
-    column *equal = self->has_odd_keys ? find_equal_key(self, key) : NULL;
-    if (equal || PyErr_Occurred()) {
-        return equal;
+    self->places = self->places ? self->places : PyDict_New();
+    PyObject *names = self->places ? names_for(key) : NULL;
+    PyObject *place =
+        names ? PyDict_GetItemWithError(self->places, PyTuple_GetItem(names, 0)) : NULL;
+    column *found = NULL;
+    if (place) {
+        found = &self->columns[PyLong_AsSize_t(place)];
+    } else if (!PyErr_Occurred()) {
+        found = add_column(self, key, names);
     }
-    column *columns = make_room(self->columns, self->count, &self->capacity, sizeof *columns);
-    if (!columns) {
-        return NULL;
-    }
-    self->columns = columns;
-    columns[self->count] = (column){.key = key};
-    return &columns[self->count++];
+    release(names);
+    self->likely = found ? (size_t)(found - self->columns) + 1 : 0;
+    return found;
 }
 
 static vecenv_value token_of(const cell *own)
@@ -323,51 +357,10 @@ static PyObject *build_mask(const table *self, const column *own)
     return mask;
 }
 
-static bool set_new(PyObject *dict, PyObject *key, PyObject *value)
-{
-    bool is_set = value && PyDict_SetItem(dict, key, value) == 0;
-    release(value);
-    return is_set;
-}
-
-/* Returns a tuple of the key and its mask's key. The same few come at every step. */
-static PyObject *names_for(vecenv_bytes encoded)
-{
-    enum { SLOTS = 127, LONGEST = 47 };
-    static struct {
-        PyObject *names;
-        uint8_t size; /* 0 for a key that is not to be used again */
-        uint8_t bytes[LONGEST];
-    } recent[SLOTS];
-    size_t hash = 0;
-    for (size_t i = 0; i < encoded.size && i < LONGEST; i++) {
-        hash = hash * 31 + encoded.data[i];
-    }
-    size_t at = hash % SLOTS;
-    if (same_bytes(encoded, (vecenv_bytes){recent[at].bytes, recent[at].size})) {
-        return new_reference(recent[at].names);
-    }
-    PyObject *key = decode(encoded);
-    PyObject *text = key ? PyObject_Format(key, NULL) : NULL;
-    PyObject *names = text ? Py_BuildValue("ON", key, PyUnicode_FromFormat("_%U", text)) : NULL;
-    bool is_kept = names && PyUnicode_CheckExact(key) && encoded.size <= LONGEST;
-    release(key);
-    release(text);
-    PyObject *old = recent[at].names;
-    recent[at].names = new_reference(names);
-    recent[at].size = is_kept ? (uint8_t)encoded.size : 0;
-    memcpy(recent[at].bytes, encoded.data, recent[at].size);
-    release(old);
-    return names;
-}
-
 static bool put_column(PyObject *dict, const table *self, const column *own)
 {
-    PyObject *names = names_for(own->key);
-    bool is_put = names && set_new(dict, PyTuple_GetItem(names, 0), build_column(self, own)) &&
-                  set_new(dict, PyTuple_GetItem(names, 1), build_mask(self, own));
-    release(names);
-    return is_put;
+    return set_new(dict, PyTuple_GetItem(own->names, 0), build_column(self, own)) &&
+           set_new(dict, PyTuple_GetItem(own->names, 1), build_mask(self, own));
 }
 
 /* Frees the table. */
@@ -380,7 +373,9 @@ static PyObject *build_dict(table *self, bool is_filled)
             dict = NULL;
         }
         free(self->columns[i].cells);
+        release(self->columns[i].names);
     }
+    release(self->places);
     free(self->columns);
     return dict;
 }
