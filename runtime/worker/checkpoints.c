@@ -18,6 +18,9 @@ static const double shortest_block_interval = 0.001;
 static const double block_look_period = 0.001;
 /* With no ceiling, memory is read only this often, to take a checkpoint after a leak. */
 static const double poll_period = 0.1;
+/* The growth in bytes that pays for one second of checkpoints. To touch so much memory takes an env
+ * several seconds. */
+static const double growth_for_a_second = 4e9;
 
 enum { NOTABLE_GROWTH = 1 << 20 };
 
@@ -103,7 +106,9 @@ static bool save(vecenv_worker *worker, uint32_t unit, enum step_record_kind kin
     int32_t env = worker->driver->is_block ? NO_ENV : (int32_t)unit;
     atomic_store(saving, 1);
     port_enter(&worker->port, VECENV_PHASE_RESET, env);
+    double began = clock_thread_time();
     bool is_saved = write_checkpoint(worker, unit, kind, may_be_blank);
+    worker->units[unit].cost = clock_thread_time() - began;
     port_enter(&worker->port, VECENV_PHASE_RESET, env);
     atomic_store(saving, 0);
     return is_saved;
@@ -144,10 +149,12 @@ static bool reseeds_whole_block(const vecenv_worker *worker, const command *cmd)
     return true;
 }
 
-/* A replay would repeat the leak along with the episodes. */
+/* A replay would repeat the leak along with the episodes. But what grows may be in the checkpoint,
+ * as a list of transitions is, and then each is dearer than the last. */
 static bool has_grown_since_checkpoint(const vecenv_worker *worker, const worker_unit *unit)
 {
-    return worker->memory.anonymous > unit->anonymous + NOTABLE_GROWTH;
+    double least = later(NOTABLE_GROWTH, unit->cost * worker->unit_count * growth_for_a_second);
+    return (double)worker->memory.anonymous > (double)unit->anonymous + least;
 }
 
 static double next_due(double due, double now, double rest)

@@ -98,9 +98,11 @@ static void set_attr(void *argument, uint32_t env, const char *name, vecenv_byte
 static vecenv_saved save(void *argument, uint32_t env, vecenv_saving when, vecenv_buffer *out)
 {
     python_driver *self = take_gil(argument);
-    PyObject *pair = PyObject_CallMethod(self->host, "save", "INN", env,
-                                         PyBool_FromLong(when != VECENV_SAVE_BEFORE_RESET),
-                                         PyBool_FromLong(when == VECENV_SAVE_IF_ENOUGH));
+    bool follows_save = self->turns == self->last_save + 1;
+    self->last_save = self->turns;
+    PyObject *pair = PyObject_CallMethod(
+        self->host, "save", "INNN", env, PyBool_FromLong(when != VECENV_SAVE_BEFORE_RESET),
+        PyBool_FromLong(when == VECENV_SAVE_IF_ENOUGH), PyBool_FromLong(follows_save));
     vecenv_saved saved = VECENV_SAVED_NOTHING;
     if (pair && pair != Py_None && encode(PyTuple_GetItem(pair, 0), self->dumps, out)) {
         saved = PyTuple_GetItem(pair, 1) == Py_True ? VECENV_SAVED_ALL : VECENV_SAVED_PART;

@@ -11,6 +11,8 @@ typedef struct python_driver {
     uint32_t env_count;
     PyObject *host;
     PyThreadState *thread; /* while the loop waits, an env's own threads may have the GIL */
+    uint64_t turns;        /* how often the driver has taken the GIL */
+    uint64_t last_save;    /* the turn of the latest save */
 
     const vecenv_leaf *leaves;
     size_t leaf_count;
@@ -27,6 +29,7 @@ static inline python_driver *take_gil(void *argument)
 {
     python_driver *self = argument;
     PyEval_RestoreThread(self->thread);
+    self->turns++;
     return self;
 }
 

@@ -24,6 +24,7 @@ from vecenv._common.processes import flush_streams
 from vecenv._common.spaces import Description, describe
 from vecenv._worker import acceleration, agent_adapters, global_generators, numpy_entropy
 from vecenv._worker.bare_factories import is_bare
+from vecenv._worker.checkpoint import shared_work
 from vecenv._worker.checkpoint.attributes import layers_of
 from vecenv._worker.checkpoint.checkpoints import Checkpoints
 from vecenv._worker.gpu_errors import name_the_gpu
@@ -85,6 +86,7 @@ class EnvHost:
         self._around_first = around_first
         self._envs: list[Any] = []
         self._checkpoints: list[Checkpoints] = []
+        self._shared_answers: shared_work.Answers = {}
         self._has_warned = self._is_untouched = False
         # The envs whose episode was lost. They must be reset before they can render.
         self._lost: set[int] = set()
@@ -108,7 +110,8 @@ class EnvHost:
         if env == spec.env_count - 1:
             self._generators.after_factories(plan, spec, entropy)
             # Only now, since a factory may change an object that it shares with earlier ones.
-            self._checkpoints = [Checkpoints(own, self.takes_pickles) for own in self._envs]
+            with shared_work.remembering({}):
+                self._checkpoints = [Checkpoints(own, self.takes_pickles) for own in self._envs]
             is_builtin = all(own.is_builtin for own in self._checkpoints)
             self._set_untouched(is_builtin and threading.active_count() == 1)
             if plan.accelerate:
@@ -186,7 +189,8 @@ class EnvHost:
         own = self._checkpoints[env]
         # The built-in envs do nothing outside their process.
         may_replay = True if choice is None and own.is_builtin else choice
-        is_known = own.is_builtin and len(self._envs) == 1 and is_bare(self._factory, self._envs[0])
+        is_wanted = self._plan.replay and own.is_builtin and len(self._envs) == 1
+        is_known = is_wanted and is_bare(self._factory, self._envs[0])
         return may_replay, own.saves_every_reset, own.is_builtin, is_known
 
     def _subject(self, env: int) -> str:
@@ -250,12 +254,15 @@ class EnvHost:
             self._envs[env].set_wrapper_attr(name, value)
 
     def save(
-        self, env: int, is_mid_episode: bool, only_if_enough: bool
+        self, env: int, is_mid_episode: bool, only_if_enough: bool, follows_save: bool
     ) -> tuple[list[Any], bool] | None:
         """The state, and whether it is complete."""
         own = self._checkpoints[env]
+        if not follows_save:
+            self._shared_answers.clear()
         try:
-            saved = own.save_mid_episode(only_if_enough) if is_mid_episode else own.save()
+            with shared_work.remembering(self._shared_answers):
+                saved = own.save_mid_episode(only_if_enough) if is_mid_episode else own.save()
         except Exception as error:
             if not self._has_warned:
                 warnings.warn(f"vecenv could not take a checkpoint: {error!r}", stacklevel=1)

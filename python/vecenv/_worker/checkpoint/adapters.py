@@ -6,6 +6,7 @@ from typing import Any
 
 from gymnasium.wrappers import RecordVideo
 
+from vecenv._worker.checkpoint import shared_work
 from vecenv._worker.checkpoint.attributes import cached_by_class
 
 
@@ -59,6 +60,7 @@ def require(owner: Any, *names: str) -> None:
 
 class Hooks(Adapter):
     def save(self, owner: Any, is_mid_episode: bool) -> tuple[Any, bool]:
+        shared_work.forget()
         return owner.vecenv_save(), True
 
     def restore(self, owner: Any, state: Any) -> bool:

@@ -17,6 +17,7 @@ import gymnasium
 import numpy as np
 
 from vecenv._worker.checkpoint.adapters import Adapter, require
+from vecenv._worker.checkpoint.attributes import dict_of, layers_of
 
 # A call is one of these and two numbers.
 _ACT, _RESET, _SET_RAM = range(3)
@@ -150,16 +151,14 @@ class Recorder:
 
 def start_recording(env: Any) -> None:
     """Puts a Recorder wherever the env or one of its wrappers holds the emulator."""
-    layers: dict[int, Any] = {}
-    while hasattr(env, "__dict__") and id(env) not in layers:
-        layers[id(env)], innermost, env = env, env, vars(env).get("env")
-    emulator: Any = vars(innermost).get("ale") if layers else None
+    layers = layers_of(env)
+    emulator: Any = dict_of(layers[-1]).get("ale")
     if not type(emulator).__module__.startswith("ale_py"):
         return
     # A release that lacks what this needs gets no adapter either.
     with contextlib.suppress(Exception):
         recorder, is_new = Recorder(emulator), not emulator.getFrameNumber()
-        for layer in layers.values():
+        for layer in layers:
             names = [name for name, own in vars(layer).items() if own is emulator]
             vars(layer).update(dict.fromkeys(names, recorder))
             if type(layer) is gymnasium.wrappers.AtariPreprocessing and is_new:

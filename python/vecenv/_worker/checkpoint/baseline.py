@@ -40,6 +40,7 @@ from vecenv._worker.checkpoint.nodes import (
     option_of,
 )
 from vecenv._worker.checkpoint.plain_data import NotPlain, TooLarge
+from vecenv._worker.checkpoint.shared_work import once
 
 # How much of one env is examined, counting what is then left out for its size.
 _WORK_BYTES = 64 << 20
@@ -72,6 +73,13 @@ def _is_small_and_nested(table: Any) -> bool:
         parts = container.values() if type(container) is dict else container
         containers += [own for own in parts if type(own) in _TABLES or isinstance(own, tuple)]
     return isinstance(table, _CONTAINERS) and not all(map(_is_immutable, containers[1:]))
+
+
+def _summary_of(array: Any) -> tuple[int, bytes | None]:
+    """Its checksum, and the one item that it repeats, if any. Most large arrays start as zeros."""
+    data = array.tobytes()
+    is_uniform = data.startswith(memoryview(data)[array.itemsize :])
+    return zlib.crc32(data), data[: array.itemsize] if is_uniform else None
 
 
 def _keep_attributes_fast(attributes: dict[str, Any]) -> None:
@@ -191,12 +199,12 @@ class Baseline:
         limit = min(self._budget.left, self._work_left)
         if len(value) * (1 if type(value) is bytearray else plain_data.ITEM_BYTES) > limit:
             raise TooLarge
-        digest, size = fingerprint(value, limit)
+        digest, size = once(fingerprint, value, limit)
         if not digest:
             self._work_left -= size
             return ABSENT
         # A tuple of constants is one itself, and other objects may be the very same tuple.
-        if _is_immutable(value):
+        if once(_is_immutable, value):
             return value
         if _is_small_and_nested(value):
             return ABSENT
@@ -211,13 +219,11 @@ class Baseline:
 
     def _describe_array(self, value: Any, path: Path, depth: int) -> Array:
         self._charge(value.nbytes, depth)
-        data = value.tobytes()
-        node = Array(value, path, (Array.form_of(value), zlib.crc32(data)))
-        # Most large arrays start as zeros, and one item stands for them all.
-        if data.startswith(memoryview(data)[value.itemsize :]):
-            node.spare = data[: value.itemsize]
-        elif self._has_room_for_spare(len(data)):
-            node.spare = data
+        checksum, only_item = once(_summary_of, value)
+        node = Array(value, path, (Array.form_of(value), checksum))
+        node.spare = only_item
+        if only_item is None and self._has_room_for_spare(value.nbytes):
+            node.spare = value.tobytes()
         self._arrays.append((node, id(value if value.base is None else value.base)))
         return node
 

@@ -36,6 +36,7 @@ from vecenv._worker.checkpoint.nodes import (
     Table,
     bound_values,
 )
+from vecenv._worker.checkpoint.shared_work import LARGE_BYTES, once
 
 _MAX_NAMES = 20
 _STATELESS = (EnvSpec, types.ModuleType, np.ufunc)
@@ -90,6 +91,10 @@ def _digest_of(root: Any) -> bytes:
         return b""
 
 
+def _digest_of_constant(value: Any, path: Path) -> bytes:
+    return _digest_of([path, value])
+
+
 def _settings_in(function: Node) -> list[Any]:
     """Digests of the values that a function keeps, such as the factor in a scaled reward."""
     try:
@@ -133,8 +138,9 @@ class Completeness:
 
     def _is_builtin(self, node: Object, layer: Any) -> bool:
         nodes = (part for part in self._parts_of(node) if isinstance(part, Node))
-        is_supported = all(type(self._adapters.get(own)) is not Unsupported for own in nodes)
-        return is_supported and builtin_envs.is_builtin(layer, self._parts_of(node))
+        return builtin_envs.is_builtin(layer, self._parts_of(node)) and all(
+            type(self._adapters.get(own)) is not Unsupported for own in nodes
+        )
 
     def _parts_of(
         self, start: Any, seen: set[Node] | None = None, version: int = VERSION
@@ -228,6 +234,12 @@ class Completeness:
         # An object that many attributes lead to counts for the first.
         seen: set[Node] = set()
         for path, part in self._settings(self.declared + self.unknown, version):
+            if (
+                type(part) in (tuple, str, bytes)
+                and len(part) > LARGE_BYTES // plain_data.ITEM_BYTES
+            ):
+                digests.append(once(_digest_of_constant, part, path))
+                continue
             parts = self._parts_of(part, seen, version)
             digests.append(_digest_of([path, *self._values_in(parts, is_builtin=False)]))
         return b"".join(zlib.crc32(own).to_bytes(4, "big") for own in digests)

@@ -17,6 +17,7 @@ from vecenv._worker.checkpoint.adapters import excluded_names
 from vecenv._worker.checkpoint.attributes import attributes_of
 from vecenv._worker.checkpoint.fingerprint import fingerprint
 from vecenv._worker.checkpoint.generators import source_of
+from vecenv._worker.checkpoint.shared_work import LARGE_BYTES, once
 
 Path = tuple[Any, ...]
 # The factory's objects, by id, each with its node.
@@ -135,7 +136,12 @@ class Table(Node):
             return False
         if items is not None and all(map(operator.is_, items_of(value), items)):
             return True
-        return bool(fingerprint(value, size)[0] == digest)
+        now = once(fingerprint, value, size) if size > LARGE_BYTES else fingerprint(value, size)
+        return bool(now[0] == digest)
+
+
+def _checksum(array: Any) -> int:
+    return zlib.crc32(array.tobytes())
 
 
 class Array(Node):
@@ -156,7 +162,10 @@ class Array(Node):
         return bool(self.form_of(value) == self.content[0])
 
     def matches(self, value: Any) -> bool:
-        return bool(not value.flags.writeable or zlib.crc32(value.tobytes()) == self.content[1])
+        if not value.flags.writeable:
+            return True
+        now = once(_checksum, value) if value.nbytes > LARGE_BYTES else _checksum(value)
+        return bool(now == self.content[1])
 
 
 class Generator(Node):
