@@ -75,6 +75,7 @@ nav:
       - reference/recovery.md
       - reference/saving.md
       - reference/supervision.md
+      - reference/limits.md
       - reference/acceleration.md
       - reference/gpus.md
       - reference/native-envs.md

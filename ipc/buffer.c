@@ -31,8 +31,12 @@ void vecenv_buffer_free(vecenv_buffer *buffer)
 
 void buffer_clear(vecenv_buffer *buffer)
 {
-    if (buffer->capacity > KEPT_CAPACITY && buffer->size > 0 &&
-        buffer->size < buffer->capacity / 16) {
+    buffer_clear_for(buffer, buffer->size > 0 ? buffer->size : buffer->capacity);
+}
+
+void buffer_clear_for(vecenv_buffer *buffer, size_t size)
+{
+    if (buffer->capacity > KEPT_CAPACITY && size < buffer->capacity / 16) {
         vecenv_buffer_free(buffer);
     }
     buffer->size = 0;
@@ -44,5 +48,16 @@ void buffer_drop_front(vecenv_buffer *buffer, size_t size)
     if (size > 0) {
         buffer->size -= size;
         memmove(buffer->data, buffer->data + size, buffer->size);
+    }
+}
+
+void buffer_shrink(vecenv_buffer *buffer, size_t capacity)
+{
+    capacity = capacity > buffer->size ? capacity : buffer->size;
+    capacity = capacity > FIRST_CAPACITY ? capacity : FIRST_CAPACITY;
+    uint8_t *data = capacity < buffer->capacity ? realloc(buffer->data, capacity) : NULL;
+    if (data) {
+        buffer->data = data;
+        buffer->capacity = capacity;
     }
 }

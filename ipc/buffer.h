@@ -54,7 +54,13 @@ static inline const uint8_t *bytes_take(vecenv_bytes *in, size_t size)
 
 /* Empties the buffer, and gives back the memory that one outsized message left behind. */
 void buffer_clear(vecenv_buffer *buffer);
+
+/* The same, where the size of the next message is known. */
+void buffer_clear_for(vecenv_buffer *buffer, size_t size);
 void buffer_drop_front(vecenv_buffer *buffer, size_t size);
+
+/* Gives back the memory beyond `capacity` bytes, or beyond its size if that is more. */
+void buffer_shrink(vecenv_buffer *buffer, size_t capacity);
 
 void write_none(vecenv_buffer *out);
 void write_integer(vecenv_buffer *out, int64_t integer);

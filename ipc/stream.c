@@ -81,7 +81,7 @@ static stream_state receive_frame(stream *self)
     if (self->frame_filled < sizeof self->frame) {
         return STREAM_MOVED;
     }
-    buffer_clear(&self->message);
+    buffer_clear_for(&self->message, self->frame.size);
     return self->frame.check == frame_check(&self->frame, self->received++) ? STREAM_DONE
                                                                             : STREAM_CORRUPT;
 }

@@ -12,6 +12,7 @@ typedef struct learner {
     /* A bytearray of one byte, which changes with each request sent and each result taken. */
     PyObject *submissions;
     uint64_t batch_count; /* how many have been built */
+    uint32_t readers;     /* of the result. One may run a signal handler that closes the pool. */
     bool is_native;
     bool has_device;
     PyObject *targets;    /* with copy=False, the arrays that every batch is written to */

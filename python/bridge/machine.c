@@ -21,6 +21,13 @@ EXPORT PyObject *bridge_trim_heap(void)
     return new_reference(Py_None);
 }
 
+EXPORT PyObject *bridge_describe_address_space(void)
+{
+    char sentence[256];
+    vecenv_describe_address_space(sentence, sizeof sentence);
+    return PyUnicode_FromString(sentence);
+}
+
 /* Returns the number of GPUs, the driver's version, and what is wrong or "". */
 EXPORT PyObject *bridge_inspect_gpus(PyObject *runtimes)
 {

@@ -35,6 +35,15 @@ static vecenv_status submit(learner *self, vecenv_request *request, PyObject *en
     return status;
 }
 
+static PyObject *read_result(learner *self, const vecenv_result *result)
+{
+    self->readers++;
+    PyObject *built = result->rewards ? build_batch(self, result)
+                                      : decode_each(result->values, vecenv_num_envs(self->pool));
+    self->readers--;
+    return built;
+}
+
 static PyObject *wait_for_result(learner *self, double timeout)
 {
     vecenv_op op = vecenv_pending(self->pool);
@@ -42,14 +51,16 @@ static PyObject *wait_for_result(learner *self, double timeout)
     vecenv_status status = vecenv_wait(self->pool, timeout);
     PyEval_RestoreThread(thread);
     const vecenv_result *result = vecenv_get_result(self->pool);
+    if (op == VECENV_OP_SHUTDOWN && self->readers == 0) {
+        vecenv_release_work(self->pool);
+    }
     if (status != VECENV_OK || op == VECENV_OP_SHUTDOWN) {
         return PyLong_FromLong(status);
     }
     if (op != VECENV_OP_SEND) {
         count_submission(self);
     }
-    PyObject *built = result->rewards ? build_batch(self, result)
-                                      : decode_each(result->values, vecenv_num_envs(self->pool));
+    PyObject *built = read_result(self, result);
     /* After Ctrl-C the result can be fetched again. Other errors, such as a pickle that will not
      * load, would only repeat, so the result is dropped. */
     if (!built && PyErr_ExceptionMatches(PyExc_Exception)) {
@@ -76,7 +87,7 @@ static PyObject *receive(PyObject *module, PyObject *const *arguments, Py_ssize_
         return PyLong_FromLong(status);
     }
     count_submission(self);
-    return build_batch(self, vecenv_get_result(self->pool));
+    return read_result(self, vecenv_get_result(self->pool));
 }
 
 EXPORT PyObject *bridge_shut_down(PyObject *capsule, PyObject *grace)

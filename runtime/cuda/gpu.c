@@ -1,5 +1,6 @@
 #include "runtime/cuda/gpu.h"
 
+#include "runtime/os/address_space.h"
 #include "runtime/os/memory.h"
 #include "runtime/os/text.h"
 
@@ -114,5 +115,6 @@ uint64_t vecenv_memory_left(void)
     memory_scope scope;
     memory_scope_find(&scope, "");
     memory_facts room = memory_headroom(&scope);
-    return room.total == 0 ? UINT64_MAX : room.left;
+    uint64_t mappable = address_space_left();
+    return room.total == 0 || mappable < room.left ? mappable : room.left;
 }

@@ -51,6 +51,9 @@ void vecenv_forfeit(vecenv_pool *pool);
  * max_restarts, and a reset that keeps killing its worker fails with that fault. */
 void vecenv_set_evaluating(vecenv_pool *pool, bool is_evaluating);
 
+/* After a shutdown, frees the journals, the result and all else that only requests use. */
+void vecenv_release_work(vecenv_pool *pool);
+
 /* vecenv_save, with bytes of the binding's own. After VECENV_PENDING, call it again. */
 vecenv_status vecenv_try_save(vecenv_pool *pool, const uint32_t *env_ids, size_t env_count,
                               vecenv_bytes extra, double timeout, vecenv_buffer *out);

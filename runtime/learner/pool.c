@@ -6,7 +6,9 @@
 
 #include "envs/min_envs_per_worker.h"
 #include "runtime/monitor/stats_reader.h"
+#include "runtime/os/address_space.h"
 #include "runtime/os/cores.h"
+#include "runtime/os/embed.h"
 #include "runtime/protocol/config.h"
 
 bool copy_sized(void *known, size_t known_size, size_t first_size, const void *given)
@@ -117,6 +119,9 @@ static vecenv_status adopt_config(pool_context *context, const vecenv_config *gi
     if (config->num_workers > config->num_envs) {
         config->num_workers = config->num_envs;
     }
+    /* A journal must not take the room that the run needs. Its buffers grow by doubling. */
+    uint64_t spare = address_space_left() / 8;
+    config->replay_bytes = config->replay_bytes < spare ? config->replay_bytes : spare;
     context->is_native = config->env != NULL;
     context->is_remote = config->servers != NULL;
     text problem = {0};
@@ -171,7 +176,7 @@ vecenv_status vecenv_create(const vecenv_config *config, vecenv_pool **out)
     return pool_create(config, 0, true, out);
 }
 
-void pool_free(vecenv_pool *pool)
+static void free_work(vecenv_pool *pool)
 {
     for (uint32_t i = 0; pool->recoveries && i < pool->context.config.num_workers; i++) {
         recovery_free(pool->recoveries[i]);
@@ -180,13 +185,36 @@ void pool_free(vecenv_pool *pool)
     loader_free(pool->loader);
     saver_free(pool->saver);
     parts_free(&pool->state_parts);
-    vecenv_stats_close(pool->stats);
-    faults_free(pool->faults);
     ready_queue_free(pool->ready);
     episodes_free(pool->episodes);
     result_free(pool->result);
     jobs_free(pool->jobs);
     links_free(pool->links);
+    pool->recoveries = NULL;
+    pool->loader = NULL;
+    pool->saver = NULL;
+    pool->state_parts = (state_parts){.context = &pool->context};
+    pool->ready = NULL;
+    pool->episodes = NULL;
+    pool->result = NULL;
+    pool->jobs = NULL;
+    pool->links = NULL;
+    pool->shown = (vecenv_result){0};
+}
+
+void vecenv_release_work(vecenv_pool *pool)
+{
+    if (pool->context.broken == VECENV_E_CLOSED && !pool->has_workers) {
+        free_work(pool);
+        vecenv_trim_heap();
+    }
+}
+
+void pool_free(vecenv_pool *pool)
+{
+    free_work(pool);
+    vecenv_stats_close(pool->stats);
+    faults_free(pool->faults);
     crash_saver_free(pool->crash_saver);
     free(pool->timing);
     slots_delete(pool->slots);

@@ -12,12 +12,15 @@ import gymnasium
 from gymnasium.envs import registration
 
 from vecenv._common import arguments
+from vecenv._common.options import OPTIONS
 from vecenv._learner import known_envs
 from vecenv._learner.install import KEYWORDS, installed
 from vecenv._learner.launch import NativeEnvs
 from vecenv._learner.vector_env import AsyncVectorEnv
 
 Wrapper = Callable[[gymnasium.Env[Any, Any]], gymnasium.Env[Any, Any]]
+
+_MAX_ENVS = OPTIONS["num_envs"].most
 
 
 def make_one(spec: registration.EnvSpec, kwargs: Any, wrappers: Sequence[Wrapper]) -> Any:
@@ -100,7 +103,7 @@ def make_vec(
 
     # A spec taken from a vector env holds these, and they make the same vector env again.
     spec = _spec_for(id)
-    num_envs = arguments.count("num_envs", spec.kwargs.pop("num_envs", num_envs), 1)
+    num_envs = arguments.count("num_envs", spec.kwargs.pop("num_envs", num_envs), 1, _MAX_ENVS)
     recorded_mode = spec.kwargs.pop("vectorization_mode", None)
     own = {**spec.kwargs.pop("vector_kwargs", {}), **own}
     wrappers = spec.kwargs.pop("wrappers", wrappers or ())

@@ -312,6 +312,13 @@ class Pool:
                 bridge.abandon(self.handle)
 
 
+def blame_ulimit(error: BaseException) -> None:
+    """Raises a MemoryError that names the cap on the address space, if that may be the cause."""
+    is_unexplained = isinstance(error, MemoryError) and "`ulimit " not in str(error)
+    if is_unexplained and (cap := bridge.describe_address_space()):
+        raise MemoryError(f"{str(error).rstrip('.') or 'Out of memory'}.{cap}") from error
+
+
 def interruptible(method: _Method) -> _Method:
     """For a method that waits for `self._pool`: wherever Ctrl-C ends it, no result is lost.
 
@@ -323,8 +330,9 @@ def interruptible(method: _Method) -> _Method:
         before = self._pool.submissions[0]
         try:
             return method(self, *args, **kwargs)
-        except BaseException:
+        except BaseException as error:
             self._pool.abandon(unless_still=before)
+            blame_ulimit(error)
             raise
 
     return cast(_Method, guarded)

@@ -26,8 +26,8 @@ class RemoteVectorEnv(AsyncVectorEnv):
     must have the same spaces, and there are no crash records.
 
     **What crosses the network.** Values may be None, `bool`, 64-bit `int`, `float`, `str` and
-    `bytes`; NumPy arrays and scalars of bools, ints and floats up to 64 bits, with at most 12 axes;
-    and lists, tuples and dicts of those, up to 50 deep. An `OrderedDict` arrives as a `dict`. Any
+    `bytes`; NumPy arrays and scalars of bools, ints and floats up to 64 bits; and lists, tuples and
+    dicts of those, within the [limits](limits.md). An `OrderedDict` arrives as a `dict`. Any
     other type is a `TypeError`, or in `metadata` is left out. Spaces may be `Box`, `Discrete`,
     `MultiDiscrete`, `MultiBinary`, `Text`, `Sequence`, `OneOf`, `Tuple` and `Dict`. Python's and
     Gymnasium's exceptions keep their types, and any other becomes a `VecEnvError`.

@@ -25,8 +25,9 @@ def require_memory(size: int, subject: str, advice: str) -> None:
     left = bridge.memory_left()
     if size > left:
         needed, free = amounts.size(size), amounts.size(left)
+        cap = bridge.describe_address_space()
         raise MemoryBudgetError(
-            f"{subject} needs {needed} of memory, and {free} are left. {advice}"
+            f"{subject} needs {needed} of memory, and {free} are left. {advice}{cap}"
         )
 
 

@@ -26,7 +26,7 @@ from vecenv._learner import state as saved_state
 from vecenv._learner.device import Device
 from vecenv._learner.dlpack import to_host
 from vecenv._learner.infos import add_env_ids, add_faults
-from vecenv._learner.pool import Pool, interruptible
+from vecenv._learner.pool import Pool, blame_ulimit, interruptible
 from vecenv._learner.stats import Stats, stats_from
 
 Infos = dict[str, Any]
@@ -47,10 +47,8 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
     need room for five batches in place of two, and are not used if that is over a quarter of free
     memory. `copy=False` copies each batch to one fixed address, so it is slower for these.
 
-    A pool has at most 16,777,216 envs and 16,384 workers. One array, string or pickle must be under
-    4 GiB, and an info may nest 50 dicts. Spaces that nest over 16 deep, have over 11 axes or have
-    keys that are not strings work at the speed of variable-size spaces. Pools that share a machine
-    under `pin_workers` need different affinity masks.
+    Sizes and counts have [limits](limits.md). Pools that share a machine under `pin_workers` need
+    different affinity masks.
 
     On a terminal, a start that takes over 2 s shows a line of progress on stderr.
     """
@@ -147,6 +145,7 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
             self._pool.update_faults()
         except BaseException as error:
             self._pool.lifetime.close(0.0 if isinstance(error, Exception) else -1.0)
+            blame_ulimit(error)
             raise
 
     def _read_traits(self, descriptions: list[Any]) -> tuple[list[dict[str, Any]], bool]:
@@ -264,8 +263,9 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
                     return self._deliver(batch)
             self.step_async(actions)
             return self.step_wait()
-        except BaseException:
+        except BaseException as error:
             self._pool.abandon(unless_still=before)
+            blame_ulimit(error)
             raise
 
     def step_async(self, actions: Any) -> None:

@@ -1,5 +1,6 @@
 #include "runtime/learner/recovery/fault_message.h"
 
+#include "runtime/os/address_space.h"
 #include "runtime/protocol/describe.h"
 
 static void say_own_end(text *out, const notice *death)
@@ -153,6 +154,12 @@ void say_death(text *out, const pool_context *context, const worker_link *link, 
     say(out, ".");
     if (death->cause != CAUSE_SERVER_LOST) {
         say_memory(out, context, death);
+    }
+    if (death->exit_code == EXIT_NO_RESOURCES) {
+        say(out, " A worker exits with that code when it cannot get memory or a descriptor.");
+        if (!context->is_remote) {
+            say_address_space_cap(out);
+        }
     }
 }
 

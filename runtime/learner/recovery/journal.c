@@ -10,6 +10,13 @@ static const double longest_command = 1e6;
 static const double filling_share = 0.25;
 /* Beside a standby, the commands since the factories are worth only this share of the limits. */
 static const double whole_share_with_standby = 1.0 / 32;
+/* Checkpoints and sticky calls are the only copy of their envs' state, so they are never dropped.
+ * They take at most this share of `replay_bytes` away from the commands. */
+static const double most_for_state = 0.5;
+/* Commands that are no longer needed are dropped once they fill this share of it. */
+static const double stale_share = 0.125;
+/* Neither of those leaves a worker's commands fewer bytes than this. */
+static const double least_room = 1 << 20;
 
 enum { MAX_METHODS = 32 };
 
@@ -36,7 +43,7 @@ journal *journal_new(pool_context *context, worker_span span, uint64_t entropy)
         self->units[i].loss = is_on ? LOSS_NONE : LOSS_UNWANTED;
     }
     for (uint32_t i = 0; i < span.env_count; i++) {
-        self->envs[i].seed_basis = entropy;
+        sticky_init(&self->envs[i], entropy);
     }
     return self;
 }
@@ -50,7 +57,7 @@ void journal_free(journal *self)
         vecenv_buffer_free(&self->units[i].checkpoint);
     }
     for (uint32_t i = 0; self->envs && i < self->span.env_count; i++) {
-        vecenv_buffer_free(&self->envs[i].calls);
+        sticky_free(&self->envs[i]);
     }
     free(self->units);
     free(self->envs);
@@ -66,12 +73,24 @@ void journal_add_seed(journal *self, uint32_t env, vecenv_bytes seed)
 
 /* Limits */
 
+static double own_bytes(const journal *self)
+{
+    return (double)self->context->config.replay_bytes / self->context->config.num_workers;
+}
+
+/* For those that are still needed. */
+static double room_for_commands(const journal *self)
+{
+    double own = own_bytes(self);
+    double left = own - stale_share * own - sooner((double)self->state_size, most_for_state * own);
+    return later(left, sooner(own, least_room));
+}
+
 /* Which limit the commands since `start` have passed, with each scaled by `share`. */
 static loss limit_passed(const journal *self, journal_mark start, double share)
 {
     if (self->entries.failed ||
-        (double)(self->end.bytes - start.bytes) * self->context->config.num_workers >
-            share * (double)self->context->config.replay_bytes) {
+        (double)(self->end.bytes - start.bytes) > share * room_for_commands(self)) {
         return LOSS_BYTES;
     }
     bool is_long = self->end.seconds - start.seconds > share * self->context->config.replay_seconds;
@@ -109,10 +128,13 @@ void journal_trim(journal *self)
             older(self->oldest_checkpoint, self->has_standby ? self->standby : self->end);
     }
     size_t live = entries_from(self, self->oldest).size;
+    size_t stale = self->entries.size - live;
+    double most_stale = stale_share * own_bytes(self);
     if (!is_needed(self)) {
         vecenv_buffer_free(&self->entries);
-    } else if (live <= self->entries.size / 2) {
-        buffer_drop_front(&self->entries, self->entries.size - live);
+    } else if (stale >= live || (double)stale >= most_stale) {
+        buffer_drop_front(&self->entries, stale);
+        buffer_shrink(&self->entries, (size_t)(room_for_commands(self) + most_stale));
     }
 }
 
@@ -147,6 +169,15 @@ static bool take_standby_report(journal *self, vecenv_bytes item)
     return report.position == self->end.number;
 }
 
+void journal_set_checkpoint(journal *self, journal_unit *unit, vecenv_bytes checkpoint)
+{
+    self->state_size -= unit->checkpoint.size;
+    buffer_clear(&unit->checkpoint);
+    buffer_append(&unit->checkpoint, checkpoint.data, checkpoint.size);
+    buffer_shrink(&unit->checkpoint, checkpoint.size + checkpoint.size / 8);
+    self->state_size += unit->checkpoint.size;
+}
+
 /* Takes what holds from the end of the journal as it is now. */
 static void take_starts(journal *self, vecenv_bytes step_records, enum step_record_kind saved,
                         bool is_at_reset)
@@ -159,8 +190,7 @@ static void take_starts(journal *self, vecenv_bytes step_records, enum step_reco
         }
         unit = item.part == saved ? &self->units[item.env] : NULL;
         if (unit) {
-            buffer_clear(&unit->checkpoint);
-            buffer_append(&unit->checkpoint, item.value.data, item.value.size);
+            journal_set_checkpoint(self, unit, item.value);
             unit->start = self->end;
             unit->starts_at_reset = is_at_reset;
             unit->is_complete = false;
@@ -229,6 +259,16 @@ static void add_call(journal *self, const journal_entry *entry, vecenv_bytes ste
     }
 }
 
+static void add_sticky_call(journal *self, uint32_t env, const sticky_call *call,
+                            uint64_t checkpoint)
+{
+    self->state_size -= self->envs[env].size;
+    if (!sticky_add(&self->envs[env], call, checkpoint)) {
+        break_out_of_memory(self->context);
+    }
+    self->state_size += self->envs[env].size;
+}
+
 static void add_set_attr(journal *self, const journal_entry *entry, vecenv_bytes records)
 {
     uint8_t *tasks = (uint8_t *)entry->tasks.data;
@@ -239,9 +279,8 @@ static void add_set_attr(journal *self, const journal_entry *entry, vecenv_bytes
     sticky_call call = {.number = entry->number, .kind = entry->kind, .name = read_name(&in)};
     vecenv_take(&in, &call.value);
     for (uint32_t i = 0; i < self->span.env_count && vecenv_take(&in, &call.value); i++) {
-        if (tasks[i] == TASK_RUN &&
-            !sticky_add(&self->envs[i], &call, unit_of(self, i)->start.number)) {
-            break_out_of_memory(self->context);
+        if (tasks[i] == TASK_RUN) {
+            add_sticky_call(self, i, &call, unit_of(self, i)->start.number);
         }
     }
 }
@@ -259,9 +298,7 @@ static void add_load(journal *self, uint64_t number, vecenv_bytes records)
         vecenv_read(&in, &calls);
         for (sticky_call call; sticky_call_take(&in, &call);) {
             call.number = number;
-            if (!sticky_add(&self->envs[next.env], &call, number)) {
-                break_out_of_memory(self->context);
-            }
+            add_sticky_call(self, next.env, &call, number);
         }
     }
 }

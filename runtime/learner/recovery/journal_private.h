@@ -41,6 +41,7 @@ struct journal {
     journal_mark end;
     journal_unit *units;
     uint32_t unit_count;
+    size_t state_size; /* the bytes of all checkpoints and sticky calls */
 
     bool is_whole;    /* the factories and all of the entries lead to the envs as they are */
     uint32_t entropy; /* see replay_plan */
@@ -69,6 +70,8 @@ static inline vecenv_bytes entries_from(const struct journal *self, journal_mark
     size_t size = self->end.bytes - start.bytes;
     return (vecenv_bytes){size ? self->entries.data + self->entries.size - size : NULL, size};
 }
+
+void journal_set_checkpoint(struct journal *self, journal_unit *unit, vecenv_bytes checkpoint);
 
 /* Drops the entries that no replacement could use. */
 void journal_trim(struct journal *self);

@@ -38,7 +38,7 @@ void sources_rule_out_standby(journal *log)
 
 void sources_drop_checkpoint(journal *log, uint32_t env)
 {
-    vecenv_buffer_free(&unit_of(log, env)->checkpoint);
+    journal_set_checkpoint(log, unit_of(log, env), (vecenv_bytes){0});
 }
 
 void sources_refuse(journal *log, uint32_t env, loss reason)

@@ -3,13 +3,22 @@
 #ifndef RUNTIME_LEARNER_RECOVERY_STICKY_CALLS_H
 #define RUNTIME_LEARNER_RECOVERY_STICKY_CALLS_H
 
+#include <sys/queue.h>
+
 #include "runtime/protocol/replay_log.h"
 
 /* An env's. */
 typedef struct sticky_calls {
     uint64_t seed_basis;
-    vecenv_buffer calls;
+    TAILQ_HEAD(, kept_call) calls; /* oldest first */
+    void *by_name;                 /* a tsearch tree of each attribute's latest call */
+    size_t size;                   /* of all the calls, in bytes */
 } sticky_calls;
+
+void sticky_init(sticky_calls *self, uint64_t seed_basis);
+
+/* It may also be all zeros. */
+void sticky_free(sticky_calls *self);
 
 void sticky_set_seed(sticky_calls *self, vecenv_bytes seed);
 

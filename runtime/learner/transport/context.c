@@ -3,6 +3,8 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#include "runtime/os/address_space.h"
+
 worker_span span_of(const pool_context *context, uint32_t worker)
 {
     const vecenv_config *config = &context->config;
@@ -32,7 +34,10 @@ vecenv_status break_pool(pool_context *context, vecenv_status status)
 
 vecenv_status break_out_of_memory(pool_context *context)
 {
-    return break_pool(context, fail(context, VECENV_E_NO_MEMORY, "the learner ran out of memory"));
+    text cap = {0};
+    say_address_space_cap(&cap);
+    return break_pool(
+        context, fail(context, VECENV_E_NO_MEMORY, "the learner ran out of memory.%s", cap.data));
 }
 
 vecenv_status fail_if_broken(pool_context *context)

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "runtime/os/address_space.h"
 #include "runtime/os/cores.h"
 
 struct pool_segment {
@@ -72,10 +73,15 @@ static vecenv_status reserve(pool_segment *self, size_t offset, size_t size, map
     if (error != ENOMEM && error != ENOSPC && error != EFBIG) {
         return fail(context, VECENV_E_SYSTEM, "could not map shared memory: %s", strerror(error));
     }
+    text cap = {0};
+    if (size > address_space_left()) {
+        say_address_space_cap(&cap);
+    }
     return fail(context, VECENV_E_MEMORY_BUDGET,
                 "%u envs need %.1f MiB of shared memory, which could not be reserved: %s. "
-                "Use fewer envs or smaller observations.",
-                context->config.num_envs, (double)(offset + size) / (1 << 20), strerror(error));
+                "Use fewer envs or smaller observations.%s",
+                context->config.num_envs, (double)(offset + size) / (1 << 20), strerror(error),
+                cap.data);
 }
 
 vecenv_status pool_segment_make_channels(pool_segment *self, const char *env_name)

@@ -5,6 +5,7 @@
 #include "ipc/prefetch.h"
 
 #include "runtime/cuda/buffer_pool.h"
+#include "runtime/os/address_space.h"
 
 /* Below this size, a copy is as quick as a view. */
 enum { MIN_VIEWED_COLUMN = 128 << 10 };
@@ -98,6 +99,7 @@ static vecenv_status reserve(slot_set *self, size_t size)
     }
     if (any_viewed && size < SIZE_MAX / AMPLE / MAX_SLOTS &&
         has_room_for(AMPLE * (MAX_SLOTS * size)) &&
+        AMPLE * (MAX_SLOTS * size) < address_space_left() &&
         pool_segment_make_slots(self->segment, MAX_SLOTS * size, &self->memory) == VECENV_OK) {
         self->count = MAX_SLOTS;
         self->views = views_open(pool_segment_descriptor(self->segment),

@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from vecenv._learner.storage import require_memory
+
+# An episode and its result, without its info.
+_EPISODE_BYTES = 600
+_MAX_FROM_ITERATOR = 1_000_000
 
 
 class Episode(NamedTuple):
@@ -37,4 +44,15 @@ def read_episodes(episodes: Any) -> list[Episode]:
             '`episodes` must be seeds, such as `range(100)`, or dicts with "seed" and "options", '
             f"not {episodes!r}."
         )
-    return [_read_episode(f"`episodes[{index}]`", own) for index, own in enumerate(episodes)]
+    most = _MAX_FROM_ITERATOR
+    if isinstance(episodes, Sized):
+        most = len(episodes)
+        advice = "Evaluate them in parts."
+        require_memory(most * _EPISODE_BYTES, f"An evaluation of {most:,} episodes", advice)
+    given = enumerate(itertools.islice(episodes, most + 1))
+    listed = [_read_episode(f"`episodes[{index}]`", own) for index, own in given]
+    if len(listed) > most:
+        raise ValueError(
+            f"`episodes` gave more than {most:,}, and may never end. If it does, pass a list."
+        )
+    return listed

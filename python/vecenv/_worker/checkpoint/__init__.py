@@ -2,7 +2,7 @@
 
 One is taken just before a reset, within 1% of the time; 0.2% beside a standby, and 5% after
 episodes that wrote something. So that a replay does not repeat a leak, one is also taken once the
-worker has grown by 1 MiB.
+worker has grown by 1 MiB, or by 4 MB for each millisecond that its envs take to save.
 
 It holds the global generators of NumPy and `random`, torch's on the CPU if the worker has one env,
 MuJoCo's and Atari's state, what hooks offer, and each changed attribute of the env, its wrappers
@@ -13,10 +13,8 @@ from before the checkpoint are not.
 functions, the standard containers, and objects that are only attributes or slots holding those.
 Closures, arrays over shared or foreign memory, and objects with `close` or `__del__` are not.
 
-**Limits.** A changed attribute is left out beyond 16 levels or 4 MiB (at 32 bytes an item), or 16
-MiB for the env, so a leak is not carried over. Changes are not seen within what the factory put in
-an attribute beyond 4 MiB (at 200 bytes an object's attribute), or 64 MiB for the env. Of a
-class's attributes none is saved, so make a space in `__init__` if the env samples from it.
+A value past the [limits](limits.md) is left out, so a leak is not carried over. Of a class's
+attributes none is saved, so make a space in `__init__` if the env samples from it.
 
 **MuJoCo.** Of each `MjData`, it holds the arrays of real numbers and flags as the last step left
 them, and the contacts' forces. Of each `MjModel`, it holds what has changed, such as masses or
@@ -55,10 +53,10 @@ to go on. It is if no change was left out, and each layer is one of these:
 - one that sets `vecenv_mid_episode`, and holds only plain data or has a hook.
 
 **A restore** also undoes the env's own changes that the checkpoint does not mention. For that, the
-factory's arrays and containers have spare copies, up to 16 KiB each and 128 KiB for the env; an
-array of one repeated value needs none. A value that cannot be put back is named as lost. So is one
-that the two envs' factories set differently, unless the checkpoint or a hook replaces it. Name an
-attribute that may differ, such as a port, in `vecenv_exclude`.
+factory's arrays and containers have spare copies, if they are small or repeat one value. A value
+that cannot be put back is named as lost. So is one that the two envs' factories set differently,
+unless the checkpoint or a hook replaces it. Name an attribute that may differ, such as a port, in
+`vecenv_exclude`.
 
 **After an incomplete checkpoint**, the factories and each generator that was not restored get fresh
 random numbers, so no old episode is repeated, but for what the replay itself draws. An env that had
