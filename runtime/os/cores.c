@@ -2,6 +2,7 @@
 
 #include <sched.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "runtime/os/cgroup.h"
 #include "runtime/os/proc.h"
@@ -10,10 +11,10 @@ enum { MAX_CORES = 8192 };
 
 typedef cpu_set_t core_set[MAX_CORES / CPU_SETSIZE];
 
-/* Returns how many there are, or 0. */
-static uint32_t read_allowed(core_set allowed)
+/* Returns how many there are, or 0. A pid of 0 is the caller. */
+static uint32_t read_allowed(pid_t pid, core_set allowed)
 {
-    return sched_getaffinity(0, sizeof(core_set), allowed) == 0
+    return sched_getaffinity(pid, sizeof(core_set), allowed) == 0
                ? (uint32_t)CPU_COUNT_S(sizeof(core_set), allowed)
                : 0;
 }
@@ -34,10 +35,29 @@ static double quota_at(const cgroup *scope, size_t level)
     return quota > 0 && period > 0 ? (double)quota / (double)period : 0;
 }
 
+/* torchrun starts LOCAL_WORLD_SIZE learners on this machine. It is the launcher's cores that they
+ * share, so a rank that it has bound to cores of its own keeps them all. */
+static cores share_of_rank(cores self)
+{
+    const char *text = getenv("LOCAL_WORLD_SIZE");
+    long ranks = text ? strtol(text, NULL, 10) : 1;
+    if (ranks <= 1) {
+        return self;
+    }
+    core_set launchers;
+    uint32_t count = read_allowed(getppid(), launchers);
+    long share = (long)(count > self.allowed ? count : self.allowed) / ranks;
+    if (share < (long)self.allowed) {
+        self.allowed = share > 0 ? (uint32_t)share : 1;
+    }
+    self.quota /= (double)ranks;
+    return self;
+}
+
 cores cores_find(const char *root)
 {
     core_set allowed;
-    uint32_t count = read_allowed(allowed);
+    uint32_t count = read_allowed(0, allowed);
     cores self = {.allowed = count ? count : 1};
     cgroup scope;
     cgroup_find(&scope, root, "cpu");
@@ -48,7 +68,7 @@ cores cores_find(const char *root)
             self.quota = quota;
         }
     }
-    return self;
+    return share_of_rank(self);
 }
 
 static bool is_rationed(cores self)
@@ -72,7 +92,7 @@ spin_style cores_spin_style(cores self, uint32_t processes)
 void cores_pin(uint32_t worker, uint32_t num_workers)
 {
     core_set own;
-    uint32_t count = read_allowed(own);
+    uint32_t count = read_allowed(0, own);
     uint32_t shares = count < num_workers ? count : num_workers;
     for (size_t core = 0, rank = 0; shares > 0 && core < MAX_CORES; core++) {
         if (CPU_ISSET_S(core, sizeof own, own) && rank++ % shares != worker % shares) {

@@ -1,4 +1,5 @@
-/* The cores that a pool may use: by the affinity that it inherits, and by its CPU quota. */
+/* The cores that a pool may use: by the affinity that it inherits, by its CPU quota, and by the
+ * other ranks of a distributed job. */
 #ifndef RUNTIME_OS_CORES_H
 #define RUNTIME_OS_CORES_H
 

@@ -26,9 +26,10 @@ const option_spec option_table[] = {
     /* Workers */
     {FIELD(num_workers), .kind = OPTION_COUNT, .least = 1, .is_optional = true,
      .help = "How many processes the envs are packed into. None is one for each env. \"auto\" is "
-             "one for each core that the affinity mask and the CPU quota allow, or for a remote "
-             "pool, what its servers offer together. 0 runs local Python envs in the calling "
-             "thread, for a debugger or a profiler, with no recovery."},
+             "one for each core that the affinity mask and the CPU quota allow, divided among "
+             "torchrun's LOCAL_WORLD_SIZE ranks, or for a remote pool, what its servers offer "
+             "together. 0 runs local Python envs in the calling thread, for a debugger or a "
+             "profiler, with no recovery."},
     {PYTHON_ONLY(context), .kind = OPTION_OTHER,
      .help = "How workers start: \"fork\", \"forkserver\" or \"spawn\"."},
     {FIELD(max_concurrency), .kind = OPTION_COUNT, .least = 1, .is_optional = true,

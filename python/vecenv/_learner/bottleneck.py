@@ -108,7 +108,24 @@ def _straggler(span: Counters, share: float) -> str:
     )
 
 
+def _asleep(span: Counters) -> float:
+    """The share of the envs' time in which they neither ran nor wanted a core."""
+    known = [own for own in span["workers"] if "cpu_seconds" in own]
+    busy = sum(own["busy_seconds"] for own in known)
+    awake = sum(own["cpu_seconds"] + own["queued_seconds"] for own in known)
+    return float(1 - awake / busy) if busy > 0 else 0
+
+
 def _envs(span: Counters, share: float) -> str:
+    if (asleep := _asleep(span)) >= 0.5:
+        if span["num_workers"] < span["num_envs"]:
+            advice = "raise num_workers, up to one for each env, so that they wait at the same time"
+        else:
+            advice = "more envs will help, and more cores for the workers will not"
+        return (
+            f"The envs take {share:.0%} of the time, and spend {asleep:.0%} of that waiting for a "
+            f"timer, a device or another process; {advice}."
+        )
     if span["role"] != "client" and span["num_workers"] < min(span["cores"], span["num_envs"]):
         advice = f"raise num_workers, as there are {span['cores']} cores"
     else:

@@ -71,7 +71,7 @@ class Stats:
     is in none of them. `bottleneck` is one of these:
 
     - `learner`: Most time is spent outside the envs, or for a server, in the client and network.
-    - `envs`: Most is the envs' own work.
+    - `envs`: Most is the envs' own work, or their waiting, which the verdict tells apart.
     - `straggler`: Most is the wait for the slowest worker, which the verdict may name.
     - `resets`: Resets take a quarter of the time or more, and half of the envs' part.
     - `workers`: Workers outnumber cores, and steps take under 0.25 ms or transport takes a quarter.

@@ -86,6 +86,23 @@ def test_slow_resets(make, mode):
     assert stats.workers[0].reset_mean >= 0.1 > stats.workers[0].step_p99
 
 
+@pytest.mark.parametrize(("num_workers", "advice"), [(1, "raise num_workers"), (None, "more envs")])
+def test_envs_that_wait_are_not_said_to_work(make, num_workers, advice):
+    envs = make(lambda: Counter(step=nap(0.02)), 16 if num_workers else 1, num_workers=num_workers)
+    envs.reset()
+    before = envs.stats()
+
+    def verdict():
+        """Asked again and again, since a busy machine may be the bottleneck for a while."""
+        nonlocal before
+        for _ in range(1 if num_workers else 10):
+            envs.step(np.zeros(envs.num_envs, np.int64))
+        before = envs.stats(since=before)
+        return before.bottleneck == "envs" and before.verdict
+
+    assert advice in wait_until(lambda: "waiting for a timer" in (text := verdict() or "") and text)
+
+
 @pytest.fixture
 def one_core():
     everywhere = os.sched_getaffinity(0)

@@ -14,6 +14,7 @@ import pytest
 import threadpoolctl
 
 from support import ZEROS, Counter, counters, kill_worker, run_script, wait_until
+from vecenv._common import bridge
 
 NOTEBOOK = """
     import enum, gymnasium, sys, vecenv
@@ -249,6 +250,17 @@ def test_a_narrow_affinity_bounds_auto_and_pinning(make):
         os.sched_setaffinity(0, allowed)
     assert packed.num_workers == 1
     assert pinned.call("run", os.sched_getaffinity, 0) == ({max(allowed)},) * 4
+
+
+def test_the_ranks_of_a_job_share_the_cores(make, monkeypatch):
+    def count(ranks):
+        monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
+        return bridge.auto_workers((None, 10_000))
+
+    alone = count("1")
+    assert [count(text) for text in ("", "none", "0", "-2")] == [alone] * 4
+    assert alone == 1 or count("2") < alone
+    assert count("10000") == make(Counter, num_workers="auto").num_workers == 1
 
 
 def test_the_commands_libraries_stay_out_of_the_learner_and_its_workers():
