@@ -4,10 +4,25 @@ from __future__ import annotations
 
 import functools
 import importlib
+import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
+
+# The packages that register ids in a namespace of another name. Atari's older ids have none.
+_PACKAGES = {"ALE": "ale_py", "": "ale_py", "dm_control": "shimmy", "bsuite": "shimmy"}
+
+
+def _register(name: str) -> None:
+    """Imports the package of an id that is not known yet, as a script would have."""
+    known = (spec.id.rpartition("-v")[0] for spec in gymnasium.registry.values())
+    if ":" in name or name in gymnasium.registry or name in known:
+        return
+    namespace = name.rpartition("/")[0]
+    package = _PACKAGES.get(namespace, namespace)
+    if package.isidentifier() and importlib.util.find_spec(package):
+        importlib.import_module(package)
 
 
 def find(name: str) -> Any:
@@ -28,6 +43,7 @@ def make(name: str, options: dict[str, Any], env_in_batch: int, cycles: bool = F
             raise
         factory = None
     if factory is None:
+        _register(name)
         return gymnasium.make(name, **options)
     if not isinstance(factory, Sequence):
         return factory(**options)
