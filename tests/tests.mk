@@ -21,9 +21,10 @@ $(VENV)/develops: $(VENV)/runs
 	$(VENV_PYTHON) -m pip install --quiet --editable '.[dev]'
 	touch $@
 
-# Only its Monitor wrapper is tested, and that does without torch.
-$(VENV)/peers: | $(VENV)/develops
-	$(VENV_PYTHON) -m pip install --quiet --no-deps --target $@ stable-baselines3==2.9.2
+# Their vector envs do without torch; see tests/python/support/peers.py.
+$(VENV)/peers: tests/python/support/peers.txt | $(VENV)/develops
+	rm -rf $@
+	$(VENV_PYTHON) -m pip install --quiet --no-deps --target $@ --requirement $<
 
 # The C tests load the system's libzmq, and check our declarations against its headers.
 zeromq:

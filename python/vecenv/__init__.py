@@ -59,13 +59,16 @@ del _name
 
 if _typing.TYPE_CHECKING:
     from vecenv import legacy as legacy
+    from vecenv import lerobot as lerobot
     from vecenv import pettingzoo as pettingzoo
     from vecenv import ray as ray
     from vecenv import sb3 as sb3
+    from vecenv import tianshou as tianshou
+    from vecenv import torchrl as torchrl
 else:
 
     def __getattr__(name: str) -> object:
         """These import heavy packages, so they wait until they are asked for."""
-        if name not in ("legacy", "pettingzoo", "ray", "sb3"):
+        if name not in ("legacy", "lerobot", "pettingzoo", "ray", "sb3", "tianshou", "torchrl"):
             raise AttributeError(f"module 'vecenv' has no attribute {name!r}")
         return __import__(f"vecenv.{name}", fromlist=["_"])

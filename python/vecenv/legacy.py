@@ -140,6 +140,7 @@ class AsyncVectorEnv(compatibility.CompatibilityBase, _Base):  # type: ignore[mi
         self.num_envs = self._envs.num_envs
         self.metadata = dict(self._envs.metadata)
         del self.metadata["autoreset_mode"]
+        self.metadata.update(self._envs.call("metadata_item:autoreset_mode")[0])
         each = self._spaces("observation_space")
         single = each[0] if observation_space is None else observation_space
         for env, space in {id(own): (env, own) for env, own in enumerate(each)}.values():

@@ -78,7 +78,7 @@ class SubprocVecEnv(compatibility.CompatibilityBase, VecEnv):  # type: ignore[mi
         )
         try:
             spaces = (self._spaces(name)[0] for name in ("observation_space", "action_space"))
-            super().__init__(self._envs.num_envs, *spaces)
+            VecEnv.__init__(self, self._envs.num_envs, *spaces)
         except BaseException:
             self._envs.close()
             raise
@@ -167,22 +167,9 @@ class SubprocVecEnv(compatibility.CompatibilityBase, VecEnv):  # type: ignore[mi
         wanted = (wrapper_class.__module__, wrapper_class.__name__)
         return [wanted in names for names in self._request(Op.CALL, "wrappers:", indices)]
 
-    @interruptible
     def _request(self, op: Op, name: str, indices: Any, argument: Any = None) -> list[Any]:
-        """Returns an answer for each of `indices`. An env that is named twice is asked twice."""
-        everyone = range(self.num_envs)
-        named = [indices] if isinstance(indices, np.integer) else self._get_indices(indices)
-        waiting = dict(enumerate(everyone[index] for index in named))
-        answers: list[Any] = [None] * len(waiting)
-        while waiting:
-            places = {env: place for place, env in reversed(waiting.items())}
-            mask = bytes(env in places for env in everyone)
-            self._pool.submit(op, [argument], name, mask=mask)
-            values = self._envs.call_wait()
-            for env, place in places.items():
-                answers[place] = values[env]
-                del waiting[place]
-        return answers
+        named = [int(indices)] if isinstance(indices, np.integer) else self._get_indices(indices)
+        return self._ask(op, name, named, argument)
 
 
 def _rewards_in_own_dtype(

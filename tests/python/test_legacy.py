@@ -380,6 +380,14 @@ def test_arguments_in_their_old_order(legacy):
         legacy(Pusher, autoreset_mode="SameStep")
 
 
+def test_the_metadata_is_the_envs_own(legacy):
+    class Marked(Pusher):
+        metadata = {"autoreset_mode": "own", "render.modes": []}  # noqa: RUF012
+
+    assert legacy(Marked).metadata == Marked.metadata
+    assert "autoreset_mode" not in legacy(Pusher).metadata
+
+
 @in_a_fork
 def test_installed_defaults_apply_where_they_keep_the_results_form():
     other = gymnasium.spaces.Discrete(2)

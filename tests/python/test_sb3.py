@@ -1,14 +1,9 @@
 """The class for Stable-Baselines3, against the real one."""
 
 import functools
-import importlib
-import importlib.util
 import os
 import signal
-import sys
-import types
 from pathlib import Path
-from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -17,28 +12,9 @@ from gymnasium import spaces, wrappers
 
 import vecenv
 from support import ZEROS, Counter, Fixed, assert_identical, in_a_fork, kill_worker
+from support.peers import HAS_TORCH, import_without_torch
 
-HAS_TORCH = importlib.util.find_spec("torch") is not None
-
-
-def import_without_torch():
-    """Its vector envs are the real ones. They use nothing of the modules that they import here."""
-    root = Path(sys.prefix, "peers/stable_baselines3")
-    if not root.exists():
-        pytest.skip("needs Stable-Baselines3", allow_module_level=True)
-    package = sys.modules["stable_baselines3"] = types.ModuleType("stable_baselines3")
-    package.__path__ = [str(root)]
-    absent = ("torch", "torch.nn", "torch.utils", "torch.utils.tensorboard", "pandas")
-    sys.modules.update({name: mock.MagicMock() for name in absent})
-    try:
-        importlib.import_module("stable_baselines3.common.env_util")
-    finally:
-        for name in absent:
-            del sys.modules[name]
-
-
-if not HAS_TORCH:
-    import_without_torch()
+import_without_torch("stable_baselines3")
 
 from stable_baselines3.common import vec_env  # noqa: E402
 from stable_baselines3.common.env_util import make_vec_env  # noqa: E402

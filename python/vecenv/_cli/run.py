@@ -8,16 +8,21 @@ Write None as `none`, and lists as `--gpus 1,2` or `--gpus ""`. To check a class
 `--restart-on mujoco.FatalError`, its module is imported one extra time. A class in the script is
 written `__main__.Name`, and is checked only when a vector env is made.
 
-The switch happens when the script first imports Gymnasium, so a script may begin by setting
-`OMP_NUM_THREADS`. A `sitecustomize` module does it, and then runs yours. `VECENV_RUN` carries the
-options and `PYTHONPATH` gains a folder, so `-E`, `-I` and `-S` are refused, as is a script with its
-own module called `vecenv`. Every child Python that inherits both variables is switched too, and one
-that lacks vecenv says so and goes on. To leave a child alone, remove `VECENV_RUN`.
+The switch happens when the script first imports Gymnasium or another stack, so it may begin by
+setting `OMP_NUM_THREADS`. A `sitecustomize` module does it, and then runs yours. `VECENV_RUN`
+carries the options and `PYTHONPATH` gains a folder, so `-E`, `-I` and `-S` are refused, as is a
+script with its own module called `vecenv`. Every child Python that inherits both variables is
+switched too, and one that lacks vecenv says so and goes on. To leave a child alone, remove
+`VECENV_RUN`.
+
+`VECENV_RUN_USES` names an open file with no name, in which any of them notes that it made a vector
+env. If none has when the script exits, it says so.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.machinery
 import json
 import os
@@ -28,15 +33,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from vecenv._cli import flags
+from vecenv._cli import flags, switches
 from vecenv._common.bridge import PACKAGE
 from vecenv._common.options import OPTIONS
 from vecenv._common.processes import flush_streams
 from vecenv._learner import install
 
-SUMMARY = "run a Python script, with Gymnasium's AsyncVectorEnv replaced by vecenv's"
+SUMMARY = "run a Python script, with its vector envs replaced by vecenv's"
 
 _VARIABLE = "VECENV_RUN"
+_USES_VARIABLE = "VECENV_RUN_USES"
+_USES_FILE = "vecenv-run"
 _STARTUP = str(Path(os.path.abspath(__file__)).with_name("startup"))
 
 
@@ -64,7 +71,24 @@ def _with_exception_types(options: dict[str, Any]) -> dict[str, Any]:
 
 def adopt_options() -> None:
     """Makes the switch. It runs in the script's process, and in each of its Python children."""
-    install.switch(_with_exception_types(_inherited_options()))
+    options = _inherited_options()
+    options.pop("sync", None)
+    install.switch(_with_exception_types(options))
+    install.on_use.append(_note_use)
+    switch_stack("gymnasium.vector.sync_vector_env")
+
+
+def switch_stack(module: str) -> None:
+    switches.switch(module, with_sync=_inherited_options().get("sync", False))
+
+
+def _note_use() -> None:
+    """There is a file for each `vecenv run` that this process is under."""
+    for path in os.environ.get(_USES_VARIABLE, "").split():
+        with contextlib.suppress(OSError):
+            # A script may have closed ours, and opened a file of its own with the same number.
+            if os.readlink(path).startswith(f"/memfd:{_USES_FILE} "):
+                os.truncate(path, 1)
 
 
 def _split(words: list[str], flags_with_values: set[str]) -> tuple[list[str], list[str]]:
@@ -116,6 +140,10 @@ def _environment(options: dict[str, Any]) -> dict[str, str]:
     path = environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
     environment["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([_STARTUP, *path]))
     environment[_VARIABLE] = json.dumps({**_inherited_options(), **options})
+    # A file that stays open through exec, and that nobody has to remove.
+    with contextlib.suppress(AttributeError, OSError):
+        uses = f"/proc/{os.getpid()}/fd/{os.memfd_create(_USES_FILE, 0)}"
+        environment[_USES_VARIABLE] = f"{environment.get(_USES_VARIABLE, '')} {uses}".strip()
     return environment
 
 
@@ -129,10 +157,19 @@ def main(words: list[str]) -> NoReturn:
     parser = argparse.ArgumentParser(
         prog="vecenv run",
         usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE | -c CODE) [ARGS ...]",
-        description="Runs a script as `python` would, with Gymnasium's AsyncVectorEnv replaced by "
-        "vecenv's. Each option is a default: a value that the script gives wins. All that follows "
-        "the script's name is the script's.",
+        description="Runs a script as `python` would, with vecenv in the place of Gymnasium's "
+        "AsyncVectorEnv, MO-Gymnasium's MOAsyncVectorEnv, Stable-Baselines3's SubprocVecEnv, "
+        "Tianshou's SubprocVectorEnv and ShmemVectorEnv, TorchRL's ParallelEnv and LeRobot's "
+        "LocalVectorEnv. Each option is a default: a value that the script gives wins. All that "
+        "follows the script's name is the script's.",
         allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--sync",
+        action="store_true",
+        default=argparse.SUPPRESS,
+        help="Also replace SyncVectorEnv, DummyVecEnv and DummyVectorEnv, whose envs then leave "
+        "the script's process.",
     )
     our_words, command = _split(words, flags.add_to(parser))
     options = flags.options_from(parser.parse_args(our_words))
@@ -143,6 +180,8 @@ def main(words: list[str]) -> NoReturn:
         parser.error(obstacle)
     sys.path.insert(0, folder)
     for name, value in options.items():
+        if name == "sync":
+            continue
         try:
             if name == "restart_on":
                 value = _importable(value, script)

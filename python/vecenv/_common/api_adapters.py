@@ -1,4 +1,4 @@
-"""Gives Gymnasium's API, in a worker, to envs that were written for old gym or Stable-Baselines3.
+"""Gives Gymnasium's API, in a worker, to the envs of other stacks.
 
 The learner wraps each factory in one of these classes; see _learner/compatibility.py.
 """
@@ -51,18 +51,24 @@ def layout_of(space: Any) -> gymnasium.Space[Any]:
     return _box(tuple(space.shape), np.dtype(space.dtype)) if kinds & _LEAVES else _Anything()
 
 
+ANYTHING = _Anything()
+# Whatever the real space, env i gets `actions[i]`, as in the original classes.
+ACTION_STAND_IN = _box((), np.dtype(np.int64))
+
+
 class ApiAdapter:
     """Wraps one env. The learner calls "read:gravity", say, to run `_read("gravity")` here.
 
     A callable result would be called, and journalled, so `_read` returns its value in a list."""
 
     render_mode = None
+    # Whether all state is in `env`, so that a checkpoint of that is complete.
+    is_transparent = True
 
     def __init__(self, factory: Callable[[], Any]) -> None:
         self.env = self._checked(factory())
         self.observation_space = layout_of(self.env.observation_space)
-        # A stand-in: whatever the real space, env i gets `actions[i]`, as in the original classes.
-        self.action_space = _box((), np.dtype(np.int64))
+        self.action_space = ACTION_STAND_IN
 
     def _checked(self, env: Any) -> Any:
         return require_env(env)
@@ -114,6 +120,10 @@ class ApiAdapter:
 
 class OldGymEnv(ApiAdapter):
     """gym 0.21's API."""
+
+    def _metadata_item(self, key: str) -> dict[str, Any]:
+        """For a key that the pool puts its own value under."""
+        return {key: self.metadata[key]} if key in self.metadata else {}
 
     def reseed(self, seed: int) -> None:
         """For a replacement, which with its factory's seed would repeat the lost episodes."""
@@ -188,3 +198,63 @@ class StableBaselinesEnv(ApiAdapter):
         observation, reward, terminated, truncated, info = self.env.step(action)
         own = [info] if type(reward) is float else [info, reward]
         return observation, reward, terminated, truncated, {OWN: own}
+
+
+def _is_set(flag: Any) -> bool:
+    return flag if type(flag) is bool else bool(np.all(flag))
+
+
+class VerbatimEnv(ApiAdapter):
+    """For a stack that does its own batching. It gets what the env returned, whatever the spaces
+    say, and the options of a reset are its keywords."""
+
+    def __init__(self, factory: Callable[[], Any]) -> None:
+        super().__init__(factory)
+        self.observation_space = ANYTHING
+
+    def reset(self, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        result = self.env.reset(**(options or {}), **({} if seed is None else {"seed": seed}))
+        if not (isinstance(result, (tuple, list)) and len(result) == 2):
+            raise ValueError("An env's reset must return (observation, info).")
+        return result[0], {OWN: [result[1]]}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        total = reward if isinstance(reward, float) else float(np.sum(reward))
+        own = {OWN: [info, reward, terminated, truncated]}
+        return observation, total, _is_set(terminated), _is_set(truncated), own
+
+
+class TianshouEnv(VerbatimEnv):
+    def set_wrapper_attr(self, name: str, value: Any) -> None:
+        setattr(self.unwrapped, name, value)
+
+    def _read(self, name: str) -> list[Any]:
+        return [getattr(self.env, name, None)]
+
+    def _seed(self, _: str) -> Any:
+        return self.env.seed if hasattr(self.env, "seed") else self.env.action_space.seed
+
+
+class SharedTianshouEnv(TianshouEnv):
+    """For `share_memory=True`, under which observations are cast to their space."""
+
+    def __init__(self, factory: Callable[[], Any]) -> None:
+        super().__init__(factory)
+        self.observation_space = layout_of(self.env.observation_space)
+
+
+class LeRobotEnv(VerbatimEnv):
+    """Its env may be a vector env, which holds the whole batch."""
+
+    def _labels(self, _: str) -> dict[str, Any]:
+        """What LeRobot reads of an env after each reset."""
+        names = ("task_description", "task", "num_envs")
+        found = {name: getattr(self.env, name) for name in names if hasattr(self.env, name)}
+        read = getattr(self.env, "get_wrapper_attr", self.find)
+        with contextlib.suppress(AttributeError):
+            found["_max_episode_steps"] = read("_max_episode_steps")
+        return found
+
+    def _packed(self, name: str) -> tuple[bool, bytes]:
+        return pack_traits({name: getattr(self.env, f"single_{name}", getattr(self.env, name))})

@@ -1,4 +1,4 @@
-"""What the classes for old gym and Stable-Baselines3 share.
+"""What the classes for other stacks share.
 
 In the workers, `api_adapters` wraps each env, and puts what the other API returned under one key of
 its info. The functions here take that out again.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import importlib.metadata
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,16 +17,30 @@ import numpy as np
 
 from vecenv._common import arguments
 from vecenv._common.api_adapters import OWN
+from vecenv._common.bridge import Op
 from vecenv._common.errors import FaultError
 from vecenv._common.pickling import unpack_traits
 from vecenv._learner import state as saved_state
 from vecenv._learner.launch import check_factories
-from vecenv._learner.pool import Pool
+from vecenv._learner.pool import Pool, interruptible
 from vecenv._learner.stats import Stats
-from vecenv._learner.vector_env import AsyncVectorEnv
+from vecenv._learner.vector_env import AsyncVectorEnv, Infos, Step
 
 # These change what a step returns, so neither the caller nor `install` may choose them.
 _FIXED = {"batch_size": None, "observation_mode": "same"}
+
+
+def require_release(package: str, release: str) -> None:
+    """For a class that relies on its original's private parts, which any release may change."""
+    try:
+        found = importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        found = "none"
+    if not f"{found}.".startswith(f"{release}."):
+        raise ImportError(
+            f"vecenv.{package} needs {package} {release}, and found {found}: "
+            f"pip install '{package}=={release}.*'"
+        )
 
 
 class Transition(NamedTuple):
@@ -36,7 +51,8 @@ class Transition(NamedTuple):
     reset_info: Any  # None unless it was reset
 
 
-def _own_values(infos: dict[str, Any], count: int) -> Sequence[list[Any] | None]:
+def own_values(infos: dict[str, Any], count: int) -> Sequence[list[Any] | None]:
+    """What each adapter returned under its key, or None if a fault cut the episode short."""
     column: Sequence[list[Any] | None] = infos[OWN].tolist() if OWN in infos else [None] * count
     return column
 
@@ -48,13 +64,13 @@ def with_faults(own_infos: list[Any], infos: dict[str, Any]) -> list[Any]:
 
 
 def reset_infos(infos: dict[str, Any], count: int) -> list[Any]:
-    return with_faults([own[0] if own else {} for own in _own_values(infos, count)], infos)
+    return with_faults([own[0] if own else {} for own in own_values(infos, count)], infos)
 
 
 def transitions(infos: dict[str, Any], count: int) -> list[Transition]:
     """An episode that a fault cut short has an empty info."""
-    latest = _own_values(infos, count)
-    finals = _own_values(infos.get("final_info", {}), count)
+    latest = own_values(infos, count)
+    finals = own_values(infos.get("final_info", {}), count)
     was_reset = infos.get("_final_info", np.zeros(count, bool)).tolist()
     found = []
     for own, final, is_new in zip(latest, finals, was_reset):
@@ -78,7 +94,7 @@ class CompatibilityBase:
         options: dict[str, Any],
         **fixed: Any,
     ) -> None:
-        fixed.update(_FIXED)
+        fixed = {**_FIXED, **fixed}
         for name in set(options).intersection(fixed):
             raise TypeError(f"`{name}` is for vecenv.AsyncVectorEnv, not for this class.")
         given = list(env_fns)
@@ -98,6 +114,36 @@ class CompatibilityBase:
         """Each env's space of this name. Equal pickles give one object."""
         load = functools.cache(unpack_traits)
         return [load(packed)[name] for packed in self._envs.call(f"packed:{name}")]
+
+    @interruptible
+    def _ask(self, op: Op, name: str, envs: Iterable[int], argument: Any = None) -> list[Any]:
+        """Returns an answer for each of `envs`. One that is named twice is asked twice."""
+        everyone = range(self._envs.num_envs)
+        waiting = dict(enumerate(everyone[env] for env in envs))
+        answers: list[Any] = [None] * len(waiting)
+        self._pool.finish_sends()
+        while waiting:
+            places = {env: place for place, env in reversed(waiting.items())}
+            mask = bytes(env in places for env in everyone)
+            self._pool.submit(op, [argument], name, mask=mask)
+            values = self._envs.call_wait()
+            for env, place in places.items():
+                answers[place] = values[env]
+                del waiting[place]
+        return answers
+
+    def _is_everyone(self, envs: list[int]) -> bool:
+        return envs == list(range(self._envs.num_envs))
+
+    def _step_some(self, envs: list[int], actions: Any) -> Step:
+        return self._envs.step(actions, None if self._is_everyone(envs) else envs)
+
+    def _reset_some(self, envs: list[int], seeds: Any, options: Any) -> tuple[Any, Infos]:
+        if self._is_everyone(envs):
+            return self._envs.reset(seed=seeds, options=options)
+        self._envs.async_reset(seeds, options, envs)
+        observations, _, _, _, infos = self._envs.recv()
+        return observations, infos
 
     @property
     def num_workers(self) -> int:
@@ -119,7 +165,7 @@ class CompatibilityBase:
 
     def _ids(self, env_ids: Any) -> list[int]:
         count = self._envs.num_envs
-        return list(range(count) if env_ids is None else arguments.env_ids(env_ids, count))
+        return list(range(count) if env_ids is None else arguments.env_ids(env_ids, count).tolist())
 
     def state_dict(self, env_ids: Any = None) -> dict[str, Any]:
         """Saves the envs, as in `vecenv.AsyncVectorEnv`."""

@@ -8,7 +8,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, Callable, NoReturn
 
 import gymnasium
 import numpy as np
@@ -27,6 +27,8 @@ KEYWORDS = {
 # What `install` was given. `make_vec` and the compatibility classes have defaults of their own, and
 # these override them.
 installed: dict[str, Any] = {}
+# Called whenever a vector env of ours is made after the switch.
+on_use: list[Callable[[], None]] = []
 
 
 class _OptionsPassedError(Exception):
@@ -81,7 +83,10 @@ def _new(kind: type, /, *args: Any, **kwargs: Any) -> Any:
     """Replaces `__new__` of Gymnasium's class, for modules that imported it before the switch."""
     if kind is _GYMNASIUM_CLASS:
         kind = AsyncVectorEnv
-    elif not issubclass(kind, AsyncVectorEnv):
+    if issubclass(kind, AsyncVectorEnv):
+        for callback in on_use:
+            callback()
+    else:
         warnings.warn(
             f"{kind.__qualname__} stays on Gymnasium's workers, since its base class was imported "
             "before vecenv.install(). Call that earlier, or use `vecenv run`.",

@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from vecenv._cli.flags import _value
 from vecenv._common.options import OPTIONS
 
 RUN = [str(Path(sys.executable).with_name("vecenv")), "run"]
+UNUSED = re.compile("vecenv run: nothing was switched.*--sync.\n")
 
 SELF_PORTRAIT = """
     import os, pickle, sys
@@ -26,7 +28,7 @@ SELF_PORTRAIT = """
         pass
 
     assert type(pickle.loads(pickle.dumps(Own()))) is Own
-    ours = ("PYTHONPATH", "VECENV_RUN")
+    ours = ("PYTHONPATH", "VECENV_RUN", "VECENV_RUN_USES")
     print(sys.argv, sys.path, __name__, __file__, __package__, sorted(globals()))
     print(sorted(item for item in os.environ.items() if item[0] not in ours))
     print("numpy" in sys.modules, getattr(sys, "customized", None), input())
@@ -40,13 +42,13 @@ def write(name, source):
     Path(name).write_text(textwrap.dedent(source))
 
 
-def outcome(*command, **variables):
+def outcome(*command, verbatim=False, **variables):
     # Importing Gymnasium has set these here.
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("SDL_", "PYGAME_"))}
     done = subprocess.run(
         command, env={**environment, **variables}, input="typed", capture_output=True, text=True
     )
-    return done.returncode, done.stdout, done.stderr
+    return done.returncode, done.stdout, done.stderr if verbatim else UNUSED.sub("", done.stderr)
 
 
 def output(*command, **variables):
@@ -201,6 +203,36 @@ def test_a_child_that_lacks_vecenv_says_so_and_goes_on():
     code, printed, errors = outcome(*RUN, "app/train.py")
     assert (code, printed) == (0, "loaded\n")
     assert "bare/bin/python) keeps Gymnasium's" in errors and "No module named 'vecenv'" in errors
+
+
+MAKE = "import gymnasium; gymnasium.make_vec('CartPole-v1', 2, {!r}).close()"
+ASYNC = MAKE.format("async")
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "count"),
+    [
+        ([], "import os; os.fork() and os.wait()", 1),
+        ([], MAKE.format("sync"), 1),
+        (["--sync"], MAKE.format("sync"), 0),
+        ([], f"import subprocess, sys; subprocess.run([sys.executable, '-c', {ASYNC!r}])", 0),
+    ],
+)
+def test_it_says_so_if_no_process_switched_anything(flags, code, count):
+    status, _, errors = outcome(*RUN, *flags, "-c", code, verbatim=True)
+    assert (status, UNUSED.subn("", errors)) == (0, ("", count))
+
+
+def test_a_file_that_took_the_number_of_ours_is_left_alone():
+    code = f"""if True:
+        import os
+        number = int(os.environ["VECENV_RUN_USES"].rpartition("/")[2])
+        os.dup2(os.open("own", os.O_RDWR), number)
+        {ASYNC}
+    """
+    write("own", "precious")
+    output(*RUN, "-c", code)
+    assert Path("own").read_text() == "precious"
 
 
 def test_ctrl_c():

@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from vecenv._common import api_adapters
+from vecenv._common.api_adapters import ApiAdapter
 from vecenv._worker.checkpoint import atari, builtin_envs, plain_data
 from vecenv._worker.checkpoint.adapters import Adapter, Unsupported, allows_mid_episode, has_hooks
 from vecenv._worker.checkpoint.attributes import (
@@ -40,16 +40,15 @@ from vecenv._worker.checkpoint.shared_work import LARGE_BYTES, once
 
 _MAX_NAMES = 20
 _STATELESS = (EnvSpec, types.ModuleType, np.ufunc)
-_TRANSPARENT = (
-    api_adapters.OldGymEnv,
-    api_adapters.EvaluatedOldGymEnv,
-    api_adapters.StableBaselinesEnv,
-)
 # They may differ between two envs that behave alike. The last is AtariPreprocessing's, which
 # starts as uninitialised memory.
 _INCIDENTAL = ("_np_random_seed", "fullpath", "obs_buffer")
 # Gymnasium's. It draws the model and the data that it was given.
 _RENDERER = "MujocoRenderer"
+
+
+def _is_transparent(kind: type) -> bool:
+    return issubclass(kind, ApiAdapter) and kind.is_transparent
 
 
 def _is_opaque(node: Node) -> bool:
@@ -122,7 +121,7 @@ class Completeness:
             layer = known[node.id][1]
             of_class = vars(node.kind).get("vecenv_complete")
             claim = attributes_of(layer).get("vecenv_complete", of_class)
-            if node.kind in _TRANSPARENT:
+            if _is_transparent(node.kind):
                 continue
             if claim is not False and self._is_builtin(node, layer):
                 self.builtin.append(node)
@@ -266,7 +265,7 @@ class Completeness:
     def _name_of(self, path: Path) -> str:
         layers = self._baseline.layers
         node: Any = layers[()]
-        if node.kind in _TRANSPARENT and ("env",) in layers and path[:1] in ((), ("env",)):
+        if _is_transparent(node.kind) and ("env",) in layers and path[:1] in ((), ("env",)):
             node, path = layers["env",], path[1:]
         name: str = node.kind.__name__
         for key in path:
