@@ -11,7 +11,7 @@ bench: venv $(BUILD)/bare-cartpoles.so light-peers ## compare with the peers; wr
 	$(if $(BENCH),,$(VENV_PYTHON) bench/saving.py)
 	$(RUN_BENCH) $(BENCH)
 
-bench-peers: venv $(BUILD)/bare-cartpoles.so light-peers ## the same, with SB3 and TorchRL too
+bench-peers: venv $(BUILD)/bare-cartpoles.so light-peers ## the same, with SB3, Tianshou and TorchRL too
 	-@$(MAKE) --no-print-directory -s $(PEERS)/torch/installed
 	$(RUN_BENCH) --with-torch $(BENCH)
 

@@ -94,6 +94,8 @@ def footer(results: Record) -> str:
 def draw(results: Record, path: Path) -> None:
     ran = {workload["name"]: workload for workload in results["workloads"] if measured(workload)}
     workloads = [ran[workload.name] for workload in TABLE if workload.name in ran]
+    # Its bars are multiples of Gymnasium's speed, which those rows lack.
+    workloads = [own for own in workloads if own["group"] != "stacks"]
     # Real work first, and within each part panels of like height share a row.
     workloads.sort(key=lambda own: (own["group"] not in REAL_WORK, -len(measured(own))))
     strips: list[tuple[int, str | list[Record]]] = [(2, TITLE)]  # a height in lines, and content

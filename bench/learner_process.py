@@ -21,7 +21,7 @@ from workloads import Settings, Task
 
 PACKAGES = (
     *("vecenv", "gymnasium", "numpy", "mujoco", "ale_py"),
-    *("envpool", "stable_baselines3", "torchrl", "torch", "pufferlib"),
+    *("envpool", "stable_baselines3", "tianshou", "torchrl", "torch", "pufferlib"),
 )
 
 

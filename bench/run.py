@@ -30,7 +30,7 @@ ROOT = Path(__file__).resolve().parent.parent
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--only", nargs="+", metavar="TEXT", help="table, row1 to row7, a name or a part of one")
+    add("--only", nargs="+", metavar="TEXT", help="table, row1 to row8, a name or a part of one")
     add("--contenders", nargs="+", metavar="TEXT", help="those with any of these in their names")
     add("--lean", action="store_true", help="only the contenders that the table compares")
     add("--rounds", type=int, default=12, help="turns for each contender (default: 12)")

@@ -78,7 +78,8 @@ def _remark(contender: Record) -> str:
     if not (contender["is_peer"] or contender["note"]):
         return ""
     settings = ", ".join(f"{name}={value!r}" for name, value in contender["settings"].items())
-    return f"{contender['versions'][contender['library']]}, {settings}. {contender['note']}".strip()
+    facts = ", ".join(filter(None, [contender["versions"][contender["library"]], settings]))
+    return f"{facts}. {contender['note']}".strip()
 
 
 def print_table(workload: Record) -> None:

@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from workloads import (
     ASYNC,
     BARE_ZEROMQ,
+    EACH,
     LIMIT,
     NATIVE,
     PACKED,
     REMOTE,
     SMALL_FRAMES,
     Contender,
+    Settings,
     Task,
     Workload,
     given,
@@ -20,6 +22,7 @@ from workloads import (
     over_loopback,
     python_envs,
     thread_settings,
+    worker_counts,
 )
 
 
@@ -84,6 +87,19 @@ def ppo() -> Workload:
     return Workload(name, "training", task, (ASYNC, BY_ID, envpool(task)), is_weighed=False)
 
 
+def other_stack(name: str, theirs: str, settings: tuple[Settings, ...]) -> Workload:
+    """Both sides take the same envs, and give the same results through the stack's own API."""
+    driver = name.lower()
+    packed = ({"through_vecenv": True, "num_workers": "auto"},)
+    contenders = (
+        Contender(f"{name} {theirs}", f"{driver}.parallel", settings, "torch"),
+        Contender(PACKED.name, f"{driver}.parallel", packed, "torch"),
+        Contender(EACH.name, f"{driver}.parallel", ({"through_vecenv": True},), "torch"),
+    )
+    task = Task("HalfCheetah-v5", 16)
+    return Workload(f"{name}: HalfCheetah x 16", "stacks", task, contenders, is_weighed=False)
+
+
 MUJOCO = tuple(map(mujoco, ("HalfCheetah", "Hopper", "Walker2d", "Ant", "Humanoid")))
 ATARI = (preprocessed_pong(),)
 PYTHON = (
@@ -92,6 +108,10 @@ PYTHON = (
     python_envs("Pong", Task(PONG, 8), with_peers=True),
 )
 FRAMES = (over_loopback("4x84x84 frames", SMALL_FRAMES.task, 16 * 4 * 84 * 84),)
+TIANSHOU = other_stack("Tianshou", "SubprocVectorEnv", ({}, {"share_memory": True}))
+TORCHRL = other_stack(
+    "TorchRL", "ParallelEnv", tuple({"num_workers": own} for own in (*worker_counts(16)[:2], 16))
+)
 ROWS = (
     Row(1, MUJOCO, BY_ID.name, "EnvPool", 1.0, target_of_mean=1.25),
     Row(2, MUJOCO, BY_ID.name, PHYSICS.name, target_of_mean=0.8),
@@ -102,5 +122,6 @@ ROWS = (
     Row(6, FRAMES, REMOTE.name, BARE_ZEROMQ.name, 0.8),
     Row(7, (ppo(),), BY_ID.name, "EnvPool"),
     Row(7, (ppo(),), BY_ID.name, ASYNC.name),
+    *(Row(8, (own,), PACKED.name, own.contenders[0].name, 3.0) for own in (TIANSHOU, TORCHRL)),
 )
 TABLE = tuple({each.name: each for row in ROWS for each in row.workloads}.values())

@@ -1,4 +1,5 @@
-"""TorchRL's ParallelEnv. With fewer workers than envs, each worker holds a SerialEnv."""
+"""TorchRL's ParallelEnv, or vecenv's. With fewer workers than envs, each of TorchRL's holds a
+SerialEnv."""
 
 from __future__ import annotations
 
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torchrl.envs import GymWrapper, ParallelEnv, SerialEnv
 
+from drivers import import_front
 from stepping import Runner, Stepper, random_actions
 from toy_envs import factory
 from workloads import Task
@@ -17,14 +19,18 @@ def _wrapped(task: Task) -> Any:
     return GymWrapper(factory(task)(), categorical_action_encoding=True)
 
 
-def parallel(task: Task, num_workers: int) -> Runner:
+def parallel(task: Task, num_workers: Any = None, through_vecenv: bool = False) -> Runner:
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     probe = factory(task)()
     make = functools.partial(_wrapped, task)
-    if num_workers < task.num_envs:
-        make = functools.partial(SerialEnv, task.num_envs // num_workers, make)
-    envs = ParallelEnv(num_workers, make, mp_start_method="fork")
+    if through_vecenv:
+        ours = import_front("torchrl").ParallelEnv
+        envs = ours(task.num_envs, make, mp_start_method="fork", num_processes=num_workers)
+    else:
+        if num_workers < task.num_envs:
+            make = functools.partial(SerialEnv, task.num_envs // num_workers, make)
+        envs = ParallelEnv(num_workers, make, mp_start_method="fork")
     envs.set_seed(0)
     state = envs.reset()
 
