@@ -137,9 +137,8 @@ class Completeness:
 
     def _is_builtin(self, node: Object, layer: Any) -> bool:
         nodes = (part for part in self._parts_of(node) if isinstance(part, Node))
-        return builtin_envs.is_builtin(layer, self._parts_of(node)) and all(
-            type(self._adapters.get(own)) is not Unsupported for own in nodes
-        )
+        is_supported = all(type(self._adapters.get(own)) is not Unsupported for own in nodes)
+        return is_supported and builtin_envs.is_builtin(layer, self._parts_of(node))
 
     def _parts_of(
         self, start: Any, seen: set[Node] | None = None, version: int = VERSION
