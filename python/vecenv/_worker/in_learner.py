@@ -42,9 +42,9 @@ class _Host(EnvHost):
     def flush_files(self) -> None:
         """That is for the guard."""
 
-    def save(self, env: int, is_mid_episode: bool, only_if_enough: bool) -> Any:
+    def save(self, env: int, is_mid_episode: bool, only_if_enough: bool, follows_save: bool) -> Any:
         try:
-            return super().save(env, is_mid_episode, only_if_enough)
+            return super().save(env, is_mid_episode, only_if_enough, follows_save)
         except BaseException as error:
             self.interruption = error
             return None
