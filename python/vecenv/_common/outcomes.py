@@ -39,7 +39,8 @@ def _as_array(value: Any, dtype: np.dtype[Any], name: str) -> Array | None:
 def with_plain_outcome(
     observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any
 ) -> tuple[Any, float, bool, bool, Any]:
-    """In a worker. An episode ends when any of its flags is set."""
+    """In a worker. An episode ends when any of its flags is set. A game's adapter may have put
+    arrays into the info already."""
     shaped = {}
     if (array := _as_array(reward, _FLOAT, "reward")) is not None:
         # A sum would turn -0.0 into 0.0.
@@ -53,7 +54,8 @@ def with_plain_outcome(
         if array is not None and array.size != 1:
             shaped[name] = array
     if shaped and hasattr(info, "items"):
-        info = {SHAPED: shaped, **dict(info.items())}
+        rest = dict(info.items())
+        info = {SHAPED: {**rest.pop(SHAPED, {}), **shaped}, **rest}
     reward = reward if type(reward) is float else coerce_reward(reward)
     return observation, reward, flags[0], flags[1], info
 

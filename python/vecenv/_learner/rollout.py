@@ -20,9 +20,11 @@ from vecenv._common.layout import Layout, Leaf, name_of
 from vecenv._common.outcomes import any_in_rows
 from vecenv._common.spaces import describe
 from vecenv._learner import storage
+from vecenv._learner.agents.base import has_a_game_in_each_row
+from vecenv._learner.agents.flattened import FlattenedVectorEnv
 from vecenv._learner.dlpack import to_host
 from vecenv._learner.rollout_directory import RolloutDirectory, holds_rollout, new_stamp
-from vecenv._learner.vector_env import AsyncVectorEnv
+from vecenv._learner.vector_env import AsyncVectorEnv, Options
 
 _OUTCOMES = {"rewards": np.float64, "terminated": np.bool_, "truncated": np.bool_}
 _OWN_NAMES = ("observations", "actions", *_OUTCOMES, "skip")
@@ -84,10 +86,10 @@ def _autoreset_mode_of(envs: Any) -> AutoresetMode:
     return AutoresetMode(getattr(envs.unwrapped, "autoreset_mode", fallback))
 
 
-def _cut_by_faults(infos: Any) -> Any:
+def _flags_in(infos: Any, key: str) -> Any:
     if isinstance(infos, list):  # from Gymnasium's DictInfoToList
-        return np.array([bool(info.get("fault_truncated")) for info in infos])
-    return to_host(infos.get("fault_truncated", np.False_))
+        return np.array([bool(info.get(key)) for info in infos])
+    return to_host(infos.get(key, np.False_))
 
 
 class Rollout:
@@ -99,7 +101,8 @@ class Rollout:
     actions have their space's dtype, and you may write to all of them. After a same-step autoreset
     or a `reset`, the next row of `observations` begins the new episode, and the old one's last is
     not kept. `skip` marks a step that only reset its env or found it finished, one that a fault
-    truncated, and one that is not recorded. `len(rollout)` counts the recorded steps.
+    truncated, an absent agent's, and one that is not recorded. `len(rollout)` counts the recorded
+    steps.
 
     If the envs have a GPU, the memory is pinned, each batch is copied back to be recorded, and
     `device_buffers` minibatches are reserved there.
@@ -148,10 +151,13 @@ class Rollout:
         resume: bool = False,
         reward_shape: Sequence[int] | None = None,
     ) -> None:
+        if has_a_game_in_each_row(envs):
+            raise TypeError("For PettingZoo's games, pass `ParallelVectorEnv(...).flattened()`.")
         if not isinstance(envs, gymnasium.vector.VectorEnv):
             raise TypeError(f"`envs` must be a vector env, not {envs!r}.")
         self._envs: Any = envs
         self._core = envs.unwrapped if isinstance(envs.unwrapped, AsyncVectorEnv) else None
+        self._has_agents = isinstance(envs.unwrapped, FlattenedVectorEnv)
         self._device = self._core._device if self._core else None
         self._mode = _autoreset_mode_of(envs)
         self.steps = arguments.count("steps", steps, 1)
@@ -270,10 +276,10 @@ class Rollout:
         """How many batches the envs have returned; always 0 for another library's vector env."""
         return int(bridge.batch_count(self._core._pool.handle)) if self._core else 0
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+    def reset(self, *, seed: Any = None, options: Options = None) -> tuple[Any, Any]:
         """Calls the envs' `reset`, and returns its result. An episode that it cuts short is
         marked as truncated."""
-        mask = (options or {}).get("reset_mask", np.True_)
+        mask = options.get("reset_mask", np.True_) if isinstance(options, Mapping) else np.True_
         if mask is not np.True_:
             self._check_in_step()
         observations, infos = self._envs.reset(seed=seed, options=options)
@@ -317,13 +323,24 @@ class Rollout:
         observations, *outcomes, infos = self._envs.step(actions)
         self._latest = _OUT_OF_STEP
         self._record("observations", step + 1, observations)
-        self._record("rewards", step, outcomes[0])
-        self._record("terminated", step, any_in_rows(to_host(outcomes[1])))
-        self._record("truncated", step, any_in_rows(to_host(outcomes[2])))
+        self._record_rewards(step, to_host(outcomes[0]))
+        for name, flags in zip(("terminated", "truncated"), outcomes[1:]):
+            flags = any_in_rows(to_host(flags))
+            if self._has_agents:
+                flags = flags | _flags_in(infos, f"agent_{name}")
+            self._record(name, step, flags)
         self._mark(step, infos)
         self._set_length(step + 1)
         self._latest = self._latest_batch()
         return (observations, *outcomes, infos)
+
+    def _record_rewards(self, step: int, rewards: Any) -> None:
+        if np.size(rewards) != self.rewards[step].size:
+            raise ValueError(
+                f"The rewards have shape {np.shape(rewards)}, not {self.rewards[step].shape}. Make "
+                f"the rollout with `reward_shape={np.shape(rewards)[1:]}`."
+            )
+        self._record("rewards", step, rewards)
 
     def _mark(self, step: int, infos: Any) -> None:
         skip = self._is_finished.copy()
@@ -332,7 +349,9 @@ class Rollout:
             self._is_finished = has_ended
         elif self._mode == AutoresetMode.DISABLED:
             self._is_finished |= has_ended
-        self.skip[step] = skip | _cut_by_faults(infos)
+        if self._has_agents:
+            skip = ~_flags_in(infos, "agent_acted")
+        self.skip[step] = skip | _flags_in(infos, "fault_truncated")
 
     def clear(self) -> None:
         """Forgets the recorded steps. The episodes go on, from the latest observations."""

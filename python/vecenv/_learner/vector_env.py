@@ -482,7 +482,9 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         self._require_room()
         ids = None if env_ids is None else arguments.env_ids(env_ids, self.num_envs).tobytes()
         extra = self._pool.submit_load(ids, saved_state.data_of(state), bool(strict))
-        observations, _, _, _, infos = self._deliver(self._pool.wait())
+        columns, rewards, *rest = self._pool.wait()
+        # The saved rewards were delivered long ago, and their shapes may be gone.
+        observations, _, _, _, infos = self._deliver((columns, np.zeros_like(rewards), *rest))
         infos["_exact"] = np.ones(self.num_envs, bool)
         if ids is None:
             saved_state.restore_generators(spaces, extra)

@@ -16,6 +16,12 @@ from vecenv._common.outcomes import SHAPED
 from vecenv._worker.checkpoint.attributes import layers_of
 
 _FLOAT = np.dtype(np.float64)
+_RESET_FIRST = "Call `reset` before the first `step`."
+
+
+def _require_observation(agent: Any, observation: Any) -> None:
+    if observation is None:
+        raise ValueError(f"The env gave no observation for its live agent {agent!r}.")
 
 
 class AgentAdapter:
@@ -96,8 +102,7 @@ class ParallelAdapter(AgentAdapter):
         status = np.zeros(len(self._places), bool)
         for agent in alive:
             status[self._place_of(agent)] = True
-            if agent not in observations:
-                raise ValueError(f"The env gave no observation for its live agent {agent!r}.")
+            _require_observation(agent, observations.get(agent))
         info = dict(first)
         info[STATUS] = status
         for key, own in infos.items():
@@ -124,7 +129,7 @@ class ParallelAdapter(AgentAdapter):
 
     def step(self, actions: Mapping[str, Any]) -> tuple[Any, float, bool, bool, dict[Any, Any]]:
         if self._alive is None:
-            raise gymnasium.error.ResetNeeded("Call `reset` before the first `step`.")
+            raise gymnasium.error.ResetNeeded(_RESET_FIRST)
         if not self._alive:
             return self._with_blanks({}), 0.0, True, False, {}
         keys = self._keys
@@ -157,7 +162,7 @@ class AECAdapter(AgentAdapter):
 
     api = "AEC"
     vecenv_complete = True
-    _is_over = False
+    _is_over: bool | None = None
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
@@ -190,17 +195,21 @@ class AECAdapter(AgentAdapter):
         flags = np.zeros((2, len(self._places)), bool)
         flags[:, place] = terminated, truncated
         is_alive = not (terminated or truncated)
-        if may_end and not is_alive and len(env.agents) == 1:
+        if is_alive:
+            _require_observation(agent, observation)
+        elif may_end and len(env.agents) == 1:
             # No row would follow this agent's empty move.
             env.step(None)
             self._is_over = not env.agents
         status = np.array([place, is_alive, not self._is_over])
         info = {SHAPED: {"terminated": flags[0], "truncated": flags[1]}, STATUS: status, **own}
-        is_cut = self._is_over and not terminated
-        return self._as_row(agent, observation), reward, self._is_over != is_cut, is_cut, info
+        ends = (bool(terminated), not terminated) if self._is_over else (False, False)
+        return self._as_row(agent, observation), reward, *ends, info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[Any, Any]]:
         env = self.env
+        if self._is_over is None:
+            raise gymnasium.error.ResetNeeded(_RESET_FIRST)
         if not self._is_over:
             agent = env.agent_selection
             if env.terminations[agent] or env.truncations[agent]:
@@ -215,8 +224,8 @@ class AECAdapter(AgentAdapter):
 
 
 def adapted(made: Any) -> Any:
-    """In PettingZoo's envs alone, the spaces are methods."""
-    if not inspect.ismethod(getattr(made, "observation_space", None)):
+    """In PettingZoo's envs alone, the spaces are functions of an agent."""
+    if not callable(getattr(made, "observation_space", None)):
         return made
     return (AECAdapter if hasattr(type(made), "last") else ParallelAdapter)(made)
 

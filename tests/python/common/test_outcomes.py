@@ -169,3 +169,19 @@ def test_an_evaluation_adds_them_up_and_resumes(make):
         for result in results:
             assert result["returns"] == [2] * 3 + [1] * 5
             assert (result["return"], result["length"], result["terminated"]) == (11, 2, True)
+
+
+def test_a_state_loads_just_after_an_episodes_end(make, mode):
+    first, second = (make(lambda: Chunked(Counter(3)), autoreset_mode=mode) for _ in range(2))
+    for envs in (first, second):
+        envs.reset(seed=0)
+        observations, rewards, ends, *_ = envs.step(ZEROS)
+    assert ends.any(axis=1).all() and rewards.any()
+    assert_identical(second.load_state_dict(first.state_dict())[0], observations)
+
+
+def test_a_rollout_asks_for_a_shape_that_was_not_declared(make):
+    rollout = vecenv.Rollout(make(chunked), 10)
+    rollout.reset(seed=0)
+    with pytest.raises(ValueError, match=r"reward_shape=\(8,\)"):
+        rollout.step(ZEROS)

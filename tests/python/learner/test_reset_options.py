@@ -79,3 +79,9 @@ def test_a_bad_list_resets_nothing(make, options, message):
     with pytest.raises(ValueError, match=message):
         envs.reset(options=options)
     assert envs.get_attr("resets") == (0,) * 4
+
+
+def test_a_rollout_hands_them_on(make):
+    rollout = vecenv.Rollout(make(Tasked), 2)
+    rollout.reset(options=TASKS)
+    assert rollout.observations[0, :, 1].tolist() == [4, 5, 0, 7]

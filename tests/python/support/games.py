@@ -71,6 +71,39 @@ class Relay:
         pass
 
 
+class Cards(pettingzoo.AECEnv):
+    """Three moves that are words, with hands of any size and two objectives."""
+
+    metadata: ClassVar = {"name": "cards"}
+    possible_agents = (0, 1)
+
+    def observation_space(self, agent):
+        return spaces.Sequence(spaces.Discrete(9), stack=True)
+
+    def action_space(self, agent):
+        return spaces.Dict(word=spaces.Text(5), bid=spaces.Discrete(3))
+
+    def observe(self, agent):
+        return np.arange(3 - len(self.words) + agent)
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.agent_selection, self.words = [0, 1], 0, []
+        self.rewards = {agent: np.zeros(2) for agent in self.agents}
+        self._cumulative_rewards = {agent: np.zeros(2) for agent in self.agents}
+        self.terminations, self.truncations = (dict.fromkeys(self.agents, False) for _ in range(2))
+        self.infos = {agent: {} for agent in self.agents}
+
+    def step(self, action):
+        mover = self.agent_selection
+        if self.terminations[mover]:
+            self._was_dead_step(action)
+            return
+        self.words.append(action["word"])
+        self._cumulative_rewards = {mover: np.zeros(2), 1 - mover: np.array([action["bid"], -3])}
+        self.terminations = dict.fromkeys(self.agents, len(self.words) == 3)
+        self.agent_selection = 1 - mover
+
+
 def row_of(batch, row):
     if isinstance(batch, dict):
         return {key: row_of(part, row) for key, part in batch.items() if str(key)[0] != "_"}

@@ -10,6 +10,14 @@ from gymnasium import spaces
 
 from vecenv._common.agents import blank, is_array_space
 
+_MISSING = "is alive, but has no action"
+
+
+def is_batch(value: Any) -> bool:
+    """A dict's keys and a string's letters would pass for rows."""
+    has_rows = hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0
+    return has_rows and not isinstance(value, (Mapping, str))
+
 
 class _Check:
     """Of one batch of actions. `needed` tells the rows in which they will be used."""
@@ -27,17 +35,19 @@ class _Check:
         self._refuse(int(self._needed.argmax()), problem)
 
     def batch(self, space: Any, given: Any) -> Any:
-        if given is None and self._needed.any():
-            self._blame_first("is alive, but has no action")
+        count = len(self._needed)
+        if not self._needed.any():
+            given = None
+        elif given is None:
+            self._blame_first(_MISSING)
         if isinstance(space, spaces.Dict):
             return {key: self.batch(own, self._part(given, key)) for key, own in space.items()}
         if isinstance(space, spaces.Tuple):
             return tuple(self.batch(own, self._part(given, i)) for i, own in enumerate(space))
-        count = len(self._needed)
         rows = [None] * count if given is None else given
-        if not hasattr(rows, "__len__") or getattr(rows, "ndim", 1) == 0 or len(rows) != count:
+        if not is_batch(rows) or len(rows) != count:
             self._blame_first(f"needs an action from a batch of {count}, but got {given!r:.80}")
-        if type(rows) is np.ndarray and rows.dtype != object:
+        if type(rows) is np.ndarray and rows.dtype.kind in "biuf":
             return rows
         return self._from_rows(space, list(rows))
 
@@ -48,20 +58,20 @@ class _Check:
             self._blame_first(f"has no [{key!r}] in its batch of actions")
 
     def _from_rows(self, space: Any, rows: list[Any]) -> Any:
-        for row in np.flatnonzero(self._needed).tolist():
-            if rows[row] is None and is_array_space(space):
-                self._refuse(row, "is alive, but has no action")
+        used = np.flatnonzero(self._needed).tolist()
+        for row in used:
+            if rows[row] is None:
+                self._refuse(row, _MISSING)
         if not is_array_space(space):
             return tuple(rows)
-        # A row that is not used takes after one that is, so as not to change its dtype.
-        used = [np.asarray(own) for own, is_used in zip(rows, self._needed) if is_used]
-        filler = np.zeros_like(used[0]) if used else blank(space)
-        rest = iter(used)
-        arrays = [next(rest) if is_used else filler for is_used in self._needed]
-        for row, own in enumerate(arrays):
-            if own.shape != filler.shape or own.dtype.kind not in "biuf":
+        arrays = {row: np.asarray(rows[row]) for row in used}
+        is_ragged = len({own.shape for own in arrays.values()}) > 1
+        for row, own in arrays.items():
+            if own.dtype.kind not in "biuf" or (is_ragged and own.shape != space.shape):
                 self._refuse(row, f"has the action {rows[row]!r:.80}, which is not of {space}")
-        return np.array(arrays)
+        # A row that is not used takes after one that is, so as not to change its dtype.
+        filler = np.zeros_like(arrays[used[0]]) if used else blank(space)
+        return np.array([arrays.get(row, filler) for row in range(len(rows))])
 
 
 def shared_batch(space: Any, given: Any, needed: Any, envs: Any, agent_of: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, Callable, TypeVar
 
 import numpy as np
 from gymnasium import Space
+from gymnasium.vector import VectorEnv
 
 from vecenv._common import arguments
 from vecenv._common.agents import AGENTS, STATUS, places_of
@@ -205,6 +206,12 @@ class AgentVectorEnv:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def has_a_game_in_each_row(envs: Any) -> bool:
+    """Then a row's flags tell when an agent ends, which is not when its episode does."""
+    is_bare_pool = isinstance(envs, VectorEnv) and AGENTS in envs.unwrapped.metadata
+    return is_bare_pool or isinstance(envs, AgentVectorEnv)
 
 
 def _stacked(states: Sequence[Any]) -> Any:

@@ -12,8 +12,9 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
 from vecenv._common import arguments
+from vecenv._learner.agents.actions import is_batch
 from vecenv._learner.dlpack import to_host
-from vecenv._learner.infos import merge_mixed
+from vecenv._learner.infos import add_column, merge_mixed
 from vecenv._learner.vector_env import Infos, Step
 
 
@@ -57,17 +58,22 @@ def _are_alike(one: Any, other: Any) -> bool:
 def _cell(column: Any, row: int) -> Any:
     if type(column) is not dict:
         return column[row]
-    return {
-        key: _cell(own, row) for key, own in column.items() if column.get(f"_{key}", {row: 0})[row]
-    }
+    keys = [key for key in column if f"_{key}" in column and column[f"_{key}"][row]]
+    return {key: _cell(column[key], row) for key in keys}
 
 
 class FlattenedVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg,unused-ignore]
     """Row `env * len(possible_agents) + agent` is that agent of that env.
 
     Gymnasium expects a reset to follow each episode's end, so all rows of an env end together, with
-    its game. Until then an absent agent's row has zeros, and `infos["alive"]` is false for it. An
-    agent that left earlier counts as terminated at that end.
+    its game. Until then an absent agent's row has zeros. An agent that left earlier counts as
+    terminated at that end. A `Rollout` records each agent's own flags, and skips absent agents.
+
+    | Key of the infos | Value |
+    |---|---|
+    | `"alive"` | Whether the agent acts at the next step |
+    | `"agent_acted"` | After a step, whether its action was used |
+    | `"agent_terminated"`, `"agent_truncated"` | After a step, whether that step ended the agent |
 
     Seeds and a list of options are for each env, not for each row. A `reset_mask` is for each row,
     and must not part an env's agents.
@@ -109,6 +115,8 @@ class FlattenedVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg,u
             return {key: self._agents_part(own, batch[key], index) for key, own in space.items()}
         if isinstance(space, spaces.Tuple):
             return tuple(self._agents_part(own, batch[i], index) for i, own in enumerate(space))
+        if not is_batch(batch):
+            raise TypeError(f"The actions must be a batch of {self.num_envs}, not {batch!r:.80}.")
         if len(batch) != self.num_envs:
             raise ValueError(f"Got {len(batch)} actions for {self.num_envs} rows.")
         return batch[index :: len(self._agents)]
@@ -119,21 +127,20 @@ class FlattenedVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg,u
         for key, column in infos.items():
             if key in self._agents or f"_{key}" not in infos or key == "episode_end":
                 continue
-            if key in flat:
-                flat[f"own_{key}"], flat[f"_own_{key}"] = flat[key], flat[f"_{key}"]
+            mask = infos[f"_{key}"].repeat(count)
             if key == "alive":
-                flat[key] = self._rows(column)
+                rows = self._rows(column)
             elif key == "final_info":
-                flat[key] = self._infos(column)
+                rows = self._infos(column)
             elif key == "final_obs":
-                flat[key] = np.full(self.num_envs, None, object)
-                for row in np.flatnonzero(infos["_final_obs"].repeat(count)).tolist():
-                    flat[key][row] = column[row // count][self._agents[row % count]]
+                rows = np.full(self.num_envs, None, object)
+                for row in np.flatnonzero(mask).tolist():
+                    rows[row] = column[row // count][self._agents[row % count]]
             elif type(column) is dict:
-                flat[key] = _interleave_infos([column] * count, num_envs)
+                rows = _interleave_infos([column] * count, num_envs)
             else:
-                flat[key] = column.repeat(count, axis=0)
-            flat[f"_{key}"] = infos[f"_{key}"].repeat(count)
+                rows = column.repeat(count, axis=0)
+            add_column(flat, key, rows, mask)
         return flat
 
     def _present(self, observations: Any, infos: Infos) -> tuple[Any, Infos]:
@@ -153,11 +160,17 @@ class FlattenedVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg,u
         """Steps every env."""
         actions, space = to_host(actions), self.single_action_space
         each = {own: self._agents_part(space, actions, i) for i, own in enumerate(self._agents)}
-        observations, rewards, terminations, truncations, infos = self.parallel_env.step(each)
+        envs = self.parallel_env
+        has_acted = self._rows(envs._split(envs._status))
+        observations, rewards, terminations, truncations, infos = envs.step(each)
         has_ended = infos["episode_end"].repeat(len(self._agents))
         observations, infos = self._present(observations, infos)
-        truncated = has_ended & (self._rows(truncations) | infos.get("fault_truncated", False))
-        terminated = has_ended & (self._rows(terminations) | ~truncated)
+        terminations, truncations = self._rows(terminations), self._rows(truncations)
+        own = {"acted": has_acted, "terminated": terminations, "truncated": truncations}
+        for name, flags in own.items():
+            add_column(infos, f"agent_{name}", flags, np.ones(self.num_envs, bool))
+        truncated = has_ended & (truncations | infos.get("fault_truncated", False))
+        terminated = has_ended & (terminations | ~truncated)
         return observations, self._rows(rewards), terminated, truncated, infos
 
     def state_dict(self) -> dict[str, Any]:
@@ -175,8 +188,8 @@ class FlattenedVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg,u
         return [*self.parallel_env._envs._spaces(), self.action_space, self.single_action_space]
 
     def render(self) -> Any:
-        """Each env's frame."""
-        return self.parallel_env.render()
+        """For each row, its env's frame."""
+        return tuple(frame for frame in self.parallel_env.render() for _ in self._agents)
 
     def close_extras(self, **options: Any) -> None:
         self.parallel_env.close(**options)

@@ -29,7 +29,8 @@ class ParallelVectorEnv(AgentVectorEnv):
     | `"episode_end"` | After a step, the envs whose game it ended |
     | an agent | That agent's own infos, batched |
     | `"fault"`, `"fault_truncated"` | By env. A fault truncates every agent that was alive. |
-    | `"final_obs"`, `"final_info"` | With same-step autoreset, by env and then by agent |
+    | `"final_obs"` | With same-step autoreset: for each env that ended, a dict by agent |
+    | `"final_info"` | With same-step autoreset: for each agent, its last infos, batched |
 
     Args:
         env_fns: Factories, or a `RemoteVectorEnv` whose servers run such envs.

@@ -12,6 +12,7 @@ from gymnasium.error import NoAsyncCallError, ResetNeeded
 from vecenv._common import bridge
 from vecenv._common.errors import FaultError, VecEnvError
 from vecenv._common.outcomes import any_in_rows
+from vecenv._learner.agents.base import has_a_game_in_each_row
 from vecenv._learner.evaluation import results
 from vecenv._learner.evaluation.episodes import Episode
 from vecenv._learner.evaluation.rows import Rows, info_of, info_rows, observation_rows
@@ -32,6 +33,8 @@ class _Interruption(Exception):
 
 
 def check_envs(envs: Any) -> None:
+    if has_a_game_in_each_row(envs):
+        raise TypeError("`evaluate` scores envs of one agent, but these are PettingZoo's games.")
     if not isinstance(envs, AsyncVectorEnv):
         raise TypeError(
             f"`envs` must be vecenv's AsyncVectorEnv or RemoteVectorEnv, not {envs!r}. A vector "

@@ -61,8 +61,46 @@ def test_a_rollout_skips_the_rows_of_a_cut_game(play):
     rollout.reset(seed=0)
     fault = kill_worker(envs, 1)
     _, _, terminated, truncated, infos = rollout.step(np.zeros(6, int))
-    assert truncated.tolist() == rollout.skip[0].tolist() == [False] * 3 + [True] * 3
+    assert truncated.tolist() == [False] * 3 + [True] * 3
+    assert rollout.skip[0].tolist() == [True, True, False] + [True] * 3
     assert not terminated.any() and infos["fault"].tolist() == [None] * 3 + [fault] * 3
+
+
+@pytest.mark.parametrize("wrapper", [vector.ClipReward, vector.DictInfoToList])
+def test_a_rollout_keeps_each_agents_own_steps_and_end(play, mode, wrapper):
+    envs = play(Relay, autoreset_mode=mode).flattened()
+    rollout = vecenv.Rollout(wrapper(envs, 0) if wrapper is vector.ClipReward else wrapper(envs), 8)
+    rollout.reset(seed=0)
+    for _ in range(8):
+        rollout.step(np.ones(6, int))
+    # The agents 2, 10 and 1 act from these steps. After the seventh, a new game may have begun.
+    expected = np.array([[0 <= step - first < 3 for first in (2, 4, 0)] for step in range(8)])
+    expected[7, 2] = mode == "SameStep"
+    assert_identical(~rollout.skip, np.tile(expected, 2))
+    ends = np.argwhere((rollout.terminated & ~rollout.skip)[:, :3]).tolist()
+    assert ends == [[2, 2], [4, 0], [6, 1]] and not rollout.truncated.any()
+
+
+def test_an_agent_that_is_truncated_early_says_so(play):
+    class Timed(Relay):
+        def step(self, actions):
+            observations, rewards, ends, never, infos = super().step(actions)
+            return observations, rewards, never, ends, infos
+
+    (envs := play(Timed).flattened()).reset()
+    for _ in range(3):
+        _, _, terminated, truncated, infos = envs.step(np.ones(6, int))
+    assert infos["agent_truncated"].tolist() == [False, False, True] * 2
+    assert not (infos["agent_terminated"] | terminated | truncated).any()
+
+
+def test_each_row_has_its_envs_frame(play):
+    class Drawn(Relay):
+        def render(self):
+            return self.level
+
+    (envs := play(Drawn).flattened()).reset(seed=4)
+    assert envs.render() == (4, 4, 4, 5, 5, 5)
 
 
 def test_it_saves_and_loads(play):
@@ -92,3 +130,5 @@ def test_bad_input_is_refused(play):
         flat.reset(options={"reset_mask": np.arange(6) < 4})
     with pytest.raises(ValueError, match="2 actions for 6 rows"):
         flat.step([0, 0])
+    with pytest.raises(TypeError, match="a batch of 6"):
+        flat.step({2: [0, 0], 10: [0, 0], 1: [0, 0]})

@@ -1,5 +1,6 @@
 """ParallelVectorEnv, beside plain loops."""
 
+import functools
 import json
 import pickle
 
@@ -119,6 +120,15 @@ def test_a_saved_game_goes_on_in_another_pool(play, game, steps):
     loop.step(20)
 
 
+def test_a_game_loads_just_after_a_same_step_autoreset(play):
+    loop = PlainLoop(envs := play(Relay, autoreset_mode="SameStep"), Relay)
+    loop.reset(seed=1)
+    loop.step(7)
+    assert loop.ends == 4
+    envs.load_state_dict(envs.state_dict([2]), [2])
+    loop.step(8)
+
+
 def test_a_game_that_declares_itself_complete_is_exact_from_a_checkpoint(play):
     class Complete(Relay):
         vecenv_complete = vecenv_mid_episode = True
@@ -180,6 +190,9 @@ def test_an_absent_agents_action_is_ignored(play):
         ({1: [0, 0, None, 0]}, "agent 1 of env 2 is alive, but has no action"),
         ({1: [0, 0, 0, "up"]}, "agent 1 of env 3 has the action 'up'"),
         ({1: ONES[:3]}, "agent 1 of env 0 needs an action from a batch of 4"),
+        ({1: np.array(["up"] * 4)}, "agent 1 of env 0 has the action"),
+        ({1: [[0, 1], 0, 0, 0]}, "agent 1 of env 0 has the action"),
+        ({1: dict.fromkeys(range(4), 0)}, "agent 1 of env 0 needs an action from a batch of 4"),
         ({1: 1}, "agent 1 of env 0 needs an action from a batch of 4"),
         ([{1: 1}] * 4, "a dict with a batch for each agent"),
     ],
@@ -235,6 +248,24 @@ def test_an_agent_that_was_not_possible_is_an_error(play):
 def test_the_wrong_class_names_the_right_one(closing, kind, factory, advice):
     with pytest.raises(TypeError, match=advice):
         kind([factory])
+
+
+def test_spaces_may_be_any_functions(play):
+    def game():
+        env = Relay()
+        env.observation_space = functools.partial(env.observation_space)
+        return env
+
+    PlainLoop(play(game), game).reset(seed=0)
+
+
+@pytest.mark.parametrize("kind", [ParallelVectorEnv, vecenv.AsyncVectorEnv])
+def test_what_would_end_a_game_at_its_first_death_refuses_it(closing, kind):
+    envs = closing(kind([Relay]))
+    with pytest.raises(TypeError, match="envs of one agent"):
+        vecenv.evaluate(envs, lambda *_: None, range(1))
+    with pytest.raises(TypeError, match="flattened"):
+        vecenv.Rollout(envs, 4)
 
 
 def test_the_doctor_examines_a_game(capfd, closing):

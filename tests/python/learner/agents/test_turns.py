@@ -6,13 +6,14 @@ import re
 import subprocess
 import sys
 
+import gymnasium
 import numpy as np
 import pettingzoo
 import pytest
 from mpe2 import simple_speaker_listener_v4
 
 from support import ROOT, kill_worker
-from support.games import assert_row
+from support.games import Cards, assert_row
 from support.servers import as_served
 from vecenv.pettingzoo import AECVectorEnv
 
@@ -147,6 +148,55 @@ def test_bad_actions_step_nothing(play, name, actions, message):
     with pytest.raises(ValueError, match=message):
         envs.step(actions)
     follower.step(2)
+
+
+MOVE = {"word": ("a", "bc"), "bid": [1, 2]}
+
+
+@pytest.mark.parametrize("is_served", [False, True])
+def test_several_objectives_and_hands_of_any_size(closing, serve, connect, is_served):
+    games = connect(serve(as_served([Cards] * 2)), 2) if is_served else [Cards] * 2
+    (envs := closing(AECVectorEnv(games))).reset()
+    # Once nobody is to move, the actions may be anything.
+    steps = [envs.step(actions) for actions in (MOVE, MOVE, MOVE, [None, None], "pass")]
+    assert [len(step[0][1]) for step in steps] == [3, 1, 1, 0, 3]
+    assert [step[1].tolist() for step in steps] == [[[1, -3], [2, -3]]] * 3 + [[[0, 0]] * 2] * 2
+    assert [step[2][0] for step in steps] == [False, False, True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"word": ["a", None]}, "agent 0 of env 1 is alive, but has no action"),
+        ({"word": "ab"}, "needs an action from a batch of 2"),
+        ({"bid": {0: [2, 2], 1: [2, 2]}}, "needs an action from a batch of 2"),
+    ],
+)
+def test_nothing_passes_for_a_missing_action(closing, change, message):
+    (envs := closing(AECVectorEnv([Cards] * 2))).reset()
+    with pytest.raises(ValueError, match=message):
+        envs.step({**MOVE, **change})
+    assert envs.get_attr("words") == ([], [])
+
+
+def test_a_bad_action_is_blamed_on_its_own_env(play):
+    (envs := play("tictactoe", replay=False, num_workers=3)).reset()
+    kill_worker(envs, 0)
+    assert envs.step([0, 0, 0])[4]["alive"].tolist() == [False, True, True]
+    with pytest.raises(ValueError, match="of env 1 has the action 'up'"):
+        envs.step([None, "up", 1])
+
+
+def test_a_game_needs_a_reset_and_must_give_observations(closing):
+    class Blind(Cards):
+        def observe(self, agent):
+            pass
+
+    envs = closing(AECVectorEnv([Blind] * 2))
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        envs.step(MOVE)
+    with pytest.raises(ValueError, match="no observation for its live agent 0"):
+        envs.reset()
 
 
 def test_envs_that_differ_only_in_their_agents_are_refused(closing):
