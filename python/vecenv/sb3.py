@@ -96,11 +96,10 @@ class SubprocVecEnv(compatibility.CompatibilityBase, VecEnv):  # type: ignore[mi
     @interruptible
     def reset(self) -> Any:
         """Resets every env, with the seeds and options that were set since the last reset."""
-        pairs = zip(self._seeds, self._options)
-        seeds = [(seed, options) if options else seed for seed, options in pairs]
+        each = [options or None for options in self._options]
         if self.waiting:
             self._pool.abandon()
-        observations, infos = self._envs.reset(seed=seeds)
+        observations, infos = self._envs.reset(seed=self._seeds, options=each)
         self.reset_infos: Any = tuple(compatibility.reset_infos(infos, self.num_envs))
         self._reset_seeds()
         self._reset_options()

@@ -187,8 +187,10 @@ class StableBaselinesEnv(ApiAdapter):
         return names
 
     def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
-        """A request has one set of options, so an env's own come in a pair with its seed."""
-        arguments.pop("options", None)
+        """As in Stable-Baselines3, an env with no options is not given the keyword."""
+        if arguments.get("options") is None:
+            arguments.pop("options", None)
+        # In a crash record of format 1, they come in a pair with the seed.
         if isinstance(arguments.get("seed"), tuple):
             arguments["seed"], arguments["options"] = arguments["seed"]
         observation, info = self.env.reset(**arguments)
