@@ -518,6 +518,9 @@ class AsyncVectorEnv(gymnasium.vector.AsyncVectorEnv):  # type: ignore[type-arg,
         with contextlib.ExitStack() as whatever_happens:
             whatever_happens.callback(self._finalizer.detach)
             whatever_happens.callback(self._pool.lifetime.close, grace)
+            if timeout is None and not terminate:
+                # A replacement closes its envs only once it has caught up.
+                self._pool.await_recoveries()
             self._pool.update_faults()
             self._pool.faults.log_the_rest()
             pending = self._pool.pending()

@@ -1,6 +1,7 @@
 """What closing lets finish: the work in hand, and the processes that envs started."""
 
 import multiprocessing
+import os
 import subprocess
 import sys
 import time
@@ -10,6 +11,7 @@ import pytest
 
 from support import Counter, forever, is_gone, leak_a_mib, wait_until
 from support.servers import as_served
+from vecenv._learner import faults
 
 pytestmark = pytest.mark.filterwarnings("ignore:Closing while")
 
@@ -152,3 +154,14 @@ def test_terminate_gives_a_child_no_time(make):
 
 def test_with_no_children_nothing_is_waited_for(make, context):
     assert seconds_to_close(make(Counter, 2, context=context)) < 2.5
+
+
+def test_a_worker_that_died_just_before_still_closes_its_env(make, monkeypatch):
+    monkeypatch.setattr(faults, "_FRESH_SECONDS", 60)
+    envs = make(lambda: Counter(close=Path("closed").touch), 1)
+    envs.reset()
+    envs.step([0])
+    os.kill(pid := envs.worker_pids[0], 9)
+    wait_until(lambda: envs.worker_pids[0] != pid)
+    envs.close()
+    assert Path("closed").exists()
