@@ -31,6 +31,7 @@ bool vecenv_set_report_settings(vecenv_pool *pool, vecenv_bytes settings)
     segment_header *header = header_of(pool);
     if (header && settings.size <= sizeof header->settings) {
         memcpy(header->settings, settings.data, settings.size);
+        atomic_store(&header->settings_size, (uint32_t)settings.size);
         atomic_fetch_add_explicit(&header->settings_version, 1, memory_order_release);
     }
     return settings.size <= sizeof header->settings;

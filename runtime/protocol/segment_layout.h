@@ -50,6 +50,7 @@ typedef struct segment_header {
 
     alignas(CACHE_LINE) pool_counters counters;
     alignas(CACHE_LINE) fault_history faults;
+    _Atomic uint32_t settings_size;
     uint8_t settings[REPORT_SETTINGS_SIZE]; /* see vecenv_set_report_settings */
 } segment_header;
 

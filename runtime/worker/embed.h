@@ -130,7 +130,7 @@ int vecenv_worker_stack_file(const vecenv_worker *worker);
 /* The worker's end of vecenv_open_reports. Any of its threads may call the last three functions. */
 typedef struct vecenv_reporter {
     void *self;
-    /* Other bytes follow the settings. They may be torn, and then they are given again. */
+    /* They may be torn, and then they are given again. They are also given after the factories. */
     void (*take_settings)(void *self, vecenv_bytes settings);
     void (*before_reply)(void *self); /* optional */
 } vecenv_reporter;

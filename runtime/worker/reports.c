@@ -18,8 +18,9 @@ void reports_take_settings(worker_port *port)
     uint32_t version = atomic_load_explicit(&header->settings_version, memory_order_acquire);
     if (version != port->settings_version && port->reporter.take_settings) {
         port->settings_version = version;
-        port->reporter.take_settings(port->reporter.self,
-                                     (vecenv_bytes){header->settings, sizeof header->settings});
+        size_t size = atomic_load(&header->settings_size);
+        size = size < sizeof header->settings ? size : 0;
+        port->reporter.take_settings(port->reporter.self, (vecenv_bytes){header->settings, size});
     }
 }
 

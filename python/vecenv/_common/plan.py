@@ -37,6 +37,7 @@ class Plan:
     first_env: int = 0  # under a server, the place of these envs in the client's batch
     lineage: Lineage | None = None  # None under a server
     reports: int | None = None  # the descriptor of the file for the workers' reports
+    log_settings: bytes = b""  # the learner's at the start, as _common/reports.py packs them
     coverage: bytes | None = None  # the configuration of coverage.py, if the learner runs under it
 
 

@@ -13,6 +13,7 @@ import pickle
 import socket
 import struct
 import sys
+import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -55,6 +56,15 @@ class LogSettings(NamedTuple):
     destinations: dict[str, set[str | None]]  # of the loggers that have handlers
     filters: list[tuple[Any, ...]]  # of `warnings`, each as `plain_filter` gives it
 
+    def pack(self) -> bytes:
+        return zlib.compress(pickle.dumps(tuple(self)))
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> LogSettings | None:
+        with contextlib.suppress(zlib.error):
+            return cls(*pickle.loads(zlib.decompress(packed)))
+        return None
+
 
 def class_name(kind: type) -> tuple[str, str]:
     return kind.__module__, kind.__qualname__
@@ -93,6 +103,16 @@ def destination_of(handler: logging.Handler) -> str | None:
     consoles = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
     is_console = isinstance(handler, logging.StreamHandler) and handler.stream in consoles
     return "console" if is_console else None
+
+
+def log_settings(filters: list[Any]) -> LogSettings:
+    loggers = all_loggers()
+    return LogSettings(
+        {own.name: own.level for own in loggers if own.level or own is logging.root},
+        logging.root.manager.disable,
+        {own.name: {*map(destination_of, own.handlers)} for own in loggers if own.handlers},
+        list(map(plain_filter, filters)),
+    )
 
 
 def peer_pid(connection: socket.socket) -> int:

@@ -37,6 +37,7 @@ import os
 import pickle
 import sys
 import types
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Callable, Optional, Union
 
@@ -201,6 +202,7 @@ def launch(settings: Settings, env_fns: Sequence[Any], class_name: str, daemon: 
         learner=learner_id(),
         lineage=lineage,
         reports=reports.PROGRAM_DESCRIPTOR,
+        log_settings=reports.log_settings(list(warnings.filters)).pack(),
         coverage=line_coverage.worker_config(),
     )
     recipe = _recipe(plan) if settings["crash_dir"] else None

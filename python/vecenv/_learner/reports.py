@@ -11,11 +11,10 @@ import os
 import pickle
 import threading
 import warnings
-import zlib
 from typing import Any
 
 from vecenv._common import bridge, line_coverage, reports
-from vecenv._common.reports import LogSettings, Report
+from vecenv._common.reports import Report
 from vecenv._learner import prompt
 
 _CHUNK = 1 << 20
@@ -26,15 +25,9 @@ def _read_settings() -> tuple[bytes, tuple[Any, ...]]:
     cache = logging.root._cache  # type: ignore[attr-defined]
     token = cache.setdefault("vecenv", object())
     cache[token] = True
-    loggers, filters = reports.all_loggers(), list(warnings.filters)
-    settings = LogSettings(
-        {own.name: own.level for own in loggers if own.level or own is logging.root},
-        logging.root.manager.disable,
-        {own.name: {*map(reports.destination_of, own.handlers)} for own in loggers if own.handlers},
-        list(map(reports.plain_filter, filters)),
-    )
+    filters = list(warnings.filters)
     watched = (cache, token, warnings, "filters", filters, _read_settings)
-    return zlib.compress(pickle.dumps(settings)), watched
+    return reports.log_settings(filters).pack(), watched
 
 
 def _unpack(pickled: bytes, fallback: Any) -> Any:

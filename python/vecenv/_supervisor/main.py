@@ -16,7 +16,7 @@ from vecenv._common import bridge, environment, job_signals
 from vecenv._common.plan import Plan, WorkerSpec
 from vecenv._common.processes import flush_streams, python_command, run_as_child
 from vecenv._supervisor.shared_imports import ImportReport
-from vecenv._worker.main import PLAN_VARIABLE, Inheritance, run_worker
+from vecenv._worker.main import PLAN_VARIABLE, prepare_reporting, run_worker
 from vecenv._worker.warm_up import warm_up_generators, warm_up_libraries
 
 # Makes the plan from the options that C hands to the supervisor.
@@ -38,12 +38,12 @@ class _Hooks:
 
     def prepare(self, options: dict[str, Any]) -> bool:
         self.plan: Plan = self._make_plan(options)
-        self.inherited = Inheritance()
         self.report = ImportReport() if self.plan.shares_imports else None
         environment.adopt(self.plan.environment, self.plan.variables[0])
         if self.plan.method == "fork":
             environment.limit_loaded_libraries()
         warm_up_generators(self.plan)
+        self.reporter = prepare_reporting(self.plan)
         _prepare_for_forking()
         return True
 
@@ -85,7 +85,7 @@ def _supervise(descriptors: tuple[int, ...], make_plan: PlanMaker) -> None:
         environment.adopt(plan.environment, plan.variables[spec.worker])
         if environment.thread_limits() != limits:
             environment.limit_loaded_libraries()
-    run_worker(spec, plan, hooks.inherited, hooks.report.recording if hooks.report else None)
+    run_worker(spec, plan, hooks.reporter, hooks.report.recording if hooks.report else None)
 
 
 def run_forked(descriptors: tuple[int, ...], plan: Plan) -> NoReturn:

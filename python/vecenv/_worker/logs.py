@@ -20,16 +20,6 @@ from vecenv._worker.reporter import Reporter
 _PLAIN = (str, int, float, bool, type(None))
 
 
-class Inheritance:
-    """How logging was set up before any env's module was imported. Under fork, by the learner."""
-
-    def __init__(self) -> None:
-        loggers = reports.all_loggers()
-        self.handlers = {id(own): own for logger in loggers for own in logger.handlers}
-        self.filters = [(logger, own) for logger in loggers for own in logger.filters]
-        self.root_level = logging.root.level
-
-
 def _is_importing() -> bool:
     frames = traceback.walk_stack(sys._getframe())
     return any(frame.f_code.co_name == "_find_and_load" for frame, _ in frames)
@@ -54,14 +44,17 @@ def _fields_of(record: logging.LogRecord) -> tuple[dict[str, Any], dict[str, tup
 
 
 class LogForwarder:
-    def __init__(self, reporter: Reporter, inherited: Inheritance) -> None:
-        self._reporter, self._inherited = reporter, inherited
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        loggers = reports.all_loggers()
+        # Under fork these are copies of the learner's, whose originals are to run in their place.
+        self._inherited = {id(own): own for logger in loggers for own in logger.handlers}
+        for logger in loggers:
+            logger.filters = []
         self._learners = LogSettings({}, logging.root.manager.disable, {}, [])
         # The loggers whose level the envs have set, more lately than the learner has.
-        self._own_levels = {ROOT} if logging.root.level != inherited.root_level else set()
+        self._own_levels: set[str] = set()
         self._has_settings = False
-        for logger, own in inherited.filters:
-            logger.removeFilter(own)
         self._replace_methods()
 
     def _replace_methods(self) -> None:
@@ -112,6 +105,9 @@ class LogForwarder:
         # It also empties each logger's cache of what is enabled.
         logging.disable(settings.disabled_level if has_changed else logging.root.manager.disable)
 
+    def reassert(self) -> None:
+        """A level that an import sets is known as it is set."""
+
     def _level_for(self, name: str) -> int:
         for own in reports.lineage(name):
             logger = reports.find_logger(own)
@@ -134,7 +130,7 @@ class LogForwarder:
             own
             for each in loggers
             for own in each.handlers
-            if id(own) not in self._inherited.handlers and reports.destination_of(own) not in taken
+            if id(own) not in self._inherited and reports.destination_of(own) not in taken
         ]
         record.env_id = getattr(record, "env_id", self._reporter.draft("log").env_id)
         if not self._reporter.is_replaying():

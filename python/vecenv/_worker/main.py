@@ -7,13 +7,13 @@ import os
 import pickle
 import signal
 import sys
-import warnings
 from typing import Any, Callable, NoReturn
 
 from vecenv._common import bridge, job_signals, pickling, processes
 from vecenv._common.plan import Plan, WorkerSpec
-from vecenv._worker import debugger, logs, stack_dumps
+from vecenv._worker import debugger, stack_dumps
 from vecenv._worker.host import EnvHost
+from vecenv._worker.logs import LogForwarder
 from vecenv._worker.reporter import Reporter
 from vecenv._worker.served_host import ServedHost
 from vecenv._worker.warning_filters import WarningForwarder
@@ -21,28 +21,19 @@ from vecenv._worker.warning_filters import WarningForwarder
 PLAN_VARIABLE = "VECENV_PLAN_DESCRIPTOR"
 
 
-class Inheritance:
-    """Make it before any env's module is imported, so as to tell what the envs have set up."""
-
-    def __init__(self) -> None:
-        self.logging = logs.Inheritance()
-        self.warning_filters = list(warnings.filters)
-
-
-def _start_reporting(spec: WorkerSpec, plan: Plan, inherited: Inheritance) -> Reporter:
-    reporter = Reporter(spec, plan)
+def prepare_reporting(plan: Plan) -> Reporter:
+    """Before any env's module is imported, so as to tell what the envs set up. If workers are
+    forked it is done before that too, and so they share its pages."""
+    reporter = Reporter(plan)
     debugger.install(reporter, plan.lineage.parent_pid if plan.lineage else 0)
-    if plan.reports is not None:
-        os.set_inheritable(plan.reports, False)
-        reporter.start(
-            logs.LogForwarder(reporter, inherited.logging).follow,
-            WarningForwarder(reporter, inherited.warning_filters).follow,
-        )
+    if plan.log_settings:
+        reporter.followers += [LogForwarder(reporter), WarningForwarder(reporter)]
+        reporter.take_settings(plan.log_settings)
     return reporter
 
 
 def run_worker(
-    spec: WorkerSpec, plan: Plan, inherited: Inheritance, around_first: Callable[[], Any] | None
+    spec: WorkerSpec, plan: Plan, reporter: Reporter, around_first: Callable[[], Any] | None
 ) -> None:
     """`around_first` gives a context manager for the first env's factory to run in.
 
@@ -56,7 +47,7 @@ def run_worker(
     sys.argv = plan.argv
     processes.renew_inherited_objects()
     pickling.work_for(plan.learner)
-    reporter = _start_reporting(spec, plan, inherited)
+    reporter.start(spec)
     kind = ServedHost if plan.is_served else EnvHost
     host = kind(spec, plan, stack_file, around_first or contextlib.nullcontext)
     bridge.work(host, host.dumps)
@@ -69,4 +60,4 @@ def main() -> NoReturn:
     job_signals.catch()
     with open(int(os.environ.pop(PLAN_VARIABLE)), "rb") as file:
         spec, plan = pickle.load(file)
-    processes.run_as_child(lambda: run_worker(spec, plan, Inheritance(), None))
+    processes.run_as_child(lambda: run_worker(spec, plan, prepare_reporting(plan), None))

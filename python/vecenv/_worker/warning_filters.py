@@ -34,24 +34,31 @@ def _filter_from(plain: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 class WarningForwarder:
-    def __init__(self, reporter: Reporter, inherited: list[Any]) -> None:
-        """`inherited` are the filters from before any env's module was imported."""
+    def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
-        self._installed = inherited
-        self._learners: list[tuple[Any, ...]] | None = None
+        self._learners: list[tuple[Any, ...]] = []
+        self._installed: list[Any] = list(warnings.filters)
         self._show_here, warnings.showwarning = warnings.showwarning, self._show
 
     def follow(self, settings: LogSettings) -> None:
+        before = self._installed
+        if settings.filters != self._learners:
+            self._learners = settings.filters
+            self._installed = list(map(_filter_from, settings.filters))
+        self._install(before)
+
+    def reassert(self) -> None:
+        if warnings.filters != self._installed:
+            self._install(self._installed)
+
+    def _install(self, before: list[Any]) -> None:
         """The envs' own filters come first, but for those that the learner has too."""
         filters: Any = warnings.filters
         own = [
             item
             for item in filters
-            if item not in self._installed and reports.plain_filter(item) not in settings.filters
+            if item not in before and reports.plain_filter(item) not in self._learners
         ]
-        if settings.filters != self._learners:
-            self._learners = settings.filters
-            self._installed = list(map(_filter_from, settings.filters))
         if filters != own + self._installed:
             filters[:] = own + self._installed
             # The public way to make `warnings` forget what it has shown under the old filters.

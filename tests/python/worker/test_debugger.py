@@ -17,7 +17,17 @@ import psutil
 import pytest
 
 import vecenv
-from support import TESTS, ZEROS, counters, is_gone, kill_worker, make_from, run, wait_until
+from support import (
+    TESTS,
+    ZEROS,
+    counters,
+    is_gone,
+    kill_worker,
+    make_from,
+    run,
+    threaded,
+    wait_until,
+)
 
 PROLOGUE = """
 import fcntl, termios
@@ -177,11 +187,14 @@ def test_every_clock_waits(make, monkeypatch, caplog, kind):
     }[kind]
     monkeypatch.setattr(sys, "stdin", person := Person(limit + 0.5))
     hooks = dict.fromkeys(("start", "reset", "step") if kind == "deadlines" else ("step",), stop)
-    envs = make(counters(0, **hooks)[:1], replay_seconds=limit, **dict.fromkeys(names, limit))
+    factory = threaded(counters(0, **hooks)[0])
+    envs = make([factory], replay_seconds=limit, **dict.fromkeys(names, limit))
     envs.reset()
     envs.step_async(ZEROS[:1])
     assert envs.step_wait(timeout=limit)[1].all()
     assert person.prompts == len(hooks) and envs.faults == [] and caplog.records == []
+    # Nor does the person's time count as work that a replay would have to repeat.
+    assert kind == "deadlines" or kill_worker(envs, 0).recovery == "replayed"
 
 
 def test_a_breakpoint_in_close(make, monkeypatch):
