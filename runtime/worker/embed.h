@@ -89,6 +89,9 @@ vecenv_worker *vecenv_worker_attach(const vecenv_worker_spec *spec);
 /* Serves the learner until the pool closes, and returns the exit code for the process. */
 int vecenv_worker_run(vecenv_worker *worker, const vecenv_driver *driver);
 
+/* It differs for each command that the worker receives. */
+uint64_t vecenv_worker_command_number(const vecenv_worker *worker);
+
 /* Names the env that the driver is about to work on, and restarts the deadline. */
 void vecenv_worker_enter(vecenv_worker *worker, uint32_t env);
 

@@ -101,6 +101,7 @@ static enum message_kind execute(vecenv_worker *worker, enum message_kind kind, 
     require(entry_of_command(kind, body, worker->env_count, &entry), EXIT_CORRUPT);
     command cmd = worker_read_command(worker, &entry);
     enum message_kind answer = REPLY_DONE;
+    worker->received++;
     reports_take_settings(&worker->port);
     if (kind == COMMAND_SAVE) {
         save_envs(worker, &cmd);

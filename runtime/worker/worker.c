@@ -99,6 +99,11 @@ void vecenv_worker_crash(vecenv_worker *worker)
     worker_exit(worker, CAUSE_RAISED);
 }
 
+uint64_t vecenv_worker_command_number(const vecenv_worker *worker)
+{
+    return worker->received;
+}
+
 void vecenv_worker_enter(vecenv_worker *worker, uint32_t env)
 {
     port_enter(&worker->port, worker->phase, (int32_t)env);

@@ -58,6 +58,7 @@ struct vecenv_worker {
     uint32_t pool_envs;
     vecenv_phase phase;
     uint64_t steps;
+    uint64_t received; /* commands of any kind */
 
     space observation;
     slot slots[MAX_SLOTS];

@@ -74,6 +74,15 @@ static void configure(void *argument, vecenv_bytes description, const vecenv_lea
     release_gil(self);
 }
 
+/* Before the arguments of a call or a set_attr, since even to unpickle them may run the user's
+ * code. */
+static PyObject *watch_and_decode(const python_driver *self, vecenv_bytes encoded)
+{
+    PyObject *result = PyObject_CallMethod(self->host, "watch", NULL);
+    release(result);
+    return result ? decode(encoded) : NULL;
+}
+
 static void call(void *argument, uint32_t env, const char *name, vecenv_bytes arguments)
 {
     python_driver *self = take_gil(argument);
@@ -81,7 +90,8 @@ static void call(void *argument, uint32_t env, const char *name, vecenv_bytes ar
     PyObject *value = PyObject_CallMethod(self->host, "find", "Is", env, name);
     if (value && PyCallable_Check(value)) {
         vecenv_worker_report_method(self->worker, env);
-        value = PyObject_CallMethod(self->host, "call", "INN", env, value, decode(arguments));
+        value = PyObject_CallMethod(self->host, "call", "INN", env, value,
+                                    watch_and_decode(self, arguments));
     }
     answer(self, env, value);
     release_gil(self);
@@ -91,15 +101,19 @@ static void set_attr(void *argument, uint32_t env, const char *name, vecenv_byte
 {
     python_driver *self = take_gil(argument);
     shortcuts_close_all(self->shortcuts);
-    answer(self, env, PyObject_CallMethod(self->host, "set_attr", "IsN", env, name, decode(value)));
+    answer(self, env,
+           PyObject_CallMethod(self->host, "set_attr", "IsN", env, name,
+                               watch_and_decode(self, value)));
     release_gil(self);
 }
 
 static vecenv_saved save(void *argument, uint32_t env, vecenv_saving when, vecenv_buffer *out)
 {
     python_driver *self = take_gil(argument);
-    bool follows_save = self->turns == self->last_save + 1;
-    self->last_save = self->turns;
+    /* Between two commands, or in any other turn, code may run that changes what envs share. */
+    uint64_t now = self->turns + vecenv_worker_command_number(self->worker);
+    bool follows_save = now == self->last_save + 1;
+    self->last_save = now;
     PyObject *pair = PyObject_CallMethod(
         self->host, "save", "INNN", env, PyBool_FromLong(when != VECENV_SAVE_BEFORE_RESET),
         PyBool_FromLong(when == VECENV_SAVE_IF_ENOUGH), PyBool_FromLong(follows_save));

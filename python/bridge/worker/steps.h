@@ -12,7 +12,7 @@ typedef struct python_driver {
     PyObject *host;
     PyThreadState *thread; /* while the loop waits, an env's own threads may have the GIL */
     uint64_t turns;        /* how often the driver has taken the GIL */
-    uint64_t last_save;    /* the turn of the latest save */
+    uint64_t last_save;    /* the sum of `turns` and the command's number, at the latest save */
 
     const vecenv_leaf *leaves;
     size_t leaf_count;

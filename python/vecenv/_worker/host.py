@@ -68,6 +68,7 @@ class EnvHost:
     """The bridge's driver calls its public methods. `env` counts from 0 within the worker."""
 
     is_reproducing = False  # under `vecenv replay`
+    shares_process = False  # with the learner
     takes_pickles = True
     _generators: Any = global_generators
     dumps: Callable[[Any], Any] = staticmethod(dumps_for_learner)
@@ -87,7 +88,7 @@ class EnvHost:
         self._envs: list[Any] = []
         self._checkpoints: list[Checkpoints] = []
         self._shared_answers: shared_work.Answers = {}
-        self._has_warned = self._is_untouched = False
+        self._has_warned = self._is_watching = False
         # The envs whose episode was lost. They must be reset before they can render.
         self._lost: set[int] = set()
         self._replayed: set[int] = set()  # the envs that the replay under way has restored or set
@@ -111,9 +112,12 @@ class EnvHost:
             self._generators.after_factories(plan, spec, entropy)
             # Only now, since a factory may change an object that it shares with earlier ones.
             with shared_work.remembering({}):
-                self._checkpoints = [Checkpoints(own, self.takes_pickles) for own in self._envs]
+                self._checkpoints = [
+                    Checkpoints(own, self.takes_pickles, watches=False) for own in self._envs
+                ]
             is_builtin = all(own.is_builtin for own in self._checkpoints)
-            self._set_untouched(is_builtin and threading.active_count() == 1)
+            if self.shares_process or not is_builtin or threading.active_count() > 1:
+                self.watch(is_late=False)
             if plan.accelerate:
                 acceleration.install(layer for own in self._envs for layer in layers_of(own))
         description = {**self._describe(spec.first_env + env, made), "name": _name_of(made)}
@@ -121,11 +125,12 @@ class EnvHost:
             description["agents"] = made.agent_keys
         return description
 
-    def _set_untouched(self, is_untouched: bool) -> None:
-        if is_untouched != self._is_untouched:
-            self._is_untouched = is_untouched
+    def watch(self, is_late: bool = True) -> None:
+        """Before the user's code may run."""
+        if not self._is_watching:
+            self._is_watching = True
             for own in self._checkpoints:
-                own.set_untouched(is_untouched)
+                own.watch(is_late)
 
     def _describe(self, env_in_pool: int, made: Any) -> Description:
         traits = {"observation_space": made.observation_space, "action_space": made.action_space}
@@ -237,13 +242,11 @@ class EnvHost:
             raise
 
     def call(self, env: int, method: Any, arguments: Any) -> Any:
-        self._set_untouched(False)
         args, kwargs = arguments or ((), {})
         value = method(*args, **kwargs)
         return None if _is_replaying else value
 
     def set_attr(self, env: int, name: str, value: Any) -> None:
-        self._set_untouched(False)
         if not _is_replaying:
             self._envs[env].set_wrapper_attr(name, value)
             return

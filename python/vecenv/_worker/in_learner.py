@@ -20,15 +20,14 @@ _turn = threading.RLock()
 class _Host(EnvHost):
     """Leaves the process as it is, and keeps the envs' exceptions with their frames."""
 
+    shares_process = True
+
     def __init__(self, plan: Plan, generators: global_generators.InLearner) -> None:
         super().__init__(WorkerSpec(-1, -1, 0, 1, 0, len(plan.factories), 0, 0, 0, 0), plan, -1)
         self._generators = generators
         self._numbers = itertools.count()
         self.errors: dict[int, BaseException] = {}
         self.interruption: BaseException | None = None  # that has failed no request
-
-    def _set_untouched(self, is_untouched: bool) -> None:
-        """The learner's code can reach the envs at any time."""
 
     def _replay_settings(self, env: int) -> tuple[bool | None, bool, bool, bool]:
         """The guard cannot trace the learner, so a load replays without it."""

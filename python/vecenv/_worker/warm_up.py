@@ -17,7 +17,7 @@ from gymnasium.envs.registration import EnvSpec
 from vecenv._common.pickling import pack_traits
 from vecenv._common.plan import Plan
 from vecenv._worker import global_generators
-from vecenv._worker.acceleration import releases
+from vecenv._worker.acceleration import mujoco_envs, releases
 from vecenv._worker.checkpoint.checkpoints import Checkpoints
 
 # Python specializes a function, by writing to it, only after several calls.
@@ -41,7 +41,7 @@ class _StandIn(gymnasium.Env[Any, Any]):
 def warm_up_generators(plan: Plan) -> None:
     if plan.method == "fork":
         global_generators.mark_unseeded()
-    if plan.replay and plan.method != "spawn":
+    if plan.method != "spawn":
         global_generators.regions()
 
 
@@ -55,7 +55,12 @@ def warm_up_libraries() -> None:
             env.reset(seed=seed)
             env.step(np.int64(0))
             checkpoints.save()
-        if "mujoco" in sys.modules:
-            mujoco = sys.modules["mujoco"]
-            mujoco.MjData(mujoco.MjModel.from_xml_string("<mujoco/>"))
         releases.require_known()
+    with contextlib.suppress(Exception):
+        if mujoco := sys.modules.get("mujoco"):
+            env = _StandIn()
+            model = mujoco.MjModel.from_xml_string("<mujoco/>")
+            vars(env).update(model=model, data=mujoco.MjData(model))
+            Checkpoints(env, pickles=True).save()
+            releases.release_of(mujoco)
+            mujoco_envs.timer_pointer()

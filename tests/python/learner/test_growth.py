@@ -137,6 +137,17 @@ def test_a_change_to_a_shared_value_is_still_seen(make, kind, steps):
     assert both.get_attr("words")[1]["word7"] > 7
 
 
+def test_a_change_between_two_saves_is_seen(make):
+    words, first = SHARED["dict"](), SHARED["dict"]()
+    envs = make(lambda: Scribbler(words=words), 2, num_workers=0)
+    envs.reset()
+    envs.state_dict()
+    words["word7"] = -1
+    loaded = make(lambda: Scribbler(words=first), 2)
+    loaded.load_state_dict(envs.state_dict())
+    assert [own["word7"] for own in loaded.get_attr("words")] == [-1, -1]
+
+
 class Hoarder(Holder):
     def step(self, action):
         self.transitions += [(np.zeros(4), action, 1.0) for _ in range(5)]

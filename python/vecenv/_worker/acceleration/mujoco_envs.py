@@ -42,14 +42,19 @@ def _check(env: Any, *steps: Any) -> bool:
     return runs[0] == runs[1]
 
 
+@functools.cache
+def timer_pointer() -> ctypes.c_void_p | None:
+    library = ctypes.CDLL(sys.modules["mujoco"]._functions.__file__)
+    with contextlib.suppress(ValueError):
+        return ctypes.c_void_p.in_dll(library, "mjcb_time")
+    return None
+
+
 def _stop_timers() -> None:
     """With each new MjData, the bindings turn on MuJoCo's profiler, which takes up to a fifth of a
     step to read the clock. They offer no way to turn it off."""
-    mujoco = sys.modules["mujoco"]
-    if not mujoco.get_mjcb_time():
-        library = ctypes.CDLL(mujoco._functions.__file__)
-        with contextlib.suppress(ValueError):
-            ctypes.c_void_p.in_dll(library, "mjcb_time").value = None
+    if not sys.modules["mujoco"].get_mjcb_time() and (pointer := timer_pointer()) is not None:
+        pointer.value = None
 
 
 def _recipe(env: Any) -> Recipe:

@@ -32,8 +32,13 @@ _FILES = (
 )
 
 
+@functools.cache
+def _numbers_in(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
 def release_of(module: Any) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", str(getattr(module, "__version__", "")))[:2]))
+    return _numbers_in(str(getattr(module, "__version__", "")))
 
 
 def require_release(module: Any, oldest: tuple[int, ...], too_new: tuple[int, ...]) -> None:
@@ -43,10 +48,11 @@ def require_release(module: Any, oldest: tuple[int, ...], too_new: tuple[int, ..
 
 
 @functools.cache
-def checksum_of(package: Path) -> int:
+def checksum_of(init_file: str) -> int:
+    """Takes `gymnasium.__file__`."""
     checksum = 0
     for pattern in _FILES:
-        for path in sorted(package.glob(pattern)):
+        for path in sorted(Path(init_file).parent.glob(pattern)):
             checksum = zlib.crc32(path.read_bytes(), checksum)
     return checksum
 
@@ -55,5 +61,5 @@ def require_known() -> None:
     require_release(np, (1,), (3,))
     if gymnasium.__version__ not in _CHECKSUMS:
         raise Unfit(f"vecenv does not know gymnasium {gymnasium.__version__}")
-    if checksum_of(Path(gymnasium.__file__).parent) != _CHECKSUMS[gymnasium.__version__]:
+    if checksum_of(gymnasium.__file__) != _CHECKSUMS[gymnasium.__version__]:
         raise Unfit(f"Gymnasium's files are not those of its release {gymnasium.__version__}")

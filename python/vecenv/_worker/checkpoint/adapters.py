@@ -19,10 +19,11 @@ class Adapter:
     # Whether an env that has one can be taken to keep the rest of its state in attributes.
     is_simulator = False
     is_restored_first = False
-    # Whether only Gymnasium's own code has run since the factory, which spares some checks.
-    is_untouched = False
     # A checksum of what the factory gave the owner, if a state holds only the changes to that.
     digest: int | None = None
+
+    def watch(self, is_late: bool) -> None:
+        """Called before any code but Gymnasium's may run. If `is_late`, the env has run already."""
 
     def save(self, owner: Any, is_mid_episode: bool) -> tuple[Any, bool]:
         """The state, and whether nothing was left out of it."""

@@ -76,9 +76,10 @@ def _adapter_for(node: Node, owner: Any, known: Known) -> Adapter | None:
 
 
 class Checkpoints:
-    """Make it right after the factory. Without `pickles`, it neither writes nor loads any."""
+    """Make it right after the factory. Without `pickles`, it neither writes nor loads any. Unless
+    it `watches` from the start, call `watch` before any code but Gymnasium's may run."""
 
-    def __init__(self, env: Any, pickles: bool) -> None:
+    def __init__(self, env: Any, pickles: bool, watches: bool = True) -> None:
         self._env, self._pickles = env, pickles
         atari.start_recording(env)
         self._baseline = Baseline(env)
@@ -106,11 +107,12 @@ class Checkpoints:
         self._restoration: Restoration | None = None
         self._restored_sources: list[Any] = []
         self._restored_layers: list[Any] = []
+        if watches:
+            self.watch(is_late=False)
 
-    def set_untouched(self, is_untouched: bool) -> None:
-        """Whether none of the user's code has run in this process since the factories."""
+    def watch(self, is_late: bool) -> None:
         for adapter in self._adapters.values():
-            adapter.is_untouched = is_untouched
+            adapter.watch(is_late)
 
     def _adapted(self, changes: Changes) -> list[tuple[Path, bool, Any, Adapter]]:
         """The objects that have an adapter, innermost first."""

@@ -19,10 +19,13 @@ import numpy as np
 from vecenv._worker.checkpoint import plain_data
 from vecenv._worker.checkpoint.plain_data import NotPlain, TooLarge
 
+# To copy it is quicker than to look the algorithm up, and writes to fewer shared pages.
+_EMPTY = hashlib.sha1(usedforsecurity=False)
+
 
 class _Hash:
     def __init__(self, limit: int) -> None:
-        self.hash, self.size, self._limit = hashlib.sha1(usedforsecurity=False), 0, limit
+        self.hash, self.size, self._limit = _EMPTY.copy(), 0, limit
 
     def write(self, data: Any) -> None:
         self.size += len(data)

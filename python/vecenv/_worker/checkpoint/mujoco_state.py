@@ -6,6 +6,7 @@ size, since one from the network could then make MuJoCo write anywhere.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -69,6 +70,13 @@ def _checksum(array: Any) -> int:
     return zlib.crc32(data[8 * words :], zlib.crc32(sums))
 
 
+def _digest_of(model: Any) -> int:
+    mujoco = sys.modules["mujoco"]
+    saved = np.empty(mujoco.mj_sizeModel(model), np.uint8)
+    mujoco.mj_saveModel(model, None, saved)
+    return zlib.crc32(saved.data)
+
+
 class Model(Adapter):
     """Saves the fields that differ from the factory's: (name, bytes or number) for each."""
 
@@ -76,22 +84,34 @@ class Model(Adapter):
 
     def __init__(self, model: Any) -> None:
         self._arrays: dict[str, Any] = {}
+        self._small: list[Any] = []
         # For each struct with numbers in it: its name, their names, and a reader of them all.
         self._structs: list[tuple[str, list[str], Any]] = []
-        self._add_fields(model, "")
-        self._small = [own for own in self._arrays.values() if own.nbytes <= _SPARE_BYTES]
-        self._watcher = _emptying_with(model, self._arrays, self._small)
+        self._model = _emptying_with(model, self._arrays, self._small)
+        self.digest = _digest_of(model)
+        # Gymnasium's steps and resets never write to the model. So until other code may run, there
+        # is no need to note its fields, which takes 0.7 MiB, or to look, which costs eight steps.
+        self._is_watching = False
+        self._knows_fields = True
 
+    def watch(self, is_late: bool) -> None:
+        if self._is_watching:
+            return
+        self._is_watching, self._knows_fields = True, False
+        with contextlib.suppress(Exception):
+            model = self._model()
+            if not is_late or _digest_of(model) == self.digest:
+                self._note_fields(model)
+                self._knows_fields = True
+
+    def _note_fields(self, model: Any) -> None:
+        self._add_fields(model, "")
+        self._small += [own for own in self._arrays.values() if own.nbytes <= _SPARE_BYTES]
         self._spare: bytes = _shared(b"".join(self._small))
         self._numbers = self._numbers_of(model)
         large = {name: own for name, own in self._arrays.items() if own.nbytes > _SPARE_BYTES}
         self._checksums = {name: _checksum(own) for name, own in large.items()}
         self._blank = {name for name, own in large.items() if not own.any()}
-
-        mujoco = sys.modules["mujoco"]
-        saved = np.empty(mujoco.mj_sizeModel(model), np.uint8)
-        mujoco.mj_saveModel(model, None, saved)
-        self.digest = zlib.crc32(saved.data)
 
     def _add_fields(self, struct: Any, prefix: str) -> None:
         numbers = []
@@ -116,8 +136,7 @@ class Model(Adapter):
 
     def _changes(self, model: Any) -> Iterator[tuple[str, Any, Any]]:
         """Each changed field's name, its value, and the factory's, which is None if it is lost."""
-        if self.is_untouched:
-            # Gymnasium's steps and resets never write to the model, and a look costs eight steps.
+        if not (self._is_watching and self._knows_fields):
             return
         if (now := b"".join(self._small)) != self._spare:
             end = 0
@@ -140,7 +159,7 @@ class Model(Adapter):
         return is_free and array.nbytes <= plain_data.ATTRIBUTE_BYTES
 
     def save(self, owner: Any, is_mid_episode: bool) -> tuple[Any, bool]:
-        changes, is_whole = [], True
+        changes, is_whole = [], self._knows_fields
         for name, value, _ in self._changes(owner):
             if name not in self._arrays:
                 changes.append((name, value))
@@ -163,12 +182,14 @@ class Model(Adapter):
     def read(self, owner: Any, state: Any) -> Any:
         """None for the changes of another model."""
         changes = dict(state or ())
-        return changes if all(itertools.starmap(self._fits, changes.items())) else None
+        if changes:
+            self.watch(is_late=True)
+        fits = self._knows_fields and all(itertools.starmap(self._fits, changes.items()))
+        return changes if fits else None
 
     def restore(self, owner: Any, state: Any) -> bool:
         if state is None:
             return False
-        self.is_untouched &= not state
         values = {**{name: first for name, _, first in self._changes(owner)}, **state}
         for name, value in values.items():
             if name not in self._arrays:

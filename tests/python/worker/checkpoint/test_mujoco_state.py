@@ -285,3 +285,21 @@ def test_render_shows_the_restored_state(monkeypatch):
     if (printed := run_script(script)) == "no EGL\n":
         pytest.skip("it needs EGL")
     assert printed.endswith("[] False True\n")
+
+
+@pytest.mark.parametrize("changes_first", [False, True])
+def test_a_model_that_is_watched_later(changes_first):
+    """It is changed after the watch begins, or before, as no built-in env would."""
+    env = robot()
+    checkpoints = Checkpoints(env, pickles=False, watches=False)
+    env.reset(seed=0)
+    assert checkpoints.save()[1]
+    if not changes_first:
+        checkpoints.watch(is_late=True)
+    env.unwrapped.model.body_mass[1] = 99
+    checkpoints.watch(is_late=True)
+    checkpoint, is_complete = checkpoints.save()
+    other = robot()
+    missing = Checkpoints(other, pickles=False, watches=False).restore(checkpoint)
+    assert is_complete == (other.unwrapped.model.body_mass[1] == 99) == (not changes_first)
+    assert missing == ["TimeLimit.env.env.env.model"] * changes_first
