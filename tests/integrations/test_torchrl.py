@@ -85,7 +85,7 @@ each_env = pytest.mark.parametrize("name", FACTORIES)
 
 
 @pytest.fixture
-def opened(closing):
+def opened(closing, in_a_scratch_folder):
     class Closer:
         def __init__(self, env):
             self.close = functools.partial(env.close, raise_if_closed=False)

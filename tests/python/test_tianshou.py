@@ -205,9 +205,16 @@ def collector_of(envs, is_async=False):
     from tianshou.utils.net.common import Net
     from torch import manual_seed
 
+    class Policy(DiscreteQLearningPolicy):
+        def forward(self, batch, state=None):
+            """The asynchronous collector fails without these entries, on the original too."""
+            result = super().forward(batch)
+            result.policy, result.state = data.Batch(act=result.act), data.Batch(act=result.act)
+            return result
+
     manual_seed(0)
     model = Net(state_shape=(4,), action_shape=2)
-    policy = DiscreteQLearningPolicy(model=model, action_space=envs.action_space[0])
+    policy = Policy(model=model, action_space=envs.action_space[0])
     kind = data.AsyncCollector if is_async else data.Collector
     collector = kind(policy, envs, data.VectorReplayBuffer(4000, 4), raise_on_nan_in_buffer=True)
     envs.seed(0)
