@@ -33,7 +33,8 @@ def _read_line(prompt: str, origin: str) -> Any:
 def attend(report: reports.Report) -> None:
     """Returns once the env runs on, or its worker has died."""
     address, pid = report.content
-    with _turn, socket.socket(socket.AF_UNIX) as connection, contextlib.suppress(ConnectionError):
+    has_died = contextlib.suppress(ConnectionError, json.JSONDecodeError)
+    with _turn, socket.socket(socket.AF_UNIX) as connection, has_died:
         connection.setblocking(True)
         connection.connect(address)
         if reports.peer_pid(connection) != pid:

@@ -52,15 +52,19 @@ class _Terminal(io.TextIOBase):
             if not self._reporter.send("breakpoint", (listener.getsockname(), os.getpid())):
                 raise RuntimeError("There was no room to tell the learner of a breakpoint.")
             while not self._lines:
-                with listener.accept()[0] as connection:
-                    connection.setblocking(True)
-                    if reports.peer_pid(connection) == self._learner:
-                        self._lines = connection.makefile("rw")
+                self._connection = listener.accept()[0]
+                # The socket stays open for as long as its file does.
+                with self._connection:
+                    self._connection.setblocking(True)
+                    if reports.peer_pid(self._connection) == self._learner:
+                        self._lines = self._connection.makefile("rw")
 
     def give_back(self) -> None:
         if self._holder == threading.get_ident():
-            with contextlib.suppress(AttributeError, OSError):
-                self._lines.close()
+            if self._lines:
+                # A process that the env has forked meanwhile holds it open too.
+                with contextlib.suppress(OSError), self._lines:
+                    self._connection.shutdown(socket.SHUT_RDWR)
             self._holder = self._lines = None
             bridge.pause(False)
             self._turn.release()

@@ -236,3 +236,23 @@ def test_under_a_server(serve, connect, monkeypatch):
     )
     with pytest.raises((RuntimeError, vecenv.VecEnvError), match="no terminal"):
         connect(serve("stopping:make")).reset()
+
+
+def test_the_doctor_hides_its_output_and_so_does_not_wait():
+    with on_a_terminal("""
+        from vecenv._cli.doctor.capture import captured
+        try:
+            with captured():
+                make(context="fork").step([1, 0, 0])
+        except RuntimeError as error:
+            print(error)
+    """) as terminal:
+        terminal.expect("env 0 stopped at a breakpoint")
+
+
+def test_a_fork_at_the_prompt_does_not_keep_the_terminal(make, monkeypatch):
+    fork = "!import os, signal; os.fork() or signal.pause()"
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"{fork}\ncontinue\n"))
+    envs = make(counters(poke=lambda: stop() or len(psutil.Process().children())))
+    assert envs.call("poke")[2] == 1
+    envs.close(terminate=True)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import io
 import logging
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from typing import IO, NamedTuple
@@ -47,6 +49,9 @@ def captured() -> Iterator[Capture]:
         lines = undo.enter_context(open(2, "w", 1, errors="backslashreplace", closefd=False))
         undo.enter_context(contextlib.redirect_stdout(lines))
         undo.enter_context(contextlib.redirect_stderr(lines))
+        # A breakpoint's prompt could not be seen, so it must fail and not wait.
+        undo.callback(setattr, sys, "stdin", sys.stdin)
+        sys.stdin = io.StringIO()
         undo.callback(setattr, log, "disabled", log.disabled)
         log.disabled = True
         yield Capture(originals[2], file.fileno())
