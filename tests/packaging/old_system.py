@@ -16,20 +16,20 @@ from pathlib import Path
 
 CLONE_NEWNS, CLONE_NEWUSER, MS_BIND = 0x20000, 0x10000000, 0x1000
 PR_SET_NO_NEW_PRIVS, PR_SET_SECCOMP, SECCOMP_MODE_FILTER = 38, 22, 2
-LOAD, IF_EQUAL, IF_ABOVE, RETURN = 0x20, 0x15, 0x25, 0x06
+LOAD, IF_EQUAL, IF_ABOVE, IF_ANY_BIT, RETURN = 0x20, 0x15, 0x25, 0x45, 0x06
 ALLOW, FAIL_WITH = 0x7FFF0000, 0x50000
 
 # finit_module. So there is no memfd_create, getrandom, statx, pidfd, clone3 or close_range.
 LAST_CALL = 313
-# A call, one of its arguments, a value that came later, and the error for that.
+# A call, one of its arguments, a test for values that came later, and the error for those.
 LATER_VALUES = [
-    (28, 2, 8, errno.EINVAL),  # madvise: MADV_FREE
-    *((28, 2, advice, errno.EINVAL) for advice in range(18, 26)),  # MADV_WIPEONFORK and later
-    (101, 0, 0x420E, errno.EIO),  # ptrace: PTRACE_GET_SYSCALL_INFO
-    (157, 0, 35, errno.EPERM),  # prctl: PR_SET_MM, which only root could use
-    (72, 1, 1033, errno.EINVAL),  # fcntl: F_ADD_SEALS
-    (72, 1, 1034, errno.EINVAL),  # F_GET_SEALS
-    *((72, 1, command, errno.EINVAL) for command in (36, 37, 38)),  # F_OFD_GETLK and the like
+    (28, 2, IF_EQUAL, 8, errno.EINVAL),  # madvise: MADV_FREE
+    (28, 2, IF_ABOVE, 17, errno.EINVAL),  # madvise: MADV_WIPEONFORK and later
+    (72, 1, IF_ABOVE, 1032, errno.EINVAL),  # fcntl: F_ADD_SEALS and later
+    *((72, 1, IF_EQUAL, command, errno.EINVAL) for command in (36, 37, 38)),  # fcntl: F_OFD_*
+    (101, 0, IF_ABOVE, 0x4209, errno.EIO),  # ptrace: PTRACE_GET_SYSCALL_INFO and others
+    (157, 0, IF_EQUAL, 35, errno.EPERM),  # prctl: PR_SET_MM, which only root could use
+    (247, 3, IF_ANY_BIT, 0xE0000000, errno.EINVAL),  # waitid: __WALL and the like
 ]
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -53,9 +53,9 @@ def replace_glibc(prefix):
 
 def hide_later_features(prefix):
     rules = [(LOAD, 0, 0, 0), (IF_ABOVE, 0, 1, LAST_CALL), (RETURN, 0, 0, FAIL_WITH | errno.ENOSYS)]
-    for number, argument, value, error in LATER_VALUES:
+    for number, argument, test, value, error in LATER_VALUES:
         rules += [(LOAD, 0, 0, 0), (IF_EQUAL, 0, 3, number)]
-        rules += [(LOAD, 0, 0, 16 + 8 * argument), (IF_EQUAL, 0, 1, value)]
+        rules += [(LOAD, 0, 0, 16 + 8 * argument), (test, 0, 1, value)]
         rules.append((RETURN, 0, 0, FAIL_WITH | error))
     rules.append((RETURN, 0, 0, ALLOW))
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))

@@ -66,13 +66,14 @@ $(OTHERS)/newest/installed: tests/packaging/newest.txt tests/packaging/packaging
 
 # The oldest has another MuJoCo, so only it runs the long comparisons of every bit too.
 test-newest: STACK_MARKS := not long
-test-oldest: LAUNCHER := $(TOOLS) tests/packaging/old_system.py $(OLD)
+test-oldest: LAUNCHER := PATH= $(TOOLS) tests/packaging/old_system.py $(OLD)
 
 test-oldest: $(OLD)/old_proc.so ## test the wheel with the oldest system and packages that we claim
 test-newest: ## test the wheel with the newest of each
 test-oldest test-newest: test-%: dist $(OTHERS)/%/installed
 	$(OTHERS)/$*/bin/python -m pip uninstall --quiet --quiet --yes vecenv
 	$(OTHERS)/$*/bin/python $(PIP_INSTALL) dist/vecenv-*.whl --requirement tests/packaging/$*.txt
+	$(LAUNCHER) $(OTHERS)/$*/bin/python tests/packaging/import_all.py
 	$(LAUNCHER) $(OTHERS)/$*/bin/python tests/packaging/remote_use.py \
 		$(abspath $(OTHERS))/$*/bin/vecenv-server
 	$(LAUNCHER) $(OTHERS)/$*/bin/python -m pytest -m '$(STACK_MARKS)' $(STACK_TESTS) $(PYTEST)

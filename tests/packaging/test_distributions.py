@@ -35,6 +35,7 @@ print(os.confstr("CS_GNU_LIBC_VERSION"))
 for memfd_pidfd_clone3_and_close_range in (319, 434, 435, 436):
     show(libc.syscall(memfd_pidfd_clone3_and_close_range, -1, 0, 0))
 show(libc.madvise(None, 0, 18))
+show(libc.waitid(os.P_ALL, 0, None, os.WEXITED | 0x40000000))
 show(libc.open(b"/proc/self/smaps_rollup", 0))
 """
 
@@ -112,7 +113,7 @@ def assert_serves(venv, package, launcher=()):
 
 def test_the_old_system_is_old():
     glibc, *calls = run(*OLD_SYSTEM, sys.executable, "-c", WHAT_THE_SYSTEM_HAS).splitlines()
-    assert (glibc, calls) == ("glibc 2.28", ["ENOSYS"] * 4 + ["EINVAL", "ENOENT"])
+    assert (glibc, calls) == ("glibc 2.28", ["ENOSYS"] * 4 + ["EINVAL"] * 2 + ["ENOENT"])
 
 
 def test_the_wheel_works_on_an_old_system_with_no_compiler_or_network(venv, install):

@@ -48,6 +48,23 @@ static void forget_task(tracer *self, pid_t thread)
     }
 }
 
+/* Before Linux 4.7, waitid refuses __WALL, and sees only processes. Threads need no peeking, so
+ * waitpid takes those, and leaves one in `*thread`. SIGCHLD is blocked, and comes for both. */
+static int peek_on_old_kernel(int flags, siginfo_t *info, pid_t *thread, int *status)
+{
+    sigset_t child;
+    sigemptyset(&child);
+    sigaddset(&child, SIGCHLD);
+    while (waitid(P_ALL, 0, info, flags | WNOHANG) == 0) {
+        *thread = info->si_pid == 0 ? waitpid(-1, status, (int)__WCLONE | WNOHANG) : 0;
+        if (info->si_pid != 0 || *thread > 0 || (flags & WNOHANG)) {
+            return 0;
+        }
+        sigwaitinfo(&child, NULL);
+    }
+    return -1;
+}
+
 /* Returns a thread that has stopped, or 0 if none has and `waits` is false. */
 static pid_t next_stop(tracer *self, bool waits, int *status)
 {
@@ -55,21 +72,25 @@ static pid_t next_stop(tracer *self, bool waits, int *status)
         /* Peek first. The supervisor hears of the worker's death only once it is reaped here, which
          * leaves time to clean up. */
         siginfo_t info = {0};
-        int flags = WEXITED | WSTOPPED | WNOWAIT | __WALL | (waits ? 0 : WNOHANG);
-        if (waitid(P_ALL, 0, &info, flags) != 0 ||
+        pid_t thread = 0;
+        int flags = WEXITED | WSTOPPED | WNOWAIT | (waits ? 0 : WNOHANG);
+        if ((waitid(P_ALL, 0, &info, flags | __WALL) != 0 &&
+             (errno != EINVAL || peek_on_old_kernel(flags, &info, &thread, status) != 0)) ||
             (info.si_pid == self->worker && info.si_code != CLD_TRAPPED)) {
             tracer_give_up(self);
         }
-        if (info.si_pid == 0) {
+        bool has_status = thread > 0;
+        thread = has_status ? thread : info.si_pid;
+        if (thread == 0) {
             return 0;
         }
-        if (waitpid(info.si_pid, status, __WALL) > 0 && WIFSTOPPED(*status)) {
-            return info.si_pid;
+        if ((has_status || waitpid(thread, status, __WALL) > 0) && WIFSTOPPED(*status)) {
+            return thread;
         }
-        if (info.si_pid == self->worker) {
+        if (thread == self->worker) {
             tracer_give_up(self);
         }
-        forget_task(self, info.si_pid);
+        forget_task(self, thread);
     }
 }
 
