@@ -51,6 +51,7 @@ soak: venv ## run every case of the tests, and survive 10,000 random faults
 	EVERY_CASE=1 $(MAKE) --no-print-directory -j1 -k test-c test-python
 	PYTHONPATH=$(CURDIR)/tests/python $(VENV_PYTHON) -m learner.recovery.soak --faults 10000
 
+include tests/arm64/arm64.mk
 include tests/fuzz/fuzz.mk
 include tests/oom/oom.mk
 include tests/packaging/packaging.mk
