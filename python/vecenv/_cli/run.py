@@ -34,6 +34,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from vecenv._cli import flags, switches
+from vecenv._common import memfd
 from vecenv._common.bridge import PACKAGE
 from vecenv._common.options import OPTIONS
 from vecenv._common.processes import flush_streams
@@ -141,8 +142,8 @@ def _environment(options: dict[str, Any]) -> dict[str, str]:
     environment["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([_STARTUP, *path]))
     environment[_VARIABLE] = json.dumps({**_inherited_options(), **options})
     # A file that stays open through exec, and that nobody has to remove.
-    with contextlib.suppress(AttributeError, OSError):
-        uses = f"/proc/{os.getpid()}/fd/{os.memfd_create(_USES_FILE, 0)}"
+    with contextlib.suppress(OSError):
+        uses = f"/proc/{os.getpid()}/fd/{memfd.create(_USES_FILE, inheritable=True)}"
         environment[_USES_VARIABLE] = f"{environment.get(_USES_VARIABLE, '')} {uses}".strip()
     return environment
 

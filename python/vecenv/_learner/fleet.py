@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import ctypes
 import logging
 import os
 import re
@@ -16,11 +15,10 @@ from typing import Any, Callable, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from vecenv._common import ray_factories
+from vecenv._common import memfd, ray_factories
 from vecenv._common.errors import VecEnvError
 from vecenv._learner import server_program
 
-_MFD_CLOEXEC = 1
 _RETRY_SECONDS = 1
 _PLACEMENT_OPTIONS = {
     *("num_cpus", "num_gpus", "memory", "resources"),
@@ -43,10 +41,7 @@ class ServerSpec(NamedTuple):
 
 def _memory_file(contents: bytes) -> str:
     """A path that goes when this process does, so that a killed actor leaves no key behind."""
-    # conda's Pythons are built for a glibc so old that they have no os.memfd_create.
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"vecenv", _MFD_CLOEXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "memfd_create")
+    descriptor = memfd.create("vecenv")
     with open(descriptor, "wb", closefd=False) as file:
         file.write(contents)
     return f"/proc/{os.getpid()}/fd/{descriptor}"

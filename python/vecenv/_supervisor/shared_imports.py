@@ -16,6 +16,8 @@ from typing import Any
 
 import numpy as np
 
+from vecenv._common import memfd
+
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
 
 
@@ -76,8 +78,8 @@ class ImportReport:
 
     def __init__(self) -> None:
         try:
-            self._file = os.memfd_create("vecenv-imports")
-        except (AttributeError, OSError):
+            self._file = memfd.create("vecenv-imports")
+        except OSError:
             with tempfile.TemporaryFile() as file:
                 self._file = os.dup(file.fileno())
 
