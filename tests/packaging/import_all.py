@@ -1,17 +1,15 @@
-"""Imports every module of the installed vecenv, but for those that need an absent extra."""
+"""Imports every module of the installed vecenv, but for those that need an absent package."""
 
-import importlib
+import importlib.util
 import pkgutil
 
 import vecenv
-
-OPTIONAL = {"ray", "stable_baselines3", "tensordict", "torch", "torchrl"}
 
 for module in pkgutil.walk_packages(vecenv.__path__, "vecenv."):
     if not module.name.endswith(("__main__", "sitecustomize")):
         try:
             importlib.import_module(module.name)
         except ImportError as error:
-            missing = error.name or getattr(error.__cause__, "name", None) or ""
-            if missing.partition(".")[0] not in OPTIONAL:
+            # An adapter's own refusal has no name.
+            if error.name and importlib.util.find_spec(error.name.partition(".")[0]):
                 raise
