@@ -1,6 +1,7 @@
 # The benchmarks. BENCH holds arguments for bench/run.py, as in `make bench BENCH='--only table'`.
 
-.PHONY: bench bench-peers bench-recovery bench-evaluation bench-saving bench-scaling bench-chart light-peers
+.PHONY: bench bench-peers bench-recovery bench-evaluation bench-saving bench-scaling
+.PHONY: bench-growth bench-chart light-peers
 
 PEERS ?= $(VENV)/bench-peers
 RUN_BENCH = BARE_CARTPOLES=$(abspath $(BUILD)/bare-cartpoles.so) $(VENV_PYTHON) bench/run.py \
@@ -26,6 +27,9 @@ bench-saving: venv ## measure state_dict and load_state_dict, as `make bench` al
 
 bench-scaling: venv ## measure what is serial in the learner, and predict the speed on more cores
 	$(VENV_PYTHON) bench/scaling.py $(BENCH)
+
+bench-growth: venv ## measure processor time and memory at a usual size and at ten times it
+	$(VENV_PYTHON) bench/growth.py $(BENCH)
 
 bench-chart: venv ## draw the README's chart again from build/bench.json
 	$(VENV_PYTHON) bench/chart.py build/bench.json docs/speed.svg

@@ -179,3 +179,17 @@ def test_scaling_reports_its_pools_and_calls_the_rest_a_prediction(tmp_path):
         assert pool["learner_seconds"] > pool["sending_seconds"] > 0
         assert pool["last_start_seconds"] > 0
     assert "256, predicted" in bench.stdout and "not a measurement" in bench.stdout
+
+
+@pytest.mark.long
+def test_growth_measures_each_phase_at_both_sizes():
+    bench = run("growth.py", "--only", "attribute_names", "--rounds", "1")
+    title, size, *pairs = bench.stdout.splitlines()[2].strip("| ").split(" | ")
+    assert "set_attr" in title and size == "300" and len(pairs) == 5
+    assert all(float(pair.split(", ")[1]) > 0 for pair in pairs)
+
+
+def test_growth_tells_a_quadratic_cost_from_a_linear_one_and_from_noise(load):
+    usual = {"start": 0.1, "steps": 0.1, "kill": 0.001, "memory": 30}
+    large = {"start": 1.2, "steps": 8.1, "kill": 0.1, "memory": 900}
+    assert load("growth").too_steep(usual, large) == ["steps", "memory"]
