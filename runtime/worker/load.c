@@ -64,6 +64,9 @@ static void read_states(loader *self, const command *cmd)
 
 /* One env */
 
+static const char in_learner[] =
+    "none with num_workers=0; to allow them, set `vecenv_replay = True`";
+
 static void forget_errors(loader *self)
 {
     self->replay.failed = false;
@@ -173,7 +176,8 @@ static void load_env(loader *self, uint32_t env, bool may_run)
     } else if (own->command_count > 0 && may_run) {
         repeat_commands(self, env);
     } else if (own->command_count > 0 && own->is_guarded) {
-        replay_fail_unit(&self->replay, index, LOSS_UNGUARDED, strerror(worker->guard.error));
+        replay_fail_unit(&self->replay, index, LOSS_UNGUARDED,
+                         worker->port.is_in_learner ? in_learner : strerror(worker->guard.error));
     } else if (own->command_count > 0) {
         say(why, "may not be replayed");
     }

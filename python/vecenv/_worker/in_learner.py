@@ -29,11 +29,6 @@ class _Host(EnvHost):
         self.errors: dict[int, BaseException] = {}
         self.interruption: BaseException | None = None  # that has failed no request
 
-    def _replay_settings(self, env: int) -> tuple[bool | None, bool, bool, bool]:
-        """The guard cannot trace the learner, so a load replays without it."""
-        may_replay, *others = super()._replay_settings(env)
-        return (may_replay is not False, *others)  # type: ignore[return-value]
-
     def forget_envs(self) -> None:
         """A closed vector env may be kept for long, and must not keep their memory."""
         self._envs, self._checkpoints = [], []

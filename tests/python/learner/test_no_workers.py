@@ -15,6 +15,7 @@ import time
 import traceback
 import warnings
 import weakref
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -80,7 +81,24 @@ def test_calls_and_first_ready(pair):
     assert_identical(*map(use, pair(Counter, batch_size=2)))
 
 
-@pytest.mark.parametrize("factory", [cart_pole, Curriculum])
+class Replayable(Curriculum):
+    vecenv_replay = True
+
+
+def test_a_load_repeats_no_side_effect(make):
+    def log():
+        with open("log", "a") as file:
+            file.write("step\n")
+
+    envs = make(lambda: Counter(step=log), 1, num_workers=0)
+    envs.reset()
+    envs.step([0])
+    with pytest.raises(vecenv.RestoreError, match=r"num_workers=0.* set `vecenv_replay = True`"):
+        envs.load_state_dict(envs.state_dict())
+    assert Path("log").read_text() == "step\n"
+
+
+@pytest.mark.parametrize("factory", [cart_pole, Replayable])
 @pytest.mark.parametrize("workers", [(0, 0), (0, 1), (1, 0)])
 def test_a_state_goes_either_way(make, factory, workers):
     saved, loaded = (make(factory, num_workers=count) for count in workers)
@@ -91,7 +109,7 @@ def test_a_state_goes_either_way(make, factory, workers):
 
 
 def test_a_save_includes_a_step_under_way(make):
-    envs, twin = make(Counter, num_workers=0), make(Counter, num_workers=0)
+    envs, twin = make(Replayable, num_workers=0), make(Replayable, num_workers=0)
     envs.reset(seed=0)
     envs.step_async(ZEROS)
     assert_identical(twin.load_state_dict(envs.state_dict())[0], envs.step_wait()[0])
@@ -157,7 +175,7 @@ def test_the_learner_is_left_as_it_was(make):
 
     def factory():
         random.gauss(0, 1)
-        return gymnasium.wrappers.NormalizeObservation(Curriculum())
+        return gymnasium.wrappers.NormalizeObservation(Replayable())
 
     before = facts()
     envs = make(factory, num_workers=0)
