@@ -11,6 +11,7 @@ from __future__ import annotations
 import lzma
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -21,6 +22,7 @@ from pathlib import Path
 import scenarios
 
 HERE = Path(__file__).resolve().parent
+FAILED = "FAILED tests/oom/scenarios.py::"
 MEMORY_MIB = 320
 SECONDS_FOR_A_GUEST = 600
 # In the order of loading. A kernel may have some of them built in.
@@ -114,14 +116,20 @@ def main(folder: Path, c_learner: Path, only: str) -> int:
             continue
         log = folder / f"kernel-{guest}.log"
         lines = boot(folder, [guest, only, str(c_learner), str(filler)], shares, log)
-        verdicts = {words[1]: words[0] for words in map(str.split, lines) if len(words) > 1}
+        matches = map(re.compile(r"(PASS|FAIL) (\S+) (.*)").fullmatch, lines)
+        verdicts = {match[2]: (match[1], match[3]) for match in matches if match}
         for case in cases:
-            if verdicts.get(case.name) == "PASS":
-                passed += 1
-            else:
-                problems.append(f"{verdicts.get(case.name, 'NO VERDICT')} {case.name}")
-        if scenarios.CLOSING_MARKER not in lines:
-            problems.append(f"The {guest} guest did not finish. Its kernel's messages: {log}")
+            verdict, reason = verdicts.get(case.name, (None, None))
+            passed += verdict == "PASS"
+            if verdict == "FAIL":
+                problems.append(f"{FAILED}{case.name} - {reason}")
+        missing = [case.name for case in cases if case.name not in verdicts]
+        if missing or scenarios.CLOSING_MARKER not in lines:
+            last_words = [*lines[-2:], *log.read_text(errors="replace").splitlines()[-2:]]
+            problems.append(
+                f"{FAILED}{[*missing, guest][0]} - the guest ended early, with {len(missing)} "
+                f"cases left. It and its kernel ({log}) last said {last_words}"
+            )
     if not passed and not problems:
         problems.append(f"No scenario has a name that matches {only!r}.")
     print(*problems, f"{passed} passed in {time.monotonic() - began:.0f} s", sep="\n")

@@ -28,18 +28,27 @@ def give_up(signal_number, frame):
     raise TimeoutError(f"The scenario took more than {SECONDS_FOR_A_SCENARIO} s.")
 
 
+def explain(error: Exception) -> str:
+    """In one line, with the innermost line of the scenario."""
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = ([own for own in frames if own.filename == scenarios.__file__] or frames)[-1]
+    return f"{error!r} at line {frame.lineno}: {frame.line}"
+
+
 def run(case: scenarios.Case, serve, filler: Path) -> None:
     began = time.monotonic()
     lab = Lab(case.cgroups, case.api, serve, filler)
-    verdict, details = "PASS", ""
+    verdict, reason, details = "PASS", "", ""
     signal.alarm(SECONDS_FOR_A_SCENARIO)
     try:
         with contextlib.closing(lab):
             case.function(lab, **case.arguments)
-    except Exception:
+    except Exception as error:
         verdict, details = "FAIL", traceback.format_exc() + lab.transcript()
+        reason = f" {explain(error)}; {lab.summary()}"
     signal.alarm(0)
-    print(f"{verdict} {case.name} ({time.monotonic() - began:.1f} s)")
+    facts = "; ".join([f"{time.monotonic() - began:.1f} s", *lab.peaks()])
+    print(f"{verdict} {case.name} ({facts}){reason}")
     print(textwrap.indent(details, "    | "), end="", flush=True)
 
 

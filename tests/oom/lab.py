@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 import machine
-from machine import Cgroup
+from machine import MIB, Cgroup
 
 from learner import Learner
 
@@ -20,10 +20,15 @@ class Lab:
         self.filler = filler
         self._serve = serve
         self._learners: list[Learner] = []
+        self._cgroups: list[Cgroup] = []
         self._victims = machine.Victims()
+        self._victim_names: list[str] = []
 
     def cgroup(self, limit: int | None = None, **settings: Any) -> Cgroup | None:
-        return None if self.cgroups == "none" else Cgroup(self.cgroups, limit, **settings)
+        if self.cgroups == "none":
+            return None
+        self._cgroups.append(Cgroup(self.cgroups, limit, **settings))
+        return self._cgroups[-1]
 
     def learner(self, cgroup: Cgroup | None, contained: bool = False) -> Learner:
         self._learners.append(Learner(self._serve, cgroup, contained))
@@ -38,11 +43,24 @@ class Lab:
         return sum(name != machine.STANDBY for name in self._victims.names())
 
     def transcript(self) -> str:
-        lines = [line for learner in self._learners for line in learner.transcript]
-        return "".join(lines) + f"OOM kills: {self.kills()}\n"
+        return "".join(line for learner in self._learners for line in learner.transcript)
+
+    def summary(self) -> str:
+        faults = [fault[:2] for learner in self._learners for fault in learner.faults]
+        events = [event for learner in self._learners for event in learner.events]
+        return f"faults {faults}, events {events}, OOM victims {self._victim_names}"
+
+    def peaks(self) -> list[str]:
+        """They show a margin that is wearing thin."""
+        return [
+            f"peak {own.peak() / MIB:.0f} of {own.limit / MIB:.0f} MiB"
+            for own in self._cgroups
+            if own.limit
+        ]
 
     def close(self) -> None:
         for learner in self._learners:
             learner.end()
         machine.reap_all()
+        self._victim_names = self._victims.names()
         self._victims.close()

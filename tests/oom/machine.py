@@ -151,6 +151,7 @@ class Cgroup:
         dies_whole: bool = False,
     ) -> None:
         self.version = version
+        self.limit = limit
         above = parent.path if parent else ROOTS[version]
         if version == "v2":
             (above / "cgroup.subtree_control").write_text("+memory")
