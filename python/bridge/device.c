@@ -252,16 +252,9 @@ static void end_tensor(PyObject *capsule)
     }
 }
 
-/* Takes a leaf, a stream or None for no wait, and whether the consumer knows DLPack 1. */
-EXPORT PyObject *bridge_export(PyObject *capsule, PyObject *fields)
+static PyObject *export_leaf(vecenv_batch *batch, size_t leaf, PyObject *number, bool is_versioned,
+                             uint64_t flags)
 {
-    vecenv_batch *batch = PyCapsule_GetPointer(capsule, BATCH);
-    Py_ssize_t leaf;
-    PyObject *number;
-    int is_versioned;
-    if (!batch || !PyArg_ParseTuple(fields, "nOp", &leaf, &number, &is_versioned)) {
-        return NULL;
-    }
     void *stream = number == Py_None ? NULL : PyLong_AsVoidPtr(number);
     vecenv_status status = VECENV_OK;
     if (PyErr_Occurred()) {
@@ -276,8 +269,11 @@ EXPORT PyObject *bridge_export(PyObject *capsule, PyObject *fields)
         return raise_failure(status);
     }
     dlpack_versioned *versioned =
-        is_versioned ? (dlpack_versioned *)vecenv_batch_export(batch, (size_t)leaf) : NULL;
-    dlpack_legacy *legacy = is_versioned ? NULL : vecenv_batch_export_legacy(batch, (size_t)leaf);
+        is_versioned ? (dlpack_versioned *)vecenv_batch_export(batch, leaf) : NULL;
+    dlpack_legacy *legacy = is_versioned ? NULL : vecenv_batch_export_legacy(batch, leaf);
+    if (versioned) {
+        versioned->flags = flags;
+    }
     PyObject *tensor = versioned ? PyCapsule_New(versioned, VERSIONED, end_tensor)
                        : legacy  ? PyCapsule_New(legacy, LEGACY, end_tensor)
                                  : PyErr_NoMemory();
@@ -286,6 +282,31 @@ EXPORT PyObject *bridge_export(PyObject *capsule, PyObject *fields)
     } else if (!tensor && legacy) {
         legacy->deleter(legacy);
     }
+    return tensor;
+}
+
+/* Takes a leaf, a stream or None for no wait, whether the consumer knows DLPack 1, and whether it
+ * wants a copy. */
+EXPORT PyObject *bridge_export(PyObject *capsule, PyObject *fields)
+{
+    vecenv_batch *batch = PyCapsule_GetPointer(capsule, BATCH);
+    Py_ssize_t leaf;
+    PyObject *number;
+    int is_versioned;
+    int copies;
+    if (!batch || !PyArg_ParseTuple(fields, "nOpp", &leaf, &number, &is_versioned, &copies)) {
+        return NULL;
+    }
+    if (!copies) {
+        return export_leaf(batch, (size_t)leaf, number, is_versioned, 0);
+    }
+    vecenv_batch *copy;
+    vecenv_status status;
+    WITHOUT_GIL(status = vecenv_batch_copy(batch, (size_t)leaf, &copy));
+    PyObject *tensor = status == VECENV_OK
+                           ? export_leaf(copy, 0, number, is_versioned, DLPACK_IS_COPIED)
+                           : raise_failure(status);
+    vecenv_batch_release(copy);
     return tensor;
 }
 

@@ -17,7 +17,7 @@ enum {
     CUDA_DRIVER_TOO_OLD = 35,
     CUDA_NO_DEVICE = 100,
 };
-enum { CUDA_TO_DEVICE = 1, CUDA_TO_HOST = 2 };
+enum { CUDA_TO_DEVICE = 1, CUDA_TO_HOST = 2, CUDA_WITHIN_DEVICE = 3 };
 enum { CUDA_STREAM_NON_BLOCKING = 1, CUDA_EVENT_UNTIMED = 2, CUDA_LEGACY_STREAM = 1 };
 
 #define CUDA_RUNTIME_FUNCTIONS(X)                                                                  \

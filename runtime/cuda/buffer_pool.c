@@ -20,8 +20,9 @@ struct vecenv_device_pool {
     vecenv_batch *batches;
 };
 
-/* Batches that were held when their device pool closed. Their last holder cannot free them, since a
- * deleter may run where CUDA must not be called: in a stream's callback, or at exit. */
+/* Copies, and batches that were held when their device pool closed. Their last holder cannot free
+ * them, since a deleter may run where CUDA must not be called: in a stream's callback, or at exit.
+ */
 static _Atomic(vecenv_batch *) orphans;
 
 static bool is_held(const vecenv_batch *batch)
@@ -66,20 +67,21 @@ static void sweep_orphans(void)
 }
 
 /* Also gives the bytes that it needs on the device. */
-static vecenv_batch *new_batch(const vecenv_device_pool *self, const vecenv_leaf *leaves,
-                               size_t count, size_t *size)
+static vecenv_batch *new_batch(int32_t device, size_t rows, const vecenv_leaf *leaves, size_t count,
+                               size_t *size)
 {
     vecenv_batch *batch = calloc(1, sizeof *batch + count * sizeof(batch_column));
     if (!batch) {
         return NULL;
     }
-    batch->device = self->device;
+    batch->device = device;
+    batch->rows = rows;
     batch->column_count = count;
     *size = 0;
     for (size_t i = 0; i < count; i++) {
         batch->columns[i] = (batch_column){leaves[i], *size};
         batch->columns[i].leaf.name = NULL;
-        *size += round_up(leaves[i].row_size * self->rows, COLUMN_ALIGNMENT);
+        *size += round_up(leaves[i].row_size * rows, COLUMN_ALIGNMENT);
     }
     *size = *size ? *size : COLUMN_ALIGNMENT;
     return batch;
@@ -111,7 +113,7 @@ static void reserve(vecenv_device_pool *self, gpu_scope *scope, const vecenv_lea
         GPU_CALL(scope, cudaEventCreateWithFlags, &self->fence, CUDA_EVENT_UNTIMED);
     for (uint32_t i = 0; is_good && i < self->count; i++) {
         size_t size;
-        vecenv_batch *batch = new_batch(self, leaves, count, &size);
+        vecenv_batch *batch = new_batch(self->device, self->rows, leaves, count, &size);
         if (!batch) {
             scope->status = gpu_fail(VECENV_E_NO_MEMORY, "the learner ran out of memory");
             return;
@@ -284,6 +286,40 @@ vecenv_status vecenv_batch_use(vecenv_batch *batch, void *stream)
     if (gpu_enter(&scope, batch->device)) {
         GPU_CALL(&scope, cudaStreamWaitEvent, stream, batch->copied, 0);
     }
+    return gpu_leave(&scope);
+}
+
+vecenv_status vecenv_batch_copy(vecenv_batch *batch, size_t leaf, vecenv_batch **copy)
+{
+    *copy = NULL;
+    if (leaf >= batch->column_count) {
+        return gpu_fail(VECENV_E_INVALID, "there is no leaf %zu", leaf);
+    }
+    vecenv_status status = vecenv_batch_use(batch, NULL);
+    if (status != VECENV_OK) {
+        return status;
+    }
+    const vecenv_leaf *shape = &batch->columns[leaf].leaf;
+    size_t size;
+    vecenv_batch *own = new_batch(batch->device, batch->rows, shape, 1, &size);
+    if (!own) {
+        return gpu_fail(VECENV_E_NO_MEMORY, "the learner ran out of memory");
+    }
+    sweep_orphans();
+    own->users = USED_BY_LEGACY_STREAM;
+    size_t filled = shape->row_size * batch->rows;
+    gpu_scope scope;
+    if (gpu_enter(&scope, batch->device) &&
+        GPU_CALL(&scope, cudaMalloc, (void **)&own->memory, size) &&
+        GPU_CALL(&scope, cudaEventCreateWithFlags, &own->copied, CUDA_EVENT_UNTIMED) &&
+        (filled == 0 ||
+         GPU_CALL(&scope, cudaMemcpyAsync, own->memory, vecenv_batch_column(batch, leaf), filled,
+                  CUDA_WITHIN_DEVICE, NULL)) &&
+        GPU_CALL(&scope, cudaEventRecord, own->copied, NULL)) {
+        own->holders = 1;
+        *copy = own;
+    }
+    free_or_orphan(own);
     return gpu_leave(&scope);
 }
 

@@ -10,6 +10,7 @@
  * it. */
 
 enum { DLPACK_CUDA = 2 };
+enum { DLPACK_IS_COPIED = 2 }; /* among a versioned tensor's flags */
 
 typedef struct dlpack_dtype {
     uint8_t code;
@@ -48,6 +49,9 @@ typedef struct dlpack_versioned {
 /* False if vecenv has no such dtype. */
 bool vecenv_dtype_from_dlpack(dlpack_dtype theirs, vecenv_dtype *ours);
 dlpack_legacy *vecenv_batch_export_legacy(vecenv_batch *batch, size_t leaf);
+
+/* Starts copying one leaf into a batch of its own, which takes none of the pool's buffers. */
+vecenv_status vecenv_batch_copy(vecenv_batch *batch, size_t leaf, vecenv_batch **copy);
 
 /* In place of vecenv_batch_use, for a consumer that does not name its stream. */
 void vecenv_batch_use_unordered(vecenv_batch *batch);

@@ -219,11 +219,17 @@ static cuda_error destroy(const char *function, void *handle, kind what)
     return error;
 }
 
+static bool is_on_this_gpu(const void *address, size_t size)
+{
+    const object *own = holding(address, size);
+    return own && own->kind == ON_DEVICE && own->gpu == current;
+}
+
 static cuda_error copy(void *to, const void *from, size_t size, unsigned way, object *stream,
                        bool waits)
 {
-    const object *on_device = holding(way == CUDA_TO_DEVICE ? to : from, size);
-    if (!on_device || on_device->kind != ON_DEVICE || on_device->gpu != current) {
+    if ((way != CUDA_TO_HOST && !is_on_this_gpu(to, size)) ||
+        (way != CUDA_TO_DEVICE && !is_on_this_gpu(from, size))) {
         return violate("a copy", "it is not within one allocation of this GPU", INVALID_VALUE);
     }
     if (way == CUDA_TO_DEVICE && !waits && !holding(from, size)) {

@@ -4,7 +4,7 @@
 
 #include "tests/gpu/double.h"
 
-enum { DEVICES = 5, EGL_EXTENSIONS = 0x3055, EGL_CUDA_DEVICE_NV = 0x323A };
+enum { DEVICES = 5, EGL_SUCCESS = 0x3000, EGL_EXTENSIONS = 0x3055, EGL_CUDA_DEVICE_NV = 0x323A };
 
 static int gpu_of_device[DEVICES] = {-1, 3, 2, 1, 0};
 
@@ -29,12 +29,37 @@ static unsigned get_number(const int *gpu, int name, intptr_t *value)
     return name == EGL_CUDA_DEVICE_NV && *gpu == double_masked_gpu();
 }
 
+/* A display is its device, so that a test can tell which was chosen. */
+static const int *get_display(unsigned platform, const int *gpu, const int *attributes)
+{
+    (void)platform, (void)attributes;
+    return gpu;
+}
+
+unsigned eglInitialize(const int *display, const int *major, const int *minor)
+{
+    (void)major, (void)minor;
+    return *display >= 0;
+}
+
+const char *eglQueryString(const int *display, int name)
+{
+    (void)display;
+    return name == EGL_EXTENSIONS ? "EGL_EXT_device_base" : "1.5";
+}
+
+int eglGetError(void)
+{
+    return EGL_SUCCESS;
+}
+
 typedef void (*function)(void);
 
 function eglGetProcAddress(const char *name)
 {
-    return strcmp(name, "eglQueryDevicesEXT") == 0        ? (function)list_devices
-           : strcmp(name, "eglQueryDeviceStringEXT") == 0 ? (function)get_text
-           : strcmp(name, "eglQueryDeviceAttribEXT") == 0 ? (function)get_number
-                                                          : NULL;
+    return strcmp(name, "eglQueryDevicesEXT") == 0         ? (function)list_devices
+           : strcmp(name, "eglQueryDeviceStringEXT") == 0  ? (function)get_text
+           : strcmp(name, "eglQueryDeviceAttribEXT") == 0  ? (function)get_number
+           : strcmp(name, "eglGetPlatformDisplayEXT") == 0 ? (function)get_display
+                                                           : NULL;
 }

@@ -9,6 +9,8 @@ from typing import Any, Optional
 
 import threadpoolctl
 
+from vecenv._common import egl_readers
+
 # None removes a variable.
 Variables = dict[str, Optional[str]]
 
@@ -58,6 +60,7 @@ def adopt(base: Mapping[str, str], variables: Variables) -> None:
     for name, value in wanted.items():
         if os.environ.get(name) != value:
             os.environ[name] = value
+    egl_readers.watch_imports()
 
 
 def thread_limits() -> dict[str, int]:

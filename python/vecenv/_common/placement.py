@@ -6,13 +6,15 @@ Indices count within the learner's `CUDA_VISIBLE_DEVICES`, which may hold UUIDs:
 | Variable | With a GPU | With `gpus=()` |
 |---|---|---|
 | `CUDA_VISIBLE_DEVICES` | That GPU alone | Empty |
-| `MUJOCO_EGL_DEVICE_ID`, `EGL_DEVICE_ID`, `EGL_VISIBLE_DEVICES` | EGL's index for it | Removed |
+| `EGL_DEVICE_ID`, `EGL_VISIBLE_DEVICES` | EGL's index for it | Removed |
+| `MUJOCO_EGL_DEVICE_ID` | The number by which its reader knows that GPU | Removed |
 | `__EGL_VENDOR_LIBRARY_FILENAMES` | Unchanged | Every EGL driver but NVIDIA's |
 
 - EGL numbers GPUs in its own order, so a short-lived process asks the driver, and there is a
   warning if that fails. A renderer that reads none of these variables may pick another GPU.
-- `worker_env` overrides the EGL variables. robosuite refuses a `MUJOCO_EGL_DEVICE_ID` that is not
-  in `CUDA_VISIBLE_DEVICES`, so where the two orders differ, remove it with None.
+- MuJoCo 4.2 counts among the visible GPUs, so it is given 0. Older MuJoCo, dm_control and robosuite
+  are given EGL's index; the last two as a worker imports them.
+- `worker_env` overrides the EGL variables, and its values reach every library as they are.
 - An explicit `context="fork"` is a `DeviceError` once the learner has started CUDA. Until then it
   works, but modules that the learner has imported have seen the learner's variables.
 - CUDA libraries call a worker's GPU "GPU 0", so their out-of-memory errors gain its true index.
@@ -36,13 +38,13 @@ from typing import Any
 
 import numpy as np
 
-from vecenv._common import bridge
+from vecenv._common import bridge, egl_readers
 from vecenv._common.environment import GPU_VARIABLE, Variables
 from vecenv._common.errors import DeviceError
 
 _MASK = "CUDA_VISIBLE_DEVICES"
-# EGL has no mask. These are read by MuJoCo and dm_control, by pyrender, and by PyBullet.
-_EGL_CHOICES = ("MUJOCO_EGL_DEVICE_ID", "EGL_DEVICE_ID", "EGL_VISIBLE_DEVICES")
+# EGL has no mask. These are read by MuJoCo and its kin, by pyrender, by PyBullet, and by us.
+_EGL_CHOICES = (egl_readers.CHOICE, "EGL_DEVICE_ID", "EGL_VISIBLE_DEVICES", egl_readers.EGL_INDEX)
 _EGL_VENDORS = "__EGL_VENDOR_LIBRARY_FILENAMES"
 _EGL_FOLDERS = "/etc/glvnd/egl_vendor.d:/usr/share/glvnd/egl_vendor.d"
 _NO_SUCH_DEVICE = (100, 101)
@@ -129,6 +131,8 @@ def _variables_for(gpu: int, entry: str, found: dict[str, Any]) -> Variables:
         raise DeviceError(f"CUDA could not start for GPU {gpu} (driver error {found['error']}).")
     elif len(found["egl"]) == 1:
         variables.update(dict.fromkeys(_EGL_CHOICES, str(found["egl"][0])))
+        if egl_readers.mujoco_counts_as_cuda():
+            variables[egl_readers.CHOICE] = "0"
     elif found["has_egl"]:
         warnings.warn(
             f"EGL does not say which of its devices is GPU {gpu}, so workers may render on "
@@ -168,6 +172,10 @@ def place(gpus: list[int], variables: list[Variables]) -> list[Variables]:
     placed = {
         gpu: _variables_for(gpu, entries[gpu], found) for gpu, found in zip(entries, findings)
     }
+    variables = [
+        {**own, egl_readers.EGL_INDEX: None} if egl_readers.CHOICE in own else own
+        for own in variables
+    ]
     return [{**placed[gpu], **own} for gpu, own in zip(itertools.cycle(gpus), variables)]
 
 

@@ -42,7 +42,10 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """Makes `stream` wait until the array has arrived, as the array API standard asks."""
+        """Makes `stream` wait until the array has arrived, as the array API standard asks.
+
+        With `copy=True` the consumer gets memory of its own, which holds no buffer.
+        """
         place = self.__dlpack_device__() if dl_device is None else tuple(dl_device)
         if place == (_CPU, 0) and copy is not False:
             options = {} if max_version is None else {"max_version": max_version, "copy": True}
@@ -51,10 +54,10 @@ class DeviceArray:
                 return on_host.__dlpack__(**options)
             except TypeError:  # before NumPy 2.1
                 return on_host.__dlpack__()
-        if place != self.__dlpack_device__() or copy:
+        if place != self.__dlpack_device__():
             raise BufferError(
-                f"This array can be shared on cuda:{self._gpu}, or copied to the host. For any "
-                "other copy, take it first."
+                f"This array can be shared or copied on cuda:{self._gpu}, or copied to the host. "
+                "To move it elsewhere, take it first."
             )
         # The standard forbids 0, but torch 1.10 gives it. The legacy stream orders either default.
         stream = _LEGACY_STREAM if stream is None or stream == 0 else stream
@@ -62,7 +65,7 @@ class DeviceArray:
             raise ValueError(f"`stream` must be None, -1, 1, 2 or a cudaStream_t, not {stream!r}.")
         is_versioned = max_version is not None and max_version[0] >= 1
         waiter = None if stream == _NO_WAIT else stream
-        return bridge.export(self._batch, (self._column, waiter, is_versioned))
+        return bridge.export(self._batch, (self._column, waiter, is_versioned, copy))
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """Returns a copy on the host, as a NumPy array."""

@@ -26,6 +26,7 @@ from support import (
     Sampler,
     assert_identical,
     assert_same_run,
+    cuda_double,
     kill_worker,
 )
 from support.cuda_double import (
@@ -229,7 +230,7 @@ def test_the_dlpack_protocol(cuda, synthetic):
         assert_identical(take(array, max_version=version), expected)
     assert take(array).flags.writeable and np.shares_memory(take(array), take(array))
     assert_identical(np.from_dlpack(array, device="cpu"), expected)
-    for options in ({"copy": True}, {"dl_device": (CUDA, 0)}, {"dl_device": (1, 0), "copy": False}):
+    for options in ({"dl_device": (CUDA, 0)}, {"dl_device": (1, 0), "copy": False}):
         with pytest.raises(BufferError):
             array.__dlpack__(**options)
     for stream in (-2, "1"):
@@ -245,6 +246,32 @@ def test_the_dlpack_protocol(cuda, synthetic):
         envs.step(ZEROS)
     del capsule  # which nobody took
     envs.step(ZEROS)
+
+
+def test_a_copy_is_the_consumers_own_and_holds_no_buffer(cuda, synthetic):
+    expected = run_on_host(synthetic, 6)
+    before = cuda.double_live_objects()
+    envs, stream = synthetic(device_buffers=2), new_stream(1)
+    envs.reset(seed=0)
+    copies = [take(envs.step(ZEROS)[0], copy=True, stream=stream) for _ in range(6)]
+    read = [queue_read(copy, stream) for copy in copies]
+    finish(stream)
+    assert_identical(read, expected[1:])
+
+    copies[-1][:] = 0
+    assert_identical(envs.observations.numpy(), expected[-1])
+    for copy, flags in ((True, 2), (None, 0)):
+        capsule = envs.observations.__dlpack__(max_version=(1, 0), copy=copy)
+        address = cuda_double.capsule_pointer(capsule, capsule_name(capsule))
+        assert ctypes.c_uint64.from_address(address + 24).value == flags
+    for function in (b"cudaMalloc", b"cudaMemcpyAsync", b"cudaEventRecord"):
+        cuda.double_fail(function, 1, 2)
+        with pytest.raises(vecenv.DeviceError, match=function.decode()):
+            envs.observations.__dlpack__(copy=True)
+    del copies, capsule
+    envs.observations = None
+    envs.close()
+    assert cuda.double_live_objects() == before + 1  # the stream
 
 
 @pytest.mark.parametrize("max_version", [None, (1, 0)])

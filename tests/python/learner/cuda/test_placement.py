@@ -1,5 +1,7 @@
 """`gpus=`, against a double of the driver that has four GPUs, which EGL lists as 4, 3, 2 and 1."""
 
+import ctypes
+import importlib
 import json
 import os
 import subprocess
@@ -13,6 +15,7 @@ import vecenv
 from support import ROOT, ZEROS, Counter, counters, cuda_double, kill_worker
 
 MASK = "CUDA_VISIBLE_DEVICES"
+CHOICE = "MUJOCO_EGL_DEVICE_ID"
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +35,7 @@ def test_each_worker_and_replacement_has_its_gpu_before_its_first_import(
     Path("gpu_env.py").write_text(
         "import os, support\n"
         "class Env(support.Counter):\n"
-        f"    at_import = os.getenv('{MASK}'), os.getenv('MUJOCO_EGL_DEVICE_ID')\n"
+        f"    at_import = os.getenv('{MASK}'), os.getenv('EGL_DEVICE_ID')\n"
     )
     monkeypatch.syspath_prepend(os.getcwd())
     monkeypatch.delitem(sys.modules, "gpu_env", raising=False)
@@ -47,10 +50,51 @@ def test_indices_count_within_the_learners_mask(make, monkeypatch):
     monkeypatch.setenv(MASK, "3, GPU-0,-1,2")
     envs = make(Counter, 2, context=None, gpus=[1, 0], worker_env={"EGL_DEVICE_ID": 7})
     assert seen(envs, MASK) == ["GPU-0", "3"]
-    assert seen(envs, "MUJOCO_EGL_DEVICE_ID") == ["4", "1"]
+    assert seen(envs, "EGL_VISIBLE_DEVICES") == ["4", "1"]
     assert seen(envs, "EGL_DEVICE_ID") == ["7", "7"]
     with pytest.raises(vecenv.DeviceError, match=r"GPU 2, but .* which leaves 2"):
         make(Counter, gpus=[2])
+
+
+def gpu_that_mujoco_picks():
+    from mujoco import egl
+
+    display = egl.create_initialized_egl_device_display()
+    return ctypes.cast(display, ctypes.POINTER(ctypes.c_int))[0]
+
+
+@pytest.mark.parametrize("mask", ["0,1,2,3", "GPU-0,GPU-1,GPU-2,GPU-3"])
+def test_mujoco_renders_on_the_workers_gpu(make, monkeypatch, mask):
+    pytest.importorskip("mujoco")
+    # PyOpenGL prefers these names.
+    for name in ("libEGL.so", "libOpenGL.so"):
+        Path(name).symlink_to(cuda_double.build() / "libEGL.so.1")
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{os.getcwd()}:{cuda_double.build()}")
+    monkeypatch.setenv(MASK, mask)
+    envs = make(Counter, 2, context="spawn", gpus=[3, 0])
+    assert envs.call("run", gpu_that_mujoco_picks) == (3, 0)
+
+
+@pytest.mark.parametrize("context", [None, "spawn"])
+def test_dm_control_and_robosuite_are_given_egls_index(make, monkeypatch, context):
+    """These stand in for the modules that read the variable."""
+    names = "dm_control._render.pyopengl.egl_renderer", "robosuite.utils.binding_utils"
+    for name in names:
+        path = Path(name.replace(".", "/") + ".py")
+        path.parent.mkdir(parents=True)
+        for folder in list(path.parents)[:-1]:
+            (folder / "__init__.py").touch()
+        path.write_text(f"import os; at_import = os.getenv('{CHOICE}')")
+    monkeypatch.syspath_prepend(os.getcwd())
+
+    def read(name):
+        return importlib.import_module(name).at_import, os.getenv(CHOICE)
+
+    overrides = [{}, {CHOICE: "7"}]
+    envs = make(Counter, 2, context=context, gpus=[3], worker_env=overrides.__getitem__)
+    usual = seen(envs, CHOICE)[0]
+    assert envs.call("run", read, names[0]) == (("1", usual), ("7", "7"))
+    assert envs.call("run", read, names[1]) == ((None, "1"), ("7", "7"))
 
 
 def test_no_gpus_hides_them_from_cuda_and_egl(make, monkeypatch):
