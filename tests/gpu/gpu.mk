@@ -25,16 +25,16 @@ venv: $(addprefix $(VENV)/cuda-,11 12 13)
 $(VENV)/cuda-%: | $(VENV)/develops
 	$(VENV_PYTHON) -m pip install --quiet --no-deps --target $@ $(CUDA_$*)
 
-# Pure Python, so that they suit whichever interpreter has torch.
+# For a machine with another Python, name its version: make gpu-wheels GPU_PYTHON=3.12.
 WHEELS ?= build/gpu-wheels
-gpu-wheels: $(WHEELS) ## download what test-gpu needs, to run it offline
-$(WHEELS):
-	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest $@.part \
-		gymnasium==1.1.1 farama-notifications==0.0.4 cloudpickle==3.1.1 threadpoolctl==3.6.0
-	mv $@.part $@
+gpu-wheels: ## download what test-gpu needs, to run it with no network
+	rm -rf $(WHEELS) $(WHEELS).part
+	$(PYTHON) -m pip download --quiet --only-binary :all: --dest $(WHEELS).part \
+		$(if $(GPU_PYTHON),--python-version $(GPU_PYTHON)) --requirement tests/gpu/requirements.txt
+	mv $(WHEELS).part $(WHEELS)
 
-test-gpu: $(WHEELS) ## check delivery and placement on a real GPU, with PYTHON's torch
-	@$(MAKE) --no-print-directory -s -j$(JOBS) package
-	@for wheel in $(WHEELS)/*.whl; do $(PYTHON) -m zipfile -e $$wheel build/gpu-site || exit; done
-	PYTHONPATH=$(CURDIR)/python:$(CURDIR)/build/gpu-site$${PYTHONPATH:+:$$PYTHONPATH} \
-		$(PYTHON) tests/gpu/real_gpu.py $(DEVICE)
+$(WHEELS):
+	@$(MAKE) --no-print-directory gpu-wheels
+
+test-gpu: | $(WHEELS) ## check and time the GPU path, in nine minutes and with no network
+	$(PYTHON) tests/gpu/run.py $(WHEELS) $(DEVICE)
