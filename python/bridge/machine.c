@@ -9,10 +9,11 @@ EXPORT PyObject *bridge_inspect_machine(PyObject *root)
         return NULL;
     }
     vecenv_machine own = vecenv_survey(path);
-    return Py_BuildValue("IIdKKNNN", own.allowed_cores, own.usable_cores, own.cpu_quota,
+    return Py_BuildValue("IIdKKNNNN", own.allowed_cores, own.usable_cores, own.cpu_quota,
                          (unsigned long long)own.memory_total, (unsigned long long)own.memory_left,
                          PyBool_FromLong(own.memory_is_limited),
-                         PyBool_FromLong(own.oom_takes_group), PyBool_FromLong(own.has_memfd));
+                         PyBool_FromLong(own.oom_takes_group), PyBool_FromLong(own.has_memfd),
+                         PyBool_FromLong(own.proc_is_emulated));
 }
 
 EXPORT PyObject *bridge_trim_heap(void)

@@ -26,6 +26,7 @@ typedef struct vecenv_machine {
     bool memory_is_limited; /* by a cgroup; otherwise the two are the machine's, with its swap */
     bool oom_takes_group;
     bool has_memfd; /* otherwise segments are in /dev/shm */
+    bool proc_is_emulated;
 } vecenv_machine;
 
 /* What a pool would find. `root` goes before each path in /proc and /sys; it is "" but in tests. */

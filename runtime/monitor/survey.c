@@ -5,6 +5,7 @@
 #include "runtime/cuda/gpu.h"
 #include "runtime/os/cores.h"
 #include "runtime/os/memory.h"
+#include "runtime/os/proc.h"
 
 vecenv_machine vecenv_survey(const char *root)
 {
@@ -24,6 +25,7 @@ vecenv_machine vecenv_survey(const char *root)
         .memory_is_limited = room.is_container,
         .oom_takes_group = memory_oom_takes_group(&scope),
         .has_memfd = has_memfd,
+        .proc_is_emulated = proc_is_emulated(),
     };
 }
 

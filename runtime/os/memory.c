@@ -29,13 +29,44 @@ static bool read_at(const memory_scope *scope, size_t level, const char *name,
     return read_text(content, FILE_SIZE, "%.*s/memory.%s", (int)level, scope->folder, name);
 }
 
-static void tighten(const memory_scope *scope, size_t level, uint64_t machine, memory_facts *room)
+/* UINT64_MAX if the file is missing, or says "max". */
+static uint64_t limit_at(const memory_scope *scope, size_t level, const char *name)
+{
+    char content[FILE_SIZE];
+    char *end;
+    read_at(scope, level, name, content);
+    uint64_t limit = strtoull(content, &end, 10);
+    return end > content ? limit : UINT64_MAX;
+}
+
+static uint64_t lowest_limit(const memory_scope *scope, const char *name)
+{
+    uint64_t lowest = UINT64_MAX;
+    for (size_t level = cgroup_own_level(scope); level > 0;
+         level = cgroup_level_above(scope, level)) {
+        lowest = smaller(lowest, limit_at(scope, level, name));
+    }
+    return lowest;
+}
+
+bool memory_can_swap(const memory_scope *scope)
+{
+    char content[FILE_SIZE];
+    read_text(content, sizeof content, "%s/proc/meminfo", scope->root);
+    return number_in(content, "SwapFree:") > 0 && lowest_limit(scope, "swap.max") > 0;
+}
+
+bool memory_is_throttled(const memory_scope *scope)
+{
+    return lowest_limit(scope, "high") < lowest_limit(scope, "max") && !memory_can_swap(scope);
+}
+
+static void tighten(const memory_scope *scope, size_t level, uint64_t limit, uint64_t machine,
+                    memory_facts *room)
 {
     char content[FILE_SIZE];
     bool is_old = scope->version == 1;
-    read_at(scope, level, is_old ? "limit_in_bytes" : "max", content);
-    uint64_t limit = strtoull(content, NULL, 10);
-    if (limit == 0 || (machine > 0 && limit >= machine) ||
+    if (limit == 0 || limit >= (machine > 0 ? machine : UINT64_MAX) ||
         !read_at(scope, level, is_old ? "usage_in_bytes" : "current", content)) {
         return;
     }
@@ -51,6 +82,18 @@ static void tighten(const memory_scope *scope, size_t level, uint64_t machine, m
     }
 }
 
+/* Version 1 tells a cgroup the lowest limit above it, even one that a container hides. The use of
+ * that ancestor stays hidden, but is at least that of the highest one in view. */
+static void tighten_by_hidden(const memory_scope *scope, uint64_t machine, memory_facts *room)
+{
+    char content[FILE_SIZE];
+    read_at(scope, cgroup_own_level(scope), "stat", content);
+    uint64_t limit = number_in(content, "hierarchical_memory_limit");
+    if (limit < lowest_limit(scope, "limit_in_bytes")) {
+        tighten(scope, scope->mount_size, limit, machine, room);
+    }
+}
+
 memory_facts memory_headroom(const memory_scope *scope)
 {
     char content[FILE_SIZE];
@@ -63,7 +106,14 @@ memory_facts memory_headroom(const memory_scope *scope)
     uint64_t machine = room.total;
     for (size_t level = cgroup_own_level(scope); level > 0;
          level = cgroup_level_above(scope, level)) {
-        tighten(scope, level, machine, &room);
+        uint64_t limit = limit_at(scope, level, scope->version == 1 ? "limit_in_bytes" : "max");
+        /* Past this one a job goes on in swap, or with none is throttled almost to a stop. */
+        uint64_t high = limit_at(scope, level, "high");
+        tighten(scope, level, high < limit && !memory_can_swap(scope) ? high : limit, machine,
+                &room);
+    }
+    if (scope->version == 1) {
+        tighten_by_hidden(scope, machine, &room);
     }
     return room;
 }
@@ -107,6 +157,33 @@ void vecenv_trim_heap(void)
 #endif
 }
 
+/* gVisor's statm does not set files and shared memory apart. Its smaps does, but is slow, so it is
+ * read again only when the resident size has changed. */
+static uint64_t anonymous_by_mapping(pid_t pid, uint64_t resident)
+{
+    static _Thread_local struct {
+        pid_t pid;
+        uint64_t resident;
+        uint64_t anonymous;
+    } last;
+    if (last.pid == pid && last.resident == resident) {
+        return last.anonymous;
+    }
+    char line[512];
+    snprintf(line, sizeof line, "/proc/%d/smaps", (int)pid);
+    FILE *mappings = fopen(line, "re");
+    if (!mappings) {
+        return 0;
+    }
+    last.pid = pid;
+    last.resident = resident;
+    for (last.anonymous = 0; fgets(line, sizeof line, mappings);) {
+        last.anonymous += number_in(line, "Anonymous:") * KIB;
+    }
+    fclose(mappings);
+    return last.anonymous;
+}
+
 uint64_t memory_anonymous(pid_t pid)
 {
     /* In pages: size, resident, and those of them that are of files or shared. */
@@ -116,6 +193,9 @@ uint64_t memory_anonymous(pid_t pid)
     strtoull(at, &at, 10);
     uint64_t resident = strtoull(at, &at, 10);
     uint64_t shared = strtoull(at, &at, 10);
+    if (proc_is_emulated()) {
+        return anonymous_by_mapping(pid, resident);
+    }
     return resident > shared ? (resident - shared) * (uint64_t)sysconf(_SC_PAGESIZE) : 0;
 }
 
@@ -133,6 +213,12 @@ uint64_t memory_held(pid_t pid, uint64_t inherited)
     /* Pages that it has allocated stop counting as private once it forks a child of its own. */
     uint64_t anonymous = is_exact ? number_in(content, "Anonymous:") * KIB : memory_anonymous(pid);
     return anonymous > inherited && anonymous - inherited > own ? anonymous - inherited : own;
+}
+
+uint64_t memory_held_at_most(pid_t pid)
+{
+    bool shows_sharing = access("/proc/self/smaps_rollup", R_OK) == 0;
+    return shows_sharing ? memory_held(pid, UINT64_MAX) : memory_anonymous(pid);
 }
 
 /* A child of vfork runs in its parent's memory, so the kernel gives the same figures for both. One

@@ -26,6 +26,12 @@ void memory_scope_find(memory_scope *scope, const char *root);
  * the kernel can reclaim counts as left. */
 memory_facts memory_headroom(const memory_scope *scope);
 
+/* Whether this cgroup can go on in swap at its limit. Version 1's cap on swap is not read. */
+bool memory_can_swap(const memory_scope *scope);
+
+/* Whether its limit is a memory.high, at which the kernel stalls it and kills nothing. */
+bool memory_is_throttled(const memory_scope *scope);
+
 typedef struct oom_counts {
     uint64_t kills;
     bool are_own;    /* they were in this cgroup; otherwise anywhere on the machine */
@@ -43,6 +49,10 @@ uint64_t memory_anonymous(pid_t pid);
 /* What ending the process would free. It costs about 8 ms for each GiB that is mapped. `inherited`
  * is the anonymous memory that it was forked with. */
 uint64_t memory_held(pid_t pid, uint64_t inherited);
+
+/* The same for a fork that allocates nothing. Where the kernel does not say which pages are shared
+ * (gVisor, and Linux before 4.14), all count. */
+uint64_t memory_held_at_most(pid_t pid);
 
 /* The latest measurement of a process and its descendants. Measuring is slow, so between two
  * measurements `held` is assumed to change as the anonymous memory does. */

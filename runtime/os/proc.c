@@ -36,6 +36,31 @@ bool read_text(char *content, size_t size, const char *format, ...)
     return filled > 0;
 }
 
+static bool is_emulated;
+static bool lists_children;
+
+static void examine_proc(void)
+{
+    /* The last five figures include the size of the stack, so on Linux they are never all 0. */
+    char content[128];
+    read_text(content, sizeof content, "/proc/self/statm");
+    is_emulated = strstr(content, " 0 0 0 0 0\n") != NULL;
+    lists_children = access("/proc/thread-self/children", R_OK) == 0;
+}
+
+bool proc_is_emulated(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, examine_proc);
+    return is_emulated;
+}
+
+/* gVisor lists each thread of a child in them, and some kernels are built without them. */
+static bool has_children_files(void)
+{
+    return !proc_is_emulated() && lists_children;
+}
+
 static _Atomic pid_t *remembered_pid;
 
 /* The kernel zeroes this page in a child, however that was made. */
@@ -208,13 +233,13 @@ bool process_is_being_killed(pid_t pid)
            process_state(pid) == 'Z';
 }
 
-static bool add_children(pid_t pid, pid_t thread, vecenv_buffer *pids)
+static void add_children(pid_t pid, pid_t thread, vecenv_buffer *pids)
 {
     char content[4096];
     snprintf(content, sizeof content, "/proc/%d/task/%d/children", (int)pid, (int)thread);
     int file = open(content, O_RDONLY | O_CLOEXEC);
     if (file < 0) {
-        return false;
+        return;
     }
     pid_t child = 0;
     for (ssize_t size; (size = read(file, content, sizeof content)) > 0;) {
@@ -228,11 +253,9 @@ static bool add_children(pid_t pid, pid_t thread, vecenv_buffer *pids)
         }
     }
     close(file);
-    return true;
 }
 
-/* For kernels built without the children file. */
-static void scan_all_processes(vecenv_buffer *pids)
+static void scan_for_children(pid_t parent, vecenv_buffer *pids)
 {
     DIR *all = opendir("/proc");
     if (!all) {
@@ -242,7 +265,7 @@ static void scan_all_processes(vecenv_buffer *pids)
         char content[STAT_SIZE];
         pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
         if (pid > 0 && read_text(content, sizeof content, "/proc/%d/stat", (int)pid) &&
-            strtol(stat_field(content, PARENT), NULL, 10) == getpid()) {
+            strtol(stat_field(content, PARENT), NULL, 10) == parent) {
             buffer_append(pids, &pid, sizeof pid);
         }
     }
@@ -252,13 +275,19 @@ static void scan_all_processes(vecenv_buffer *pids)
 void list_children(vecenv_buffer *pids)
 {
     buffer_clear(pids);
-    if (!add_children(getpid(), getpid(), pids)) {
-        scan_all_processes(pids);
+    if (has_children_files()) {
+        add_children(getpid(), getpid(), pids);
+    } else {
+        scan_for_children(getpid(), pids);
     }
 }
 
 static void add_children_of_threads(pid_t pid, vecenv_buffer *pids)
 {
+    if (!has_children_files()) {
+        scan_for_children(pid, pids);
+        return;
+    }
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/task", (int)pid);
     DIR *threads = opendir(path);

@@ -14,6 +14,10 @@ __attribute__((format(printf, 3, 4))) bool read_text(char *content, size_t size,
 bool find_number(const char *content, const char *key, uint64_t *number);
 uint64_t number_in(const char *content, const char *key);
 
+/* True in a sandbox such as gVisor, whose /proc only imitates Linux's. There, processor time is
+ * sampled, so a brief run leaves no trace, and no page is known to be shared. */
+bool proc_is_emulated(void);
+
 /* getpid, but with no system call after the first in each process. */
 pid_t own_pid(void);
 

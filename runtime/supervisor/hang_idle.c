@@ -3,6 +3,7 @@
  *
  * Any processor time of the env's own thread is a sign of life. Other threads and processes often
  * wake on a timer while the env is deadlocked, so theirs counts only beyond a small allowance.
+ * Where /proc is emulated, an env that polls may show none, so no worker is ended there.
  */
 #include "ipc/clock.h"
 #include "runtime/os/proc.h"
@@ -105,7 +106,7 @@ void hang_check_idle(supervisor *self, worker_entry *worker, bool applies, doubl
     }
     bool is_debugged = has_asked && stack_shows_debugger(self, worker);
     own->awaits_stack = false;
-    if (is_debugged || !applies || limit == 0 || worker->stuck == 0 ||
+    if (is_debugged || !applies || limit == 0 || worker->stuck == 0 || proc_is_emulated() ||
         atomic_load(&channel_of(self, worker)->forbids_replay)) {
         *own = (idleness){0};
         return;

@@ -50,7 +50,7 @@ static void report_death(supervisor *self, worker_entry *worker)
 {
     char stack[STACK_KEPT];
     size_t size = take_stack(self, worker, stack);
-    segment_release(self->stacks, (size_t)worker->death.worker * STACK_STRIDE, STACK_STRIDE);
+    erase_stacks(self, worker);
     worker->death.kind = NOTICE_DIED;
     uint32_t cause = worker->death.cause;
     bool is_excused = cause == CAUSE_RECYCLED || is_failed_attempt(cause);
@@ -189,6 +189,7 @@ static bool spawn(supervisor *self, uint32_t index, vecenv_worker_spec *out)
         .spawned = worker->spawned + 1,
         .deaths_in_a_row = worker->deaths_in_a_row,
         .standby = worker->standby,
+        .memory = {.usual_anonymous = before.usual_anonymous},
         .was_woken = worker->standby.pid > 0,
         .death = {.worker = index,
                   .generation = self->launch.first_generation + worker->spawned,
@@ -348,7 +349,6 @@ static void take_over_process(supervisor *self)
     sigfillset(&signals);
     sigprocmask(SIG_SETMASK, &signals, NULL);
     setpgid(0, 0);
-    prctl(PR_SET_CHILD_SUBREAPER, 1);
     signal(SIGCHLD, SIG_DFL);
     /* Workers inherit these: outside the foreground group, the terminal would stop them. */
     signal(SIGTTOU, SIG_IGN);
@@ -369,11 +369,14 @@ static void take_over_process(supervisor *self)
 static bool set_up(supervisor *self)
 {
     pid_t learner = getppid();
+    bool adopts_orphans = prctl(PR_SET_CHILD_SUBREAPER, 1) == 0;
     take_over_process(self);
     if (!config_receive(&self->mailbox, learner, &self->launch, &self->settings,
                         &self->settings_storage)) {
         return false;
     }
+    /* A standby is forked as an orphan, and older releases of gVisor give all of those to init. */
+    self->launch.has_standbys &= adopts_orphans;
     title_set("vecenv-super", "of pid %d", (int)self->launch.learner);
     memory_scope_find(&self->scope, "");
     uint32_t count = self->settings.num_workers;

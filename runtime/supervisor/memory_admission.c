@@ -2,8 +2,10 @@
 #include "ipc/clock.h"
 #include "runtime/supervisor/supervisor.h"
 
-/* A first worker that has stopped growing may be waiting for the others. */
+/* A first worker that has stopped growing may be waiting for the others. One that is not asleep is
+ * more likely short of a core, or reading from a slow disk. */
 static const double longest_pause = 1;
+static const double longest_busy_pause = 5;
 enum { NOTABLE_GROWTH = 1 << 20, LEAST_EVIDENCE = 4 << 20 };
 
 static uint32_t envs_built(const supervisor *self, uint32_t env_count)
@@ -16,13 +18,16 @@ static uint32_t envs_built(const supervisor *self, uint32_t env_count)
     return env < env_count ? env : 0;
 }
 
-static bool has_stopped_growing(admission *own, uint64_t anonymous)
+static bool has_stopped_growing(admission *own, const worker_entry *worker)
 {
+    uint64_t anonymous = worker->memory.anonymous;
     if (own->grew_at == 0 || anonymous > own->anonymous + NOTABLE_GROWTH) {
         own->anonymous = anonymous;
         own->grew_at = clock_now();
     }
-    return clock_now() - own->grew_at > longest_pause;
+    double pause = clock_now() - own->grew_at;
+    return pause > longest_busy_pause ||
+           (pause > longest_pause && process_state(worker->pid) == 'S');
 }
 
 static void refuse(supervisor *self, memory_facts room, uint32_t built, uint64_t each)
@@ -61,7 +66,7 @@ static bool rest_will_fit(supervisor *self)
     uint32_t built = envs_built(self, env_count);
     memory_use_sample(self, worker);
     if (built == 0 || built == own->built) {
-        return has_stopped_growing(own, worker->memory.anonymous);
+        return has_stopped_growing(own, worker);
     }
     uint64_t held = held_by(self, worker);
     uint64_t unbuilt = self->settings.num_envs - first_env - built;

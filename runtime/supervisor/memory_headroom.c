@@ -1,5 +1,6 @@
 /* Watches the memory that the container or the machine has left: warns when it will run out, and
- * has workers retire (save their envs and be replaced) if it is they who are using it up. */
+ * has workers retire (save their envs and be replaced) if it is they who are using it up. One that
+ * cannot retire in time is killed, where the kernel would do worse. */
 #include "ipc/clock.h"
 #include "runtime/supervisor/supervisor.h"
 
@@ -17,6 +18,12 @@ static const double least_leak = 8 * MIB;
 static double reserve_of(const memory_facts *room)
 {
     return sooner((double)room->total / 10, 2 * GIB);
+}
+
+/* Every worker grows a little as it warms up, and a new one would not win that back. */
+static double notable_leak(const memory_facts *room)
+{
+    return later(least_leak, reserve_of(room) / 2);
 }
 
 /* Adds a sample if one is due. Returns the slowest rate among the trend's intervals, so that one
@@ -53,6 +60,9 @@ static void move_marks(supervisor *self, bool is_afresh)
     headroom *watch = &self->headroom;
     watch->marks[0] = is_afresh ? watch->room.left : watch->marks[1];
     watch->marks[1] = watch->room.left;
+    watch->mark_times[0] = watch->mark_times[1];
+    watch->mark_times[1] = clock_now();
+    watch->marks_passed = is_afresh ? 0 : watch->marks_passed + 1;
     for (uint32_t i = 0; i < self->settings.num_workers; i++) {
         memory_use *own = &self->workers[i].memory;
         own->marks[0] = is_afresh ? own->anonymous : own->marks[1];
@@ -91,8 +101,7 @@ static void set_ceilings(supervisor *self, const worker_entry *top_grower)
             leaked += (double)worker->memory.anonymous - (double)worker->memory.settled_anonymous;
         }
     }
-    /* Every worker grows a little as it warms up, and recycling would not win that back. */
-    top_grower = leaked >= later(least_leak, reserve_of(room) / 2) ? top_grower : NULL;
+    top_grower = leaked >= notable_leak(room) ? top_grower : NULL;
     for (uint32_t i = 0; i < self->settings.num_workers; i++) {
         worker_entry *worker = &self->workers[i];
         memory_use *own = &worker->memory;
@@ -130,6 +139,45 @@ static double alarming_growth(headroom *watch, double now)
     return alarming;
 }
 
+/* Growth that pauses, as on a busy machine or between a learner's rollouts, shows no trend. It is
+ * alarming all the same once it has passed two marks and is near the reserve. */
+static double fitful_growth(const headroom *watch, double now)
+{
+    double used = (double)watch->marks[0] - (double)watch->room.left;
+    bool is_near = (double)watch->room.left < 2.5 * reserve_of(&watch->room);
+    return watch->marks_passed >= 2 && is_near ? used / (now - watch->mark_times[0]) : 0;
+}
+
+static double leaked_by(const worker_entry *worker)
+{
+    const memory_use *own = &worker->memory;
+    bool counts = worker->state == WORKER_RUNNING && own->usual_anonymous > 0;
+    return counts ? (double)own->anonymous - (double)own->usual_anonymous : 0;
+}
+
+/* When memory runs out, the kernel may kill the learner, or all of the job, or only throttle it. */
+static void forestall_kernel(supervisor *self)
+{
+    const memory_facts *room = &self->headroom.room;
+    worker_entry *most = &self->workers[0];
+    for (uint32_t i = 0; i < self->settings.num_workers; i++) {
+        worker_entry *worker = &self->workers[i];
+        if (worker_has_process(worker) && worker->state != WORKER_RUNNING) {
+            return; /* its memory is about to be freed */
+        }
+        most = leaked_by(worker) > leaked_by(most) ? worker : most;
+    }
+    if (leaked_by(most) < notable_leak(room) || proc_is_emulated() ||
+        (room->is_container && memory_can_swap(&self->scope)) || oom_would_take(self, most, room)) {
+        return;
+    }
+    memory_facts facts = *room;
+    facts.held = memory_use_measure(self, most);
+    facts.growth = most->death.memory.growth;
+    most->death.memory = facts;
+    end_worker(self, most, CAUSE_MEMORY_LIMIT, 0);
+}
+
 static void check_headroom(supervisor *self, double now)
 {
     headroom *watch = &self->headroom;
@@ -156,8 +204,12 @@ static void check_headroom(supervisor *self, double now)
     }
     const worker_entry *top_grower = find_top_grower(self);
     set_ceilings(self, top_grower);
+    growth = growth > 0 ? growth : fitful_growth(watch, now);
     if (growth > 0 && !watch->has_warned && watch->marks[0] > watch->room.left) {
         warn(self, growth, top_grower);
+    }
+    if ((double)watch->room.left < reserve_of(&watch->room) / 4) {
+        forestall_kernel(self);
     }
 }
 
@@ -181,10 +233,16 @@ double headroom_watch(supervisor *self)
         }
     }
     if (began >= watch->next_look) {
+        double left_before = (double)watch->room.left;
         check_headroom(self, began);
         double looking = usual_duration(&watch->look_duration, clock_now() - began);
-        watch->next_look =
-            began + headroom_check_period(&watch->room, later(looking * 50, 0.05), 2);
+        /* Looks are slow on a busy machine, but must not then be so rare that memory runs out
+         * between them. A pause in the growth only halves the rate that is assumed. */
+        double left = (double)watch->room.left;
+        watch->rate = later((left_before - left) / (began - watch->last_look), watch->rate / 2);
+        double rest = sooner(looking * 50, later(left / later(watch->rate, 1) / 8, looking * 3));
+        watch->last_look = began;
+        watch->next_look = began + headroom_check_period(&watch->room, later(rest, 0.05), 2);
     }
     return watch->next_look - clock_now();
 }

@@ -16,6 +16,7 @@ void memory_use_sample(supervisor *self, worker_entry *worker)
     } else if (own->settled_at == 0 && atomic_load(&status_of(self, worker)->steps) > 0) {
         own->settled_at = now;
         own->settled_anonymous = own->anonymous;
+        own->usual_anonymous = own->usual_anonymous ? own->usual_anonymous : own->anonymous;
         own->marks[0] = own->marks[1] = own->anonymous;
     }
 }

@@ -26,6 +26,17 @@ size_t take_stack(const supervisor *self, worker_entry *worker, char text[STACK_
     return read_stack(self, worker, start, text);
 }
 
+void erase_stacks(const supervisor *self, const worker_entry *worker)
+{
+    size_t start = (size_t)worker->death.worker * STACK_STRIDE;
+    segment_release(self->stacks, start, STACK_STRIDE);
+    /* gVisor cannot release a part of a file, and the next worker would be given these stacks. */
+    char text[STACK_KEPT];
+    for (size_t at = 0, size; (size = read_stack(self, worker, at, text)) > 0; at += size) {
+        (void)!pwrite(self->stacks, memset(text, 0, size), size, (off_t)(start + at));
+    }
+}
+
 bool ask_for_stack(worker_entry *worker, pid_t thread, int signal_number, double timeout)
 {
     worker->stack_size = 0;
@@ -39,7 +50,9 @@ bool stack_is_complete(const supervisor *self, worker_entry *worker)
     char text[STACK_KEPT];
     size_t before = worker->stack_size;
     worker->stack_size = read_stack(self, worker, worker->stack_start, text);
-    return (before > 0 && worker->stack_size == before) || clock_now() >= worker->stack_due;
+    /* A line is written in pieces, and a writer that is short of a core pauses between them. */
+    return (before > 0 && worker->stack_size == before && text[before - 1] == '\n') ||
+           clock_now() >= worker->stack_due;
 }
 
 /* A debugger would stop at the signal, and copying the worker takes memory. */

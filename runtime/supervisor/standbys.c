@@ -40,11 +40,12 @@ void standbys_adopt(supervisor *self, pid_t worker_pid, pid_t pid)
     }
     standbys_drop(self, worker);
     worker->standby.pid = pid;
+    worker->standby.is_oom_victim = false;
     if (self->closing) {
         standbys_drop(self, worker);
     } else if (pid > 0) {
         oom_set_score(pid, OOM_FIRST);
-        oom_set_score(worker_pid, OOM_SECOND);
+        oom_set_score(worker_pid, oom_second_rank(self));
         worker->standby.anonymous = memory_anonymous(pid);
         self->standbys.next_look = sooner(self->standbys.next_look, self->standbys.earliest_look);
     }
@@ -80,7 +81,7 @@ bool standbys_take_death(supervisor *self, pid_t pid)
 {
     worker_entry *worker = worker_with_standby(self, pid);
     if (worker) {
-        oom_discount_standby(self);
+        oom_discount_standby(self, &worker->standby);
         standbys_drop(self, worker);
     }
     vecenv_buffer *dying = &self->standbys.dying;
@@ -110,7 +111,7 @@ static void measure_all(supervisor *self)
         if (own->pid > 0) {
             /* A new standby holds nothing yet, but will grow as the last did, so the estimate falls
              * slowly. */
-            uint64_t held = memory_held(own->pid, UINT64_MAX);
+            uint64_t held = memory_held_at_most(own->pid);
             own->held = held > own->held ? held : own->held - (own->held - held) / 16;
         }
     }

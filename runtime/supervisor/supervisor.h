@@ -39,6 +39,7 @@ typedef struct memory_use {
     /* The baseline for its growth: the first sample after its first step */
     double settled_at;
     uint64_t settled_anonymous;
+    uint64_t usual_anonymous; /* that of its first process, which had replayed no leak */
     uint64_t first_held;
     uint64_t marks[2]; /* see move_marks in memory_headroom.c */
 
@@ -59,6 +60,7 @@ typedef struct worker_standby {
     uint64_t anonymous;
     uint64_t held; /* by this worker's recent standbys, or 0 if none was measured */
     bool was_refused;
+    bool is_oom_victim;
 } worker_standby;
 
 typedef struct standby_set {
@@ -123,10 +125,14 @@ typedef struct trend {
 
 typedef struct headroom {
     memory_facts room;
+    double last_look;
     double next_look;
     double look_duration;
+    double rate; /* bytes a second, of late */
     trend trends[TREND_COUNT];
     uint64_t marks[2];
+    double mark_times[2];
+    uint32_t marks_passed; /* since they were set afresh */
     bool has_marks;
     bool has_warned;
 } headroom;
@@ -283,6 +289,7 @@ bool ask_for_stack_from_fork(supervisor *self, worker_entry *worker);
 /* True once the stack has stopped growing, or the wait for it has timed out. */
 bool stack_is_complete(const supervisor *self, worker_entry *worker);
 size_t take_stack(const supervisor *self, worker_entry *worker, char text[STACK_KEPT]);
+void erase_stacks(const supervisor *self, const worker_entry *worker);
 
 /* end_worker.c */
 
@@ -317,8 +324,14 @@ double beat_period(const supervisor *self);
 enum { OOM_FIRST = 1000, OOM_SECOND = 900 };
 void oom_set_score(pid_t pid, int rank);
 
+/* OOM_SECOND, unless the learner has been given a higher value, as by Ray or Kubernetes. */
+int oom_second_rank(const supervisor *self);
+
+/* Whether the kernel, once `room` is used up, would end this worker and leave the learner alone. */
+bool oom_would_take(const supervisor *self, const worker_entry *worker, const memory_facts *room);
+
 /* A standby has died, which accounts for one OOM kill if the kernel has just counted any. */
-void oom_discount_standby(supervisor *self);
+void oom_discount_standby(supervisor *self, worker_standby *standby);
 void oom_watch(supervisor *self);
 
 /* After a SIGKILL that the supervisor did not send: sets the cause, if it was the kernel's. */

@@ -19,12 +19,13 @@ import sys
 import time
 from pathlib import Path
 
+import catalog
 import scenarios
 
 HERE = Path(__file__).resolve().parent
 FAILED = "FAILED tests/oom/scenarios.py::"
 MEMORY_MIB = 320
-SECONDS_FOR_A_GUEST = 600
+SECONDS_FOR_A_GUEST = 1500
 # In the order of loading. A kernel may have some of them built in.
 MODULES = (
     "virtio_ring",
@@ -84,7 +85,9 @@ def boot(folder: Path, arguments: list[str], shares: list[Path], log: Path) -> l
     command += ["-m", str(MEMORY_MIB), "-nodefaults", "-nic", "none", "-display", "none"]
     command += ["-kernel", str(next(folder.glob("packages/**/vmlinuz-*")))]
     command += ["-initrd", str(initramfs), "-serial", f"file:{log}", "-serial", "stdio"]
-    command += ["-no-reboot", "-append", "console=ttyS0 quiet panic=-1 mitigations=off"]
+    # One core runs. A busy host stalls each of two by itself, and a kernel that has stalled between
+    # finding memory short and choosing a victim kills again after the first has freed its memory.
+    command += ["-no-reboot", "-append", "console=ttyS0 quiet panic=-1 mitigations=off maxcpus=1"]
     for index, path in enumerate(shares):
         options = f"mount_tag=s{index},security_model=none,readonly=on,multidevs=remap"
         command += ["-virtfs", f"local,path={str(path).replace(',', ',,')},{options}"]
@@ -110,8 +113,8 @@ def main(folder: Path, c_learner: Path, only: str) -> int:
     shares = outermost([*needed, Path("/usr"), *LIBRARY_FOLDERS])
 
     passed, problems = 0, []
-    for guest in scenarios.GUESTS:
-        cases = scenarios.cases(guest, only)
+    for guest in catalog.GUESTS:
+        cases = catalog.cases(guest, only)
         if not cases:
             continue
         log = folder / f"kernel-{guest}.log"
@@ -124,7 +127,7 @@ def main(folder: Path, c_learner: Path, only: str) -> int:
             if verdict == "FAIL":
                 problems.append(f"{FAILED}{case.name} - {reason}")
         missing = [case.name for case in cases if case.name not in verdicts]
-        if missing or scenarios.CLOSING_MARKER not in lines:
+        if missing or catalog.CLOSING_MARKER not in lines:
             last_words = [*lines[-2:], *log.read_text(errors="replace").splitlines()[-2:]]
             problems.append(
                 f"{FAILED}{[*missing, guest][0]} - the guest ended early, with {len(missing)} "

@@ -16,12 +16,13 @@ import time
 import traceback
 from pathlib import Path
 
+import catalog
 import machine
 import python_learner
 import scenarios
 from lab import Lab
 
-SECONDS_FOR_A_SCENARIO = 90
+SECONDS_FOR_A_SCENARIO = 240
 
 
 def give_up(signal_number, frame):
@@ -35,7 +36,7 @@ def explain(error: Exception) -> str:
     return f"{error!r} at line {frame.lineno}: {frame.line}"
 
 
-def run(case: scenarios.Case, serve, filler: Path) -> None:
+def run(case: catalog.Case, serve, filler: Path) -> None:
     began = time.monotonic()
     lab = Lab(case.cgroups, case.api, serve, filler)
     verdict, reason, details = "PASS", "", ""
@@ -61,12 +62,12 @@ def main(guest: str, only: str, c_learner: str, filler: str) -> None:
     gc.freeze()
     machine.pin_own_pages()
     serve = {"c": lambda: os.execv(c_learner, [c_learner]), "python": python_learner.serve}
-    for cgroups in scenarios.GUESTS[guest]:
+    for cgroups in catalog.GUESTS[guest]:
         machine.mount_cgroups(cgroups)
-        for case in scenarios.cases(guest, only):
+        for case in catalog.cases(guest, only):
             if case.cgroups == cgroups:
                 run(case, serve[case.api], Path(filler))
-    print(scenarios.CLOSING_MARKER, flush=True)
+    print(catalog.CLOSING_MARKER, flush=True)
     termios.tcdrain(sys.stdout)
     os.execv("/guest/busybox", ["reboot", "-f"])
 

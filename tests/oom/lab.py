@@ -30,8 +30,8 @@ class Lab:
         self._cgroups.append(Cgroup(self.cgroups, limit, **settings))
         return self._cgroups[-1]
 
-    def learner(self, cgroup: Cgroup | None, contained: bool = False) -> Learner:
-        self._learners.append(Learner(self._serve, cgroup, contained))
+    def learner(self, cgroup: Cgroup | None, **settings: Any) -> Learner:
+        self._learners.append(Learner(self._serve, cgroup, **settings))
         return self._learners[-1]
 
     def kills(self) -> int:

@@ -41,8 +41,14 @@ class LearnerError(Exception):
 
 class Learner:
     def __init__(
-        self, serve: Callable[[], object], cgroup: machine.Cgroup | None, contained: bool
+        self,
+        serve: Callable[[], object],
+        cgroup: machine.Cgroup | None,
+        contained: bool = False,
+        score_from: str | None = None,
     ) -> None:
+        """An oom_score_adj of 1000 may come from "root", as in Kubernetes, and can then never be
+        lowered; or from its "user", as under Ray."""
         self.results: list[str] = []
         self.faults: list[Fault] = []
         self.events: list[str] = []
@@ -56,7 +62,10 @@ class Learner:
             os.closerange(3, 256)
             if contained:
                 cgroup.contain()
+            machine.set_oom_score_adj(1000 if score_from == "root" else 0)
             machine.drop_privileges()
+            if score_from == "user":
+                machine.set_oom_score_adj(1000)
             serve()
 
         self._pid = machine.start(work, cgroup)

@@ -50,6 +50,15 @@ def mount_cgroups(version: str) -> None:
         _mount("cgroup", ROOTS["v1"], "memory")
 
 
+@contextlib.contextmanager
+def dev_shm_of(size: int) -> Iterator[None]:
+    _mount("tmpfs", Path("/dev/shm"), f"size={size}")
+    try:
+        yield
+    finally:
+        _call("umount2", "/dev/shm", MNT_DETACH)
+
+
 def _field(file: str, name: str) -> int:
     lines = Path(file).read_text().splitlines()
     return next(int(words[1]) for words in map(str.split, lines) if words[0] == name)
@@ -98,9 +107,13 @@ def parent_of(pid: int) -> int:
     return _status(pid)[2]
 
 
+def children(parent: int) -> list[int]:
+    return list(map(int, Path(f"/proc/{parent}/task/{parent}/children").read_text().split()))
+
+
 def children_named(parent: int, wanted: str) -> list[int]:
     found = []
-    for pid in map(int, Path(f"/proc/{parent}/task/{parent}/children").read_text().split()):
+    for pid in children(parent):
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             name, state, _ = _status(pid)
             if name == wanted and state != "Z":
@@ -108,9 +121,18 @@ def children_named(parent: int, wanted: str) -> list[int]:
     return found
 
 
-def stop(pid: int) -> None:
+@contextlib.contextmanager
+def stopped(pid: int) -> Iterator[None]:
     os.kill(pid, signal.SIGSTOP)
     wait_until(lambda: _status(pid)[1] == "T")
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def private_memory(pid: int) -> int:
+    return _field(f"/proc/{pid}/smaps_rollup", "Private_Dirty:") * 1024
 
 
 def available_memory() -> int:
@@ -141,7 +163,8 @@ def drop_privileges() -> None:
 
 
 class Cgroup:
-    """A new memory cgroup. With `dies_whole`, v2 kills all of its processes at an OOM."""
+    """A new memory cgroup. With `dies_whole`, v2 kills all of its processes at an OOM. With
+    `throttles`, the limit is v2's memory.high, at which it kills none."""
 
     def __init__(
         self,
@@ -149,6 +172,7 @@ class Cgroup:
         limit: int | None = None,
         parent: Cgroup | None = None,
         dies_whole: bool = False,
+        throttles: bool = False,
     ) -> None:
         self.version = version
         self.limit = limit
@@ -158,7 +182,8 @@ class Cgroup:
         self.path = above / f"job-{next(_numbers)}"
         self.path.mkdir()
         if limit:
-            self._file(v2="memory.max", v1="memory.limit_in_bytes").write_text(str(limit))
+            v2 = "memory.high" if throttles else "memory.max"
+            self._file(v2=v2, v1="memory.limit_in_bytes").write_text(str(limit))
         if dies_whole and version == "v2":
             (self.path / "memory.oom.group").write_text("1")
 
@@ -196,6 +221,22 @@ class Cgroup:
             _call("umount2", root, MNT_DETACH)
             _call("mount", "/guest/cgroup", root, None, MS_BIND, None)
             _call("umount2", "/guest/cgroup", MNT_DETACH)
+
+
+@contextlib.contextmanager
+def second_core() -> Iterator[None]:
+    switch = Path("/sys/devices/system/cpu/cpu1/online")
+    switch.write_text("1")
+    try:
+        yield
+    finally:
+        switch.write_text("0")
+
+
+def let_die_at_once(pid: int) -> None:
+    """The kernel gives up waiting for a small victim just before its memory is freed, so if that
+    were preempted there, another would be killed."""
+    os.sched_setscheduler(pid, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(1))
 
 
 def limit_cpu(version: str, cores: float) -> None:

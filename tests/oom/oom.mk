@@ -1,6 +1,7 @@
-# Real OOM kills, in a QEMU guest. ONLY=text picks scenarios by a pattern in their names.
+# Supervision under other kernels: real OOM kills in a QEMU guest, where ONLY=text picks scenarios
+# by a pattern in their names, and gVisor.
 
-.PHONY: test-oom
+.PHONY: test-oom test-gvisor
 
 GUEST := build/guest
 
@@ -16,3 +17,14 @@ test-oom: $(VENV)/runs $(GUEST)/unpacked ## run the tests of real OOM kills, in 
 	@scripts/system-packages qemu-system-x86
 	@$(MAKE) --no-print-directory -s -j$(JOBS) package $(BUILD)/oom-learner
 	$(VENV_PYTHON) tests/oom/boot.py $(GUEST) $(BUILD)/oom-learner '$(ONLY)'
+
+GVISOR := build/gvisor
+
+$(GVISOR)/unpacked:
+	scripts/system-packages --unpack $(GVISOR) runsc
+	touch $@
+
+# The sandbox has no network, and what it writes stays in it. It needs a pipe to print to.
+test-gvisor: venv $(GVISOR)/unpacked ## check what supervision concludes inside gVisor; needs root
+	bash -o pipefail -c '$(GVISOR)/usr/bin/runsc --root $(GVISOR)/state --network=none \
+		--ignore-cgroups do $(VENV_PYTHON) -m pytest tests/oom/test_gvisor.py </dev/null 2>&1 | cat'

@@ -6,6 +6,7 @@ import functools
 import logging
 import mmap
 import os
+import time
 
 import gymnasium
 import numpy as np
@@ -32,7 +33,9 @@ class Synthetic(gymnasium.Env):
     def __init__(
         self,
         index,
+        obs_size=1,
         episode_length=100,
+        step_milliseconds=0,
         failure="none",
         fail_in="step",
         fail_at=1,
@@ -43,9 +46,10 @@ class Synthetic(gymnasium.Env):
         complete=True,
     ):
         assert fail_times == -1
-        self.observation_space = gymnasium.spaces.Box(0, np.inf, (1,), np.float32)
+        self.observation_space = gymnasium.spaces.Box(0, np.inf, (obs_size,), np.float32)
         self.action_space = gymnasium.spaces.Discrete(2)
         self.episode_length = episode_length
+        self.step_seconds = step_milliseconds / 1000
         self.leaks_in = fail_in if failure == "leak" and fail_env in (-1, index) else None
         self.visits_left = fail_at
         self.leak_bytes = leak_bytes
@@ -66,7 +70,7 @@ class Synthetic(gymnasium.Env):
             self.world[offset] ^= 1
 
     def observe(self):
-        return np.array([self.tag + self.steps], np.float32)
+        return np.full(self.observation_space.shape, self.tag + self.steps, np.float32)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -75,6 +79,7 @@ class Synthetic(gymnasium.Env):
 
     def step(self, action):
         self.steps += 1
+        time.sleep(self.step_seconds)
         self.visit("step")
         self.stir()
         return self.observe(), 1.0 + action, self.steps >= self.episode_length, False, {}

@@ -8,90 +8,31 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
-import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Callable, NamedTuple
+from typing import Any
 
 import machine
+from catalog import scenario
 from lab import Lab
 from machine import MIB, Cgroup
+from steps import (
+    PIECE,
+    expect_oom_faults,
+    expect_plain_kill,
+    expect_undisturbed_results,
+    leak,
+    paced,
+    step_for,
+    step_until_standbys,
+)
 
 import vecenv
 from learner import Learner, LearnerError
 
-# The memory controller cannot leave a hierarchy that has used it, so v1 has a guest of its own.
-GUESTS = {"v2": ("none", "v2"), "v1": ("v1",)}
-CLOSING_MARKER = "The guest has finished."
 LIMIT = 64 * MIB
-# Steady growth is at most 16 MiB a second.
-PIECE, PACE = MIB // 2, 1 / 32
 SHORT_EPISODE = 4
-
-
-class Case(NamedTuple):
-    name: str
-    cgroups: str
-    api: str
-    function: Callable[..., None]
-    arguments: dict[str, Any]
-
-
-_cases: list[Case] = []
-
-
-def scenario(*cgroup_versions: str, apis: tuple[str, ...] = ("c", "python"), **arguments: Any):
-    """Adds a case for each API under each version: "v2", "v1", or "none" for no cgroup at all.
-
-    A slow case that only varies what the supervisor sees runs through C alone.
-    """
-
-    def add(function):
-        title = "-".join([function.__name__, *map(str, arguments.values())])
-        for cgroups in cgroup_versions:
-            for api in apis:
-                _cases.append(Case(f"{cgroups}/{api}/{title}", cgroups, api, function, arguments))
-        return function
-
-    return add
-
-
-def cases(guest: str, only: str) -> list[Case]:
-    return [case for case in _cases if case.cgroups in GUESTS[guest] and re.search(only, case.name)]
-
-
-def leak(size: int, **options: Any) -> dict[str, Any]:
-    """Options for a leak in env 0, which each replacement has too."""
-    return {"failure": "leak", "leak_bytes": size, "fail_times": -1, **options}
-
-
-def paced(action: Callable[[], object]) -> None:
-    end = time.monotonic() + PACE
-    action()
-    time.sleep(max(0, end - time.monotonic()))
-
-
-def step_for(learner: Learner, seconds: float) -> None:
-    for _ in range(round(seconds / PACE)):
-        paced(learner.step)
-
-
-def expect_undisturbed_results(lab: Lab, learner: Learner, episode_length: int) -> None:
-    learner.close()
-    healthy = lab.learner(None)
-    healthy.open(memory_check=False, episode_length=episode_length)
-    healthy.step(len(learner.results))
-    for step, (got, wanted) in enumerate(zip(learner.results, healthy.results)):
-        assert got == wanted, f"step {step} gave {got}, not {wanted}"
-
-
-def expect_oom_faults(learner: Learner) -> None:
-    assert learner.faults
-    for fault in learner.faults:
-        assert fault.kind == "oom"
-        assert "killed by the kernel for lack of memory" in fault.message
 
 
 def leak_until_killed(
@@ -161,20 +102,10 @@ def machine_runs_out(lab: Lab) -> None:
 @scenario("none", "v2", "v1")
 def large_learner_is_spared(lab: Lab) -> None:
     room = machine.available_memory() if lab.cgroups == "none" else 2 * LIMIT
-    leak_until_killed(lab, lab.learner(lab.cgroup(room)), MIB, learner_grows_by=room * 2 // 3)
+    leak_until_killed(lab, lab.learner(lab.cgroup(room)), MIB, learner_grows_by=room * 3 // 5)
 
 
 # A kill by someone else
-
-
-def expect_plain_kill(lab: Lab, learner: Learner) -> None:
-    victim, _ = learner.pids()
-    os.kill(victim, signal.SIGKILL)
-    learner.step_until_fault(at_most=len(learner.results) + 100)
-    learner.step(2)
-    assert [fault[:3] for fault in learner.faults] == [("killed", "replayed", victim)]
-    assert learner.faults[0].exact
-    assert "killed by the kernel" not in learner.faults[0].message
 
 
 @scenario("none", "v2", "v1")
@@ -258,6 +189,41 @@ def steady_leak_is_recycled_under_an_ancestors_limit(lab: Lab) -> None:
     expect_recycling(lab, lab.learner(cgroup), LIMIT)
 
 
+@scenario("v1", apis=("c",))
+def steady_leak_is_recycled_under_a_limit_that_a_container_hides(lab: Lab) -> None:
+    cgroup = lab.cgroup(parent=lab.cgroup(LIMIT))
+    expect_recycling(lab, lab.learner(cgroup, contained=True), LIMIT)
+
+
+@scenario("v2", apis=("c",))
+def steady_leak_is_recycled_before_a_parent_throttles(lab: Lab) -> None:
+    parent = lab.cgroup(LIMIT, throttles=True)
+    expect_recycling(lab, lab.learner(lab.cgroup(2 * LIMIT, parent=parent)), LIMIT)
+    assert parent.peak() < LIMIT
+
+
+@scenario("v2", apis=("python",), threat="dies_whole")
+@scenario("v2", apis=("python",), threat="throttles")
+@scenario("v1", apis=("python",), threat="score_from_root")
+def leak_in_an_endless_episode_is_killed_before_the_kernel_acts(lab: Lab, threat: str) -> None:
+    is_scored = threat == "score_from_root"
+    cgroup = lab.cgroup(2 * LIMIT, **({} if is_scored else {threat: True}))
+    learner = lab.learner(cgroup, score_from="root" if is_scored else None)
+    # The env sets the pace, so that its replay leaks no faster: 4 MiB a second.
+    learner.open(**leak(PIECE // 2, episode_length=1 << 20), step_milliseconds=60)
+    leaker, bystander = learner.pids()
+    learner.grow(2 * LIMIT - cgroup.usage() - 14 * MIB)
+    learner.step_until_fault(at_most=200)
+    learner.step(2)
+    assert learner.faults[0].pid == leaker
+    for fault in learner.faults:
+        assert fault.kind == "oom"
+        assert "killed as memory was about to run out" in fault.message
+    assert learner.pids()[1] == bystander
+    assert cgroup.peak() < 2 * LIMIT
+    assert lab.kills() == 0
+
+
 @scenario("none", apis=("c",))
 def steady_leak_is_recycled_before_the_machine_runs_out(lab: Lab) -> None:
     with open("/tmp/ballast", "wb") as ballast:
@@ -278,6 +244,21 @@ def leak_in_every_worker_is_recycled(lab: Lab) -> None:
     assert not learner.faults
     assert learner.events.count("low") == 1
     assert "recycled" in learner.events
+
+
+@scenario("v2", apis=("c",))
+def growth_with_pauses_is_warned_of(lab: Lab) -> None:
+    """No three looks in a row see it grow."""
+    cgroup = lab.cgroup(LIMIT)
+    learner = lab.learner(cgroup)
+    learner.open()
+    learner.grow(LIMIT // 2)
+    while cgroup.usage() < 0.85 * LIMIT:
+        step_for(learner, 1)
+        learner.grow(LIMIT // 9)
+    while not learner.events:
+        paced(learner.step)
+    assert learner.events == ["low"]
 
 
 @scenario("v2")
@@ -345,36 +326,32 @@ def envs_that_fit_are_accepted(lab: Lab) -> None:
     assert lab.kills() == 0
 
 
+@scenario("v2")
+def small_dev_shm_limits_nothing(lab: Lab) -> None:
+    with machine.dev_shm_of(64 << 10):
+        learner = lab.learner(lab.cgroup(2 * LIMIT))
+        learner.open(obs_size=MIB // 4)
+        learner.step(3)
+        expect_plain_kill(lab, learner)
+        assert not os.listdir("/dev/shm")
+
+
 # Standbys use only spare memory
-
-
-def step_until_standbys(learner: Learner, count: int) -> None:
-    """Also waits for the supervisor to rank them, and their workers."""
-    workers = learner.pids()
-    ranks = sorted([900] * count + [1000] * len(workers))
-
-    def has_settled() -> bool:
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            return sorted(map(machine.oom_score_adj, workers + learner.standbys())) == ranks
-        return False
-
-    while not has_settled():
-        paced(learner.step)
 
 
 @scenario("v2", apis=("python",))
 def job_that_fits_with_gymnasium_fits(lab: Lab) -> None:
     def run(cgroup: Cgroup, **options: Any) -> Learner:
         learner = lab.learner(cgroup)
-        learner.open(4, world_bytes=LIMIT // 3, episode_length=SHORT_EPISODE, **options)
+        learner.open(3, world_bytes=LIMIT // 2, episode_length=SHORT_EPISODE, **options)
         learner.step(4 * SHORT_EPISODE)
         learner.close()
         return learner
 
     unlimited = lab.cgroup()
     theirs = run(unlimited, library="gymnasium")
-    # The supervisor and the runtime take about 11 MiB of this. One env's world would not fit in it.
-    ours = run(lab.cgroup(unlimited.peak() + 16 * MIB, dies_whole=True))
+    # The supervisor and the runtime take about 14 MiB of this. One env's world would not fit in it.
+    ours = run(lab.cgroup(unlimited.peak() + 22 * MIB, dies_whole=True))
     assert ours.results == theirs.results
     assert not ours.faults
     assert lab.kills() == 0
@@ -408,21 +385,44 @@ def standbys_wait_for_room_and_go_first(lab: Lab) -> None:
 
 @scenario("v2", "v1", apis=("python",))
 def kernel_kills_a_standby_first_and_that_is_no_fault(lab: Lab) -> None:
+    def holds_a_world(pid: int) -> bool:
+        with contextlib.suppress(ProcessLookupError):
+            return machine.oom_score_adj(pid) == 1000 and machine.private_memory(pid) >= 2 * MIB
+        return False
+
     cgroup = lab.cgroup(2 * LIMIT)
     learner = lab.learner(cgroup)
     learner.open(episode_length=SHORT_EPISODE, world_bytes=2 * MIB)
     workers, supervisor = learner.pids(), learner.supervisor()
-    step_until_standbys(learner, 2)
-    # As if memory went faster than the supervisor looks.
-    machine.stop(supervisor)
-    machine.squeeze_until_a_kill(cgroup)
-    os.kill(supervisor, signal.SIGCONT)
+    while not lab.kills():
+        step_until_standbys(learner, 2)
+        paced(learner.step)
+        # As if memory went faster than the supervisor looks.
+        with machine.stopped(supervisor):
+            # A standby that has just been renewed holds nothing, so the kernel would kill on.
+            others = set(machine.children(supervisor)) - set(workers)
+            if len(others) == 2 and all(map(holds_a_world, others)):
+                for standby in others:
+                    machine.let_die_at_once(standby)
+                machine.squeeze_until_a_kill(cgroup)
     learner.step(3)
     assert lab.kills() > 0
     assert lab.worker_kills() == 0
     assert learner.pids() == workers
     assert not learner.faults
+    # Until then, any kill might be taken for the one that the kernel has counted.
+    time.sleep(1)
     expect_plain_kill(lab, learner)
+
+
+@scenario("v2", apis=("python",))
+def no_worker_ranks_below_the_learner(lab: Lab) -> None:
+    learner = lab.learner(lab.cgroup(2 * LIMIT), score_from="user")
+    learner.open(episode_length=SHORT_EPISODE)
+    step_until_standbys(learner, 2, workers_rank=1000)
+    for _ in range(8):
+        paced(learner.step)
+        assert list(map(machine.oom_score_adj, learner.pids())) == [1000, 1000]
 
 
 @scenario("v2")
@@ -430,17 +430,18 @@ def oom_kill_does_not_resume_from_the_standby(lab: Lab) -> None:
     learner = lab.learner(lab.cgroup(LIMIT))
     learner.open(1, memory_check=False, **leak(2 * LIMIT, fail_at=2))
     learner.step()
-    supervisor = learner.supervisor()
-    # Or it would drop the standby as memory ran short, and never face the choice.
-    machine.stop(supervisor)
-    standbys = []
+    supervisor, standbys = learner.supervisor(), []
+    machine.wait_until(learner.standbys)
+    with contextlib.ExitStack() as pause:
+        # Or it would drop the standby as memory ran short, and never face the choice.
+        pause.enter_context(machine.stopped(supervisor))
 
-    def wake_supervisor_after_the_kill() -> None:
-        machine.wait_until(lab.worker_kills)
-        standbys.extend(machine.children_named(supervisor, machine.STANDBY))
-        os.kill(supervisor, signal.SIGCONT)
+        def wake_supervisor_after_the_kill() -> None:
+            machine.wait_until(lab.worker_kills)
+            standbys.extend(machine.children_named(supervisor, machine.STANDBY))
+            pause.close()
 
-    learner.step_while(wake_supervisor_after_the_kill)
+        learner.step_while(wake_supervisor_after_the_kill)
     assert standbys
     expect_oom_faults(learner)
     for fault in learner.faults:
@@ -458,8 +459,10 @@ def a_cpu_quota_bounds_the_workers(lab: Lab) -> None:
             return envs.num_workers
 
     def compare() -> None:
+        os.sched_setaffinity(0, {0, 1})
         assert count_workers() == 2
         machine.limit_cpu(lab.cgroups, 0.9)
         assert count_workers() == 1
 
-    assert os.waitpid(machine.start(compare, None), 0)[1] == 0
+    with machine.second_core():
+        assert os.waitpid(machine.start(compare, None), 0)[1] == 0

@@ -53,7 +53,8 @@ static void say_fact(text *out, const notice *death, vecenv_phase phase)
         say(out, "was killed by the kernel for lack of memory");
         break;
     case CAUSE_MEMORY_LIMIT:
-        say(out, "passed its memory_limit");
+        say(out, death->memory.total > 0 ? "was killed as memory was about to run out"
+                                         : "passed its memory_limit");
         break;
     case CAUSE_RECYCLED:
         say(out, "was recycled for its memory");

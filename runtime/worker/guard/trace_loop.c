@@ -65,6 +65,13 @@ static int peek_on_old_kernel(int flags, siginfo_t *info, pid_t *thread, int *st
     return -1;
 }
 
+/* Older releases of gVisor report a stop as a death by the number that marks a stop in a status. */
+static bool is_stop(const siginfo_t *info)
+{
+    return info->si_code == CLD_TRAPPED ||
+           (info->si_code == CLD_KILLED && WIFSTOPPED(info->si_status));
+}
+
 /* Returns a thread that has stopped, or 0 if none has and `waits` is false. */
 static pid_t next_stop(tracer *self, bool waits, int *status)
 {
@@ -76,7 +83,7 @@ static pid_t next_stop(tracer *self, bool waits, int *status)
         int flags = WEXITED | WSTOPPED | WNOWAIT | (waits ? 0 : WNOHANG);
         if ((waitid(P_ALL, 0, &info, flags | __WALL) != 0 &&
              (errno != EINVAL || peek_on_old_kernel(flags, &info, &thread, status) != 0)) ||
-            (info.si_pid == self->worker && info.si_code != CLD_TRAPPED)) {
+            (info.si_pid == self->worker && !is_stop(&info))) {
             tracer_give_up(self);
         }
         bool has_status = thread > 0;

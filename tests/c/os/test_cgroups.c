@@ -95,6 +95,32 @@ Test(cgroups, under_v1_a_container_sees_its_own_part, .init = make_machine, .fin
     expect_readings(1200, 8192, 3, true);
 }
 
+Test(cgroups, under_v1_a_hidden_parents_limit_counts, .init = make_machine, .fini = remove_machine)
+{
+    put("/proc/self/cgroup", "4:memory:/job/box/leaf\n");
+    put("/proc/self/mountinfo", "4 1 0:4 /job/box /cg rw - cgroup cgroup rw,memory\n");
+    put("/cg/memory.limit_in_bytes", "9223372036854771712\n");
+    put("/cg/memory.usage_in_bytes", "3000\n");
+    put("/cg/leaf/memory.usage_in_bytes", "1000\n");
+    put("/cg/leaf/memory.stat", "cache 0\nhierarchical_memory_limit 8192\n");
+    expect_readings(5192, 8192, 7, false);
+    /* Now the limit is the leaf's own, and its siblings' use does not count against it. */
+    put("/cg/leaf/memory.limit_in_bytes", "8192\n");
+    expect_readings(7192, 8192, 7, false);
+}
+
+Test(cgroups, under_v2_high_is_a_limit_with_no_swap, .init = make_machine, .fini = remove_machine)
+{
+    put("/proc/self/cgroup", "0::/pod/job\n");
+    put("/proc/self/mountinfo", "2 1 0:2 / /cg rw - cgroup2 cgroup2 rw\n");
+    put("/cg/pod/memory.max", "10000\n");
+    put("/cg/pod/memory.high", "6000\n");
+    put("/cg/pod/memory.current", "1000\n");
+    expect_readings(9000, 10000, 7, false);
+    put("/cg/pod/job/memory.swap.max", "0\n");
+    expect_readings(5000, 6000, 7, false);
+}
+
 Test(cgroups, under_v2_the_tightest_quota_counts, .init = make_machine, .fini = remove_machine)
 {
     put("/proc/self/cgroup", "0::/pod/job\n");

@@ -76,6 +76,11 @@ def test_a_group_oom_kill_is_seen_at_any_level(tmp_path):
     assert found["is_on"] and "memory_limit" in found["advice"]
 
 
+def test_an_inherited_oom_score_is_a_warning(tmp_path):
+    found = check(tmp_path, {**POD, "proc/self/oom_score_adj": "1000\n"})["oom_group"]
+    assert found["status"] == "warning" and "oom_score_adj of 1000" in found["summary"]
+
+
 def test_memory_that_cannot_be_read_is_unknown(tmp_path):
     found = check(tmp_path, {})["memory"]
     assert (found["status"], found["left_bytes"]) == ("unknown", None)

@@ -6,6 +6,7 @@ import contextlib
 import os
 import resource
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -16,6 +17,7 @@ from vecenv._common.amounts import counted, size
 
 _AMPLE_SHM = 1 << 30
 _USUAL_DESCRIPTORS = 1024
+_HIGH_OOM_SCORE = 500
 _MIN_SAMPLE_SECONDS = 0.05  # five of the kernel's ticks
 
 
@@ -30,6 +32,7 @@ class Machine(NamedTuple):
     memory_is_limited: bool
     oom_takes_group: bool
     has_memfd: bool
+    proc_is_emulated: bool
 
 
 def inspect(root: str = "") -> Machine:
@@ -133,7 +136,30 @@ def _descriptors() -> Finding:
     return finding
 
 
-def _oom_group(machine: Machine) -> Finding:
+def _oom_score(root: str) -> int:
+    with contextlib.suppress(OSError):
+        return int(Path(f"{root}/proc/self/oom_score_adj").read_text())
+    return 0
+
+
+def _oom_group(machine: Machine, root: str) -> Finding:
+    if machine.proc_is_emulated:
+        return Finding(
+            "unknown",
+            "This is a sandbox such as gVisor, which shows neither OOM kills nor brief use of the "
+            "processor.",
+            "Set memory_limit, and step_timeout, since idle_timeout ends no worker here.",
+            is_on=None,
+        )
+    if not machine.oom_takes_group and (score := _oom_score(root)) >= _HIGH_OOM_SCORE:
+        return Finding(
+            "warning",
+            f"Off, but with an oom_score_adj of {score}, an OOM kill may take a large learner "
+            "before any worker.",
+            "Leave memory_check on, so that a leaking worker is ended first. In Kubernetes, a "
+            "larger requests.memory lowers the score.",
+            is_on=False,
+        )
     if not machine.oom_takes_group:
         return Finding("ok", "Off: an OOM kill takes one process, a worker first.", is_on=False)
     return Finding(
@@ -151,5 +177,5 @@ def check(machine: Machine, root: str = "") -> Findings:
         "memory": _memory(machine),
         "dev_shm": _shared_memory(machine, root),
         "descriptors": _descriptors(),
-        "oom_group": _oom_group(machine),
+        "oom_group": _oom_group(machine, root),
     }
