@@ -18,9 +18,9 @@ static const double shortest_block_interval = 0.001;
 static const double block_look_period = 0.001;
 /* With no ceiling, memory is read only this often, to take a checkpoint after a leak. */
 static const double poll_period = 0.1;
-/* The growth in bytes that pays for one second of checkpoints. To touch so much memory takes an env
- * several seconds. */
-static const double growth_for_a_second = 4e9;
+/* The growth in bytes that pays for one byte of checkpoints. Their time would not do as a measure:
+ * a slow one that holds none of a leak would never be taken. */
+static const double growth_for_a_byte = 40;
 
 enum { NOTABLE_GROWTH = 1 << 20 };
 
@@ -106,9 +106,9 @@ static bool save(vecenv_worker *worker, uint32_t unit, enum step_record_kind kin
     int32_t env = worker->driver->is_block ? NO_ENV : (int32_t)unit;
     atomic_store(saving, 1);
     port_enter(&worker->port, VECENV_PHASE_RESET, env);
-    double began = clock_thread_time();
+    size_t before = worker->step_records.size;
     bool is_saved = write_checkpoint(worker, unit, kind, may_be_blank);
-    worker->units[unit].cost = clock_thread_time() - began;
+    worker->units[unit].saved_size = worker->step_records.size - before;
     port_enter(&worker->port, VECENV_PHASE_RESET, env);
     atomic_store(saving, 0);
     return is_saved;
@@ -153,7 +153,8 @@ static bool reseeds_whole_block(const vecenv_worker *worker, const command *cmd)
  * as a list of transitions is, and then each is dearer than the last. */
 static bool has_grown_since_checkpoint(const vecenv_worker *worker, const worker_unit *unit)
 {
-    double least = later(NOTABLE_GROWTH, unit->cost * worker->unit_count * growth_for_a_second);
+    double least =
+        later(NOTABLE_GROWTH, (double)unit->saved_size * worker->unit_count * growth_for_a_byte);
     return (double)worker->memory.anonymous > (double)unit->anonymous + least;
 }
 

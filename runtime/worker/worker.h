@@ -31,7 +31,7 @@ typedef struct worker_unit {
     double due_after_write;
     uint64_t written;   /* bytes, by the process, at the last one */
     uint64_t anonymous; /* the worker's memory at its last checkpoint */
-    double cost;        /* the processor time that its last checkpoint took */
+    size_t saved_size;  /* of its last checkpoint */
 } worker_unit;
 
 /* The worker's own anonymous memory. It is read often only while the supervisor has set a
