@@ -14,12 +14,6 @@ static const double horizon_spacings = 100;
 static const double fastest_growth = 2 * GIB; /* bytes a second; it sets how often to look */
 static const double least_leak = 8 * MIB;
 
-/* What is to be left when a worker retires. */
-static double reserve_of(const memory_facts *room)
-{
-    return sooner((double)room->total / 10, 2 * GIB);
-}
-
 /* Every worker grows a little as it warms up, and a new one would not win that back. */
 static double notable_leak(const memory_facts *room)
 {
@@ -245,9 +239,4 @@ double headroom_watch(supervisor *self)
         watch->next_look = began + headroom_check_period(&watch->room, later(rest, 0.05), 2);
     }
     return watch->next_look - clock_now();
-}
-
-bool headroom_is_short(const memory_facts *room)
-{
-    return room->total > 0 && (double)room->left < reserve_of(room);
 }

@@ -246,6 +246,19 @@ static inline bool lingering_remain(const supervisor *self)
     return pid_count(&self->lingering.pids) > 0;
 }
 
+/* The bytes that are to be left when a worker retires. */
+static inline double reserve_of(const memory_facts *room)
+{
+    uint64_t most = (uint64_t)2 << 30;
+    uint64_t tenth = room->total / 10;
+    return (double)(tenth < most ? tenth : most);
+}
+
+static inline bool headroom_is_short(const memory_facts *room)
+{
+    return (double)room->left < reserve_of(room);
+}
+
 /* notices.c */
 
 void tell_learner(supervisor *self, const notice *news, vecenv_bytes tail);
@@ -270,7 +283,6 @@ void memory_use_publish_ceiling(const supervisor *self, const worker_entry *work
 
 /* Returns the seconds until it should be called again. */
 double headroom_watch(supervisor *self);
-bool headroom_is_short(const memory_facts *room);
 
 /* The seconds that the free memory is sure to last, clamped to the bounds. */
 double headroom_check_period(const memory_facts *room, double shortest, double longest);
