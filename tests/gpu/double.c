@@ -85,7 +85,7 @@ static size_t bytes_of(kind what)
 
 static void run(object *stream, size_t until)
 {
-    for (; stream && stream->done < until; stream->done++) {
+    for (; stream && stream->first && stream->done < until; stream->done++) {
         work *next = stream->first;
         stream->first = next->next;
         if (next->as_queued && memcmp(next->as_queued, next->from, next->size) != 0) {
