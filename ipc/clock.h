@@ -11,14 +11,6 @@ static inline double clock_now(void)
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
-/* Seconds of processor time that this thread has used. */
-static inline double clock_thread_time(void)
-{
-    struct timespec used;
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
-    return (double)used.tv_sec + 1e-9 * (double)used.tv_nsec;
-}
-
 static inline struct timespec clock_timespec(double seconds)
 {
     time_t whole = (time_t)seconds;
