@@ -36,8 +36,8 @@ def assert_same(tensor, array, device):
 
 def test_our_declarations_are_those_of_torchs_dlpack():
     header = Path(torch.__path__[0], "include/ATen/dlpack.h")
-    if "DLManagedTensorVersioned" not in header.read_text():
-        pytest.skip("this torch does not know DLPack 1")
+    if not header.exists() or "DLManagedTensorVersioned" not in header.read_text():
+        pytest.skip("this torch has no header of DLPack 1")
     folders = [HERE.parents[1], HERE.parents[1] / "include", header.parent]
     command = ["cc", "-fsyntax-only", "-DWITH_DLPACK", *(f"-I{own}" for own in folders)]
     subprocess.check_call([*command, HERE / "declarations.c"])
