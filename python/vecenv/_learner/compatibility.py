@@ -18,12 +18,11 @@ import numpy as np
 from vecenv._common import arguments
 from vecenv._common.api_adapters import OWN
 from vecenv._common.bridge import Op
-from vecenv._common.errors import FaultError
 from vecenv._common.pickling import unpack_traits
 from vecenv._learner import state as saved_state
+from vecenv._learner.front import Front
 from vecenv._learner.launch import check_factories
-from vecenv._learner.pool import Pool, interruptible
-from vecenv._learner.stats import Stats
+from vecenv._learner.pool import interruptible
 from vecenv._learner.vector_env import AsyncVectorEnv, Infos, Step
 
 # These change what a step returns, so neither the caller nor `install` may choose them.
@@ -79,10 +78,9 @@ def transitions(infos: dict[str, Any], count: int) -> list[Transition]:
     return found
 
 
-class CompatibilityBase:
+class CompatibilityBase(Front):
     """Another library's vector API, on top of an `AsyncVectorEnv`."""
 
-    _envs: AsyncVectorEnv
     # Attributes that a saved state includes: spaces, and sequences with an item for each env.
     _SAVED_SPACES: tuple[str, ...] = ("action_space", "observation_space")
     _SAVED_COLUMNS: tuple[str, ...] = ()
@@ -105,10 +103,6 @@ class CompatibilityBase:
         self._envs = AsyncVectorEnv(factories, **options, **fixed)
         # A batched Box is four times the size of a batch, and subclasses have their own spaces.
         del self._envs.observation_space
-
-    @property
-    def _pool(self) -> Pool:
-        return self._envs._pool
 
     def _spaces(self, name: str) -> list[Any]:
         """Each env's space of this name. Equal pickles give one object."""
@@ -145,21 +139,6 @@ class CompatibilityBase:
         observations, _, _, _, infos = self._envs.recv()
         return observations, infos
 
-    @property
-    def num_workers(self) -> int:
-        """The number of worker processes."""
-        return self._envs.num_workers
-
-    @property
-    def worker_pids(self) -> list[int | None]:
-        """The pid of each env's worker; None for one that is gone for good."""
-        return self._envs.worker_pids
-
-    @property
-    def faults(self) -> list[FaultError]:
-        """The latest faults, oldest first."""
-        return self._envs.faults
-
     def _saved_spaces(self) -> list[Any]:
         return [getattr(self, name) for name in self._SAVED_SPACES]
 
@@ -194,7 +173,3 @@ class CompatibilityBase:
 
     def _as_own(self, observations: Any) -> Any:
         return observations
-
-    def stats(self, since: Stats | None = None) -> Stats:
-        """Where the time and the memory go."""
-        return self._envs.stats(since)

@@ -11,17 +11,16 @@ from gymnasium.vector import VectorEnv
 
 from vecenv._common import arguments
 from vecenv._common.agents import AGENTS, STATUS, places_of
-from vecenv._common.errors import FaultError
 from vecenv._learner.dlpack import to_host
+from vecenv._learner.front import Front
 from vecenv._learner.pool import interruptible
-from vecenv._learner.stats import Stats
 from vecenv._learner.vector_env import AsyncVectorEnv, Infos, Options, Step
 
 _Self = TypeVar("_Self", bound="AgentVectorEnv")
 _CLASSES = {"parallel": "ParallelVectorEnv", "AEC": "AECVectorEnv"}
 
 
-class AgentVectorEnv:
+class AgentVectorEnv(Front):
     """It keeps each env's latest status, which tells the agents that must act."""
 
     _API: str
@@ -49,9 +48,8 @@ class AgentVectorEnv:
             found = f"have PettingZoo's {api} API" if api else "are not PettingZoo's"
             use = f"pettingzoo.{_CLASSES[api]}" if api else "AsyncVectorEnv"
             raise TypeError(f"These envs {found}, so they need vecenv.{use}.")
-        self._envs, self._pool = envs, envs._pool
+        self._envs = envs
         self.num_envs: int = envs.num_envs
-        self.num_workers: int = envs.num_workers
         self.render_mode = envs.render_mode
         self.possible_agents: list[Any] = list(agents)
         self._places = places_of(agents)
@@ -182,20 +180,6 @@ class AgentVectorEnv:
     def render(self) -> tuple[Any, ...]:
         """Each env's frame."""
         return self._envs.render()
-
-    @property
-    def worker_pids(self) -> list[int | None]:
-        """The pid of each env's worker; None for one that is gone for good."""
-        return self._envs.worker_pids
-
-    @property
-    def faults(self) -> list[FaultError]:
-        """The latest faults, oldest first."""
-        return self._envs.faults
-
-    def stats(self, since: Stats | None = None) -> Stats:
-        """Where the time and the memory go."""
-        return self._envs.stats(since)
 
     def close(self, **options: Any) -> None:
         """Closes the envs and ends the workers."""
