@@ -88,8 +88,9 @@ def _age(seconds: float) -> str:
 
 def _command(pool: PoolHistory) -> str:
     program, *arguments = pool.command or [_UNKNOWN]
-    if pool.counters.get("role") == "served" and arguments[:1] == ["--python"]:
-        del arguments[:2]  # as `vecenv-server` adds by itself
+    for flag in ("--python", "--libzmq"):  # which `vecenv-server` adds by itself
+        if pool.counters.get("role") == "served" and arguments[:1] == [flag]:
+            del arguments[:2]
     return _printable(" ".join([program.rpartition("/")[2], *arguments]))
 
 
