@@ -10,6 +10,7 @@ import contextlib
 import functools
 import gc
 import inspect
+import os
 import pkgutil
 import sys
 import warnings
@@ -17,9 +18,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import gymnasium
+import numpy as np
 
 from vecenv._learner.install import installed
 from vecenv._learner.vector_env import AsyncVectorEnv
+from vecenv._worker.global_generators import mark_unseeded
 
 
 class _EnvsElsewhere(Sequence[Any]):
@@ -47,7 +50,18 @@ def _context() -> str | None:
 _existing: list[Any] = []
 
 
-def _made_anew(factory: Any) -> Any:
+def _branch_streams(index: int) -> None:
+    """In one process each factory draws after the one before, but forks would all draw alike."""
+    np.random.seed([np.random.randint(1 << 31), index])
+    mark_unseeded()
+    if torch := sys.modules.get("torch"):
+        drawn = int(torch.randint(1 << 31, (), device="cpu"))
+        torch.default_generator.manual_seed(drawn + index)
+
+
+def _made_anew(factory: Any, index: int, learner: int) -> Any:
+    if index and os.getpid() != learner:
+        _branch_streams(index)
     env = factory()
     if any(own is getattr(env, "unwrapped", env) for own in _existing):
         raise RuntimeError(
@@ -59,11 +73,15 @@ def _made_anew(factory: Any) -> Any:
 
 @contextlib.contextmanager
 def _checked(env_fns: Any) -> Iterator[list[Any]]:
-    """For the envs that `_holds_an_env` cannot see, such as that of `lambda: self.env`."""
+    """Factories that each draw their own numbers, and refuse an env that `_holds_an_env` cannot
+    see, such as that of `lambda: self.env`."""
     factories = list(env_fns)
     _existing[:] = [own for own in gc.get_objects() if issubclass(type(own), gymnasium.Env)]
     try:
-        yield [functools.partial(_made_anew, own) for own in factories] if _existing else factories
+        yield [
+            functools.partial(_made_anew, own, index, os.getpid())
+            for index, own in enumerate(factories)
+        ]
     finally:
         _existing.clear()
 

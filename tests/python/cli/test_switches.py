@@ -10,6 +10,7 @@ import types
 from pathlib import Path
 
 import gymnasium
+import numpy as np
 import pytest
 
 import vecenv
@@ -40,6 +41,26 @@ def test_gymnasiums_sync_class():
             reach()
     assert type(copy.deepcopy(theirs)) is type(theirs)
     ours.close()
+
+
+@in_a_fork
+def test_factories_draw_different_numbers_as_they_do_in_one_process():
+    def make():
+        env = Counter()
+        env.task = np.random.random()
+        return env
+
+    def draws():
+        np.random.seed(0)
+        envs = gymnasium.vector.SyncVectorEnv([make] * 3)
+        tasks = envs.get_attr("task")
+        envs.close()
+        return tasks
+
+    theirs = draws()
+    switches.switch(SYNC, with_sync=True)
+    ours = draws()
+    assert len(set(ours)) == 3 and ours[0] == theirs[0] and draws() == ours
 
 
 @in_a_fork
