@@ -112,8 +112,11 @@ _cached_copy_of = functools.lru_cache(maxsize=256)(_copy_of)
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     to_learner = False
+    refused: tuple[type, ...] = ()
 
     def reducer_override(self, obj: Any) -> Any:
+        if issubclass(type(obj), self.refused):
+            raise pickle.PicklingError(f"a {type(obj).__name__} is not to be copied")
         is_class = isinstance(obj, type)
         if is_class or isinstance(obj, types.FunctionType):
             name = obj.__qualname__
@@ -125,10 +128,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
 
-def _dumps(value: Any, to_learner: bool) -> bytes:
+def _dumps(value: Any, to_learner: bool, refused: tuple[type, ...] = ()) -> bytes:
     file = io.BytesIO()
     pickler = _Pickler(file)
-    pickler.to_learner = to_learner
+    pickler.to_learner, pickler.refused = to_learner, refused
     pickler.dump(value)
     return file.getvalue()
 
@@ -144,6 +147,11 @@ def dumps_for_learner(value: Any) -> bytes:
         if b"__main__" not in plain:
             return plain
     return _dumps(value, to_learner=True)
+
+
+def dumps_without(value: Any, refused: tuple[type, ...]) -> bytes:
+    """For the learner. It fails if the value holds an instance of one of these."""
+    return _dumps(value, True, refused)
 
 
 def pack_traits(traits: dict[str, Any]) -> tuple[bool, bytes]:

@@ -20,6 +20,9 @@ from typing import Any, NamedTuple
 # VECENV_PROGRAM_REPORTS: where a supervisor that is no fork of the learner finds the file.
 PROGRAM_DESCRIPTOR = 5
 ROOT = "root"
+CONSOLE = "console"
+# REPORT_SETTINGS_SIZE: the room for the packed settings.
+_SETTINGS_SIZE = 32 << 10
 
 
 class Report(NamedTuple):
@@ -53,7 +56,7 @@ class LogSettings(NamedTuple):
 
     levels: dict[str, int]  # those that are set
     disabled_level: int  # of `logging.disable`
-    destinations: dict[str, set[str | None]]  # of the loggers that have handlers
+    handlers: dict[str, list[tuple[str | None, int]]]  # each one's destination and level
     filters: list[tuple[Any, ...]]  # of `warnings`, each as `plain_filter` gives it
 
     def pack(self) -> bytes:
@@ -102,15 +105,29 @@ def destination_of(handler: logging.Handler) -> str | None:
         return handler.baseFilename
     consoles = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
     is_console = isinstance(handler, logging.StreamHandler) and handler.stream in consoles
-    return "console" if is_console else None
+    return CONSOLE if is_console else None
 
 
-def log_settings(filters: list[Any]) -> LogSettings:
-    loggers = all_loggers()
+def packed_settings(filters: list[Any]) -> bytes:
+    """A sweep may make a logger for each of thousands of trials. If they do not all fit, those
+    with the longest names are left out, and have their ancestors' levels in a worker."""
+    root, *others = all_loggers()
+    named = [own for own in others if own.level or own.handlers]
+    named.sort(key=lambda own: len(own.name))
+    while len(packed := _settings_of([root, *named], filters).pack()) > _SETTINGS_SIZE and named:
+        del named[len(named) // 2 :]
+    return packed
+
+
+def _settings_of(loggers: list[logging.Logger], filters: list[Any]) -> LogSettings:
     return LogSettings(
         {own.name: own.level for own in loggers if own.level or own is logging.root},
         logging.root.manager.disable,
-        {own.name: {*map(destination_of, own.handlers)} for own in loggers if own.handlers},
+        {
+            own.name: [(destination_of(handler), handler.level) for handler in own.handlers]
+            for own in loggers
+            if own.handlers
+        },
         list(map(plain_filter, filters)),
     )
 

@@ -202,7 +202,7 @@ def launch(settings: Settings, env_fns: Sequence[Any], class_name: str, daemon: 
         learner=learner_id(),
         lineage=lineage,
         reports=reports.PROGRAM_DESCRIPTOR,
-        log_settings=reports.log_settings(list(warnings.filters)).pack(),
+        log_settings=reports.packed_settings(list(warnings.filters)),
         coverage=line_coverage.worker_config(),
     )
     recipe = _recipe(plan) if settings["crash_dir"] else None

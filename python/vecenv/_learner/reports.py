@@ -27,7 +27,7 @@ def _read_settings() -> tuple[bytes, tuple[Any, ...]]:
     cache[token] = True
     filters = list(warnings.filters)
     watched = (cache, token, warnings, "filters", filters, _read_settings)
-    return reports.log_settings(filters).pack(), watched
+    return reports.packed_settings(filters), watched
 
 
 def _unpack(pickled: bytes, fallback: Any) -> Any:
@@ -38,7 +38,7 @@ def _unpack(pickled: bytes, fallback: Any) -> Any:
 
 def _log(report: Report) -> None:
     """As `Logger.handle` would, but only as far up as the record went in its worker."""
-    fields, packed, names, is_handled = report.content
+    fields, packed, names, twins, is_handled = report.content
     record = logging.makeLogRecord({**fields, **{k: _unpack(*own) for k, own in packed.items()}})
     first = reports.find_logger(names[0])
     verdict = not first.disabled and first.filter(record) if first else True
@@ -49,7 +49,12 @@ def _log(report: Report) -> None:
         record.msg = f"{report.origin}: {record.msg}"
     handlers: list[Any] = []
     for logger in filter(None, map(reports.find_logger, names)):
-        handlers += logger.handlers
+        handlers += [
+            own
+            for own in logger.handlers
+            if reports.destination_of(own)
+            or (logger.name, reports.class_name(type(own))) not in twins
+        ]
         if not logger.propagate:
             break
     for handler in handlers if handlers or is_handled else [logging.lastResort]:

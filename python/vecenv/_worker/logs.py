@@ -12,12 +12,16 @@ import sys
 import traceback
 from typing import Any
 
+import gymnasium
+
 from vecenv._common import reports
-from vecenv._common.pickling import dumps_for_learner
-from vecenv._common.reports import ROOT, LogSettings
+from vecenv._common.pickling import dumps_without
+from vecenv._common.reports import CONSOLE, ROOT, LogSettings
 from vecenv._worker.reporter import Reporter
 
 _PLAIN = (str, int, float, bool, type(None))
+# To load one may be to start a simulator in the learner.
+_ENVS = (gymnasium.Env, gymnasium.utils.EzPickle)
 
 
 def _is_importing() -> bool:
@@ -28,7 +32,7 @@ def _is_importing() -> bool:
 def _pack(value: Any) -> tuple[bytes, str]:
     """Its pickle, and a text for when there is none or it does not load."""
     with contextlib.suppress(Exception):
-        return dumps_for_learner(value), repr(value)
+        return dumps_without(value, _ENVS), repr(value)
     return b"", repr(value)
 
 
@@ -49,8 +53,9 @@ class LogForwarder:
         loggers = reports.all_loggers()
         # Under fork these are copies of the learner's, whose originals are to run in their place.
         self._inherited = {id(own): own for logger in loggers for own in logger.handlers}
-        for logger in loggers:
-            logger.filters = []
+        self._filters = {logger: logging.Filterer() for logger in loggers if logger.filters}
+        for logger, inherited in self._filters.items():
+            inherited.filters, logger.filters = logger.filters, []
         self._learners = LogSettings({}, logging.root.manager.disable, {}, [])
         # The loggers whose level the envs have set, more lately than the learner has.
         self._own_levels: set[str] = set()
@@ -70,9 +75,9 @@ class LogForwarder:
             return reports.find_logger(logger.name) is logger
 
         def forward(logger: logging.Logger, record: logging.LogRecord) -> None:
-            if not (
-                self._reporter.has_learner and is_shared(logger) and self._send(logger, record)
-            ):
+            if self._reporter.has_learner and is_shared(logger) and self._send(logger, record):
+                return
+            if self._passes_inherited_filters(logger, record):
                 call_handlers(logger, record)
 
         def note_level(logger: logging.Logger, level: Any) -> None:
@@ -87,7 +92,7 @@ class LogForwarder:
 
         def configure(**options: Any) -> None:
             # `logging.info` and its kin call this with none, if the root has no handler.
-            if options or not (self._reporter.has_learner and ROOT in self._learners.destinations):
+            if options or not (self._reporter.has_learner and ROOT in self._learners.handlers):
                 basic_config(**options)
 
         kind.callHandlers, kind.setLevel, kind.getEffectiveLevel = forward, note_level, find_level
@@ -118,6 +123,30 @@ class LogForwarder:
                 return level
         return logging.NOTSET
 
+    def _passes_inherited_filters(self, logger: logging.Logger, record: logging.LogRecord) -> bool:
+        """For a record that is handled here. They may add what a formatter needs."""
+        return logger not in self._filters or bool(self._filters[logger].filter(record))
+
+    def _own_handlers(self, logger: logging.Logger) -> list[logging.Handler]:
+        return [
+            own
+            for own in logger.handlers
+            if id(own) not in self._inherited and not isinstance(own, logging.NullHandler)
+        ]
+
+    def _in_learners_place(self, logger: logging.Logger) -> list[logging.Handler]:
+        """The envs' handlers, if the logger has none from the learner."""
+        is_shared = any(id(own) in self._inherited for own in logger.handlers)
+        return [] if is_shared else self._own_handlers(logger)
+
+    def _has_own_root(self) -> bool:
+        """Whether the envs send their log elsewhere than the learner does. That may be a queue
+        that leads to the learner's handlers, or a file for what would flood its console."""
+        # Any library may call `basicConfig`, so a handler for the console shows no such wish.
+        usual = {CONSOLE, *(place for place, _ in self._learners.handlers.get(ROOT, ()) if place)}
+        handlers = self._in_learners_place(logging.root)
+        return any(reports.destination_of(own) not in usual for own in handlers)
+
     def _send(self, logger: logging.Logger, record: logging.LogRecord) -> bool:
         """Also gives it to the handlers that the envs have added. False if it did neither."""
         loggers = [logger]
@@ -125,22 +154,37 @@ class LogForwarder:
             loggers.append(loggers[-1].parent)
         names = list(reports.lineage(logger.name))
         names = names[: names.index(loggers[-1].name) + 1] if loggers[-1].name in names else names
-        taken = set().union(*(self._learners.destinations.get(name, ()) for name in names)) - {None}
+        if self._has_own_root():
+            names = [name for name in names if name != ROOT]
+        taken = {
+            place
+            for name in names
+            for place, level in self._learners.handlers.get(name, ())
+            if place and record.levelno >= level
+        }
         handlers = [
             own
             for each in loggers
-            for own in each.handlers
-            if id(own) not in self._inherited and reports.destination_of(own) not in taken
+            for own in self._own_handlers(each)
+            if reports.destination_of(own) not in taken
         ]
+        # A module that both processes have imported has given each of them such a handler.
+        twins = {
+            (each.name, reports.class_name(type(own)))
+            for each in loggers
+            for own in self._in_learners_place(each)
+            if not reports.destination_of(own)
+        }
         record.env_id = getattr(record, "env_id", self._reporter.draft("log").env_id)
-        if not self._reporter.is_replaying():
+        if names and not self._reporter.is_replaying():
             try:
-                content = (*_fields_of(record), names, bool(handlers))
+                content = (*_fields_of(record), names, twins, bool(handlers))
             except Exception:
                 return False  # a handler will say what is wrong with its arguments
             if not self._reporter.send("log", content):
                 return False
-        for handler in handlers:
-            if record.levelno >= handler.level:
-                handler.handle(record)
+        if handlers and self._passes_inherited_filters(logger, record):
+            for handler in handlers:
+                if record.levelno >= handler.level:
+                    handler.handle(record)
         return True

@@ -1,6 +1,8 @@
 """An env's log records and warnings reach the learner, as they would in one process."""
 
 import logging
+import logging.handlers
+import multiprocessing
 import os
 import threading
 import warnings
@@ -73,6 +75,16 @@ def test_levels_follow_the_learners(make, context, caplog):
     envs.step(ZEROS)
     assert said(caplog) == ["env 2: low"]
     assert envs.call("poke")[2] is False
+
+
+def test_thousands_of_loggers_stop_no_pool(make, caplog, monkeypatch):
+    for _ in range(3000):
+        trial = logging.Logger(f"trial-{os.urandom(16).hex()}", logging.INFO)
+        monkeypatch.setitem(logging.root.manager.loggerDict, trial.name, trial)
+    envs = make(counters(poke=says("low", logging.DEBUG)))
+    with caplog.at_level(logging.DEBUG, "maze"):
+        envs.call("poke")
+    assert said(caplog) == ["env 2: low"]
 
 
 def test_the_learners_filters_and_handlers_run_once_and_in_the_learner(make, context, monkeypatch):
@@ -151,6 +163,85 @@ def test_an_envs_own_set_up_stands_and_doubles_nothing(context):
     """)
     assert output == "env 0: one\nroot env 0: two\nroot env 0: three\n"
     assert Path("own.log").read_text() == "two\n"
+
+
+def test_an_env_that_logs_through_a_queue_is_heard_once(make, context, caplog):
+    with multiprocessing.get_context("fork").Manager() as manager:
+        queue = manager.Queue()
+
+        def start():
+            handler = logging.handlers.QueueHandler(queue)
+            logging.basicConfig(handlers=[handler], level=logging.DEBUG, force=True)
+
+        envs = make(counters(start=start, poke=says("low", logging.DEBUG)), context=context)
+        envs.call("poke")
+        envs.close()
+        records = [queue.get() for _ in range(queue.qsize())]
+    assert [own.levelname for own in records if own.name == "maze.walls"] == ["DEBUG"]
+    assert said(caplog) == []
+
+
+def test_a_librarys_basic_config_keeps_nothing_from_the_learner(make, caplog):
+    def start():
+        logging.basicConfig(level=logging.INFO, force=True)
+
+    make(counters(start=start, poke=says("news", logging.INFO))).call("poke")
+    assert said(caplog) == ["env 2: news"]
+
+
+def test_a_handler_that_both_processes_set_up_gets_each_record_once(context):
+    Path("shipped.py").write_text(
+        "import logging\n"
+        "class Ship(logging.Handler):\n"
+        "    def emit(self, record):\n"
+        "        print(record.getMessage().split()[-1], flush=True)\n"
+        "log = logging.getLogger('shipped')\n"
+        "log.addHandler(Ship())\n"
+    )
+    output = run_script(f"""
+        import shipped, vecenv
+        from support import Counter
+        poke = lambda: shipped.log.warning("one")
+        vecenv.AsyncVectorEnv([lambda: Counter(poke=poke)], context="{context}").call("poke")
+    """)
+    assert output == "one\n"
+
+
+def test_an_envs_handler_keeps_what_the_learners_would_drop(make, context, monkeypatch):
+    def start():
+        logging.getLogger("maze.walls").addHandler(logging.FileHandler("log"))
+
+    def poke():
+        says("low")()
+        says("high", logging.ERROR)()
+
+    handler = logging.FileHandler("log")
+    handler.setLevel(logging.ERROR)
+    monkeypatch.setattr(log, "handlers", [handler])
+    make(counters(start=start, poke=poke), context=context).call("poke")
+    handler.close()
+    assert Path("log").read_text() == "low\nenv 2: high\n"
+
+
+def test_an_envs_handler_is_behind_the_filters_that_it_inherits(make, monkeypatch):
+    def label(record):
+        record.run = "first"
+        return record.msg != "noise"
+
+    def start():
+        log.addHandler(logging.FileHandler("log"))
+        log.handlers[-1].setFormatter(logging.Formatter("%(run)s %(message)s"))
+
+    monkeypatch.setattr(log, "filters", [label])
+    envs = make(lambda: Counter(start=start), 1, context="fork")
+    for text in ("noise", "news"):
+        envs.call("run", log.warning, text)
+    assert Path("log").read_text() == "first news\n"
+
+
+def test_a_record_brings_no_env_into_the_learner(make, caplog):
+    make(counters(poke=lambda: log.warning("lost", extra={"who": [Counter()]}))).call("poke")
+    assert isinstance(caplog.records[0].who, str) and "Counter" in caplog.records[0].who
 
 
 def test_a_replay_says_nothing_again(make, caplog, recwarn, source):
