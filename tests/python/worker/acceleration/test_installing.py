@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import re
 import shutil
 import types
 from pathlib import Path
@@ -256,5 +257,5 @@ class Env(gymnasium.Wrapper):
 
 def test_every_mujoco_task_of_gymnasiums_has_a_recipe():
     entry_points = {str(own.entry_point) for own in gymnasium.registry.values()}
-    tasks = {own for own in entry_points if ".mujoco." in own and ("_v4:" in own or "_v5:" in own)}
+    tasks = {own for own in entry_points if re.match(r"gymnasium\.envs\.mujoco\..*_v[45]:", own)}
     assert {":".join(key) for key in mujoco_envs.RECIPES} == tasks
