@@ -15,6 +15,13 @@
 
 enum { CALL_BUDGETS = 64 };
 
+/* A leaky bucket. It counts forks and not their seconds, so that one fork which was preempted
+ * cannot use up a whole burst. */
+typedef struct fork_budget {
+    double spent;
+    double counted_at;
+} fork_budget;
+
 typedef struct standby {
     bool is_current;     /* the last attempt to take one succeeded */
     bool is_catching_up; /* this process's envs are behind those of its predecessor */
@@ -33,9 +40,9 @@ typedef struct standby {
     double cost; /* of taking one */
     double due;  /* the work after which the next is taken */
     double build_seconds;
-    double writes_due;
-    double calls_due[CALL_BUDGETS]; /* by the digest of the method's name */
-    double work;                    /* seconds of the envs' work since the last was taken */
+    fork_budget write_forks;
+    fork_budget call_forks[CALL_BUDGETS]; /* by the digest of the method's name */
+    double work;                          /* seconds of the envs' work since the last was taken */
 
     /* About the current command */
     bool is_call;

@@ -127,16 +127,18 @@ static fork_outcome take_standby(vecenv_worker *worker)
     return outcome;
 }
 
-static bool can_afford_event(const vecenv_worker *worker, double *due, unsigned burst)
+static bool can_afford_event(const vecenv_worker *worker, fork_budget *budget, unsigned burst)
 {
     double now = clock_now();
     double cores = later(worker->port.header->cores, 1);
     double workers_a_core = later(worker->port.spec.num_workers / cores, 1);
     double price = worker->standby.cost * workers_a_core / event_share;
-    if (now + burst * price < *due) {
+    budget->spent = price > 0 ? later(budget->spent - (now - budget->counted_at) / price, 0) : 0;
+    budget->counted_at = now;
+    if (budget->spent > burst) {
         return false;
     }
-    *due = later(*due, now) + price;
+    budget->spent++;
     return true;
 }
 
@@ -199,7 +201,7 @@ bool standby_before_reply(vecenv_worker *worker, vecenv_bytes body)
     worker->ran_method = false;
     self->is_needed = true;
     fork_outcome outcome = FORK_FAILED;
-    if (can_afford_event(worker, &self->calls_due[self->call_budget],
+    if (can_afford_event(worker, &self->call_forks[self->call_budget],
                          worker->has_written ? WRITING_CALL_BURST : EVENT_BURST)) {
         outcome = take_standby(worker);
     }
@@ -260,7 +262,7 @@ bool standby_after_reply(vecenv_worker *worker)
     bool is_due = is_no_longer_known || self->is_due || self->due == 0 ||
                   (self->work >= self->due && is_round_position(worker)) ||
                   ((worker->has_written || has_new_leak) &&
-                   can_afford_event(worker, &self->writes_due, EVENT_BURST));
+                   can_afford_event(worker, &self->write_forks, EVENT_BURST));
     worker->has_written = false;
     if (!is_due || take_standby(worker) != FORK_WOKEN) {
         return false;
