@@ -3,7 +3,7 @@
 FUZZ ?= -seed=1 -runs=300000
 FUZZED_SOURCES := tests/fuzz/decoder.c tests/fuzz/notes.c net/wire/keys.c net/wire/wire.c \
 	net/wire/libzmq.c net/server/validation.c runtime/os/text.c \
-	$(addprefix runtime/learner/,recovery/journal.c transport/reply.c) \
+	$(addprefix runtime/learner/,recovery/journal.c recovery/sticky_calls.c transport/reply.c) \
 	$(addprefix runtime/protocol/,config.c describe.c options.c replay_log.c space.c) \
 	$(addprefix ipc/,buffer.c container.c segment.c value.c)
 
