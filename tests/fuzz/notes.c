@@ -5,7 +5,7 @@
 
 void read_as_learner(vecenv_buffer records, uint32_t env_count, bool is_native)
 {
-    static pool_context context = {.config = {.replay = true}};
+    static pool_context context = {.config = {.replay = true, .num_workers = 1}};
     context.is_native = is_native;
     worker_span span = {.end_env = env_count, .env_count = env_count};
     journal *log = journal_new(&context, span, 0);
