@@ -14,17 +14,17 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from vecenv._common.spaces import LEAF_TYPES
+
 # A key of the metadata: the API's name, and the possible agents.
 AGENTS = "vecenv.agents"
 # A key of each info. Parallel: whether each agent is alive. AEC: the three numbers of a turn.
 STATUS = "vecenv.status"
 TURN_AGENT, TURN_IS_ALIVE, TURN_GOES_ON = range(3)
 
-_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-
 
 def is_array_space(space: Any) -> bool:
-    return isinstance(space, _ARRAY_SPACES)
+    return isinstance(space, LEAF_TYPES)
 
 
 def blank(space: Any) -> Any:

@@ -16,7 +16,7 @@ Description = dict[str, Any]
 # Whatever is nested deeper, or has more axes, still works: it travels as an object.
 _MAX_DEPTH = 16
 _MAX_AXES = 11
-_LEAF_TYPES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+LEAF_TYPES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 def _batches_as(space: Any, base: type) -> bool:
@@ -44,7 +44,7 @@ def _describe_leaf(space: Any, base: type) -> Description:
 
 def describe(space: Any, is_action: bool, depth: int = 0) -> Description:
     """Parts with a "dtype" travel as columns; those with no "spaces" either, as objects."""
-    for base in _LEAF_TYPES:
+    for base in LEAF_TYPES:
         if _batches_as(space, base) and space.dtype in DTYPES and len(space.shape) <= _MAX_AXES:
             return _describe_leaf(space, base)
     if depth < _MAX_DEPTH and _batches_as(space, spaces.Tuple):
@@ -117,7 +117,7 @@ def space_from(description: Description) -> spaces.Space[Any]:
     if kind == "Text":
         names = ("max_length", "min_length", "charset")
         return spaces.Text(**{name: description[name] for name in names})
-    if kind not in [base.__name__ for base in _LEAF_TYPES]:
+    if kind not in [base.__name__ for base in LEAF_TYPES]:
         raise ValueError(f"This release of vecenv knows no space of the type {kind!r}.")
     return _leaf_from(description)
 

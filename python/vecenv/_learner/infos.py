@@ -77,6 +77,15 @@ def merge_mixed(cells: list[tuple[int, Any]], num_envs: int) -> np.ndarray[Any, 
 bridge.set_info_merger(merge_mixed)
 
 
+def info_of(infos: dict[Any, Any], row: int) -> dict[Any, Any]:
+    """The dict that this row's env gave."""
+    return {
+        key: info_of(column, row) if isinstance(column, dict) else column[row]
+        for key, column in infos.items()
+        if f"_{key}" in infos and infos[f"_{key}"][row]
+    }
+
+
 def add_column(infos: dict[str, Any], key: str, column: Any, mask: Any) -> None:
     """What the envs put under that key moves to "own_" and the key."""
     if key in infos:

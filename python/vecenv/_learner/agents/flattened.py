@@ -14,7 +14,7 @@ from gymnasium.vector.utils import batch_space
 from vecenv._common import arguments
 from vecenv._learner.agents.actions import is_batch
 from vecenv._learner.dlpack import to_host
-from vecenv._learner.infos import add_column, merge_mixed
+from vecenv._learner.infos import add_column, info_of, merge_mixed
 from vecenv._learner.vector_env import Infos, Step
 
 
@@ -56,10 +56,7 @@ def _are_alike(one: Any, other: Any) -> bool:
 
 
 def _cell(column: Any, row: int) -> Any:
-    if type(column) is not dict:
-        return column[row]
-    keys = [key for key in column if f"_{key}" in column and column[f"_{key}"][row]]
-    return {key: _cell(column[key], row) for key in keys}
+    return info_of(column, row) if isinstance(column, dict) else column[row]
 
 
 class FlattenedVectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg,unused-ignore]

@@ -32,12 +32,3 @@ def info_rows(infos: dict[Any, Any], rows: Rows) -> dict[Any, Any]:
             chosen[key] = info_rows(column, rows) if isinstance(column, dict) else column[rows]
             chosen[f"_{key}"] = mask
     return chosen
-
-
-def info_of(infos: dict[Any, Any], row: int) -> dict[Any, Any]:
-    """The dict that this row's env gave."""
-    return {
-        key: info_of(column, row) if isinstance(column, dict) else column[row]
-        for key, column in infos.items()
-        if f"_{key}" in infos and infos[f"_{key}"][row]
-    }

@@ -15,10 +15,10 @@ from vecenv._common.outcomes import any_in_rows
 from vecenv._learner.agents.base import has_a_game_in_each_row
 from vecenv._learner.evaluation import results
 from vecenv._learner.evaluation.episodes import Episode
-from vecenv._learner.evaluation.rows import Rows, info_of, info_rows, observation_rows
+from vecenv._learner.evaluation.rows import Rows, info_rows, observation_rows
 from vecenv._learner.evaluation.schedule import Schedule
 from vecenv._learner.evaluation.video import Videos
-from vecenv._learner.infos import add_column
+from vecenv._learner.infos import add_column, info_of
 from vecenv._learner.vector_env import AsyncVectorEnv, Infos
 
 Policy = Callable[[Any, Infos], Any]
